@@ -1,0 +1,244 @@
+"""Collects each rank's share of the moments, and pools the chains with collectives."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from swag_dist.distributed.mesh import Mesh, checksum
+from swag_dist.errors import DivergedError, SwagError, UsageError, listing
+from swag_dist.posterior.gaussian import Block, Gaussian
+from swag_dist.posterior.layout import FlatWeights, Layout, Segment
+from swag_dist.posterior.moments import ChainState, RunningMoments
+from swag_dist.posterior.summary import Summary
+from swag_dist.posterior.vector import Vector, share
+
+CANNOT_POOL = (
+    "Independent chains can't be pooled: each started from its own initialisation, so their "
+    "weights don't correspond and their average is no working network. Use one chain, or mix "
+    "the chains' predictions (MultiSWAG)."
+)
+_CPU_EXCHANGE, _DEVICE_EXCHANGE = 1 << 18, 1 << 24  # the floats that a rank sends at a time
+
+
+@dataclass
+class PooledShare:
+    """This rank's 1/W of the pooled moments, and the summary of the whole posterior."""
+
+    start: int
+    stop: int
+    count: int
+    mean: Tensor  # (stop − start,)
+    variance: Tensor  # (stop − start,)
+    summary: Summary  # the same on every rank
+
+
+class ShardedMomentAggregator:
+    """Holds (K + 2) · d / R floats: the replicas of a chain each own 1/R of its state."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        max_rank: int = 20,
+        *,
+        mesh: Mesh | None = None,
+        parameters: Sequence[str] | None = None,
+        independent: bool = False,
+        offload: bool = False,
+    ) -> None:
+        self.mesh = mesh or Mesh.create()
+        self.layout = Layout.of(model, parameters)
+        self.weights = FlatWeights(model, self.layout)
+        self.independent = independent and self.mesh.chains.size > 1
+        self.span = share(0, self.layout.size, self.mesh.replicas.rank, self.mesh.replicas.size)
+        wide = any(p.dtype == torch.float64 for p in self.weights.parameters.values())
+        self.moments = RunningMoments(
+            *self.span,
+            max_rank,
+            dtype=torch.float64 if wide else torch.float32,
+            device=self.weights.device,
+            offload=offload,
+        )
+        # On a GPU the host learns only later whether an iterate was finite, so as not to wait.
+        self.defers_check = not self.moments.mean.is_cpu
+        self._unchecked: tuple[Tensor, torch.cuda.Event | None] | None = None
+
+    @property
+    def segments(self) -> list[Segment]:
+        """What this rank owns. It may be nothing."""
+        return self.layout.segments(*self.span)
+
+    @torch.no_grad()
+    def collect(self) -> None:
+        """Add the model's weights, in place and with no traffic. Call on every rank of a chain.
+
+        Weights that aren't finite leave the state as it was and raise DivergedError: at once on
+        the CPU, and at the aggregator's next use on a GPU.
+        """
+        self.settle()
+        # Each rank checks all weights, so that the replicas refuse together without talking.
+        # A sum of squares also catches weights so large that M2 would overflow.
+        device = self.moments.mean.device
+        finite = torch.stack(
+            [_sum_of_squares(p).to(device) for p in self.weights.parameters.values()]
+        ).isfinite()
+        if not self.defers_check:
+            self._refuse_unless(finite)
+            self.moments.update(self.weights.read(*self.span))
+            return
+        self.moments.update(self.weights.read(*self.span), accept=finite.all())
+        verdict = finite.to("cpu", non_blocking=True)
+        done = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        self._unchecked = verdict, done
+
+    def settle(self) -> None:
+        """Finish the check of the last iterate, if it was deferred."""
+        if self._unchecked is not None:
+            (finite, done), self._unchecked = self._unchecked, None
+            if done is not None and not done.query():
+                done.synchronize()
+            if not finite.all():
+                self.moments.undo()
+                self._refuse_unless(finite)
+
+    def _refuse_unless(self, finite: Tensor) -> None:
+        if bad := [n for n, ok in zip(self.layout.shapes, finite.tolist(), strict=True) if not ok]:
+            raise DivergedError(
+                f"Non-finite or overflowing weights in {listing(bad)} were not collected. "
+                "Training has diverged: lower the learning rate, or clip the gradients."
+            )
+
+    def state(self) -> ChainState:
+        """This rank's share of its chain."""
+        self.settle()
+        return self.moments.state(self.mesh.chain)
+
+    def check_replicas(self) -> list[int]:
+        """Raise if a chain's replicas differ; return each chain's count. Call on every rank."""
+        world, size = self.mesh.world, self.mesh.replicas.size
+
+        def describe() -> tuple[int, int]:
+            self.settle()
+            return self.moments.count, checksum(self.weights.parameters.values()) if size > 1 else 0
+
+        described = world.each(describe)
+        for rank, (count, weights) in enumerate(described):
+            leader = rank - rank % size
+            which = f"Ranks {leader} and {rank}, replicas of chain {rank // size},"
+            if count != described[leader][0]:
+                raise SwagError(
+                    f"{which} collected {described[leader][0]} and {count} times. "
+                    "Call collect() on every rank."
+                )
+            if weights != described[leader][1]:
+                raise SwagError(
+                    f"{which} have drifted apart: their weights differ, so their shares would "
+                    "splice different models. Replicas must start equal and average their "
+                    "gradients (DDP); ranks that train on their own are separate chains."
+                )
+        return [count for count, _ in described[::size]]
+
+    def all_reduce(self) -> PooledShare:
+        """Pool the chains' moments and columns, leaving their state alone. Call on every rank."""
+        counts = self._poolable_counts()
+        start, stop = share(*self.span, self.mesh.chain, self.mesh.chains.size)
+        mean, variance = self.moments.mean.new_empty((2, stop - start))
+
+        def keep(at: int, block: Block) -> None:
+            here = slice(at - start, at - start + len(block.mean))
+            mean[here], variance[here] = block.mean, block.variance
+
+        return PooledShare(start, stop, sum(counts), mean, variance, self._summarise(counts, keep))
+
+    def summary(self) -> Summary:
+        """All-reduce the diagnostics alone, of independent chains too. Call on every rank."""
+        return self._summarise(self.check_replicas(), lambda at, block: None)
+
+    def _summarise(self, counts: list[int], visit: Callable[[int, Block], None]) -> Summary:
+        own = None
+        for at, gaussian, block in self._pooled_blocks(counts):
+            own = own or Summary.zero(gaussian.columns, block.mean.device)
+            own.add(gaussian, block)
+            visit(at, block)
+        assert own is not None
+        return Summary(
+            own.columns, *map(self.mesh.world.sum, (own.gram, own.whitened_gram, own.totals))
+        )
+
+    def factor_blocks(self) -> Iterator[tuple[int, Tensor]]:
+        """Yield (position, Lᵀ block (m, n)) over this rank's pooled share.
+
+        Call on every rank, and read to the end.
+        """
+        for at, gaussian, block in self._pooled_blocks(self._poolable_counts()):
+            yield at, gaussian.factor(block)
+
+    def _poolable_counts(self) -> list[int]:
+        if self.independent:
+            raise UsageError(CANNOT_POOL)
+        return self.check_replicas()
+
+    def _pooled_blocks(self, counts: list[int]) -> Iterator[tuple[int, Gaussian, Block]]:
+        """The C owners of a share cut it in C parts, and each is sent every chain's state of one.
+
+        This is the reduce-scatter half of an all-reduce; the gather is left out so that no rank
+        holds the whole factor. Every rank yields at least one block, which may be empty.
+        """
+        across, own = self.mesh.chains, self.state().vectors
+        device = self.moments.mean.device
+        heights = [2 + min(count, self.moments.max_rank) for count in counts]
+        parts = [share(*self.span, chain, across.size) for chain in range(across.size)]
+        budget = _CPU_EXCHANGE if device.type == "cpu" else _DEVICE_EXCHANGE
+        step = max(1, budget // sum(heights))
+        for offset in range(0, max(1, *(stop - start for start, stop in parts)), step):
+            spans = [(min(a + offset, b), min(a + offset + step, b)) for a, b in parts]
+            start, stop = spans[across.rank]
+            received = [height * (stop - start) for height in heights]
+            incoming = across.exchange(
+                torch.cat([vector.read(*span).to(device) for span in spans for vector in own]),
+                [len(own) * (b - a) for a, b in spans],
+                received,
+            )
+            gaussian = Gaussian(
+                [
+                    _chain_state(
+                        chain, counts[chain], start, flat.view(heights[chain], stop - start)
+                    )
+                    for chain, flat in enumerate(torch.split(incoming, received))
+                ]
+            )
+            yield start, gaussian, gaussian.block(start, stop)
+
+    def gather(self, chain: int, count: int) -> ChainState:
+        """Return one whole chain: (K + 2) · d floats. Call on every rank."""
+        world, replicas = self.mesh.world, self.mesh.replicas.size
+        if world.size == 1:
+            return self.state()
+        own = self.state().vectors
+        rows = self.moments.mean.new_empty(
+            (2 + min(count, self.moments.max_rank), self.layout.size)
+        )
+        for replica in range(replicas):
+            start, stop = share(0, self.layout.size, replica, replicas)
+            source = chain * replicas + replica
+            for index, row in enumerate(rows):
+                if world.rank == source:
+                    row[start:stop] = own[index].read(start, stop)
+                world.broadcast(row[start:stop], source)
+        return _chain_state(chain, count, 0, rows)
+
+
+def _chain_state(chain: int, count: int, start: int, rows: Tensor) -> ChainState:
+    mean, m2, *columns = (Vector(start, [row]) for row in rows)
+    return ChainState(chain, count, mean, m2, columns)
+
+
+def _sum_of_squares(parameter: Tensor) -> Tensor:
+    if parameter.is_cpu and parameter.dtype == torch.float32 and parameter.is_contiguous():
+        flat = parameter.view(-1)
+        with torch.autocast("cpu", enabled=False):
+            return flat.dot(flat)  # several times faster than a norm
+    wide = torch.promote_types(parameter.dtype, torch.float32)
+    norm: Tensor = torch.linalg.vector_norm(parameter, dtype=wide)
+    return norm.square().float()

@@ -1,0 +1,154 @@
+"""The chain × replica mesh. Every method that talks to other ranks is a collective."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from swag_dist import errors
+from swag_dist.errors import SwagError, UsageError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Some ranks, and this one's place among them. A lone rank needs no process group."""
+
+    group: Any = None
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def device(self) -> torch.device:
+        """Where tensors must be to travel."""
+        if self.size > 1 and "gloo" not in dist.get_backend(self.group):
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Return the sum over the ranks as a new tensor."""
+        if self.size == 1:
+            return tensor.clone()
+        total = tensor.to(self.device, copy=True).contiguous()
+        dist.all_reduce(total, group=self.group)
+        return total.to(tensor.device)
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        """Overwrite `tensor` on the other ranks with that of `source`."""
+        if self.size > 1 and tensor.numel():
+            moved = tensor.detach().to(self.device).contiguous()
+            dist.broadcast(moved.view(-1).view(torch.uint8), group=self.group, group_src=source)
+            if self.rank != source and moved.data_ptr() != tensor.data_ptr():
+                tensor.detach().copy_(moved)
+
+    def exchange(self, outgoing: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send the next `sent[r]` entries of `outgoing` (n,) to each rank r; return what came."""
+        if self.size == 1:
+            return outgoing
+        incoming = outgoing.new_empty(sum(received), device=self.device)
+        dist.all_to_all_single(
+            incoming, outgoing.to(self.device), list(received), list(sent), group=self.group
+        )
+        return incoming.to(outgoing.device)
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value, which travels as JSON."""
+        if self.size == 1:
+            return [value]
+        own = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        lengths = torch.zeros(self.size, dtype=torch.int64)
+        lengths[self.rank] = len(own)
+        sizes = self.sum(lengths).tolist()
+        parts = self.exchange(own.repeat(self.size), [len(own)] * self.size, sizes)
+        return [json.loads(part.numpy().tobytes()) for part in torch.split(parts, sizes)]
+
+    def each(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank and gather the results.
+
+        If it raises a SwagError anywhere, all ranks raise it, so none is left waiting.
+        """
+        if self.size == 1:
+            return [action()]
+        outcome: dict[str, Any]
+        try:
+            outcome = {"value": action()}
+        except SwagError as error:
+            outcome = {"error": type(error).__name__, "message": str(error)}
+        outcomes = self.gather(outcome)
+        for failed in (outcome for outcome in outcomes if "error" in outcome):
+            raise getattr(errors, failed["error"], SwagError)(failed["message"])
+        return [outcome["value"] for outcome in outcomes]
+
+    def first(self, action: Callable[[], T]) -> T:
+        """Run `action` on the first rank only, and give all ranks its result or its error."""
+        result: Any = self.each(lambda: action() if self.rank == 0 else None)[0]
+        return result  # type: ignore[no-any-return]
+
+
+def checksum(tensors: Iterable[Tensor]) -> int:
+    """A checksum of the exact bits. Of a GPU's tensors, only sums of blocks reach the host."""
+    crc = 0
+    for tensor in tensors:
+        bits = tensor.detach().contiguous().view(-1).view(torch.uint8)
+        if not bits.is_cpu:
+            whole = len(bits) // 1024 * 1024
+            sums = tensor.detach().contiguous().view(-1)[: whole // tensor.element_size()]
+            sums = sums.view(torch.int16).view(-1, 512).sum(1)
+            bits = torch.cat([sums.view(torch.uint8), bits[whole:]]).cpu()
+        crc = zlib.crc32(bits.numpy().data, crc)
+    return crc
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """W ranks as C chains of R replicas. Rank r is replica r mod R of chain r div R."""
+
+    world: Axis
+    replicas: Axis  # the ranks of this chain, which run DDP together
+    chains: Axis  # the ranks that own the same share, one in each chain
+
+    @classmethod
+    def create(cls, chains: int = 1) -> "Mesh":
+        """Lay the mesh over the default process group, if there is one. Call on every rank."""
+        world = Axis()
+        if dist.is_available() and dist.is_initialized():
+            world = Axis(dist.group.WORLD, dist.get_rank(), dist.get_world_size())
+        if chains < 1 or world.size % chains:
+            raise UsageError(
+                f"{world.size} workers can't form {chains} chains of equal size: "
+                "the number of workers must be a multiple of the number of chains."
+            )
+        if chains == 1:
+            return cls.single(world)
+        size = world.size // chains
+        rows = [list(range(c * size, (c + 1) * size)) for c in range(chains)]
+        columns = [list(range(r, world.size, size)) for r in range(size)]
+        chain, replica = divmod(world.rank, size)
+        row_groups = [dist.new_group(ranks) for ranks in rows]
+        column_groups = [dist.new_group(ranks) for ranks in columns]
+        return cls(
+            world,
+            Axis(row_groups[chain], replica, size),
+            Axis(column_groups[replica], chain, chains),
+        )
+
+    @classmethod
+    def single(cls, ranks: Axis) -> "Mesh":
+        """One chain over these ranks."""
+        return cls(ranks, ranks, Axis())
+
+    @property
+    def chain(self) -> int:
+        """The chain that this rank belongs to."""
+        return self.chains.rank
+
+    @property
+    def replica_group(self) -> Any:
+        """The `process_group` for this chain's DistributedDataParallel."""
+        return self.replicas.group

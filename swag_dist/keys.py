@@ -1,0 +1,9 @@
+"""Seeds derived from keys, so that no random stream depends on what was drawn before it."""
+
+import hashlib
+
+
+def derive_seed(*key: int | str) -> int:
+    """Hash a key such as (seed, "order", chain, epoch) to 63 bits. Stored runs depend on it."""
+    digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1

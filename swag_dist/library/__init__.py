@@ -1,0 +1,1 @@
+"""The classes for a user's own training loop. They need only torch, NumPy and pyarrow."""

@@ -1,0 +1,154 @@
+"""`Posterior`: a fitted SWAG distribution over a model's weights."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from swag_dist.distributed.aggregator import CANNOT_POOL
+from swag_dist.errors import UsageError
+from swag_dist.posterior.density import log_density
+from swag_dist.posterior.draws import draw_into
+from swag_dist.posterior.gaussian import Block, Gaussian
+from swag_dist.posterior.layout import FlatWeights, Layout, check_fit, load_tensors
+from swag_dist.posterior.moments import ChainState
+from swag_dist.posterior.vector import Vector, chunks
+from swag_dist.store.location import Location
+from swag_dist.store.snapshot import Snapshot
+
+
+def choose_chains(chains: int, independent: bool, chain: int | None, pool: bool) -> list[int]:
+    """The chains that make up a posterior: one if named, else all forked ones or the first."""
+    if pool and chain is not None:
+        raise UsageError("Ask for one chain or for the pool, not both.")
+    if pool and independent:
+        raise UsageError(CANNOT_POOL)
+    if chain is None:
+        return [0] if independent else list(range(chains))
+    if not 0 <= chain < chains:
+        raise UsageError(f"There is no chain {chain}: the chains are 0 to {chains - 1}.")
+    return [chain]
+
+
+class Posterior:
+    """N(mean, scale · (diag variance + Dᵀ D / (rank − 1))), where D is `deviations`.
+
+    Flat vectors hold the covered parameters in the order of `named_parameters()`, each in
+    row-major order, and a tied one once. Make one with `SWAG.posterior()` or `Posterior.load()`.
+    """
+
+    def __init__(
+        self, layout: Layout, states: Sequence[ChainState], rest: Mapping[str, Tensor], chains: int
+    ) -> None:
+        self._layout, self._states, self._rest = layout, states, rest
+        self._gaussian = Gaussian(states)
+        self.size = layout.size  # d
+        self.count = self._gaussian.count  # the iterates behind it
+        self.rank = len(self._gaussian.columns)  # the columns held; Σ K_c + C for pooled chains
+        self.chains = chains  # how many chains its source has, pooled here or not
+
+    @classmethod
+    def load(
+        cls, uri: str | os.PathLike[str], *, chain: int | None = None, pool: bool = False
+    ) -> "Posterior":
+        """Verify and memory-map a snapshot, in any process and with no collective.
+
+        Forked chains are pooled, and of independent chains the first is taken. `chain=c` takes
+        that one alone. `pool=True` insists on pooling, which independent chains refuse.
+        """
+        snapshot = Snapshot.open(Location.of(uri))
+        chains = len(snapshot.counts)
+        chosen = choose_chains(chains, snapshot.independent, chain, pool)
+        states = [snapshot.chain(index) for index in chosen]
+        return cls(snapshot.layout, states, snapshot.rest(chosen[0]), chains)
+
+    def __repr__(self) -> str:
+        return f"Posterior(size={self.size}, count={self.count}, rank={self.rank})"
+
+    @property
+    def mean(self) -> Tensor:
+        """The SWA weights: a new (d,) tensor."""
+        return self._assemble(lambda block: block.mean)
+
+    @property
+    def variance(self) -> Tensor:
+        """The variance of the iterates: a new (d,) tensor."""
+        return self._assemble(lambda block: block.variance)
+
+    @property
+    def deviations(self) -> Tensor:
+        """The columns, oldest first: a new (rank, d) tensor.
+
+        For pooled chains: each chain's columns, then each chain's offset from the mean, weighted
+        so that the covariance keeps its formula.
+        """
+        root = math.sqrt(max(0, self.rank - 1))
+        return self._assemble(lambda block: self._gaussian.factor(block) * root, self.rank)
+
+    def sample(
+        self, index: int, seed: int = 0, scale: float = 0.5, rank: int | None = None
+    ) -> Tensor:
+        """Return draw `index` of the sequence `seed`: (d,).
+
+        `scale` multiplies the covariance, so 0 gives SWA. `rank=k` uses the last k columns of
+        each chain, and `rank=0` gives SWAG-Diagonal. The global generator is left alone.
+        """
+        return self.sample_many([index], seed, scale, rank)[0]
+
+    def sample_many(
+        self, indices: Sequence[int], seed: int = 0, scale: float = 0.5, rank: int | None = None
+    ) -> Tensor:
+        """Return several draws from one pass over the columns: (len(indices), d)."""
+        draws = self._empty(len(indices))
+        self._draw([Vector(0, [row]) for row in draws], indices, seed, scale, rank)
+        return draws
+
+    def sample_into(
+        self,
+        model: nn.Module,
+        index: int,
+        seed: int = 0,
+        scale: float = 0.5,
+        rank: int | None = None,
+    ) -> None:
+        """Write a draw into the model, made on its device, with the stored buffers and the rest.
+
+        A model with BatchNorm then needs `refresh_batchnorm`.
+        """
+        rest = {name: tensor.shape for name, tensor in self._rest.items()}
+        check_fit(model, self._layout.shapes | rest, "the posterior")
+        with FlatWeights(model, self._layout).writable() as target:
+            self._draw([target], [index], seed, scale, rank)
+        load_tensors(model, self._rest)
+
+    def log_prob(self, flat: Tensor, scale: float = 0.5) -> Tensor:
+        """Return the exact log-density, in float64, of `flat` (d,) or of each row of (m, d).
+
+        Variances below 1e-30 count as 1e-30.
+        """
+        if flat.ndim not in (1, 2) or flat.shape[-1] != self.size:
+            raise UsageError(f"Expected {self.size} flat weights, not shape {tuple(flat.shape)}.")
+        return log_density(self._gaussian, flat.reshape(-1, self.size), scale).view(flat.shape[:-1])
+
+    def _draw(
+        self,
+        targets: Sequence[Vector],
+        indices: Sequence[int],
+        seed: int,
+        scale: float,
+        rank: int | None,
+    ) -> None:
+        gaussian = self._gaussian if rank in (None, self.rank) else Gaussian(self._states, rank)
+        draw_into(targets, gaussian, indices, (0, self.size), seed=seed, scale=scale)
+
+    def _empty(self, *rows: int) -> Tensor:
+        gaussian = self._gaussian
+        return torch.empty((*rows, self.size), dtype=gaussian.dtype, device=gaussian.device)
+
+    def _assemble(self, pick: Callable[[Block], Tensor], *rows: int) -> Tensor:
+        whole = self._empty(*rows)
+        for start, stop in chunks(0, self.size, 1 << 16):
+            whole[..., start:stop] = pick(self._gaussian.block(start, stop))
+        return whole

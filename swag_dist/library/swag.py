@@ -1,0 +1,110 @@
+"""`SWAG`: collects the iterates of a user's own training loop."""
+
+import os
+from collections.abc import Sequence
+
+from torch import nn
+
+from swag_dist.distributed.aggregator import ShardedMomentAggregator
+from swag_dist.distributed.mesh import Mesh
+from swag_dist.distributed.saving import SnapshotWriter
+from swag_dist.library.posterior import Posterior, choose_chains
+from swag_dist.store.location import Location
+from swag_dist.store.snapshot import FORMAT, MANIFEST, Snapshot, delete_unnamed
+
+
+class SWAG:
+    """Fits a Gaussian to a model's iterates, sharded over the default process group if any.
+
+    Create it on every rank, once the model is on its device.
+
+    Args:
+        model: any module, also wrapped in DDP or compiled.
+        max_rank: K, the most deviation columns to keep. 0 gives SWAG-Diagonal.
+        chains: split the ranks into this many chains. Give `swag.mesh.replica_group` to DDP.
+        independent: the chains have their own initialisations, so they may not be pooled.
+        parameters: name patterns such as `"head"` or `"*.lora_*"`; by default all trainable ones.
+        offload: keep the columns in pinned host memory instead of on the GPU.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        max_rank: int = 20,
+        *,
+        chains: int = 1,
+        independent: bool = False,
+        parameters: Sequence[str] | None = None,
+        offload: bool = False,
+    ) -> None:
+        self.mesh = Mesh.create(chains)
+        self.aggregator = ShardedMomentAggregator(
+            model,
+            max_rank,
+            mesh=self.mesh,
+            parameters=parameters,
+            independent=independent,
+            offload=offload,
+        )
+        self._writer: SnapshotWriter | None = None
+
+    @property
+    def count(self) -> int:
+        """How many iterates this rank's chain has collected."""
+        self.aggregator.settle()
+        return self.aggregator.moments.count
+
+    def collect(self) -> None:
+        """Add the model's current weights. Call on every rank; it causes no traffic."""
+        self.aggregator.collect()
+
+    def save(self, uri: str | os.PathLike[str]) -> None:
+        """Write a snapshot to a folder or `s3://` URI that all ranks share. Call on every rank.
+
+        A snapshot already there stays whole until the new one is, and only new columns are
+        written when this object saves to the same place again.
+        """
+        folder, world = Location.of(uri), self.mesh.world
+        if self._writer is None or self._writer.folder != folder:
+            self._writer = SnapshotWriter(self.aggregator, folder)
+        writer = self._writer
+        self.aggregator.check_replicas()
+        # Reading it first refuses to replace a file that is someone else's, or of a newer format.
+        replaces = world.first(
+            lambda: (folder / MANIFEST).exists() and bool(FORMAT.read(folder / MANIFEST))
+        )
+        writer.forget_missing()
+        # Waiting for the disk matters only where an older snapshot is about to be deleted.
+        parts = world.each(lambda: writer.stage(durable=replaces)())
+        manifest = writer.assemble(parts)
+
+        def commit() -> None:
+            writer.check_visible(parts)
+            FORMAT.write(folder / MANIFEST, manifest, durable=replaces)
+            delete_unnamed(folder, [manifest])
+
+        world.first(commit)
+
+    def load(self, uri: str | os.PathLike[str]) -> None:
+        """Go on from a snapshot, on any number of replicas. Call on every rank.
+
+        The model's own weights are left alone.
+        """
+        folder = Location.of(uri)
+        writer = self._writer = SnapshotWriter(self.aggregator, folder)
+        self.mesh.world.each(lambda: writer.restore(Snapshot.open(folder)))
+
+    def posterior(self, *, chain: int | None = None, pool: bool = False) -> Posterior:
+        """Return the posterior so far, which later collections don't change. Call on every rank.
+
+        With several ranks, each gets a whole copy. For a large model, `save` and then
+        `Posterior.load`, which maps the files instead. The arguments are those of `load`.
+        """
+        aggregator, mesh = self.aggregator, self.mesh
+        chosen = choose_chains(mesh.chains.size, aggregator.independent, chain, pool)
+        counts = aggregator.check_replicas()
+        states = [aggregator.gather(index, counts[index]) for index in chosen]
+        rest = {name: tensor.detach().clone() for name, tensor in aggregator.weights.rest().items()}
+        for tensor in rest.values():
+            mesh.world.broadcast(tensor, chosen[0] * mesh.replicas.size)
+        return Posterior(aggregator.layout, states, rest, mesh.chains.size)

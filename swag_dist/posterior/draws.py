@@ -1,0 +1,89 @@
+"""Draws from the posterior (Maddox et al. 2019, equation 1, with ½ generalised to `scale`).
+
+θ = μ + √scale · (√v ⊙ z₁ + L z₂)
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from swag_dist.errors import UsageError
+from swag_dist.posterior.gaussian import Gaussian
+from swag_dist.posterior.noise import Noise, column_key, diagonal_key, normal
+from swag_dist.posterior.vector import Vector, chunks
+
+CPU_CHUNK = 1 << 16
+DEVICE_CHUNK = 1 << 21
+_GROUP = 8  # draws made from a block at a time, which bounds the scratch memory
+
+
+def check_scale(scale: float) -> None:
+    if not (math.isfinite(scale) and scale >= 0):
+        raise UsageError(f"scale multiplies the covariance, so it can't be {scale}.")
+
+
+def column_coefficients(gaussian: Gaussian, draws: Sequence[int], seed: int) -> Tensor:
+    """Return z₂ times each column's weight: (draws, columns), the same on every rank."""
+    rows = []
+    for draw in draws:
+        z = {
+            chain.chain: normal(column_key(seed, draw, chain.chain), 0, chain.count + 1)
+            for chain in gaussian.chains
+        }
+        rows.append([float(z[c.chain][c.collection]) * c.weight for c in gaussian.columns])
+    return torch.tensor(rows, dtype=torch.float64)
+
+
+def draw_into(
+    targets: Sequence[Vector],
+    gaussian: Gaussian,
+    draws: Sequence[int],
+    span: tuple[int, int],
+    *,
+    seed: int,
+    scale: float,
+) -> None:
+    """Write the range `span` of each draw to its target, in one pass over the columns.
+
+    The work is done on the targets' device.
+    """
+    check_scale(scale)
+    if not draws or span[0] == span[1]:
+        return
+    seed, draws = operator.index(seed), [operator.index(draw) for draw in draws]
+    device, dtype = targets[0].pieces[0].device, gaussian.dtype
+    size = CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK
+    width = min(size, span[1] - span[0])
+    root = math.sqrt(scale)
+    keys = [diagonal_key(seed, draw) for draw in draws]
+    coefficients = column_coefficients(gaussian, draws, seed) * root
+    single = coefficients[0].tolist() if len(draws) == 1 else None
+    coefficients = coefficients.to(device, dtype)
+
+    noise = Noise(width, device)
+    scratch = torch.empty(min(len(draws), _GROUP) * width, dtype=dtype, device=device)
+    with torch.autocast(device.type, enabled=False):
+        for start, stop in chunks(*span, size):
+            block = gaussian.block(start, stop, device)
+            if scale == 0:
+                for target in targets:
+                    target.write(start, block.mean)
+                continue
+            deviation = block.variance.sqrt()
+            stacked = torch.stack(block.columns) if block.columns and single is None else None
+            for first, last in chunks(0, len(draws), _GROUP):
+                rows = scratch[: (last - first) * (stop - start)].view(last - first, -1)
+                if stacked is not None:
+                    torch.mm(coefficients[first:last], stacked, out=rows)
+                else:
+                    rows.zero_()
+                    for column, coefficient in zip(block.columns, single or (), strict=True):
+                        rows.add_(column, alpha=coefficient)
+                for index, row in enumerate(rows, first):
+                    z = noise.unscaled(keys[index], start, stop)
+                    row.addcmul_(deviation, z, value=root * Noise.FACTOR)
+                    # The mean goes in last, so that the small terms are rounded to it only once.
+                    targets[index].write(start, row.add_(block.mean))

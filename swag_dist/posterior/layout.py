@@ -1,0 +1,171 @@
+"""How a model's parameters map to the flat vector of d weights."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from swag_dist.errors import UsageError, listing
+from swag_dist.posterior.vector import Vector
+
+_WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile, checkpointing
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """Strip DDP, `torch.compile` and activation-checkpoint wrappers."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(module.module)
+    for name, child in module.named_children():
+        if name in _WRAPPER_CHILDREN:
+            return unwrap(child)
+    return module
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and persistent buffers under their unwrapped names. A tied one stands once."""
+    found: dict[int, tuple[str, Tensor]] = {}
+
+    def visit(module: nn.Module, prefix: str) -> None:
+        module = unwrap(module)
+        for name, tensor in (
+            *module.named_parameters(recurse=False),
+            *module.named_buffers(recurse=False),
+        ):
+            if name not in module._non_persistent_buffers_set:
+                found.setdefault(id(tensor), (prefix + name, tensor))
+        for name, child in module.named_children():
+            visit(child, f"{prefix}{name}.")
+
+    visit(model, "")
+    return dict(found.values())
+
+
+def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Copy tensors into the model in place, which keeps ties, dtypes and memory formats."""
+    targets = named_tensors(model)
+    with torch.no_grad():
+        for name, tensor in tensors.items():
+            targets[name].copy_(tensor)
+
+
+def check_fit(model: nn.Module, shapes: Mapping[str, Sequence[int]], source: str) -> None:
+    """Raise unless the model has exactly these tensors."""
+    own = named_tensors(model)
+    problem = f"The model doesn't fit {source}:"
+    if missing := [name for name in shapes if name not in own]:
+        raise UsageError(f"{problem} it has no {listing(missing)} (or ties them to others).")
+    if extra := [name for name in own if name not in shapes]:
+        raise UsageError(f"{problem} nothing is stored for its {listing(extra)}.")
+    for name, shape in shapes.items():
+        if tuple(own[name].shape) != tuple(shape):
+            raise UsageError(
+                f"{problem} its {name} has shape {tuple(own[name].shape)}, not {tuple(shape)}."
+            )
+
+
+class Segment(NamedTuple):
+    """A run of one parameter's entries, in row-major order."""
+
+    parameter: str
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The names and shapes of the parameters that SWAG covers, in the flat vector's order."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, model: nn.Module, patterns: Sequence[str] | None = None) -> "Layout":
+        """Cover the trainable parameters, or those of them that match a shell-style pattern.
+
+        A pattern also matches everything inside the module of that name.
+        """
+        trainable = {
+            name: tensor
+            for name, tensor in named_tensors(model).items()
+            if isinstance(tensor, nn.Parameter) and tensor.requires_grad
+        }
+        chosen = set(trainable) if patterns is None else set()
+        for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
+            matches = {
+                name
+                for name in trainable
+                if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+            }
+            if not matches:
+                raise UsageError(
+                    f"The pattern {pattern!r} matches no trainable parameter. "
+                    f"From the last backwards, they are: {listing(reversed(trainable))}."
+                )
+            chosen |= matches
+        for name in chosen:
+            if nn.parameter.is_lazy(trainable[name]):
+                raise UsageError(f"{name} has no shape yet: run the lazy model once first.")
+            if not trainable[name].is_floating_point() or hasattr(trainable[name], "placements"):
+                raise UsageError(f"{name} is complex or sharded (FSDP), which isn't supported.")
+        layout = cls({name: tuple(p.shape) for name, p in trainable.items() if name in chosen})
+        if not layout.size:
+            raise UsageError("The model has no trainable parameters to collect.")
+        return layout
+
+    @property
+    def size(self) -> int:
+        """d, the length of the flat vector."""
+        return sum(math.prod(shape) for shape in self.shapes.values())
+
+    def segments(self, start: int, stop: int) -> list[Segment]:
+        """Describe [start, stop) of the flat vector by parameter."""
+        segments, first = [], 0
+        for name, shape in self.shapes.items():
+            end = first + math.prod(shape)
+            low, high = max(start, first), min(stop, end)
+            if low < high:
+                segments.append(Segment(name, low - first, high - low))
+            first = end
+        return segments
+
+
+class FlatWeights:
+    """A live model's covered parameters, read and written as the flat vector."""
+
+    def __init__(self, model: nn.Module, layout: Layout) -> None:
+        tensors = named_tensors(model)
+        self.model = model
+        self.layout = layout
+        self.parameters = {name: tensors[name] for name in layout.shapes}
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.parameters.values())).device
+
+    def rest(self) -> dict[str, Tensor]:
+        """Everything else that a snapshot needs: other parameters, and buffers."""
+        return {n: t for n, t in named_tensors(self.model).items() if n not in self.parameters}
+
+    def read(self, start: int, stop: int) -> Iterator[Tensor]:
+        """Yield [start, stop) piece by piece. Only a non-contiguous parameter is copied."""
+        for name, offset, length in self.layout.segments(start, stop):
+            yield self.parameters[name].detach().reshape(-1)[offset : offset + length]
+
+    @contextmanager
+    def writable(self) -> Iterator[Vector]:
+        """Give the whole vector for writing. Storage is never rebound, so ties and DDP hold."""
+        targets = [parameter.detach() for parameter in self.parameters.values()]
+        flats = [t.view(-1) if t.is_contiguous() else t.new_empty(t.numel()) for t in targets]
+        yield Vector(0, flats)
+        for target, flat in zip(targets, flats, strict=True):
+            if not target.is_contiguous():
+                target.copy_(flat.view(target.shape))
+
+    def write(self, flat: Tensor) -> None:
+        """Copy `flat` (d,) into the model."""
+        with self.writable() as vector:
+            vector.write(0, flat)

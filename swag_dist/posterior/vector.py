@@ -1,0 +1,55 @@
+"""A range of the flat weight vector, held in pieces that are never joined."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+
+def chunks(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
+    """Cut [start, stop) at the multiples of `size`."""
+    while start < stop:
+        end = min(stop, (start // size + 1) * size)
+        yield start, end
+        start = end
+
+
+def share(start: int, stop: int, index: int, parts: int) -> tuple[int, int]:
+    """Return part `index` of [start, stop). Parts differ by at most one entry, and may be empty."""
+    size = stop - start
+    return start + size * index // parts, start + size * (index + 1) // parts
+
+
+class Vector:
+    """Adjacent 1-D tensors, addressed by their position in the whole flat vector."""
+
+    def __init__(self, start: int, pieces: Iterable[Tensor]) -> None:
+        self.pieces = list(pieces)
+        self._bounds = [start]
+        for piece in self.pieces:
+            self._bounds.append(self._bounds[-1] + len(piece))
+
+    def views(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
+        """Yield (position, view) for the pieces that make up [start, stop)."""
+        index = bisect_right(self._bounds, start) - 1
+        while start < stop:
+            first, end = self._bounds[index], min(stop, self._bounds[index + 1])
+            yield start, self.pieces[index][start - first : end - first]
+            start, index = end, index + 1
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """Return [start, stop), as a view where one piece holds it all. Don't write to it."""
+        views = [view for _, view in self.views(start, stop)]
+        if not views:
+            return self.pieces[0][:0]
+        return views[0] if len(views) == 1 else torch.cat(views)
+
+    def write(self, start: int, values: Tensor) -> None:
+        """Copy `values` (n,) to [start, start + n)."""
+        for at, view in self.views(start, start + len(values)):
+            view.copy_(values[at - start : at - start + len(view)])
+
+    def detach(self) -> None:
+        """Stop sharing memory with whatever the pieces are views of."""
+        self.pieces = [piece.clone() for piece in self.pieces]

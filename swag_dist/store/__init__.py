@@ -1,0 +1,1 @@
+"""Files on any pyarrow filesystem: Arrow shards and the JSON manifests that name them."""

@@ -1,0 +1,6 @@
+"""What the ranks' fork server imports once."""
+
+import pytest  # noqa: F401
+import torch._dynamo  # noqa: F401  (optimisers and DDP import it on first use)
+
+import swag_dist.library.swag  # noqa: F401
