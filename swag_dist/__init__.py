@@ -9,9 +9,23 @@ if TYPE_CHECKING:
     from swag_dist.library.posterior import Posterior
     from swag_dist.library.swag import SWAG
     from swag_dist.posterior.batchnorm import refresh_batchnorm
+    from swag_dist.prediction.predictor import Predictor
+    from swag_dist.tasks.base import Task
+    from swag_dist.tasks.classification import Classification
+    from swag_dist.tasks.regression import Regression
 
 __version__ = "0.1.0"
-__all__ = ["SWAG", "Posterior", "ShardedMomentAggregator", "SwagError", "refresh_batchnorm"]
+__all__ = [
+    "SWAG",
+    "Classification",
+    "Posterior",
+    "Predictor",
+    "Regression",
+    "ShardedMomentAggregator",
+    "SwagError",
+    "Task",
+    "refresh_batchnorm",
+]
 
 # Imported on first use, so that the command line answers without loading torch.
 _HOMES = {
@@ -20,6 +34,10 @@ _HOMES = {
     "ShardedMomentAggregator": "distributed.aggregator",
     "SwagError": "errors",
     "refresh_batchnorm": "posterior.batchnorm",
+    "Predictor": "prediction.predictor",
+    "Task": "tasks.base",
+    "Classification": "tasks.classification",
+    "Regression": "tasks.regression",
 }
 
 

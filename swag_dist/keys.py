@@ -1,9 +1,15 @@
 """Seeds derived from keys, so that no random stream depends on what was drawn before it."""
 
 import hashlib
+import json
 
 
 def derive_seed(*key: int | str) -> int:
     """Hash a key such as (seed, "order", chain, epoch) to 63 bits. Stored runs depend on it."""
     digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
+
+
+def tag(*parts: object) -> str:
+    """A short name for any JSON values."""
+    return f"{derive_seed(json.dumps(parts, sort_keys=True)):016x}"[:12]

@@ -1,8 +1,24 @@
 import os
 
+import pytest
+import torch
 from hypothesis import settings
 
+from swag_dist.tracking.settings import apply_defaults
+
+apply_defaults()
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):  # tests never touch a user's own services
+    os.environ.pop(name, None)
+torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """Packed 6 × 6 images of three classes, sorted by class, in several shards."""
+    from tests.support.runs import pack_images
+
+    return pack_images(tmp_path_factory.mktemp("data") / "images")

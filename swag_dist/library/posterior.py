@@ -59,6 +59,10 @@ class Posterior:
         that one alone. `pool=True` insists on pooling, which independent chains refuse.
         """
         snapshot = Snapshot.open(Location.of(uri))
+        return cls._of(snapshot, chain, pool)
+
+    @classmethod
+    def _of(cls, snapshot: Snapshot, chain: int | None, pool: bool = False) -> "Posterior":
         chains = len(snapshot.counts)
         chosen = choose_chains(chains, snapshot.independent, chain, pool)
         states = [snapshot.chain(index) for index in chosen]

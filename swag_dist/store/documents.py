@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import IO, Any, TypedDict
 
-from swag_dist.errors import FormatError, SwagError
+from swag_dist.errors import FormatError, SwagError, UsageError
 from swag_dist.store.location import Location
 
 MAX_DOCUMENT_BYTES = 64 << 20
@@ -37,7 +37,7 @@ class Format:
             raise FormatError(f"{file} doesn't describe a swag-dist {self.kind}.")
         version = document.get("format_version")
         if isinstance(version, int) and version > self.version:
-            raise FormatError(
+            raise UsageError(  # not a FormatError, which would let a reader take it for damage
                 f"{file} has format version {version}, which is newer than the {self.version} "
                 "that this release reads. Upgrade swag-dist."
             )

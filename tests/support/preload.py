@@ -3,4 +3,5 @@
 import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401  (optimisers and DDP import it on first use)
 
-import swag_dist.library.swag  # noqa: F401
+import swag_dist.library.swag
+import swag_dist.training.work  # noqa: F401

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+EXTRAS := .venv-extras/bin
+
+.PHONY: install demo test test-extras test-cluster lint bench wheel
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# torchvision must match its torch, so all that needs it has an environment of its own.
+.venv-extras/installed: pyproject.toml constraints-extras.txt
+	$(PYTHON) -m venv .venv-extras
+	$(EXTRAS)/pip install --quiet --constraint constraints-extras.txt \
+		--editable '.[vision,text,laplace]' swa-gaussian pytest pytest-timeout hypothesis
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/swag-dist train configs/digits.yaml
+
+test: .venv/installed
+	$(BIN)/pytest
+
+test-extras: .venv-extras/installed
+	$(EXTRAS)/pytest -m extras tests/extras
+
+test-cluster: .venv/installed
+	$(BIN)/pytest -m cluster tests/cluster
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed .venv-extras/installed
+	$(EXTRAS)/python -m benchmarks.library
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.job
+	$(BIN)/python -m benchmarks.growth
+
+wheel: .venv/installed
+	$(BIN)/python -m build --wheel

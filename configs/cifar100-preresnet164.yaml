@@ -1,0 +1,19 @@
+# The paper's PreResNet-164 on CIFAR100. Set data.folder to the unpacked binary version.
+data:
+  source: cifar100
+  validation: 5000
+  augment: {crop: 4, flip: true}
+model: preresnet164
+train:
+  epochs: 300
+  batch_size: 128
+  lr: 0.1
+  momentum: 0.9
+  weight_decay: 3e-4
+  schedule: paper
+swag:
+  start_epoch: 160  # the first collection is at the end of epoch 161
+  lr: 0.05
+  max_rank: 20
+baselines:
+  methods: [sgd]

@@ -1,0 +1,59 @@
+"""The `swag-dist` command, and how it ends: a message and an exit code, not a traceback."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from swag_dist import __version__
+from swag_dist.cli import data, runs, training
+from swag_dist.cli.options import terminal
+from swag_dist.errors import SwagError
+from swag_dist.redaction import redact
+
+app = typer.Typer(
+    help="Distributed SWA-Gaussian: honest uncertainty for neural networks.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    training.examples,
+    data.pack,
+    training.train,
+    training.evaluate,
+    data.predict,
+    runs.inspect,
+    runs.ui,
+    runs.sync,
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"swag-dist {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # end as cleanly as on Ctrl-C
+
+
+def main() -> None:
+    try:
+        app(prog_name="swag-dist")
+    except (SwagError, OSError) as error:
+        if os.environ.get("SWAG_DIST_DEBUG"):
+            raise
+        terminal().fail(redact(f"Error: {error}"))
+        sys.exit(1)
+    finally:
+        terminal().end_progress()

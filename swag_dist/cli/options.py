@@ -1,0 +1,38 @@
+"""Arguments that several commands share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Annotated
+
+import typer
+
+from swag_dist.terminal import Terminal
+
+ConfigName = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A YAML file, or an example's name.")
+]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or s3:// URI.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[key=value ...]", help="Settings, such as train.epochs=10."),
+]
+NoRay = Annotated[bool, typer.Option("--no-ray", help="Work in this process, or under torchrun.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's log and what workers print.")]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Run the code of a model or task that isn't built in.")
+]
+
+
+@cache
+def terminal() -> Terminal:
+    return Terminal()
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):  # Ray turns signals into SystemExit
+        terminal().fail("Interrupted. The same command resumes.")
+        raise typer.Exit(130) from None

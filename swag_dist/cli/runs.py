@@ -1,0 +1,66 @@
+"""The commands that look at stored runs."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swag_dist.cli.options import RunName, terminal
+from swag_dist.errors import SwagError, UsageError
+
+
+def inspect(run: RunName) -> None:
+    """Summarise a run and verify its posterior. None of the run's code is run."""
+    from swag_dist.config.stored import open_run
+    from swag_dist.jobs.inspect import inspect_run
+
+    inspect_run(*open_run(run), terminal())
+
+
+def ui(
+    storage: Annotated[Path, typer.Option(help="The run.storage that holds mlflow.db.")] = Path(
+        "runs"
+    ),
+    port: Annotated[int, typer.Option(min=1, max=65535, help="A port on loopback.")] = 5000,
+) -> None:
+    """Open MLflow's pages for the runs on this machine."""
+    import socket
+
+    from swag_dist.tracking.settings import apply_defaults
+
+    database = (storage / "mlflow.db").absolute()
+    if not database.is_file():
+        raise UsageError(f"{database} doesn't exist. Train first, or name the runs' --storage.")
+    with socket.socket() as probe:
+        if probe.connect_ex(("127.0.0.1", port)) == 0:
+            raise UsageError(f"Port {port} is in use. Name another with --port.")
+    apply_defaults()
+    os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")  # saves 2 GB
+    terminal().say(f"MLflow will be at http://127.0.0.1:{port} in a few seconds. Ctrl-C ends it.")
+    server = ["server", "--backend-store-uri", f"sqlite:///{database}", "--workers", "1"]
+    server += ["--host", "127.0.0.1", "--port", str(port), "--uvicorn-opts", "--log-level warning"]
+    os.execv(sys.executable, [sys.executable, "-m", "mlflow", *server])
+
+
+def sync(
+    run: RunName,
+    uri: Annotated[
+        str | None, typer.Option(help="Another MLflow store than the run's own.")
+    ] = None,
+) -> None:
+    """Send to MLflow whatever it is missing of a run."""
+    from swag_dist.config.load import change
+    from swag_dist.config.stored import open_run
+    from swag_dist.store.lease import lease
+    from swag_dist.tracking.tracker import Tracker, connect_run
+
+    folder, config = open_run(run)
+    config = change(config, {"tracking.uri": uri or config.tracking.uri})
+    with lease(folder.root):
+        finished = folder.report.exists()
+        status = "FINISHED" if finished else "FAILED" if folder.error.exists() else "KILLED"
+        if problem := Tracker(lambda: connect_run(folder, config), terminal().warn).finish(status):
+            raise SwagError(f"MLflow can't be reached: {problem}")
+    terminal().say(f"MLflow is up to date with {folder.root}.")

@@ -1,0 +1,97 @@
+"""The commands that train and evaluate."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swag_dist.cli.options import (
+    ConfigName,
+    NoRay,
+    Overrides,
+    RunName,
+    TrustCode,
+    Verbose,
+    resumable,
+    terminal,
+)
+from swag_dist.errors import UsageError
+
+
+def examples(
+    name: Annotated[str | None, typer.Argument(help="Print this example.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Copy it, or all, to this folder.")] = None,
+) -> None:
+    """List, print or copy the example configs."""
+    from swag_dist.config import load
+
+    files = [load.find_config(name)] if name else list(load.examples().values())
+    if out is not None:
+        files += load.examples()["digits"].parent.glob("*.py")  # the models that they name
+        for file in files:
+            if (out / file.name).exists() and (out / file.name).read_bytes() != file.read_bytes():
+                raise UsageError(f"{out / file.name} exists and differs. Name another folder.")
+        out.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            (out / file.name).write_bytes(file.read_bytes())
+        terminal().say(f"Copied {len(files)} files to {out}.")
+    elif name:
+        print(files[0].read_text("utf-8"), end="")
+    else:
+        for file in files:
+            terminal().say(f"{file.stem:26}{file.read_text('utf-8').splitlines()[0].lstrip('# ')}")
+
+
+def train(
+    config: ConfigName, overrides: Overrides = None, no_ray: NoRay = False, verbose: Verbose = False
+) -> None:
+    """Train a posterior and evaluate it. The same command resumes."""
+    from swag_dist.config.load import load_config
+    from swag_dist.config.stored import check_claim, folder_of
+    from swag_dist.jobs.launch import Launcher
+
+    settings = load_config(config, overrides or ())
+    if settings.sweep is not None:
+        raise UsageError(f"{config} describes a sweep. Use `swag-dist sweep`, or add sweep=null.")
+    launcher = Launcher(settings, terminal(), not no_ray, verbose)
+    if launcher.leads:
+        check_claim(folder_of(settings), settings)
+    with resumable():
+        from swag_dist.jobs import train as job
+
+        job.train(launcher)
+
+
+def evaluate(
+    run: RunName,
+    overrides: Overrides = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Make this the run's results, and what predict uses.")
+    ] = False,
+    no_ray: NoRay = False,
+    trust_code: TrustCode = False,
+    verbose: Verbose = False,
+) -> None:
+    """Evaluate a stored run with other settings, into RUN/evaluations/."""
+    from swag_dist.config.load import change, own_modules, parse_overrides, resolve_paths
+    from swag_dist.config.stored import AFTER_TRAINING, OPERATIONAL, open_run, settings_of
+    from swag_dist.jobs.launch import Launcher
+    from swag_dist.user_code import require_trust
+
+    folder, stored = open_run(run)
+    require_trust(own_modules(stored), trust_code)
+    # A stored address is that of the cluster where it was trained, which may be someone else's.
+    changed = change(stored, {"scaling.address": None} | parse_overrides(overrides or ()))
+    free = (*OPERATIONAL, *AFTER_TRAINING, "data.source")  # the data may have moved
+    before, after = settings_of(stored, free), settings_of(changed, free)
+    if fixed := [key for key in {**before, **after} if before.get(key) != after.get(key)]:
+        raise UsageError(
+            f"{fixed[0]} was fixed by training. Only evaluate.*, scaling.* and the like can change."
+        )
+    launcher = Launcher(
+        resolve_paths(changed, Path()), terminal(), not no_ray, verbose, trains=False
+    )
+    with resumable():
+        from swag_dist.jobs import train as job
+
+        job.evaluate(launcher, folder, replace=replace)

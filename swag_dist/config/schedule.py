@@ -1,0 +1,74 @@
+"""The learning rate and the collections, as functions of the step."""
+
+import math
+from dataclasses import dataclass
+
+from swag_dist.config.schema import Config
+from swag_dist.errors import UsageError
+
+_ANNEALED_TO = 0.01  # of the first rate, as in the paper's SGD baseline
+
+
+@dataclass(frozen=True)
+class Schedule:
+    config: Config
+    epoch_steps: int
+
+    @classmethod
+    def of(cls, config: Config, examples: int) -> "Schedule":
+        """An epoch leaves out its last, short batch, which would add noise of its own."""
+        if examples < config.train.batch_size:
+            raise UsageError(
+                f"train.batch_size is {config.train.batch_size}, "
+                f"but there are only {examples} training examples."
+            )
+        schedule = cls(config, examples // config.train.batch_size)
+        if schedule.collections < 2:
+            raise UsageError(
+                f"A posterior needs at least 2 collections, but the {schedule.steps - schedule.burn_in} "
+                f"steps after swag.start_epoch give {schedule.collections} at this swag.every."
+            )
+        return schedule
+
+    @property
+    def steps(self) -> int:
+        return self.config.train.epochs * self.epoch_steps
+
+    @property
+    def burn_in(self) -> int:
+        return self.config.start_epoch * self.epoch_steps
+
+    @property
+    def interval(self) -> int:
+        """The steps between collections."""
+        swag = self.config.swag
+        return max(1, int(swag.every * (self.epoch_steps if swag.unit == "epoch" else 1)))
+
+    @property
+    def collections(self) -> int:
+        return (self.steps - self.burn_in) // self.interval
+
+    def collects(self, done: int) -> bool:
+        """Whether the weights after `done` steps are collected."""
+        return done > self.burn_in and (done - self.burn_in) % self.interval == 0
+
+    def rate(self, step: int) -> float:
+        """The rate of the step with this index, counted from 0."""
+        train = self.config.train
+        first, last = train.lr, self.config.swag_lr
+        if train.schedule == "annealed":
+            last, way = first * _ANNEALED_TO, _ramp(step / self.steps)
+        elif step >= self.burn_in:
+            within = (step - self.burn_in) % self.interval + 1
+            way = within / self.interval if train.schedule == "cyclical" else 1
+        elif train.schedule == "cosine":
+            way = (1 - math.cos(math.pi * step / self.burn_in)) / 2
+        else:
+            way = 0 if train.schedule == "constant" else _ramp(step / self.burn_in)
+        warmth = min(1, (step + 1) / max(1, train.warmup_epochs * self.epoch_steps))
+        return warmth * (last if way == 1 else first + (last - first) * way)
+
+
+def _ramp(progress: float) -> float:
+    """The paper's shape: flat until half way, then linear until 90%."""
+    return min(1, max(0, (progress - 0.5) / 0.4))

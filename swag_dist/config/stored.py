@@ -1,0 +1,90 @@
+"""The config that a run keeps, and which other configs may go on with that run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from swag_dist.config.load import change, config_text, flatten, read_tree, validate
+from swag_dist.config.schema import Config
+from swag_dist.errors import UsageError, listing
+from swag_dist.redaction import redact_tree
+from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder
+
+# Where and how a run is carried out, as opposed to what it computes.
+OPERATIONAL = (
+    "run.name",
+    "run.storage",
+    "run.code",
+    "data.folder",
+    "data.memory_mb",
+    "data.loader_threads",
+    "swag.offload",
+    "scaling.",
+    "checkpoint.",
+    "tracking.",
+    "sweep.max_concurrent",
+)
+AFTER_TRAINING = (
+    "evaluate.",
+    "baselines.methods",
+    "baselines.laplace_priors",
+    "baselines.ensemble_size",
+)
+
+
+def folder_of(config: Config) -> RunFolder:
+    return RunFolder(Location.of(config.run.storage) / config.run.name)
+
+
+def settings_of(config: Config, without: tuple[str, ...]) -> dict[str, Any]:
+    flat = flatten(redact_tree(config.model_dump()))
+    return {key: value for key, value in flat.items() if not key.startswith(without)}
+
+
+def open_run(uri: str) -> tuple[RunFolder, Config]:
+    """Read a run's config, wherever the run has been moved to."""
+    run = RunFolder(Location.of(uri))
+    if run.root.size() is not None or not run.config.exists():
+        inside = [] if run.root.size() is not None else run.root.children()
+        runs = [
+            name
+            for name in inside[:100]
+            if (run.root / name).size() is None and RunFolder(run.root / name).config.exists()
+        ]
+        hint = f" It holds these runs: {listing(runs)}." if runs else ""
+        raise UsageError(f"{run.root} isn't a run: it has no config.yaml.{hint}")
+    config = validate(read_tree(run.config.read_bytes(), str(run.config)))
+    return run, change(config, {"run.storage": run.root.parent.uri})
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    changed = (key for key in {**old, **new} if old.get(key) != new.get(key))
+    return [f"{key} was {old.get(key)!r}, not {new.get(key)!r}" for key in changed]
+
+
+def check_claim(run: RunFolder, config: Config) -> None:
+    """Raise unless the folder is new, holds nothing trained yet, or is this config's own."""
+    contents = set(run.root.children()) - {"lease.json"}
+    if not run.config.exists():
+        if any(not name.endswith(".partial") for name in contents):
+            raise UsageError(f"{run.root} exists and isn't a run. Set another run.name.")
+        return
+    if not contents & {"checkpoints", "posterior", "results.json", "trials"}:
+        return
+    free = OPERATIONAL + (() if contents & {"results.json", "trials"} else AFTER_TRAINING)
+    stored = open_run(run.root.uri)[1]
+    if differences := _differences(settings_of(stored, free), settings_of(config, free)):
+        advice = "Set another run.name, or delete that folder."
+        if all(text.startswith(AFTER_TRAINING) for text in differences) and not config.sweep:
+            advice = f"To evaluate it anew, run: swag-dist evaluate {run.root} key=value"
+        elif stored.swag.chains != config.swag.chains:
+            advice = f"On resume the workers may change, but not the chains. {advice}"
+        raise UsageError(
+            f"{run.root} already holds a run with other settings: {listing(differences, 4)}. {advice}"
+        )
+
+
+def claim(run: RunFolder, config: Config) -> None:
+    """Check the folder, and store the config. The caller holds the lease."""
+    check_claim(run, config)
+    run.config.write_bytes(config_text(config).encode())

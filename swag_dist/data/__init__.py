@@ -1,0 +1,1 @@
+"""Packing data as WebDataset shards, and loading it."""

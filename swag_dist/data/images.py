@@ -1,0 +1,62 @@
+"""Image files to arrays. Packing, training and prediction all decode here."""
+
+import io
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from swag_dist.errors import UsageError
+
+MAX_PIXELS = 80_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # refused below
+
+
+def open_image(content: bytes, name: str = "An image") -> Image.Image:
+    """Decode to RGB, upright by its EXIF tag, with transparency on white."""
+    too_large = UsageError(f"{name} has more than {MAX_PIXELS:,} pixels, the limit for an image.")
+    try:
+        image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image.convert("RGB")
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise UsageError(f"{name} is broken, or isn't an image.") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise UsageError(f"{name} is broken: {error}.") from None
+
+
+def to_array(
+    image: Image.Image, shape: Sequence[int], box: Sequence[float] | None = None
+) -> NDArray[np.uint8]:
+    """Resize a part of the image to `shape` (channels, height, width).
+
+    `box` is (left, top, right, bottom) as fractions; by default the largest central part.
+    """
+    size = (shape[2], shape[1])
+    if box is not None:
+        left, top, right, bottom = box
+        pixels = (
+            left * image.width,
+            top * image.height,
+            right * image.width,
+            bottom * image.height,
+        )
+        image = image.resize(size, Image.Resampling.BILINEAR, pixels)
+    elif image.size != size:
+        image = ImageOps.fit(image, size, Image.Resampling.BILINEAR)
+    if shape[0] == 1:
+        return np.asarray(image.convert("L"))[None]
+    return np.asarray(image).transpose(2, 0, 1)

@@ -1,0 +1,170 @@
+"""The index of a data set (docs/formats.md): what an example is, and which shards hold them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NotRequired
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+from swag_dist.errors import FormatError
+from swag_dist.keys import tag
+from swag_dist.store.documents import FileRecord, Format, interpreting
+from swag_dist.store.location import Location
+
+FORMAT = Format("data", 1)
+INDEX = "index.json"
+
+# Examples by field, as stored: `x` is the input and `y` the target. An encoded image is `bytes`.
+Examples = dict[str, NDArray[Any]]
+
+
+class Column(BaseModel):
+    """A table's input column. With categories, its stored values are positions in that list."""
+
+    name: str
+    categories: list[str] | None = None
+
+
+class Field(BaseModel):
+    dtype: str
+    shape: list[int]  # of one example
+
+
+class Spec(BaseModel):
+    """What the examples are, and how they become a model's input. It is stored with each run."""
+
+    model_config = ConfigDict(frozen=True)
+
+    # features: a vector `x`. image: `x` with channels and space. fields: named inputs, untouched.
+    kind: Literal["features", "image", "fields"]
+    inputs: dict[str, Field]
+    encoded: bool = False  # `x` is an image file, and decodes to its field's shape
+    channels_last: bool = False  # `x` is stored as (height, width, channels)
+    image_size: int | None = None  # an array is resized to this square
+    columns: list[Column] | None = None
+    mean: list[float] = []  # for each feature or channel, over the training split
+    std: list[float] = []
+    target: str = "y"
+    target_shape: list[int] = []
+    classes: list[str] | None = None
+    target_mean: float = 0
+    target_std: float = 1
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one example as the model gets it. Empty for named inputs."""
+        if self.kind == "fields":
+            return ()
+        if self.columns is not None:
+            return (sum(len(c.categories) if c.categories else 1 for c in self.columns),)
+        shape = self.inputs["x"].shape
+        if self.kind == "features":
+            return tuple(shape)
+        if len(shape) == 2:
+            shape = [1, *shape]
+        elif self.channels_last:
+            shape = [shape[-1], *shape[:-1]]
+        return (shape[0], self.image_size, self.image_size) if self.image_size else tuple(shape)
+
+    @property
+    def example_bytes(self) -> int:
+        """The memory of one stored example, once decoded."""
+        fields = self.inputs.values()
+        return 8 + sum(np.dtype(f.dtype).itemsize * int(np.prod(f.shape)) for f in fields)
+
+
+class ShardRecord(FileRecord):
+    examples: int  # those in use
+    keep: NotRequired[str]  # which are in use, if not all: a bit for each, in base64
+
+
+@dataclass(frozen=True)
+class Shards:
+    """One split: shards whose paths start from `root`."""
+
+    root: Location
+    records: list[ShardRecord]
+    labels: list[int] | None = None  # each stored label's class, if they were renumbered
+
+    @property
+    def examples(self) -> int:
+        return sum(record["examples"] for record in self.records)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The splits are `train`, and where there are any examples `validation`, `test` and `ood`."""
+
+    spec: Spec
+    splits: dict[str, Shards]
+
+    @classmethod
+    def open(cls, folder: Location, roots: dict[str, Location] | None = None) -> "Dataset":
+        """`roots` says where each split's shards are, if not beside the index."""
+        file = folder / INDEX
+        body = FORMAT.read(file)
+        with interpreting(file):
+            return cls(
+                Spec.model_validate(body["spec"]),
+                {
+                    name: Shards(roots[name] if roots else folder, split["shards"], split["labels"])
+                    for name, split in body["splits"].items()
+                },
+            )
+
+    def write_index(self, folder: Location) -> None:
+        splits = {
+            name: {"examples": shards.examples, "labels": shards.labels, "shards": shards.records}
+            for name, shards in self.splits.items()
+        }
+        FORMAT.write(folder / INDEX, {"spec": self.spec.model_dump(), "splits": splits})
+
+    def check_present(self) -> None:
+        """Name a missing or cut shard now. Checksums are compared whenever a shard is read."""
+        for shards in self.splits.values():
+            for record in shards.records:
+                file = shards.root / record["path"]
+                size = file.size()
+                if size is None:
+                    raise FormatError(f"{file} is missing.")
+                if size != record["bytes"]:
+                    raise FormatError(
+                        f"{file} is cut or altered: it has {size:,} of {record['bytes']:,} bytes."
+                    )
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """Changes when the training examples do."""
+    return tag(dataset.splits["train"].records)
+
+
+def count(examples: Examples) -> int:
+    return len(next(iter(examples.values())))
+
+
+def select(examples: Examples, rows: Any) -> Examples:
+    return {name: values[rows] for name, values in examples.items()}
+
+
+def join(parts: list[Examples]) -> Examples:
+    if len(parts) == 1:
+        return parts[0]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def rebatch(parts: Iterable[Examples], size: int) -> Iterator[Examples]:
+    """Regroup examples in batches of `size`. The last may be short."""
+    held: list[Examples] = []
+    missing = size
+    for part in parts:
+        at, length = 0, count(part)
+        while length - at >= missing:
+            yield join([*held, select(part, slice(at, at + missing))])
+            held, at, missing = [], at + missing, size
+        if at < length:  # a copy, so that the remainder doesn't keep the whole part alive
+            held.append(select(part, np.arange(at, length)))
+            missing -= length - at
+    if held:
+        yield join(held)

@@ -1,0 +1,167 @@
+"""Batches from one split: held decoded in memory if it fits, and streamed if not."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swag_dist.data.augment import DICE
+from swag_dist.data.index import Examples, Shards, count, join, rebatch, select
+from swag_dist.data.preprocess import Batch, Preprocessor
+from swag_dist.data.shards import read_shard
+from swag_dist.keys import derive_seed
+from swag_dist.posterior.vector import share
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_SUBSET_SHARDS = 64  # a subset comes from at most this many shards, so that it is quick to read
+
+
+def _generator(*key: int | str) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(*key))
+
+
+def _ahead(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+    """Map in a thread that works one item ahead."""
+    with ThreadPoolExecutor(1) as pool:
+        pending = None
+        for item in items:
+            ready, pending = pending, pool.submit(function, item)
+            if ready is not None:
+                yield ready.result()
+        if pending is not None:
+            yield pending.result()
+
+
+class Loader:
+    def __init__(self, shards: Shards, preprocess: Preprocessor, memory_bytes: float) -> None:
+        self.shards, self.preprocess = shards, preprocess
+        self.examples = shards.examples
+        spec = preprocess.spec
+        self._starts = [0, *accumulate(record["examples"] for record in shards.records)]
+        file_bytes = sum(record["bytes"] for record in shards.records) / self.examples
+        # A resized crop is cut from the original, so then the files are what is held.
+        self._holds_decoded = not (spec.encoded and preprocess.augmentation.resized_crop)
+        held = spec.example_bytes if self._holds_decoded else file_bytes
+        self.streams = held * self.examples > memory_bytes
+        # At a time, one window is in use, and the next is being read and shuffled.
+        self._window = memory_bytes / 3 / (file_bytes if spec.encoded else spec.example_bytes)
+
+    def _read(self, shard: int) -> Examples:
+        return read_shard(self.shards, self.shards.records[shard], self.preprocess.spec)
+
+    @cached_property
+    def _resident(self) -> Examples:
+        whole: Examples = {}
+        for shard, start in enumerate(self._starts[:-1]):
+            part = self._read(shard)
+            part = self.preprocess.decode(part) if self._holds_decoded else part
+            for name, values in part.items():
+                if name not in whole:
+                    whole[name] = np.empty((self.examples, *values.shape[1:]), values.dtype)
+                whole[name][start : start + len(values)] = values
+        return whole
+
+    def _part(self, shard: int) -> Examples:
+        if self.streams:
+            return self._read(shard)
+        return select(self._resident, slice(*self._starts[shard : shard + 2]))
+
+    def in_order(self, batch_size: int, part: int = 0, parts: int = 1) -> Iterator[Batch]:
+        """Yield each example of one of `parts` equal parts once, without augmentation."""
+        start, stop = share(0, self.examples, part, parts)
+        pieces = (
+            select(self._part(shard), slice(max(0, start - first), stop - first))
+            for shard, first in enumerate(self._starts[:-1])
+            if first < stop and start < self._starts[shard + 1]
+        )
+        return map(self.preprocess, rebatch(pieces, batch_size))
+
+    def targets(self) -> NDArray[Any]:
+        return np.concatenate(
+            [self._part(shard)["y"].copy() for shard in range(len(self._starts) - 1)]
+        )
+
+    def subset(self, size: int, seed: int) -> Examples:
+        """A seeded sample in random order. It is the same on every rank, streamed or not."""
+        generator = _generator(seed, "subset")
+        sizes, order = np.diff(self._starts), generator.permutation(len(self._starts) - 1)
+        enough = int(np.searchsorted(sizes[order].cumsum(), size)) + 1
+        shards = order[: max(enough, _SUBSET_SHARDS)]
+        size = min(size, sizes[shards].sum())
+        shares = generator.multivariate_hypergeometric(sizes[shards], size)
+        parts = [
+            self.preprocess.decode(
+                select(self._part(shard), generator.choice(sizes[shard], n, replace=False))
+            )
+            for shard, n in zip(shards, shares, strict=True)
+            if n
+        ]
+        return select(join(parts), generator.permutation(size))
+
+    def epoch(
+        self, key: int, batch_size: int, replica: int, replicas: int, first_step: int = 0
+    ) -> Iterator[Batch]:
+        """Yield this replica's part of each shuffled global batch, from `first_step` on.
+
+        Every replica takes `examples // batch_size` steps, and no example comes twice.
+        """
+        steps = range(first_step, self.examples // batch_size)
+        low, high = share(0, batch_size, replica, replicas)
+        if self.streams:
+            raw = rebatch(self._stream(key, steps, low, high), high - low)
+        else:
+            order = _generator(key, "order").permutation(self.examples)
+            raw = (select(self._resident, order[step * batch_size :][low:high]) for step in steps)
+
+        def prepare(item: tuple[int, Examples]) -> tuple[Examples, NDArray[Any] | None]:
+            dice = None
+            if self.preprocess.augments:  # thrown for the global batch, whatever the replicas
+                dice = _generator(key, "augment", item[0]).random((batch_size, DICE))[low:high]
+            return self.preprocess.decode(item[1], dice), dice
+
+        decodes = self.preprocess.spec.encoded and (self.streams or not self._holds_decoded)
+        items = zip(steps, raw, strict=True)
+        for examples, dice in _ahead(prepare, items) if decodes else map(prepare, items):
+            yield self.preprocess(examples, dice)
+
+    def _stream(self, key: int, steps: range, low: int, high: int) -> Iterator[Examples]:
+        """Lay the shuffled shards end to end, and shuffle this replica's stretch window by window.
+
+        So a replica reads only its own 1/R of the shards.
+        """
+        start, stop = low * steps.stop, high * steps.stop
+        windows: list[list[tuple[int, int, int]]] = []  # of (shard, first row, end row)
+        at, filled = 0, self._window
+        for shard in _generator(key, "shards").permutation(len(self._starts) - 1).tolist():
+            size = self.shards.records[shard]["examples"]
+            first, end = max(0, start - at), min(size, stop - at)
+            at += size
+            if first < end:
+                if filled + end - first > self._window:
+                    windows.append([])
+                    filled = 0
+                windows[-1].append((shard, first, end))
+                filled += end - first
+
+        def load(window: list[tuple[int, int, int]]) -> Examples:
+            parts = []
+            for shard, first, end in window:
+                examples = self._read(shard)
+                rows = _generator(key, "rows", shard).permutation(count(examples))
+                parts.append(select(examples, rows[first:end]))
+            whole = join(parts)
+            parts.clear()
+            return select(whole, _generator(key, "window", *window[0]).permutation(count(whole)))
+
+        done = steps.start * (high - low)
+        while windows and done >= (size := sum(end - first for _, first, end in windows[0])):
+            done, windows = done - size, windows[1:]
+        for examples in _ahead(load, windows):
+            yield select(examples, slice(done, None))
+            done = 0

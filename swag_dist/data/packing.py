@@ -1,0 +1,212 @@
+"""Splits a stream of examples and writes it as shards with an index, in bounded memory."""
+
+import re
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swag_dist.data.images import open_image, to_array
+from swag_dist.data.index import (
+    Dataset,
+    Examples,
+    ShardRecord,
+    Shards,
+    Spec,
+    count,
+    rebatch,
+    select,
+)
+from swag_dist.data.shards import write_shard
+from swag_dist.errors import UsageError
+from swag_dist.keys import derive_seed
+from swag_dist.store.location import Location
+
+SHARD_BYTES = 32 << 20
+_BLOCK_BYTES, _BLOCK_EXAMPLES = 4 << 20, 1024
+_STATISTICS_IMAGES = 2000  # image files decoded for the normalisation
+_OWN_FILE = re.compile(r"(train|validation|test)-\d{5}\.tar(\.\w+\.partial)?")
+
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Stream:
+    examples: int
+    blocks: Iterable[Examples]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Raw data: `train`, and the other splits that came with it. The spec has no statistics yet."""
+
+    spec: Spec
+    streams: dict[str, Stream]
+
+
+class Splitter:
+    """Deals a stream of known length at random to splits of exact sizes."""
+
+    def __init__(self, total: int, held_out: dict[str, int | float], seed: int) -> None:
+        """A float in `held_out` is a fraction, and an int a number of examples."""
+        sizes = {
+            name: size if isinstance(size, int) else max(size > 0, round(size * total))
+            for name, size in held_out.items()
+        }
+        if min(sizes.values(), default=0) < 0 or sum(sizes.values()) >= total:
+            asked = " and ".join(f"{size:,} for {name}" for name, size in sizes.items())
+            raise UsageError(f"There are only {total:,} examples: too few to hold out {asked}.")
+        self._names = ["train", *sizes]
+        self._left = np.array([total - sum(sizes.values()), *sizes.values()])
+        self._generator = np.random.default_rng(derive_seed(seed, "split"))
+
+    def deal(self, size: int) -> Iterator[tuple[str, NDArray[np.bool_]]]:
+        """Yield each split that gets any of the next `size` examples, and which."""
+        shares = self._generator.multivariate_hypergeometric(self._left, size)
+        self._left -= shares
+        owners = self._generator.permutation(np.repeat(np.arange(len(shares)), shares))
+        return ((name, owners == i) for i, name in enumerate(self._names) if shares[i])
+
+
+class _Spread:
+    """A running mean and standard deviation of each column (Chan's merge of Welford's sums)."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.mean: Any = 0.0
+        self.m2: Any = 0.0
+
+    def add(self, rows: NDArray[Any]) -> None:
+        rows = rows.astype(np.float64)
+        delta, total = rows.mean(0) - self.mean, self.count + len(rows)
+        self.m2 = self.m2 + rows.var(0) * len(rows) + delta**2 * self.count * len(rows) / total
+        self.mean, self.count = self.mean + delta * len(rows) / total, total
+
+    @property
+    def std(self) -> NDArray[np.float64]:
+        """1 for a constant column, which is then only centred."""
+        std = np.sqrt(self.m2 / self.count)
+        return np.where(std > 1e-13 * np.abs(self.mean), std, 1.0)
+
+
+class Statistics:
+    """The normalisation of inputs and target, from the training examples alone."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._inputs, self._target = spec, _Spread(), _Spread()
+        self._images = 0
+
+    def add(self, examples: Examples) -> None:
+        spec = self._spec
+        if spec.classes is None and not spec.target_shape:
+            self._target.add(examples["y"])
+        if spec.encoded:
+            for content in examples["x"][: max(0, _STATISTICS_IMAGES - self._images)]:
+                self._inputs.add(to_array(open_image(content), spec.input_shape).reshape(3, -1).T)
+            self._images += count(examples)
+        elif spec.kind == "image":
+            x = examples["x"][:, None] if examples["x"].ndim == 3 else examples["x"]
+            x = x if spec.channels_last else np.moveaxis(x, 1, -1)
+            self._inputs.add(x.reshape(-1, x.shape[-1]))
+        elif spec.kind == "features":
+            self._inputs.add(examples["x"])
+
+    def spec(self) -> Spec:
+        update: dict[str, Any] = {}
+        if self._inputs.count:
+            update |= {"mean": self._inputs.mean.tolist(), "std": self._inputs.std.tolist()}
+        if self._target.count:
+            update |= {
+                "target_mean": float(self._target.mean),
+                "target_std": float(self._target.std),
+            }
+        return self._spec.model_copy(update=update)
+
+
+class _SplitWriter:
+    def __init__(self, folder: Location, name: str, shard_bytes: int) -> None:
+        self._folder, self._name, self._limit = folder, name, shard_bytes
+        self._blocks: list[Examples] = []
+        self._bytes = 0
+        self.records: list[ShardRecord] = []
+
+    def add(self, block: Examples) -> None:
+        self._blocks.append(block)
+        self._bytes += sum(
+            sum(map(len, v)) if v.dtype == object else v.nbytes for v in block.values()
+        )
+        if self._bytes >= self._limit:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._blocks:
+            path = f"{self._name}-{len(self.records):05d}.tar"
+            first = sum(record["examples"] for record in self.records)
+            self.records.append(write_shard(self._folder, path, self._blocks, first))
+            self._blocks, self._bytes = [], 0
+
+
+def block_size(spec: Spec) -> int:
+    return 16 if spec.encoded else max(1, min(_BLOCK_EXAMPLES, _BLOCK_BYTES // spec.example_bytes))
+
+
+def check_unused(out: Location) -> None:
+    """Raise if packing to `out` would lose anything. An unfinished pack's shards don't count."""
+    if out.size() is not None or not all(map(_OWN_FILE.fullmatch, out.children())):
+        raise UsageError(f"{out} exists and isn't empty. Name another folder, or delete it first.")
+
+
+def pack(
+    source: Source,
+    out: Location,
+    *,
+    validation: int | float = 0.1,
+    test: int | float = 0.1,
+    seed: int = 0,
+    shard_bytes: int = SHARD_BYTES,
+    progress: Progress = lambda done, total: None,
+) -> Dataset:
+    """Write a packed set, holding out from `train` each split that the source doesn't have.
+
+    On disk the folder appears whole or not at all. In an object store the index comes last.
+    """
+    check_unused(out)
+    held_out = {"validation": validation, "test": test}
+    held_out = {name: size for name, size in held_out.items() if name not in source.streams}
+    splitter = Splitter(source.streams["train"].examples, held_out, seed)
+    staging = out.parent / f".{out.name}.{uuid.uuid4().hex[:8]}.partial" if out.is_local else out
+    writers = {n: _SplitWriter(staging, n, shard_bytes) for n in ("train", "validation", "test")}
+    statistics = Statistics(source.spec)
+    done, total = 0, sum(stream.examples for stream in source.streams.values())
+    try:
+        for name, stream in source.streams.items():
+            # Blocks of a fixed size make the split independent of how the source was read.
+            for block in rebatch(stream.blocks, block_size(source.spec)):
+                deals = splitter.deal(count(block)) if name == "train" else [(name, slice(None))]
+                for split, rows in deals:
+                    writers[split].add(part := select(block, rows))
+                    if split == "train":
+                        statistics.add(part)
+                progress(done := done + count(block), total)
+        for writer in writers.values():
+            writer.flush()
+        splits = {name: Shards(out, w.records) for name, w in writers.items() if w.records}
+        dataset = Dataset(statistics.spec(), splits)
+        dataset.write_index(staging)
+        if out.is_local:
+            _publish(staging, out)
+    except BaseException:
+        staging.delete()
+        raise
+    return dataset
+
+
+def _publish(staging: Location, out: Location) -> None:
+    try:
+        Path(staging.base).rename(out.base)
+    except OSError:
+        raise UsageError(f"{out} was filled by someone else while this pack ran.") from None

@@ -1,0 +1,136 @@
+"""From a config's `data` section to a Dataset, packing or indexing it on first use."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from swag_dist.config.load import BUILT_IN_DATA
+from swag_dist.config.schema import AugmentConfig, Config, DataConfig
+from swag_dist.data.in_place import TAR_SUFFIXES, expand, narrow, scan
+from swag_dist.data.index import INDEX, Dataset, Field, Spec
+from swag_dist.data.packing import Progress, pack
+from swag_dist.data.sources.built_in import built_in
+from swag_dist.errors import UsageError, suggest
+from swag_dist.keys import tag
+from swag_dist.store.location import Location
+
+CACHE = "_data"  # under run.storage, which every node reaches
+
+
+def prepare_data(config: Config, progress: Progress = lambda done, total: None) -> Dataset:
+    cache, settings = Location.of(config.run.storage) / CACHE, config.data
+    dataset = _open(settings, cache, progress)
+    dataset.check_present()
+    if settings.classes is not None:
+        whole = dataset
+        classes = tag(settings.classes, [shards.records for shards in whole.splits.values()])
+        roots = {name: shards.root for name, shards in whole.splits.items()}
+        roots |= {"ood": roots["test"]} if "test" in roots else {}
+        dataset = _indexed(
+            cache / f"classes-{classes}", roots, lambda: narrow(whole, settings.classes or [])
+        )
+    if config.evaluate.ood is not None:
+        dataset = _with_ood(dataset, _open(DataConfig(source=config.evaluate.ood), cache, progress))
+    return replace(dataset, spec=_adjusted(dataset.spec, settings))
+
+
+def _indexed(folder: Location, roots: dict[str, Location], make: Callable[[], Dataset]) -> Dataset:
+    if not (folder / INDEX).exists():
+        make().write_index(folder)
+    return Dataset.open(folder, roots)
+
+
+def _open(settings: DataConfig, cache: Location, progress: Progress) -> Dataset:
+    source = settings.source
+    given = {"validation": settings.validation, "test": settings.test}
+    patterns = {name: value for name, value in given.items() if isinstance(value, str)}
+    held_out = {n: 0.1 if v is None else v for n, v in given.items() if not isinstance(v, str)}
+    for text in (source, *patterns.values()):
+        if text.startswith("pipe:"):
+            raise UsageError("`pipe:` would run a command, so it is refused. Use a path or s3://.")
+
+    if source in BUILT_IN_DATA:
+        if patterns or (settings.test is not None and source != "digits"):
+            raise UsageError(
+                f"{source} has its own test set, and data.validation is a size for it."
+            )
+        folder = cache / f"{source}-{tag(held_out, settings.seed, settings.folder)}"
+        if not (folder / INDEX).exists():
+            try:
+                pack(
+                    built_in(source, settings.folder),
+                    folder,
+                    validation=held_out["validation"],
+                    test=held_out["test"],
+                    seed=settings.seed,
+                    progress=progress,
+                )
+            except UsageError:
+                if not (folder / INDEX).exists():  # else another job was quicker
+                    raise
+        return Dataset.open(folder)
+
+    location = Location.of(source)
+    if "{" not in source and not location.name.endswith(TAR_SUFFIXES):
+        folder = location.parent if location.name == INDEX else location
+        if folder.size() is None and (folder / INDEX).exists():
+            if any(value is not None for value in given.values()):
+                raise UsageError(
+                    f"{folder} was split when it was packed, so data.validation and data.test "
+                    "can't be set. Set them to null, or pack again with other options."
+                )
+            return Dataset.open(folder)
+        if not folder.exists():
+            raise UsageError(
+                f"data.source is {folder}, which doesn't exist and isn't built in "
+                f"({', '.join(BUILT_IN_DATA)}).{suggest(folder.name, BUILT_IN_DATA)}"
+            )
+        if folder.size() is not None or not any(
+            n.endswith(TAR_SUFFIXES) for n in folder.children()
+        ):
+            raise UsageError(f"{folder} isn't packed. First run: swag-dist pack {folder} --out DIR")
+
+    splits = {name: expand(pattern) for name, pattern in ({"train": source} | patterns).items()}
+    sizes = [[(str(root / p), (root / p).size()) for p in paths] for root, paths in splits.values()]
+    roots = {name: splits.get(name, splits["train"])[0] for name in ("train", *given)}
+    return _indexed(
+        cache / f"shards-{tag(sizes, held_out, settings.seed)}",
+        roots,
+        lambda: scan(splits, held_out, settings.seed, progress),
+    )
+
+
+def _with_ood(dataset: Dataset, other: Dataset) -> Dataset:
+    own, theirs = dataset.spec, other.spec
+    same = (own.inputs, own.columns, own.encoded) == (theirs.inputs, theirs.columns, theirs.encoded)
+    if not same and not (own.encoded and theirs.encoded):
+        raise UsageError(
+            f"evaluate.ood has inputs of another form than the training data: "
+            f"{theirs.input_shape} and {own.input_shape}, or other columns or types."
+        )
+    other.check_present()
+    return replace(
+        dataset, splits=dataset.splits | {"ood": other.splits.get("test", other.splits["train"])}
+    )
+
+
+def _adjusted(spec: Spec, settings: DataConfig) -> Spec:
+    """Apply the image settings."""
+    if not (settings.image_size or settings.normalize or settings.augment != AugmentConfig()):
+        return spec
+    if spec.kind != "image" or len(spec.input_shape) != 3:
+        raise UsageError("data.image_size, data.normalize and data.augment apply to images only.")
+    update: dict[str, Any] = {}
+    if (size := settings.image_size) and spec.encoded:
+        update["inputs"] = {"x": Field(dtype="uint8", shape=[3, size, size])}
+    elif size:
+        update["image_size"] = size
+    if settings.normalize:
+        unit = 255 if spec.inputs["x"].dtype == "uint8" else 1
+        for name in ("mean", "std"):
+            update[name] = [unit * value for value in getattr(settings.normalize, name)]
+            if len(update[name]) != spec.input_shape[0]:
+                raise UsageError(
+                    f"data.normalize.{name} needs {spec.input_shape[0]} values, one a channel."
+                )
+    return spec.model_copy(update=update)

@@ -1,0 +1,89 @@
+"""Stored examples to a model's batch. Training and prediction share this one path."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from swag_dist.config.schema import AugmentConfig
+from swag_dist.data import augment
+from swag_dist.data.images import open_image, to_array
+from swag_dist.data.index import Examples, Spec
+
+Batch = dict[str, Tensor]
+
+
+class Preprocessor:
+    def __init__(
+        self,
+        spec: Spec,
+        device: torch.device,
+        augmentation: AugmentConfig | None = None,
+        threads: int = 0,
+    ) -> None:
+        self.spec, self.device = spec, device
+        self.augmentation = augmentation or AugmentConfig()
+        self.augments = self.augmentation != AugmentConfig()
+        self._pool = ThreadPoolExecutor(threads) if threads and spec.encoded else None
+        # Features may be far from zero, like a timestamp, so they are centred in float64.
+        self._dtype = torch.float32 if spec.kind == "image" else torch.float64
+        shape = (-1,) + (1,) * (len(spec.input_shape) - 1)
+        self._mean = torch.tensor(spec.mean or [0], dtype=self._dtype, device=device).view(shape)
+        self._std = torch.tensor(spec.std or [1], dtype=self._dtype, device=device).view(shape)
+
+    def decode(self, examples: Examples, dice: NDArray[Any] | None = None) -> Examples:
+        """Turn any image files into arrays. With `dice`, a resized crop is cut from the original."""
+        if not self.spec.encoded or examples["x"].dtype != object:
+            return examples
+
+        def decode(row: int) -> NDArray[np.uint8]:
+            image, box = open_image(examples["x"][row]), None
+            if dice is not None and self.augmentation.resized_crop:
+                box = augment.resized_crop_box(dice[row], image.width / image.height)
+            return to_array(image, self.spec.inputs["x"].shape, box)
+
+        rows = range(len(examples["x"]))
+        arrays = self._pool.map(decode, rows) if self._pool else map(decode, rows)
+        return examples | {"x": np.stack(list(arrays))}
+
+    def __call__(self, examples: Examples, dice: NDArray[Any] | None = None) -> Batch:
+        """`dice` (n, augment.DICE) turns augmentation on."""
+        batch = {name: self._tensor(values) for name, values in self.decode(examples, dice).items()}
+        if self.spec.kind == "fields":
+            return {
+                name: values.float() if values.is_floating_point() and name != "y" else values
+                for name, values in batch.items()
+            }
+        x = batch["x"]
+        if self.spec.kind == "image":
+            x = x[:, None] if x.ndim == 3 else x.movedim(-1, 1) if self.spec.channels_last else x
+        values = x.to(self._dtype, copy=True).sub_(self._mean).div_(self._std).float()
+        if self.spec.columns and any(column.categories for column in self.spec.columns):
+            values = self._one_hot(x, values)
+        if self.spec.image_size:
+            size = self.spec.input_shape[1:]
+            values = functional.interpolate(values, size, mode="bilinear", antialias=True)
+        if dice is not None:
+            if self.augmentation.resized_crop and not self.spec.encoded:
+                values = augment.resized_crop(values, dice)
+            values = augment.crop_and_flip(values, dice, self.augmentation)
+        return batch | {"x": values}
+
+    def _tensor(self, values: NDArray[Any]) -> Tensor:
+        tensor = torch.from_numpy(np.require(values, requirements=["C", "W"]))
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor
+
+    def _one_hot(self, stored: Tensor, normalised: Tensor) -> Tensor:
+        parts = [
+            functional.one_hot(stored[:, i].long(), len(column.categories)).float()
+            if column.categories
+            else normalised[:, i, None]
+            for i, column in enumerate(self.spec.columns or ())
+        ]
+        return torch.cat(parts, 1)

@@ -1,0 +1,1 @@
+"""Readers of raw data, each of which gives `packing.pack` a Source."""

@@ -1,0 +1,217 @@
+"""NumPy arrays: an `.npz` file, or a folder of `.npy` files, with the target named `y`."""
+
+import math
+import re
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swag_dist.data.index import Examples, Field, Spec
+from swag_dist.data.packing import Source, Stream
+from swag_dist.errors import UsageError, listing
+
+MAX_CLASSES = 100_000
+_READ_BYTES = 4 << 20
+_SPLIT_NAMES = {"train": "train", "val": "validation", "validation": "validation", "test": "test"}
+_READ_ERRORS = (OSError, ValueError, EOFError, zipfile.BadZipFile)
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array in a file, read a few rows at a time."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    rows: Callable[[int], Iterator[NDArray[Any]]]
+
+    @classmethod
+    def of(cls, name: str, values: NDArray[Any]) -> "StoredArray":
+        def rows(size: int) -> Iterator[NDArray[Any]]:
+            return (values[at : at + size] for at in range(0, len(values), size))
+
+        return cls(name, values.shape, values.dtype, rows)
+
+    @classmethod
+    def stored(cls, name: str, opener: Callable[[], IO[bytes]]) -> "StoredArray":
+        def header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+            if np.lib.format.read_magic(file) == (1, 0):
+                return np.lib.format.read_array_header_1_0(file)
+            return np.lib.format.read_array_header_2_0(file)
+
+        with opener() as file:
+            shape, fortran, dtype = header(file)
+        if dtype.hasobject:
+            raise UsageError(f"{name} holds Python objects, which need pickle and are never read.")
+        if fortran:  # its rows are spread over the whole file
+            with opener() as file:
+                return cls.of(name, np.lib.format.read_array(file, allow_pickle=False))
+
+        def rows(size: int) -> Iterator[NDArray[Any]]:
+            try:
+                with opener() as file:
+                    header(file)
+                    for at in range(0, shape[0], size):
+                        part = (min(size, shape[0] - at), *shape[1:])
+                        content = file.read(math.prod(part) * dtype.itemsize)
+                        yield np.frombuffer(content, dtype).reshape(part)
+            except _READ_ERRORS as error:
+                raise UsageError(f"{name} is cut or damaged: {error}.") from None
+
+        return cls(name, shape, dtype, rows)
+
+
+def open_arrays(path: Path) -> dict[str, StoredArray]:
+    """The arrays in an `.npz`, a folder or an `.npy` (which is taken for `x`), by name."""
+    try:
+        if path.suffix.lower() == ".npz":
+            archive = zipfile.ZipFile(path)
+            return {
+                entry.removesuffix(".npy"): StoredArray.stored(
+                    f"{entry} in {path}",
+                    lambda entry=entry: archive.open(entry),  # type: ignore[misc]
+                )
+                for entry in archive.namelist()
+            }
+        files = (
+            {f.stem: f for f in sorted(path.glob("[!.]*.npy"))} if path.is_dir() else {"x": path}
+        )
+        return {
+            name: StoredArray.stored(str(file), lambda file=file: file.open("rb"))  # type: ignore[misc]
+            for name, file in files.items()
+        }
+    except UsageError:
+        raise
+    except _READ_ERRORS as error:
+        raise UsageError(f"{path} can't be read as NumPy arrays: {error}.") from None
+
+
+def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Native byte order, and integers other than bytes as int64, which embeddings take."""
+    return (
+        np.dtype(np.int64) if dtype.kind in "iu" and dtype != np.uint8 else dtype.newbyteorder("=")
+    )
+
+
+def blocks(arrays: Mapping[str, StoredArray]) -> Iterator[Examples]:
+    """Read the arrays side by side, naming the first value that is missing."""
+    lengths = {array.shape[:1] for array in arrays.values()}
+    if len(lengths) > 1 or lengths & {(), (0,)}:
+        shapes = listing(f"{array.name} {array.shape}" for array in arrays.values())
+        raise UsageError(f"The arrays need the same number of rows, and at least one: {shapes}.")
+    row_bytes = sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in arrays.values())
+    size = max(1, _READ_BYTES // max(1, row_bytes))
+    for index, parts in enumerate(zip(*(a.rows(size) for a in arrays.values()), strict=True)):
+        for array, part in zip(arrays.values(), parts, strict=True):
+            if part.dtype.kind == "f" and not np.isfinite(part).all():
+                row = index * size + np.argwhere(~np.isfinite(part))[0, 0]
+                raise UsageError(f"{array.name} has a missing or infinite value in row {row}.")
+        yield {n: p.astype(stored_dtype(p.dtype)) for n, p in zip(arrays, parts, strict=True)}
+
+
+def input_spec(inputs: Mapping[str, StoredArray]) -> dict[str, Any]:
+    """The parts of a Spec that describe these inputs."""
+    for name, array in inputs.items():
+        if array.dtype.kind not in "biuf" or not re.fullmatch(r"\w+", name):
+            raise UsageError(f"{array.name} must hold numbers, under a name of letters and digits.")
+    fields = {
+        name: Field(dtype=stored_dtype(array.dtype).name, shape=list(array.shape[1:]))
+        for name, array in inputs.items()
+    }
+    if list(fields) != ["x"]:
+        return {"kind": "fields", "inputs": fields}
+    shape = fields["x"].shape
+    if not shape:
+        raise UsageError(
+            f"{inputs['x'].name} has one dimension. Reshape it to (examples, features)."
+        )
+    last = len(shape) == 3 and shape[-1] <= 4 < shape[0]
+    return {
+        "kind": "features" if len(shape) == 1 else "image",
+        "inputs": fields,
+        "channels_last": last,
+    }
+
+
+def _named(arrays: Mapping[str, StoredArray], target: str, path: Path) -> dict[str, StoredArray]:
+    """Call the target `y`, and an input named `X` `x`."""
+    found = [name for name in arrays if name.casefold() == target.casefold()]
+    if len(found) != 1 or len(arrays) < 2:
+        raise UsageError(
+            f"{path} needs a target array {target!r} (see --target) and at least one input, "
+            f"but holds {listing(arrays) or 'no arrays'}. Use np.savez(file, x=…, y=…)."
+        )
+    inputs = {"x" if name == "X" else name: a for name, a in arrays.items() if name != found[0]}
+    return inputs | {"y": arrays[found[0]]}
+
+
+def read_arrays(path: Path, test: Path | None, target: str | None, task: str | None) -> Source:
+    """Names such as `x_train` and `y_test` give splits."""
+    splits: dict[str, dict[str, StoredArray]] = {"train": {}}
+    for name, array in open_arrays(path).items():
+        field, _, suffix = name.rpartition("_")
+        split = _SPLIT_NAMES.get(suffix.lower()) if field else None
+        splits.setdefault(split or "train", {})[field if split else name] = array
+    named = {n: _named(arrays, target or "y", path) for n, arrays in splits.items()}
+    if test is not None:
+        named["test"] = _named(open_arrays(test), target or "y", test)
+    return array_source(named, task)
+
+
+def array_source(
+    splits: Mapping[str, Mapping[str, StoredArray]],
+    task: str | None = None,
+    names: list[str] | None = None,
+) -> Source:
+    """A target of floats makes a regression; one of integers or text, classes."""
+    described = {
+        split: input_spec({name: array for name, array in arrays.items() if name != "y"})
+        for split, arrays in splits.items()
+    }
+    y = splits["train"]["y"]
+    for split, arrays in splits.items():
+        if described[split] != described["train"] or arrays["y"].shape[1:] != y.shape[1:]:
+            raise UsageError(
+                f"The {split} arrays differ from the training ones in name, shape or type."
+            )
+    shape = [] if y.shape[1:] in ((), (1,)) else list(y.shape[1:])
+    classify = task == "classification" if task else y.dtype.kind in "biuUS" and not shape
+    if (classify and shape) or (not classify and y.dtype.kind not in "biuf"):
+        raise UsageError(
+            f"{y.name}, of shape {y.shape} and type {y.dtype}, can't be such a target."
+        )
+    values = _distinct([arrays["y"] for arrays in splits.values()]) if classify else None
+
+    def stream(arrays: Mapping[str, StoredArray]) -> Iterator[Examples]:
+        for block in blocks(arrays):
+            target = block["y"].reshape(-1, *shape)
+            labels = (
+                target.astype(np.float64) if values is None else np.searchsorted(values, target)
+            )
+            yield block | {"y": labels}
+
+    if values is not None:
+        names = names or values.astype(str).tolist()
+    return Source(
+        Spec(**described["train"], classes=names, target_shape=shape),
+        {name: Stream(arrays["y"].shape[0], stream(arrays)) for name, arrays in splits.items()},
+    )
+
+
+def _distinct(targets: list[StoredArray]) -> NDArray[Any]:
+    values = None
+    for target in targets:
+        for block in blocks({"y": target}):
+            values = np.unique(block["y"]) if values is None else np.union1d(values, block["y"])
+            if len(values) > MAX_CLASSES:
+                raise UsageError(
+                    f"{target.name} has over {MAX_CLASSES:,} classes. Is it --task regression?"
+                )
+    if values is None or len(values) < 2:
+        raise UsageError(f"{targets[0].name} holds only one class.")
+    return values

@@ -1,0 +1,133 @@
+"""Image folders: one folder for each class, perhaps under `train/`, `val/` and `test/`."""
+
+import io
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from swag_dist.data.images import open_image
+from swag_dist.data.index import Examples, Field, Spec
+from swag_dist.data.packing import Progress, Source, Stream
+from swag_dist.data.shards import IMAGE_SUFFIXES
+from swag_dist.errors import UsageError, listing
+from swag_dist.keys import derive_seed
+
+DEFAULT_SIZE = 224
+_SPLITS = {"train": "train", "val": "validation", "valid": "validation", "test": "test"}
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
+_NOTES = (".txt", ".md", ".json", ".xml", ".csv")  # annotations and notes, which aren't examples
+
+
+def image_spec(sizes: set[tuple[int, int]], classes: list[str]) -> Spec:
+    """Images keep their size if all have one small size. Otherwise they are fitted to 224²."""
+    width, height = next(iter(sizes)) if len(sizes) == 1 else (DEFAULT_SIZE, DEFAULT_SIZE)
+    if max(width, height) > 256:
+        width = height = DEFAULT_SIZE
+    field = Field(dtype="uint8", shape=[3, height, width])
+    return Spec(kind="image", inputs={"x": field}, encoded=True, classes=classes)
+
+
+def _visible(folder: Path) -> list[Path]:
+    names = (n for n in os.listdir(folder) if n[0] != "." and n.lower() not in _SYSTEM_FILES)
+    return [folder / name for name in sorted(names, key=lambda name: (name.casefold(), name))]
+
+
+def image_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """Every file below the folder but hidden files and notes. One that is no image fails later."""
+    if folder.resolve() in above:
+        raise UsageError(f"{folder} is a link that leads in a circle.")
+    for path in _visible(folder):
+        if path.is_dir():
+            yield from image_files(path, (*above, folder.resolve()))
+        elif path.suffix.lower() not in _NOTES:
+            yield str(path)
+
+
+def read_file(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise UsageError(f"{path} can't be read: {error.strerror}.") from None
+
+
+def _classes(folder: Path) -> dict[str, list[str]]:
+    if not folder.is_dir():
+        raise UsageError(f"{folder} should be a folder, with a folder of images for each class.")
+    entries = _visible(folder)
+    if loose := [p for p in entries if p.suffix.lower()[1:] in IMAGE_SUFFIXES and p.is_file()]:
+        raise UsageError(
+            f"These images have no class, as they aren't in a class's folder: {listing(loose)}."
+        )
+    classes = {
+        unicodedata.normalize("NFC", path.name): list(image_files(path))
+        for path in entries
+        if path.is_dir()
+    }
+    if empty := [name for name, files in classes.items() if not files]:
+        raise UsageError(f"In {folder}, these class folders hold no images: {listing(empty)}.")
+    return classes
+
+
+def read_image_folder(folder: Path, test: Path | None, seed: int, progress: Progress) -> Source:
+    """Every image is decoded first, so that all broken ones are named at once."""
+    inner = {p.name.lower().replace("validation", "val"): p for p in _visible(folder) if p.is_dir()}
+    folders = {"train": folder}
+    if "train" in inner and inner.keys() <= _SPLITS.keys():
+        folders = {_SPLITS[name]: path for name, path in inner.items()}
+    splits = {
+        name: _classes(path) for name, path in (folders | ({"test": test} if test else {})).items()
+    }
+    names = list(splits["train"])
+    labels = {name.casefold(): label for label, name in enumerate(names)}
+    if len(labels) < max(2, len(names)):
+        raise UsageError(
+            f"{folders['train']} needs a folder of images for each of at least two classes, whose "
+            f"names differ by more than case. It has {listing(names) or 'none'}."
+        )
+    files: dict[str, list[tuple[str, int]]] = {}
+    for split, classes in splits.items():
+        if unknown := [name for name in classes if name.casefold() not in labels]:
+            raise UsageError(
+                f"The {split} images have classes that training lacks: {listing(unknown)}."
+            )
+        files[split] = [
+            (path, labels[n.casefold()]) for n, paths in classes.items() for path in paths
+        ]
+
+    sizes: set[tuple[int, int]] = set()
+    broken, total = [], sum(map(len, files.values()))
+    for done, (path, _) in enumerate((pair for pairs in files.values() for pair in pairs), 1):
+        try:
+            size = open_image(read_file(path), path).size
+            sizes |= {size} if len(sizes) < 2 else set()
+        except UsageError as error:
+            broken.append(str(error))
+        progress(done, total)
+    if broken:
+        more = [f"… and {len(broken) - 20} more."] if len(broken) > 20 else []
+        raise UsageError(
+            "\n".join([f"Mend or remove {len(broken)} of the files:", *broken[:20], *more])
+        )
+
+    def stream(pairs: list[tuple[str, int]]) -> Iterator[Examples]:
+        # Shuffled, so that a streamed window of shards holds every class.
+        for index in np.random.default_rng(derive_seed(seed, "files")).permutation(len(pairs)):
+            path, label = pairs[index]
+            yield {"x": np.array([_portable(path)], dtype=object), "y": np.array([label])}
+
+    return Source(
+        image_spec(sizes, names), {n: Stream(len(p), stream(p)) for n, p in files.items()}
+    )
+
+
+def _portable(path: str) -> bytes:
+    """JPEG and PNG files are stored as they are, and others as PNG."""
+    content = read_file(path)
+    if content.startswith((b"\xff\xd8", b"\x89PNG")):
+        return content
+    converted = io.BytesIO()
+    open_image(content, path).save(converted, "PNG")
+    return converted.getvalue()

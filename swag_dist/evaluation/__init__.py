@@ -1,0 +1,1 @@
+"""Model averaging across the ranks, calibration, baselines and experiments."""

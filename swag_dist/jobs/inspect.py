@@ -1,0 +1,45 @@
+"""`swag-dist inspect`."""
+
+from swag_dist.config.schema import Config
+from swag_dist.report.summary import show_results
+from swag_dist.report.tables import number
+from swag_dist.store.run import RunFolder, read_if_present
+from swag_dist.store.snapshot import MANIFEST, Snapshot
+from swag_dist.terminal import Terminal
+
+
+def inspect_run(run: RunFolder, config: Config, terminal: Terminal) -> None:
+    train, finished = config.train, run.results.exists()
+    epochs = len(read_if_present(run.history, []))
+    state = "finished" if finished else f"unfinished, after epoch {epochs} of {train.epochs}"
+    terminal.say(f"Run        {run.root} ({state})")
+    terminal.say(f"Model      {config.model.name} on {config.data.source}")
+    terminal.say(
+        f"Training   {train.epochs} epochs of {train.optimizer}, batch {train.batch_size}, {train.schedule} "
+        f"schedule from {train.lr:g} to {config.swag_lr:g}, collecting after epoch {config.start_epoch}"
+    )
+    if failure := read_if_present(run.error):
+        terminal.say(f"Error      {failure['message']}")
+    if finished or (run.posterior / MANIFEST).exists():
+        snapshot = Snapshot.open(run.posterior)
+        for chain in range(len(snapshot.counts)):
+            snapshot.chain(chain)
+            snapshot.rest(chain)
+        chains = f" in {len(snapshot.counts)} {config.swag.mode} chains" * (
+            len(snapshot.counts) > 1
+        )
+        terminal.say(
+            f"Snapshot   {snapshot.layout.size:,} weights, {sum(snapshot.counts)} iterates{chains}, "
+            f"rank {snapshot.held}, {snapshot.bytes / 1e6:,.1f} MB, all checksums match"
+        )
+    if finished:
+        results = run.read_results()
+        figures = {key: value for key, value in results["diagnostics"].items() if key != "spectrum"}
+        terminal.say(
+            "Health     " + ", ".join(f"{key} {number(value)}" for key, value in figures.items())
+        )
+        for name, fitted in results["fitted"].items():
+            terminal.say(
+                f"Fitted     {name}: " + ", ".join(f"{k} {v:.3g}" for k, v in fitted.items())
+            )
+        show_results(terminal, run, run, config)

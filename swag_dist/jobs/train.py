@@ -1,0 +1,117 @@
+"""`swag-dist train` and `swag-dist evaluate`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+from swag_dist.config.load import config_text, own_modules
+from swag_dist.config.schema import Config
+from swag_dist.config.stored import claim, folder_of
+from swag_dist.data.index import fingerprint
+from swag_dist.data.prepare import prepare_data
+from swag_dist.errors import UsageError
+from swag_dist.jobs import torchrun
+from swag_dist.jobs.launch import Launcher
+from swag_dist.jobs.plan import Plan, make_plan
+from swag_dist.jobs.watch import watching
+from swag_dist.report.page import write_report
+from swag_dist.report.summary import show_results
+from swag_dist.store.checkpoint import newest_first, read_last
+from swag_dist.store.lease import lease
+from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder, read_if_present
+from swag_dist.terminal import Terminal
+from swag_dist.tracking.tracker import tracked
+from swag_dist.training.work import Job
+from swag_dist.user_code import store_code, use_code
+
+
+def prepare(config: Config, terminal: Terminal, *, trains: bool = True) -> Plan:
+    if trains and config.run.code:
+        use_code(Location.of(config.run.code))
+    dataset = prepare_data(config, partial(terminal.progress, "preparing the data"))
+    return make_plan(config, dataset, trains=trains)
+
+
+def _as_driver(launcher: Launcher, drive: Callable[[], None]) -> None:
+    with ExitStack() as stack:
+        if not launcher.use_ray and stack.enter_context(torchrun.process_group(launcher.config)):
+            torchrun.follow(launcher.config)
+        else:
+            drive()
+
+
+def train(launcher: Launcher) -> None:
+    """Train and evaluate a run, or go on with it from wherever it stopped."""
+    config, terminal, run = launcher.config, launcher.terminal, folder_of(launcher.config)
+
+    def drive() -> None:
+        plan = prepare(config, terminal)
+        launcher.check(plan)
+        with lease(run.root) as token:
+            claim(run, config)
+            with tracked(run, config, terminal.warn) as tracker:
+                if run.results.exists():
+                    terminal.say(f"{run.root} has already finished.")
+                    torchrun.dismiss()
+                else:
+                    store_code(config.run.code, own_modules(config), run.code)
+                    _announce(plan, launcher, run)
+                    with (
+                        launcher.cluster(plan, [run.config]) as cuda,
+                        watching(run, config.train.epochs, terminal, tracker.start),
+                    ):
+                        launcher.run(
+                            Job(config, plan.dataset, run, token, cuda, results=run), terminal.warn
+                        )
+                terminal.progress("writing the report")
+                write_report(run, run, config)
+                terminal.progress("sending to MLflow")
+        show_results(terminal, run, run, config)
+
+    _as_driver(launcher, drive)
+
+
+def _announce(plan: Plan, launcher: Launcher, run: RunFolder) -> None:
+    config, examples = plan.config, plan.dataset.splits["train"].examples
+    chains = f" in {config.swag.chains} {config.swag.mode} chains" if config.swag.chains > 1 else ""
+    workers = f"{launcher.workers} worker{'s' * (launcher.workers > 1)}{chains}"
+    launcher.terminal.say(
+        f"{config.run.name}: {config.model.name} with {plan.weights:,} weights, {examples:,} examples, "
+        f"{config.train.epochs} epochs, {plan.schedule.collections} collections, {workers}"
+    )
+    if history := read_if_present(run.history):
+        launcher.terminal.say(f"Resuming after epoch {history[-1]['epoch']}.")
+
+
+def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
+    """Evaluate a trained run into a new folder or, with `replace`, in place of its results."""
+    config, terminal = launcher.config, launcher.terminal
+
+    def drive() -> None:
+        last = read_last(run.checkpoints) if newest_first(run.checkpoints) else None
+        if last is None or last["step"] < last["steps"]:
+            raise UsageError(
+                f"{run.root} hasn't finished training. Its `train` command resumes it."
+            )
+        use_code(run.code)
+        plan = prepare(config, terminal, trains=False)
+        if fingerprint(plan.dataset) != last["data"]:
+            raise UsageError(f"{config.data.source} isn't the data that {run.root} was trained on.")
+        with lease(run.root) as token:
+            taken = [int(name) for name in (run.root / "evaluations").children() if name.isdigit()]
+            out = (
+                run if replace else RunFolder(run.root / f"evaluations/{max(taken, default=0) + 1}")
+            )
+            with (
+                launcher.cluster(plan, [run.config]) as cuda,
+                watching(run, config.train.epochs, terminal, lambda: None),
+            ):
+                launcher.run(Job(config, plan.dataset, run, token, cuda, False, out), terminal.warn)
+            out.config.write_bytes(config_text(config).encode())
+            write_report(run, out, config)
+            with tracked(run, config, terminal.warn, evaluation=out):
+                terminal.progress("sending to MLflow")
+        show_results(terminal, run, out, config)
+
+    _as_driver(launcher, drive)

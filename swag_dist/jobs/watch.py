@@ -1,0 +1,59 @@
+"""Follows a run's folder on behalf of the terminal."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from swag_dist.errors import SwagError
+from swag_dist.store.run import RunFolder, read_if_present
+from swag_dist.terminal import Terminal
+
+
+def _describe(row: dict[str, float], epochs: int) -> str:
+    text = f"epoch {row['epoch']}/{epochs}  loss {row['train_loss']:.4f}"
+    if "validation_nll" in row:
+        text += f"  validation nll {row['validation_nll']:.4f}"
+    return text + (f"  collected {row['collections']}" if row["collections"] else "")
+
+
+@contextmanager
+def watching(
+    run: RunFolder, epochs: int, terminal: Terminal, started: Callable[[], None]
+) -> Iterator[None]:
+    """`started` is called once the workers report."""
+    over, warned = threading.Event(), set[str]()
+    shown = len(read_if_present(run.history, []))
+    run.progress.delete()
+
+    def look() -> None:
+        nonlocal shown
+        if (state := read_if_present(run.progress)) is None:
+            return
+        started()
+        for message in (message for message in state["warnings"] if message not in warned):
+            warned.add(message)
+            terminal.warn(message)
+        history = read_if_present(run.history, [])
+        for row in history[shown:]:
+            terminal.step(_describe(row, epochs))
+        shown = len(history)
+        if "stage" in state:
+            training = history and state["stage"] == "training"
+            detail = _describe(history[-1], epochs) if training else ""
+            terminal.progress(state["stage"], state["done"], state["total"], detail)
+
+    def keep_looking() -> None:
+        while not over.is_set():
+            over.wait(0.5 if run.root.is_local else 2)
+            with suppress(SwagError):
+                look()
+
+    thread = threading.Thread(target=keep_looking, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+        with suppress(SwagError):
+            run.progress.delete()

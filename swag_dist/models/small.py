@@ -1,0 +1,41 @@
+"""Small networks for tables and small images.
+
+Like all built-in networks, they have dropout layers that are off until `model.dropout` sets a rate.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from torch import nn
+
+
+def mlp(
+    input_shape: Sequence[int], num_outputs: int, hidden: Sequence[int] = (256, 256)
+) -> nn.Module:
+    body: list[nn.Module] = [nn.Flatten()]
+    width = math.prod(input_shape)
+    for size in hidden:
+        body += [nn.Linear(width, size), nn.ReLU(), nn.Dropout(0)]
+        width = size
+    return nn.Sequential(OrderedDict(body=nn.Sequential(*body), head=nn.Linear(width, num_outputs)))
+
+
+def cnn(
+    input_shape: Sequence[int],
+    num_outputs: int,
+    channels: Sequence[int] = (16, 32),
+    hidden: int = 128,
+) -> nn.Module:
+    """A convolution, BatchNorm and pooling for each of `channels`, then one hidden layer."""
+    depth, height, width = input_shape
+    body: list[nn.Module] = []
+    for size in channels:
+        body += [nn.Conv2d(depth, size, 3, padding=1, bias=False), nn.BatchNorm2d(size)]
+        body += [nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+        depth, height, width = size, -(-height // 2), -(-width // 2)
+    body += [nn.Flatten(), nn.Dropout(0), nn.Linear(depth * height * width, hidden)]
+    body += [nn.ReLU(), nn.Dropout(0)]
+    return nn.Sequential(
+        OrderedDict(body=nn.Sequential(*body), head=nn.Linear(hidden, num_outputs))
+    )

@@ -1,0 +1,1 @@
+"""Predictions with uncertainty from a stored run, without its training data."""

@@ -1,0 +1,192 @@
+"""Whatever a user has, as blocks of stored examples with the columns that identify them."""
+
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+from PIL import Image
+
+from swag_dist.data.images import open_image, to_array
+from swag_dist.data.index import INDEX, Dataset, Examples, Spec
+from swag_dist.data.shards import read_shard
+from swag_dist.data.sources import arrays, cells
+from swag_dist.data.sources.choose import kind_of
+from swag_dist.data.sources.image_folder import image_files, read_file
+from swag_dist.data.sources.table_file import Block, fold, name_columns, open_table
+from swag_dist.errors import UsageError, listing
+from swag_dist.store.location import Location
+
+COPIED = "copied:"  # a field with this prefix goes to the output as it is
+_IMAGES_AT_A_TIME = 256
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    split: str = "test"
+    keep: Sequence[str] = ()
+    decimal: str | None = None
+
+
+def read_inputs(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Examples]:
+    if options.keep and not spec.columns:
+        raise UsageError("--keep copies a table's columns, but this run wasn't trained on a table.")
+    if isinstance(inputs, str | os.PathLike):
+        return _from_path(Location.of(inputs), spec, options)
+    if isinstance(inputs, torch.Tensor):
+        inputs = inputs.detach().cpu().numpy()
+    if spec.columns:
+        return _from_frame(inputs, spec, options)
+    if (
+        isinstance(inputs, list | tuple)
+        and inputs
+        and isinstance(inputs[0], str | os.PathLike | bytes | Image.Image)
+    ):
+        return _from_images(iter(inputs), spec)
+    named = inputs if isinstance(inputs, Mapping) else {"x": inputs}
+    return _from_arrays(
+        {n: arrays.StoredArray.of(n, np.asarray(v)) for n, v in named.items()}, spec
+    )
+
+
+def _from_path(location: Location, spec: Spec, options: InputOptions) -> Iterator[Examples]:
+    if location.size() is None and (location / INDEX).exists():
+        return _from_packed(location, spec, options.split)
+    if not location.is_local:
+        raise UsageError(
+            f"{location} isn't packed data, which is all that is read from an object store."
+        )
+    path = Path(location.base)
+    kind = kind_of(path)
+    if kind == "table" and spec.columns:
+        return _from_table(path, spec, options)
+    if kind == "arrays" and not spec.columns:
+        return _from_arrays(arrays.open_arrays(path), spec)
+    if kind == "images" and spec.kind == "image":
+        return _from_images(image_files(path) if path.is_dir() else iter([path]), spec)
+    takes = "a table" if spec.columns else "images or arrays" if spec.kind == "image" else "arrays"
+    raise UsageError(
+        f"This run takes {takes}, or packed data with an index, but {path} is neither."
+    )
+
+
+def _from_packed(folder: Location, spec: Spec, split: str) -> Iterator[Examples]:
+    dataset = Dataset.open(folder)
+    theirs = dataset.spec
+    if split not in dataset.splits:
+        raise UsageError(f"{folder} has no split {split!r}, only {listing(dataset.splits)}.")
+    if not (spec.encoded and theirs.encoded) and (theirs.inputs, theirs.columns) != (
+        spec.inputs,
+        spec.columns,
+    ):
+        raise UsageError(
+            f"{folder} was packed with other inputs, columns or categories than this run's data."
+        )
+    for record in dataset.splits[split].records:
+        examples = read_shard(dataset.splits[split], record, theirs)
+        y = examples.pop("y")
+        target = np.array(theirs.classes, dtype=object)[y] if theirs.classes else y
+        yield examples | ({f"{COPIED}target": target} if y.ndim == 1 else {})
+
+
+def _from_table(path: Path, spec: Spec, options: InputOptions) -> Iterator[Examples]:
+    columns = spec.columns or []
+    table = open_table(path, [*(column.name for column in columns), *options.keep])
+    surveys, _ = cells.survey(
+        table.blocks(), {fold(c.name): c.name for c in columns if not c.categories}
+    )
+    mark = cells.decimal_mark(surveys.values(), table.delimiter, options.decimal)
+    for block in table.blocks():
+        yield _encoded(block, spec, options, mark)
+
+
+def _encoded(block: Block, spec: Spec, options: InputOptions, mark: str) -> Examples:
+    kept = {
+        COPIED + n: np.array(cells.texts(block.columns[fold(n)]), dtype=object)
+        for n in options.keep
+    }
+    return {"x": cells.encode(block, spec.columns or [], mark)} | kept
+
+
+def _from_frame(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Examples]:
+    wanted = [column.name for column in spec.columns or []]
+    if isinstance(inputs, np.ndarray):
+        raise UsageError(f"This run takes a table with named columns: {listing(wanted, 20)}.")
+    frame = inputs.to_pandas() if isinstance(inputs, pa.Table) else pd.DataFrame(inputs)
+    name_columns([str(name) for name in frame.columns], wanted, "The table")
+    columns = {
+        fold(str(name)): pa.array(values.to_numpy())
+        if isinstance(values.dtype, np.dtype) and values.dtype.kind in "iuf"
+        else [
+            "" if absent else str(v).strip()
+            for v, absent in zip(values, values.isna(), strict=True)
+        ]
+        for name, values in frame.items()
+    }
+    if len(frame):
+        yield _encoded(
+            Block("Row", range(len(frame)), columns), spec, options, options.decimal or "."
+        )
+
+
+def _from_arrays(given: Mapping[str, arrays.StoredArray], spec: Spec) -> Iterator[Examples]:
+    given = {"x" if name == "X" else name: array for name, array in given.items()}
+    for name, field in spec.inputs.items():
+        if name not in given:
+            raise UsageError(
+                f"This run needs an array named {name!r}, but there is only {listing(given)}."
+            )
+        array = given[name]
+        # Named inputs, such as tokens, may have any length.
+        fits = (
+            len(array.shape) == len(field.shape) + 1
+            if spec.kind == "fields"
+            else list(array.shape[1:]) == field.shape
+        )
+        if not fits or array.dtype.kind not in "biuf":
+            shape = ", ".join(["examples", *map(str, field.shape)])
+            raise UsageError(
+                f"{array.name} is {array.dtype} {array.shape}, but this run takes numbers as ({shape})."
+            )
+    return arrays.blocks({name: given[name] for name in spec.inputs})
+
+
+def _from_images(images: Iterator[Any], spec: Spec) -> Iterator[Examples]:
+    shape = spec.model_copy(update={"image_size": None}).input_shape
+    if (
+        spec.kind != "image"
+        or len(shape) != 3
+        or shape[0] not in (1, 3)
+        or spec.inputs["x"].dtype != "uint8"
+    ):
+        raise UsageError(
+            "This run wasn't trained on 8-bit grey or colour images, so it takes no image files."
+        )
+
+    def decode(image: Any) -> Any:
+        if isinstance(image, Image.Image):
+            image.save(content := io.BytesIO(), "TIFF", exif=image.getexif())
+            image = content.getvalue()
+        opened = (
+            open_image(image)
+            if isinstance(image, bytes)
+            else open_image(read_file(image), str(image))
+        )
+        array = to_array(opened, shape)
+        return (array.transpose(1, 2, 0) if spec.channels_last else array).reshape(
+            spec.inputs["x"].shape
+        )
+
+    while part := list(islice(images, _IMAGES_AT_A_TIME)):
+        block = {"x": np.stack([decode(image) for image in part])}
+        if isinstance(part[0], str | os.PathLike):
+            names = [os.fsencode(path).decode(errors="replace") for path in part]
+            block[f"{COPIED}file"] = np.array(names, dtype=object)
+        yield block

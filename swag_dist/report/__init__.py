@@ -1,0 +1,1 @@
+"""Results for people: figures, the HTML page and the terminal's summary."""

@@ -1,0 +1,169 @@
+"""The report's figures, from `results.json` and the training history."""
+
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+Results = dict[str, Any]
+
+
+def panels(count: int) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(min(11, 4.4 * count), 3.3), layout="constrained")
+    axes = list(figure.subplots(1, count, squeeze=False)[0])
+    for axis in axes:
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.grid(alpha=0.25)
+    return figure, axes
+
+
+def png(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=110, metadata={"Software": None})
+    return content.getvalue()
+
+
+def _values(rows: list[dict[str, Any]], key: str) -> Any:
+    return np.array([row.get(key) for row in rows], dtype=float)
+
+
+def _shown(results: Results, table: dict[str, Any]) -> list[str]:
+    """A few methods, so that the lines can be told apart."""
+    plain = "sgd" if "sgd" in table else "last_iterate"
+    names = (plain, results["verdict"].get("cheap_baseline"), "swag", results["default_method"])
+    return [name for name in dict.fromkeys(names) if name in table]
+
+
+def _training(results: Results, history: list[dict[str, Any]]) -> Figure | None:
+    if not history:
+        return None
+    figure, (loss, rate) = panels(2)
+    epochs = _values(history, "epoch")
+    for key in ("train_loss", "validation_nll", "swa_validation_nll"):
+        if (known := np.isfinite(values := _values(history, key))).any():
+            loss.plot(epochs[known], values[known], label=key.replace("_", " "))
+    rate.plot(epochs, _values(history, "lr"))
+    collecting = epochs[_values(history, "collections") > 0]
+    for axis, label in ((loss, "loss"), (rate, "learning rate at the epoch's end")):
+        axis.axvspan(collecting[0] - 1, collecting[-1], color="0.9", zorder=0, label="collecting")
+        axis.set(xlabel="epoch", ylabel=label)
+        axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+    rate.set_ylim(0, 1.1 * _values(history, "lr").max())
+    loss.legend()
+    return figure
+
+
+def _reliability(results: Results) -> Figure | None:
+    if not results["reliability"]:
+        return None
+    figure, (plain, gap) = panels(2)
+    stated, observed = results["reliability_axes"]
+    for name in _shown(results, results["reliability"]):
+        x, y = (np.array(results["reliability"][name][key]) for key in ("stated", "observed"))
+        plain.plot(x, y, ".-", label=name)
+        gap.plot(x, x - y, ".-")
+    plain.axline((1, 1), slope=1, color="0.5", linestyle=":")
+    gap.axhline(0, color="0.5", linestyle=":")
+    plain.set(xlabel=stated, ylabel=observed)
+    gap.set(xlabel=stated, ylabel="overconfidence")
+    plain.legend()
+    return figure
+
+
+def _settings(results: Results) -> Figure | None:
+    curves = {
+        key: results["curves"][key]
+        for key in ("draws", "scale", "rank")
+        if key in results["curves"]
+    }
+    if not curves:
+        return None
+    figure, axes = panels(len(curves))
+    for axis, (key, lines) in zip(axes, curves.items(), strict=True):
+        for name, rows in lines.items():
+            color = {"swag": "C0", "multiswag": "C1"}.get(name, "C2")
+            axis.plot(_values(rows, key), _values(rows, "nll"), ".-", color=color, label=name)
+            if key == "scale":
+                tempered = _values(rows, "nll_tempered")
+                axis.plot(
+                    _values(rows, key), tempered, ".--", color=color, label="with temperature"
+                )
+        axis.set(xlabel=key, ylabel="validation NLL")
+        axis.xaxis.set_major_locator(MaxNLocator(6, integer=key != "scale"))
+        axis.legend()
+    return figure
+
+
+def _out_of_domain(results: Results) -> Figure | None:
+    if not (names := _shown(results, results["ood"])):
+        return None
+    figure, axes = panels(len(names))
+    for axis, name in zip(axes, names, strict=True):
+        histogram = results["ood"][name]["histogram"]
+        for side, label in (("inside", "test"), ("outside", "out of domain")):
+            axis.stairs(histogram[side], histogram["edges"], fill=True, alpha=0.5, label=label)
+        axis.set(title=name, xlabel="total uncertainty", ylim=(0, 1))
+    axes[0].set_ylabel("share of examples")
+    axes[0].legend()
+    return figure
+
+
+def _shift(results: Results) -> Figure | None:
+    if not results["shift"]:
+        return None
+    tables = {0.0: results["test"]} | {
+        float(size): table for size, table in results["shift"].items()
+    }
+    metrics = list(results["test"]["swag"])[:3]
+    figure, axes = panels(len(metrics))
+    for axis, metric in zip(axes, metrics, strict=True):
+        for name in _shown(results, results["test"]):
+            axis.plot(
+                sorted(tables),
+                _values([tables[s][name] for s in sorted(tables)], metric),
+                ".-",
+                label=name,
+            )
+        axis.set(xlabel="noise, in standard deviations", ylabel=metric)
+    axes[0].legend()
+    return figure
+
+
+def _geometry(results: Results) -> Figure | None:
+    if not results["diagnostics"]["spectrum"]:
+        return None
+    directions = results.get("geometry") or []
+    figure, axes = panels(1 + bool(directions))
+    spectrum = np.array(results["diagnostics"]["spectrum"], dtype=float)
+    axes[0].bar(np.arange(1, len(spectrum) + 1), spectrum)
+    axes[0].set(xlabel="principal direction", ylabel="low-rank variance")
+    axes[0].xaxis.set_major_locator(MaxNLocator(integer=True))
+    for index, line in enumerate(directions, 1):
+        label = f"direction {index}, σ = {line['sigma']:.3g}"
+        axes[1].plot(line["steps"], np.array(line["loss"], dtype=float), label=label)
+    if directions:
+        axes[1].axvspan(-3, 3, color="0.9", zorder=0, label="3σ region")
+        axes[1].set(xlabel="distance from the mean, in σ", ylabel="training NLL")
+        axes[1].legend(fontsize="small")
+    return figure
+
+
+def run_figures(
+    results: Results, history: list[dict[str, Any]]
+) -> Iterator[tuple[str, str, bytes]]:
+    """Yield the name, caption and PNG of each figure that these results allow."""
+    makers: list[tuple[str, str, Callable[[Results], Figure | None]]] = [
+        ("reliability", "Reliability. A calibrated method follows the dotted line.", _reliability),
+        ("settings", "What the settings of prediction change, on validation data.", _settings),
+        ("out-of-domain", "Uncertainty on the test set and out of domain.", _out_of_domain),
+        ("shift", "The test set with Gaussian noise added to the normalised inputs.", _shift),
+        ("geometry", "The posterior's principal directions.", _geometry),
+        ("training", "Training.", lambda results: _training(results, history)),
+    ]
+    for name, caption, make in makers:
+        if figure := make(results):
+            yield name, caption, png(figure)

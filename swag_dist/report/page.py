@@ -1,0 +1,96 @@
+"""`report.html`: one file with no scripts, which loads nothing from elsewhere."""
+
+import base64
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.resources import files
+
+from swag_dist.config.load import config_text
+from swag_dist.config.schema import Config
+from swag_dist.report.tables import Table, cost_table, judged_split, metrics_table, number
+from swag_dist.store.run import RunFolder, read_if_present
+
+
+def write_page(
+    out: RunFolder,
+    config: Config,
+    *,
+    title: str,
+    verdict: str,
+    notes: Sequence[str],
+    warnings: Sequence[str],
+    tables: Mapping[str, Table],
+    figures: Iterable[tuple[str, str, bytes]],
+    stressed: str,
+) -> None:
+    """The first table stands above the figures, and the others below."""
+    import jinja2
+
+    pictures = []
+    out.figures.delete()
+    for name, caption, content in figures:
+        (out.figures / f"{name}.png").write_bytes(content, durable=False)
+        pictures.append((caption, base64.b64encode(content).decode()))
+    source = files("swag_dist.report").joinpath("page.html.jinja").read_text("utf-8")
+    page = (
+        jinja2.Environment(autoescape=True)
+        .from_string(source)
+        .render(
+            title=title,
+            verdict=verdict,
+            notes=notes,
+            warnings=warnings,
+            tables=list(tables.items()),
+            pictures=pictures,
+            stressed=stressed,
+            config=config_text(config),
+        )
+    )
+    out.report.write_bytes(page.encode())
+
+
+def write_report(run: RunFolder, out: RunFolder, config: Config) -> None:
+    from swag_dist.report.figures import run_figures
+
+    results = out.read_results()
+    split, data, posterior = judged_split(results), results["data"], results["posterior"]
+    tables = {
+        f"{split.capitalize()} set": metrics_table(results[split]),
+        "Cost": cost_table(results),
+    }
+    if split == "test" and results["validation"]:
+        tables["Validation set, on which scales and temperatures were fitted"] = metrics_table(
+            results["validation"]
+        )
+    if results["conformal"]:
+        tables["Conformal sets or intervals"] = metrics_table(
+            results["conformal"], skip=("threshold",)
+        )
+    if results["ood"]:
+        tables["Out of domain"] = metrics_table(results["ood"], skip=("histogram",))
+    figures = {key: value for key, value in results["diagnostics"].items() if key != "spectrum"}
+    tables["Diagnostics"] = (
+        ["figure", "value"],
+        [[key, number(value)] for key, value in figures.items()],
+    )
+    notes = [
+        f"predict uses {results['default_method']}. The posterior covers {posterior['weights']:,} weights, "
+        f"from {sum(posterior['collections'])} iterates. Examples: "
+        + ", ".join(f"{count:,} {name}" for name, count in data["examples"].items())
+        + ".",
+        "The interval resamples examples. It doesn't show how much another seed would change.",
+    ]
+    if data["classes"]:
+        notes.append(
+            f"Classes: {', '.join(data['classes'][:30])}{' …' * (len(data['classes']) > 30)}"
+        )
+    write_page(
+        out,
+        config,
+        title=run.root.name,
+        verdict=results["verdict"]["sentence"],
+        notes=notes,
+        warnings=results["warnings"],
+        tables=tables,
+        figures=run_figures(results, read_if_present(run.history, [])),
+        stressed=results["default_method"],
+    )

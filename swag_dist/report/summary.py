@@ -1,0 +1,33 @@
+"""A run's results in the terminal."""
+
+from swag_dist.config.schema import Config
+from swag_dist.redaction import redact
+from swag_dist.report.tables import judged_split, metrics_table
+from swag_dist.store.run import RunFolder, read_if_present
+from swag_dist.terminal import Terminal
+
+
+def show_mlflow(terminal: Terminal, run: RunFolder) -> None:
+    if uri := read_if_present(run.root / "mlflow.json", {}).get("uri"):
+        folder = uri.removeprefix("sqlite:///").removesuffix("/mlflow.db")
+        where = f"swag-dist ui --storage {folder}" if uri.startswith("sqlite") else redact(uri)
+        terminal.say(f"MLflow     {where}")
+
+
+def show_results(terminal: Terminal, run: RunFolder, out: RunFolder, config: Config) -> None:
+    results = out.read_results()
+    split = judged_split(results)
+    header, rows = metrics_table(results[split], skip=("ece_equal_mass",))
+    terminal.end_progress()
+    terminal.say("")
+    terminal.table([f"{split} set", *header[1:]], rows, bold=results["default_method"])
+    terminal.say("")
+    terminal.say(results["verdict"]["sentence"], "bold")
+    for warning in results["warnings"]:
+        terminal.warn(warning)
+    terminal.say("")
+    terminal.say(f"Report     {out.report}")
+    terminal.say(f"Results    {out.results}")
+    terminal.say(f"Posterior  {run.posterior}")
+    if config.tracking.enabled:
+        show_mlflow(terminal, run)

@@ -1,0 +1,49 @@
+"""The tables that the terminal and the page share, as text."""
+
+from typing import Any
+
+Table = tuple[list[str], list[list[str]]]
+
+
+def number(value: float | None, metric: str = "") -> str:
+    if value is None:
+        return "n/a"
+    if metric in ("accuracy", "coverage_95", "coverage", "fpr_at_95_tpr", "level"):
+        return f"{value:.2%}"
+    return f"{value:.4f}" if 1e-4 <= abs(value) < 1e4 or not value else f"{value:.3g}"
+
+
+def judged_split(results: dict[str, Any]) -> str:
+    return "test" if results["test"] else "validation"
+
+
+def metrics_table(scores: dict[str, dict[str, Any]], skip: tuple[str, ...] = ()) -> Table:
+    metrics = [metric for metric in next(iter(scores.values())) if metric not in skip]
+    rows = [
+        [name, *(number(own[metric], metric) for metric in metrics)] for name, own in scores.items()
+    ]
+    return ["method", *metrics], rows
+
+
+def cost_table(results: dict[str, Any]) -> Table:
+    rows = [
+        [
+            name,
+            str(cost["epochs"]),
+            f"{cost['training_seconds']:.1f}",
+            str(cost["forward_passes"]),
+            f"{cost['prediction_seconds']:.2f}",
+            ", ".join(
+                f"{key} {value:.3g}" for key, value in results["fitted"].get(name, {}).items()
+            ),
+        ]
+        for name, cost in results["cost"].items()
+    ]
+    return [
+        "method",
+        "epochs",
+        "training s",
+        "passes",
+        "predicting s",
+        "fitted on validation",
+    ], rows

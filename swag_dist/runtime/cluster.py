@@ -1,0 +1,121 @@
+"""Connects to the cluster that the user names, or starts one that talks to loopback only."""
+
+import logging
+import os
+import secrets
+import site
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from swag_dist.errors import UsageError
+from swag_dist.redaction import redact
+
+REAL_HOME = "SWAG_DIST_HOME"
+_QUIET = {
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+}
+
+
+def cluster_address(configured: str | None) -> str | None:
+    """None means an embedded cluster. Inside a Ray job, RAY_ADDRESS is set."""
+    address = configured or os.environ.get("RAY_ADDRESS")
+    if address and address.startswith(("http://", "https://", "ray://")):
+        raise UsageError(
+            f"{redact(address)} isn't the head's host:port, which only the cluster's own nodes "
+            "can use. From outside, run: swag-dist submit --address http://HEAD:8265 ..."
+        )
+    return None if address == "local" else address or None
+
+
+@contextmanager
+def _environment(forced: Mapping[str, str], defaults: Mapping[str, str]) -> Iterator[None]:
+    changes = {**{k: v for k, v in defaults.items() if k not in os.environ}, **forced}
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+@contextmanager
+def _loopback() -> Iterator[None]:
+    """Ray reads some of these on import, so this must come first."""
+    defaults = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else it binds the public interface
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # it polls the cloud's metadata service
+        "RAY_TRAIN_ENABLE_STATE_ACTOR_RECONCILIATION": "0",  # it needs the dashboard
+        "RAY_worker_niceness": "0",
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    with _environment({}, defaults):
+        yield
+
+
+def restore_home() -> None:
+    """Give a worker of the embedded cluster the user's own home, with its caches and credentials."""
+    if REAL_HOME in os.environ:
+        os.environ["HOME"] = os.environ[REAL_HOME]
+
+
+def _start_embedded(home: str, cpus: int, verbose: bool) -> None:
+    import ray
+
+    # Ray's head asks three clouds' metadata services where it is, unless this file is in its HOME.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    with _environment({"HOME": home, REAL_HOME: str(Path.home())}, {}):
+        ray.init(
+            address="local",
+            num_cpus=cpus,
+            include_dashboard=False,
+            object_store_memory=512 << 20,
+            log_to_driver=verbose,
+            logging_level=logging.INFO if verbose else logging.ERROR,
+        )
+
+
+def _join(address: str, verbose: bool) -> None:
+    import ray
+
+    try:
+        ray.init(
+            address, log_to_driver=verbose, logging_level=logging.INFO if verbose else logging.ERROR
+        )
+    except Exception as error:  # Ray has a different kind for each way of failing
+        raise UsageError(
+            redact(f"The Ray cluster at {address} can't be joined: {str(error).splitlines()[0]}")
+        ) from None
+
+
+@contextmanager
+def connected(address: str | None, cpus: int, verbose: bool) -> Iterator[None]:
+    """An embedded cluster offers `cpus`, and ends with this context."""
+    with (
+        nullcontext() if address else _loopback(),
+        _environment({}, _QUIET),
+        tempfile.TemporaryDirectory(prefix="swag-dist-home-") as home,
+    ):
+        import ray
+
+        try:
+            if address:
+                _join(address, verbose)
+            else:
+                _start_embedded(home, cpus, verbose)
+            yield
+        finally:
+            ray.shutdown()

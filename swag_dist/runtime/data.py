@@ -1,0 +1,72 @@
+"""Spreads prediction over a cluster with Ray Data."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+import ray
+import ray.data
+
+from swag_dist.data.index import Examples
+from swag_dist.errors import SwagError, UsageError
+from swag_dist.prediction.predictor import Predictor
+from swag_dist.runtime.cluster import restore_home
+
+_WAVE_SHARE = 0.3  # of the driver's node's object store, which holds the input that is in work
+
+
+class _Actor:
+    """A row of the dataset is the number of a block, which the actor fetches itself."""
+
+    def __init__(self, run: str, options: dict[str, Any], blocks: list[Any]) -> None:
+        restore_home()
+        self._predictor, self._blocks = Predictor(run, **options), blocks
+
+    def __call__(self, batch: dict[str, Any]) -> pd.DataFrame:
+        return self._predictor.predict_block(ray.get(self._blocks[batch["block"][0]]))
+
+
+def _waves(blocks: Iterator[Examples]) -> Iterator[list[Any]]:
+    node = ray.get_runtime_context().get_node_id()
+    store = next(n["Resources"]["object_store_memory"] for n in ray.nodes() if n["NodeID"] == node)
+    wave, size = [], 0
+    for block in blocks:
+        wave.append(ray.put(block))
+        size += sum(sum(map(len, v)) if v.dtype == object else v.nbytes for v in block.values())
+        if size > _WAVE_SHARE * store:
+            yield wave
+            wave, size = [], 0
+    if wave:
+        yield wave
+
+
+def predict_on_ray(
+    blocks: Iterator[Examples], run: str, options: dict[str, Any], workers: int
+) -> Iterator[pd.DataFrame]:
+    """Yield predictions in the input's order. The driver reads, so only it needs the input."""
+    unit = "GPU" if str(options["device"]).startswith("cuda") else "CPU"
+    if workers > (room := ray.cluster_resources().get(unit, 0)):
+        raise UsageError(f"--workers is {workers}, but the cluster has {room:g} {unit}s.")
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    for wave in _waves(blocks):
+        numbers = ray.data.from_items(
+            [{"block": i} for i in range(len(wave))], override_num_blocks=len(wave)
+        )
+        predictions = numbers.map_batches(
+            _Actor,
+            fn_constructor_args=(run, options, wave),
+            batch_size=1,
+            compute=ray.data.ActorPoolStrategy(size=min(workers, len(wave))),
+            num_cpus=1,
+            num_gpus=int(unit == "GPU"),
+        )
+        try:
+            yield from predictions.iter_batches(batch_size=None, batch_format="pandas")
+        except ray.exceptions.RayError as error:
+            raise SwagError(
+                f"A prediction worker failed: {str(error).strip().splitlines()[-1]}"
+            ) from None

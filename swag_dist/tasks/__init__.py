@@ -1,0 +1,1 @@
+"""What differs between classification, regression and a user's own task."""

@@ -1,0 +1,26 @@
+"""The task that a config names, or that its data implies."""
+
+from swag_dist.data.index import Spec
+from swag_dist.errors import UsageError, suggest
+from swag_dist.tasks.base import Task
+from swag_dist.tasks.classification import Classification
+from swag_dist.tasks.regression import Regression
+from swag_dist.user_code import blaming, import_object
+
+BUILT_IN: dict[str, type[Task]] = {"classification": Classification, "regression": Regression}
+
+
+def build_task(name: str | None, spec: Spec) -> Task:
+    name = name or ("regression" if spec.classes is None else "classification")
+    if name in BUILT_IN:
+        return BUILT_IN[name](spec)
+    if ":" not in name:
+        raise UsageError(
+            f"task is {name!r}, but should be {', '.join(BUILT_IN)} or module:Class."
+            + suggest(name, BUILT_IN)
+        )
+    kind = import_object(name)
+    if not (isinstance(kind, type) and issubclass(kind, Task)):
+        raise UsageError(f"The task {name} should be a subclass of swag_dist.Task.")
+    with blaming(f"The task {name}"):
+        return kind(spec)

@@ -1,0 +1,114 @@
+"""Classification: draws are averaged as probabilities, never as logits."""
+
+import json
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.special import entr
+
+from swag_dist.data.index import Spec
+from swag_dist.data.preprocess import Batch
+from swag_dist.errors import UsageError
+from swag_dist.tasks.base import Task
+
+WIDTH_BINS, MASS_BINS = 15, 20
+_TINY = 1e-300
+
+
+def calibration_bins(confidence: Tensor, correct: Tensor, *, equal_mass: bool) -> Tensor:
+    """Return (3, bins): each filled bin's share of the examples, mean confidence and accuracy."""
+    if equal_mass:  # cut by value, so that ties stay together whatever their order
+        ranks = torch.arange(1, MASS_BINS) * len(confidence) // MASS_BINS
+        edges = confidence.sort().values[(ranks - 1).clamp_min(0)]
+    else:
+        edges = torch.arange(1, WIDTH_BINS, dtype=torch.float64) / WIDTH_BINS
+    bins = torch.bucketize(confidence, edges)
+    sizes, stated, observed = (
+        torch.bincount(bins, w.double()) for w in (torch.ones_like(confidence), confidence, correct)
+    )
+    return torch.stack([sizes / len(bins), stated / sizes, observed / sizes])[:, sizes > 0]
+
+
+class Classification(Task):
+    """Its statistics are the probability of each class, then the draw's entropy in nats."""
+
+    reliability_axes = ("confidence", "accuracy")
+
+    def __init__(self, spec: Spec) -> None:
+        if spec.classes is None:
+            raise UsageError("Classification needs classes: pack with --task classification.")
+        super().__init__(spec)
+        self.classes = spec.classes
+
+    def _logits(self, output: Any) -> Tensor:
+        if not isinstance(output, Tensor) or output.shape[1:] != (len(self.classes),):
+            given = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            raise UsageError(
+                f"The data has {len(self.classes)} classes, so the model should return logits of "
+                f"shape (batch, {len(self.classes)}), not {given}."
+            )
+        return output.float()
+
+    def loss(self, output: Any, batch: Batch) -> Tensor:
+        return functional.cross_entropy(self._logits(output), batch["y"])
+
+    def statistics(self, output: Any) -> Tensor:
+        probabilities = self._logits(output).double().softmax(1)
+        return torch.cat([probabilities, entr(probabilities).sum(1, keepdim=True)], 1)
+
+    def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
+        return -averaged.gather(1, targets[:, None])[:, 0].clamp_min(_TINY).log()
+
+    def metrics(self, averaged: Tensor, targets: Tensor) -> dict[str, float]:
+        probabilities = averaged[:, :-1]
+        confidence, predicted = probabilities.max(1)
+        correct = predicted == targets
+        of_target = probabilities.gather(1, targets[:, None])[:, 0]
+
+        def ece(equal_mass: bool) -> float:
+            share, stated, observed = calibration_bins(confidence, correct, equal_mass=equal_mass)
+            return float((share * (stated - observed).abs()).sum())
+
+        return super().metrics(averaged, targets) | {
+            "accuracy": float(correct.double().mean()),
+            "ece": ece(equal_mass=False),
+            "ece_equal_mass": ece(equal_mass=True),
+            "brier": float((probabilities.square().sum(1) - 2 * of_target + 1).mean()),
+        }
+
+    def temper(self, averaged: Tensor, temperature: float) -> Tensor:
+        """softmax(log p / T) of the averaged p. The model's share of the entropy stays as it was."""
+        before = averaged[:, :-1]
+        after = (before.clamp_min(_TINY).log() / temperature).softmax(1)
+        data_share = (averaged[:, -1] / entr(before).sum(1)).nan_to_num(1.0).clamp(0, 1)
+        return torch.cat([after, (data_share * entr(after).sum(1))[:, None]], 1)
+
+    def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
+        """The draws' mean entropy, and the mutual information between label and weights."""
+        data = averaged[:, -1]
+        return data, (entr(averaged[:, :-1]).sum(1) - data).clamp_min(0)
+
+    def nonconformity(self, averaged: Tensor, targets: Tensor) -> Tensor:
+        return 1 - averaged.gather(1, targets[:, None])[:, 0]
+
+    def region_size(self, averaged: Tensor, threshold: float) -> Tensor:
+        return (1 - averaged[:, :-1] <= threshold).sum(1).double()
+
+    def reliability(self, averaged: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        confidence, predicted = averaged[:, :-1].max(1)
+        _, stated, observed = calibration_bins(confidence, predicted == targets, equal_mass=True)
+        return stated, observed
+
+    def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
+        probabilities, names = averaged[:, :-1].numpy(), np.array(self.classes, dtype=object)
+        columns = {"label": names[probabilities.argmax(1)], "confidence": probabilities.max(1)}
+        columns |= {f"probability_{n}": p for n, p in zip(names, probabilities.T, strict=True)}
+        if threshold is not None:
+            sets = (names[inside].tolist() for inside in 1 - probabilities <= threshold)
+            columns["conformal_set"] = np.array(
+                [json.dumps(s, ensure_ascii=False) for s in sets], object
+            )
+        return columns

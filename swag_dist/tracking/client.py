@@ -1,0 +1,127 @@
+"""One MLflow run, written so that sending anything twice does no harm."""
+
+import fcntl
+import math
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from swag_dist.config.schema import Config
+from swag_dist.redaction import redact
+from swag_dist.store.documents import write_json
+from swag_dist.store.location import Location
+from swag_dist.store.run import read_if_present
+from swag_dist.tracking.settings import apply_defaults, tracking_uri
+
+apply_defaults()
+
+from mlflow import MlflowClient  # noqa: E402
+from mlflow.entities import Metric, Param, RunTag  # noqa: E402
+from mlflow.exceptions import MlflowException  # noqa: E402
+
+_KEY = "swag_dist.key"
+
+
+@contextmanager
+def _alone(folder: Path) -> Iterator[None]:
+    """Processes that create a SQLite store together crash in its migrations."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / ".mlflow.lock", "w") as lock:
+        with suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+class Store:
+    """The config's experiment in its MLflow store."""
+
+    def __init__(self, config: Config) -> None:
+        self.uri = tracking_uri(config)
+        if self.uri.startswith("sqlite:///"):
+            folder = Path(self.uri.removeprefix("sqlite:///")).absolute().parent
+            with _alone(folder):
+                self._open(config.tracking.experiment, (folder / "mlartifacts").as_uri())
+        else:
+            self._open(config.tracking.experiment, None)
+
+    def _open(self, name: str, artifacts: str | None) -> None:
+        self.client: Any = MlflowClient(self.uri)
+        if self.client.get_experiment_by_name(name) is None:
+            with suppress(MlflowException):  # another job may have been quicker
+                kind = {"mlflow.experimentKind": "custom_model_development"}
+                self.client.create_experiment(name, artifacts, kind)
+        self.experiment: str = self.client.get_experiment_by_name(name).experiment_id
+
+    def run(self, key: str, name: str, parent: "TrackedRun | None" = None) -> "TrackedRun":
+        """Find the run by its key, which also finds one whose creation went unanswered."""
+        found = self.client.search_runs([self.experiment], f"tags.`{_KEY}` = '{key}'")
+        tags = {_KEY: key} | ({"mlflow.parentRunId": parent.id} if parent else {})
+        run = (
+            found[0] if found else self.client.create_run(self.experiment, tags=tags, run_name=name)
+        )
+        return TrackedRun(self, run)
+
+    def run_of(
+        self, folder: Location, name: str, parent: "TrackedRun | None" = None
+    ) -> "TrackedRun":
+        """The run of a folder, whose `mlflow.json` remembers it."""
+        note = read_if_present(folder / "mlflow.json") or {"key": os.urandom(16).hex()}
+        write_json(folder / "mlflow.json", note)
+        run = self.run(re.sub(r"\W", "", note["key"]), name, parent)
+        write_json(folder / "mlflow.json", note | {"uri": redact(self.uri), "run_id": run.id})
+        return run
+
+
+def _name(key: str) -> str:
+    return re.sub(r"[^\w\-. /]", "_", key)[:250]
+
+
+class TrackedRun:
+    def __init__(self, store: Store, run: Any) -> None:
+        self.store, self.client, self.id = store, store.client, str(run.info.run_id)
+        self.tags: dict[str, str] = dict(run.data.tags)
+        self._params: dict[str, str] = dict(run.data.params)
+        self._steps: dict[str, set[int] | None] = dict.fromkeys(run.data.metrics)
+
+    def describe(self, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
+        """A param can't change, so a new value, such as of the workers, becomes a tag."""
+        texts = {_name(key): str(value)[:6000] for key, value in params.items()}
+        new = [Param(key, text) for key, text in texts.items() if key not in self._params]
+        changed = {f"now.{k}": t for k, t in texts.items() if self._params.setdefault(k, t) != t}
+        own = {key: str(value)[:5000] for key, value in {**tags, **changed}.items()}
+        self.client.log_batch(self.id, params=new, tags=[RunTag(*pair) for pair in own.items()])
+        self.tags |= own
+
+    def log(self, points: Iterable[tuple[str, float | None, int]]) -> None:
+        """Send each (name, value, step) that the run doesn't have yet."""
+        now, fresh = int(time.time() * 1000), []
+        for key, value, step in points:
+            key = _name(key)
+            steps = self._steps.get(key, set())
+            if steps is None:
+                steps = {metric.step for metric in self.client.get_metric_history(self.id, key)}
+            if step not in steps and value is not None and math.isfinite(value):
+                steps.add(step)
+                fresh.append(Metric(key, value, now, step))
+            self._steps[key] = steps
+        for start in range(0, len(fresh), 1000):
+            self.client.log_batch(self.id, metrics=fresh[start : start + 1000])
+
+    def attach(self, files: Iterable[Location]) -> None:
+        """Log those of the files and folders that exist."""
+        with tempfile.TemporaryDirectory() as staging:
+            for file in files:
+                copy = file.copy_tree if file.size() is None else file.copy_to
+                copy(Location(staging) / file.name)
+            self.client.log_artifacts(self.id, staging)
+
+    def set_status(self, status: str) -> None:
+        if status == "RUNNING":
+            self.client.update_run(self.id, status=status)
+        else:
+            self.client.set_terminated(self.id, status)

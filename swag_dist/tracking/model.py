@@ -1,0 +1,93 @@
+"""A run as an MLflow model. MLflow loads it through this module by name, so it holds no pickle."""
+
+import base64
+import os
+import tempfile
+import threading
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from swag_dist import __version__
+from swag_dist.data.index import Spec
+from swag_dist.errors import UsageError
+from swag_dist.prediction.predictor import Predictor
+from swag_dist.store.location import Location
+from swag_dist.store.predictor import FILE, FORMAT
+from swag_dist.store.run import RunFolder
+from swag_dist.store.snapshot import Snapshot
+from swag_dist.tracking.client import TrackedRun
+
+import mlflow  # isort: skip  (after the client has set its defaults)
+from mlflow.exceptions import MlflowException  # isort: skip
+from mlflow.types import ColSpec, Schema, TensorSpec  # isort: skip
+
+TRUST = "SWAG_DIST_TRUST_CODE"
+
+
+class _Served:
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor, self._lock = predictor, threading.Lock()
+
+    def predict(self, inputs: Any, params: Any = None) -> pd.DataFrame:
+        if self._predictor.spec.encoded:  # never as text, which the predictor would take for a path
+            inputs = [
+                bytes(v) if not isinstance(v, str) else base64.b64decode(v) for v in inputs["image"]
+            ]
+        elif isinstance(inputs, str):
+            raise MlflowException.invalid_parameter_value("The input should be a table or arrays.")
+        try:
+            with self._lock:
+                return self._predictor.predict(inputs)
+        except UsageError as error:  # the client's fault, so HTTP 400
+            raise MlflowException.invalid_parameter_value(str(error)) from None
+
+
+def _load_pyfunc(path: str) -> _Served:
+    try:
+        return _Served(Predictor(path, trust_code=os.environ.get(TRUST) == "1"))
+    except UsageError as error:
+        raise UsageError(str(error).replace("pass --trust-code", f"set {TRUST}=1")) from None
+
+
+def _input_schema(spec: Spec) -> Any:
+    if spec.encoded:
+        return Schema([ColSpec("binary", "image")])
+    if spec.columns:
+        return Schema(
+            [ColSpec("string" if c.categories else "double", c.name) for c in spec.columns]
+        )
+    if spec.kind != "fields":
+        return Schema([TensorSpec(np.dtype(spec.inputs["x"].dtype), (-1, *spec.inputs["x"].shape))])
+    return Schema(
+        [
+            TensorSpec(np.dtype(f.dtype), (-1,) * (1 + len(f.shape)), name)
+            for name, f in spec.inputs.items()
+        ]
+    )
+
+
+def log_model(tracked: TrackedRun, run: RunFolder) -> None:
+    """Log the posterior, the predictor and any code of the user's, as `runs:/<id>/model`."""
+    with tempfile.TemporaryDirectory() as staging:
+        copy = RunFolder(Location(staging) / "run")
+        Snapshot.open(run.posterior).copy_to(copy.posterior)
+        run.predictor.copy_tree(copy.predictor)
+        run.code.copy_tree(copy.code)
+        record = FORMAT.read(copy.predictor / FILE)
+        outputs = record["methods"][record["default"]]["outputs"]
+        signature = mlflow.models.ModelSignature(
+            _input_schema(Spec.model_validate(record["spec"])),
+            Schema([ColSpec("string" if text else "double", name) for name, text in outputs]),
+        )
+        mlflow.set_tracking_uri(tracked.store.uri)
+        mlflow.set_experiment(experiment_id=tracked.store.experiment)
+        with mlflow.start_run(tracked.id):
+            mlflow.pyfunc.log_model(
+                name="model",
+                loader_module=__name__,
+                data_path=copy.root.base,
+                signature=signature,
+                pip_requirements=[f"swag-dist=={__version__}"],
+            )

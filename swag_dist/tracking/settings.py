@@ -1,0 +1,34 @@
+"""Where MLflow's store is, and the settings that keep MLflow quiet and off the network."""
+
+import os
+
+from swag_dist.config.schema import Config
+from swag_dist.store.location import Location
+
+DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    # Its own retries would block for minutes. The tracker tries again by itself.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_RECORD_ENV_VARS_IN_MODEL_LOGGING": "false",
+    "MLFLOW_UV_AUTO_DETECT": "false",
+}
+
+
+def apply_defaults() -> None:
+    """Call before importing MLflow. The user's own settings stay."""
+    for name, value in DEFAULTS.items():
+        os.environ.setdefault(name, value)
+
+
+def tracking_uri(config: Config) -> str:
+    """SQLite needs a disk, so with an object store the default is `runs/` in the working directory."""
+    storage = Location.of(config.run.storage)
+    default = (storage if storage.is_local else Location.of("runs")) / "mlflow.db"
+    return (
+        config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{default.base}"
+    )

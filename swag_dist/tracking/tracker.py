@@ -1,0 +1,105 @@
+"""Keeps MLflow up to date from a thread, so that a slow or absent server never holds up a job."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from swag_dist.config.schema import Config
+from swag_dist.redaction import redact
+from swag_dist.store.run import RunFolder
+
+_INTERVAL_SECONDS = 3
+_LAST_WAIT_SECONDS = {"FINISHED": 900, "FAILED": 45, "KILLED": 45}  # a model may be large
+
+
+class Mirror(Protocol):
+    def update(self) -> None: ...
+
+    def finish(self, status: str) -> None: ...
+
+
+class Tracker:
+    def __init__(self, connect: Callable[[], Mirror], warn: Callable[[str], None]) -> None:
+        self._connect, self._warn = connect, warn
+        self._status: str | None = None
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._keep_sending, daemon=True)
+        self._problem: str | None = None
+        self._sent = False
+
+    def start(self) -> None:
+        """Importing MLflow takes seconds, so a job calls this only once its workers are running."""
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def finish(self, status: str) -> str | None:
+        """Make one last attempt. Return what kept it from getting through, if anything."""
+        self._status = status
+        self._ending.set()
+        self.start()
+        self._thread.join(_LAST_WAIT_SECONDS[status])
+        return None if self._sent else self._problem or "it doesn't answer"
+
+    def _keep_sending(self) -> None:
+        mirror = None
+        while True:
+            status = self._status
+            try:
+                mirror = mirror or self._connect()
+                if status:
+                    mirror.finish(status)
+                    self._sent = True
+                else:
+                    mirror.update()
+            except Exception as error:  # whatever MLflow raises, the job goes on
+                problem = redact(f"{type(error).__name__}: {error}".splitlines()[0])[:200]
+                if not self._problem and not status:
+                    self._warn(
+                        f"MLflow can't be reached ({problem}). The job goes on; it will catch up."
+                    )
+                mirror, self._problem = None, problem  # connect anew, to learn what has arrived
+            if status:
+                return
+            self._ending.wait(_INTERVAL_SECONDS)
+
+
+class _Nothing:
+    def update(self) -> None:
+        """Tracking is off."""
+
+    def finish(self, status: str) -> None:
+        """Tracking is off."""
+
+
+@contextmanager
+def tracking(
+    folder: RunFolder, config: Config, connect: Callable[[], Mirror], warn: Callable[[str], None]
+) -> Iterator[Tracker]:
+    """Give MLflow the true status, however the context ends."""
+    tracker, status = Tracker(connect if config.tracking.enabled else _Nothing, warn), "KILLED"
+    try:
+        yield tracker
+        status = "FINISHED"
+    except Exception:
+        status = "FAILED"
+        raise
+    finally:
+        if problem := tracker.finish(status):
+            warn(
+                f"MLflow is behind ({problem}). To send the rest later: swag-dist sync {folder.root}"
+            )
+
+
+def connect_run(run: RunFolder, config: Config, evaluation: RunFolder | None = None) -> Mirror:
+    from swag_dist.tracking.mirror import RunMirror
+
+    return RunMirror(run, config, evaluation)
+
+
+@contextmanager
+def tracked(
+    run: RunFolder, config: Config, warn: Callable[[str], None], evaluation: RunFolder | None = None
+) -> Iterator[Tracker]:
+    with tracking(run, config, lambda: connect_run(run, config, evaluation), warn) as tracker:
+        yield tracker

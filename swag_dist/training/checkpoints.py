@@ -1,0 +1,159 @@
+"""Writes and restores checkpoints on all ranks at once."""
+
+import uuid
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import cast
+
+from torch import Tensor
+
+from swag_dist.config.schema import CheckpointConfig
+from swag_dist.distributed.aggregator import ShardedMomentAggregator
+from swag_dist.distributed.saving import Part, SnapshotWriter
+from swag_dist.errors import FormatError
+from swag_dist.store import checkpoint as stored
+from swag_dist.store import snapshot
+from swag_dist.store.arrow import write_tensors
+from swag_dist.store.checkpoint import Checkpoint, Progress
+from swag_dist.store.documents import FileRecord, write_json
+from swag_dist.store.run import RunFolder
+from swag_dist.training.reporter import Reporter
+
+_Written = tuple[FileRecord | None, Part | None]
+
+
+class Checkpointer:
+    """A checkpoint exists once its JSON file does, which is written after all that it names.
+
+    Call every method on every rank.
+    """
+
+    def __init__(
+        self,
+        run: RunFolder,
+        aggregator: ShardedMomentAggregator,
+        settings: CheckpointConfig,
+        reporter: Reporter,
+    ) -> None:
+        self._run, self._aggregator, self._reporter = run, aggregator, reporter
+        self._world, self._keep = aggregator.mesh.world, settings.keep
+        self._writer = SnapshotWriter(aggregator, run.posterior)
+        slow = not run.root.is_local or aggregator.weights.device.type == "cuda"
+        self._background = slow if settings.background is None else settings.background
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: tuple[Progress, Future[_Written]] | None = None
+        self._kept: list[Checkpoint] = []  # newest first
+        self.stop_requested = False
+
+    @property
+    def last(self) -> Checkpoint:
+        return self._kept[0]
+
+    def save(self, progress: Progress, state: Mapping[str, Tensor] | None) -> None:
+        """`state` is given by one rank of each chain that has a state of its own."""
+        self.finish()
+        collected = sum(self._aggregator.check_replicas())
+        stage = self._writer.stage(durable=True, copy=self._background) if collected else None
+        if state is not None and self._background:
+            state = {name: tensor.detach().to("cpu", copy=True) for name, tensor in state.items()}
+        chain = self._aggregator.mesh.chain
+        path = f"state-{progress['step']:09d}-chain{chain}-{uuid.uuid4().hex[:8]}.arrow"
+
+        def write() -> _Written:
+            record = None if state is None else write_tensors(self._run.checkpoints, path, state)
+            return record, stage() if stage else None
+
+        self._pending = progress, self._thread.submit(write)
+        if not self._background:
+            self.finish()
+
+    def finish_if_written(self) -> None:
+        """Commit a background checkpoint if that means no waiting."""
+        if self._pending and all(self._world.gather(self._pending[1].done())):
+            self.finish()
+
+    def finish(self) -> None:
+        """Wait for the files of the last `save`, and commit it."""
+        if self._pending is None:
+            return
+        (progress, writing), self._pending = self._pending, None
+        written = self._world.each(writing.result)
+        parts = [part for _, part in written if part]
+        checkpoint = cast(
+            Checkpoint,
+            {
+                **progress,
+                "states": [record for record, _ in written if record],
+                "snapshot": self._writer.assemble(parts) if parts else None,
+            },
+        )
+        self._kept = [checkpoint, *self._kept][: self._keep]
+
+        def commit() -> bool:
+            self._reporter.check_ownership()
+            file = self._run.checkpoints / stored.file_name(checkpoint["step"])
+            stored.FORMAT.write(file, checkpoint)
+            self._publish()
+            return self._run.stop.exists()
+
+        self.stop_requested = self._world.first(commit)
+
+    def restore(self) -> dict[str, dict[str, Tensor]] | None:
+        """Load the newest checkpoint that is whole; return this chain's model and optimiser."""
+        folder, chain = self._run.checkpoints, self._aggregator.mesh.chain
+        names = self._world.first(lambda: [file.name for file in stored.newest_first(folder)])
+        problems: list[str] = []
+        for index, name in enumerate(names):
+            try:
+                self._world.each(partial(self._verify, name))
+            except FormatError as error:
+                problems.append(str(error))
+                continue
+            self._kept = [stored.read_checkpoint(folder / name)]
+            for older in names[index + 1 : index + self._keep]:
+                with suppress(FormatError):
+                    self._kept.append(stored.read_checkpoint(folder / older))
+            if manifest := self.last["snapshot"]:
+                self._writer.restore(snapshot.Snapshot(self._run.posterior, manifest))
+            state = stored.read_state(folder, self.last, chain)
+            if problems:
+                self._reporter.warn(
+                    f"{problems[0]} Falling back to the checkpoint of step {self.last['step']}."
+                )
+            return state
+        if problems:
+            raise FormatError(
+                f"No checkpoint of {self._run.root} is whole. {problems[0]} Restore that file, "
+                "or start again under another run.name."
+            )
+        return None
+
+    def republish(self) -> None:
+        """Redo what follows a commit, in case the job before was killed in between."""
+        self._world.first(self._publish)
+
+    def _verify(self, name: str) -> None:
+        checkpoint = stored.read_checkpoint(self._run.checkpoints / name)
+        chain = self._aggregator.mesh.chain
+        stored.read_state(self._run.checkpoints, checkpoint, chain)
+        if checkpoint["snapshot"]:
+            shards = snapshot.Snapshot(self._run.posterior, checkpoint["snapshot"])
+            shards.chain(chain, self._aggregator.span)
+            shards.rest(chain)
+
+    def _publish(self) -> None:
+        """Make the last checkpoint the run's posterior and history, and delete what isn't kept."""
+        run, manifest = self._run, self.last["snapshot"]
+        if manifest:
+            snapshot.FORMAT.write(run.posterior / snapshot.MANIFEST, manifest)
+        else:
+            (run.posterior / snapshot.MANIFEST).delete()
+        write_json(run.history, self.last["history"], durable=False)
+        named = {stored.file_name(kept["step"]) for kept in self._kept}
+        named |= {record["path"] for kept in self._kept for record in kept["states"]}
+        for name in reversed(run.checkpoints.children()):  # a JSON file goes before its states
+            if name.startswith(("step-", "state-")) and name not in named:
+                (run.checkpoints / name).delete()
+        snapshot.delete_unnamed(run.posterior, [k["snapshot"] for k in self._kept if k["snapshot"]])

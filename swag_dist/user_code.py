@@ -1,0 +1,97 @@
+"""Imports a user's model or task, and keeps a copy of its source with the run."""
+
+import ast
+import importlib
+import sys
+import sysconfig
+import tempfile
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from swag_dist.errors import SwagError, UsageError, suggest
+from swag_dist.store.location import Location
+
+_LIBRARIES = (
+    str(Path(__file__).parent),
+    sysconfig.get_path("purelib"),
+    sysconfig.get_path("stdlib"),
+)
+_downloads: list[tempfile.TemporaryDirectory[str]] = []  # kept until the process ends
+
+
+def describe(error: BaseException) -> str:
+    """One line for an exception, with the last place in the user's own files that it passed."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if not f.filename.startswith((*_LIBRARIES, "<"))]
+    where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{where}"
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except SwagError:
+        raise
+    except Exception as error:
+        raise UsageError(f"{what} failed with {describe(error)}") from error
+
+
+def require_trust(modules: Sequence[str], trusted: bool) -> None:
+    """Opening someone's run must not run their code, nor anything installed that it names."""
+    if modules and not trusted:
+        raise UsageError(
+            f"This run's model or task isn't built in, and using it would run the code of "
+            f"{' and '.join(sorted(set(modules)))}. If you trust where the run came from, pass "
+            "--trust-code (in Python, trust_code=True)."
+        )
+
+
+def import_object(path: str) -> Any:
+    """Resolve `package.module:name`."""
+    module, _, attribute = path.partition(":")
+    with blaming(f"Importing {module}"):
+        found: Any = importlib.import_module(module)
+    for name in attribute.split("."):
+        if not hasattr(found, name):
+            raise UsageError(f"{module} has no {attribute!r}.{suggest(name, dir(found))}")
+        found = getattr(found, name)
+    return found
+
+
+def source_files(folder: Path, modules: Iterable[str]) -> list[Path]:
+    """The modules in `folder`, and whatever they import from there. Packages count whole."""
+    pending, seen, files = list(modules), set(), list[Path]()
+    while pending:
+        module = pending.pop()
+        if module in seen or not module.isidentifier():
+            continue
+        seen.add(module)
+        for file in sorted([*folder.glob(f"{module}.py"), *(folder / module).rglob("*.py")]):
+            files.append(file)
+            with blaming(f"Reading {file}"):
+                tree = ast.parse(file.read_bytes(), str(file))
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Import):
+                    pending += [alias.name.split(".")[0] for alias in node.names]
+                elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                    pending.append(node.module.split(".")[0])
+    return files
+
+
+def store_code(folder: str | None, modules: Iterable[str], target: Location) -> None:
+    for file in source_files(Path(folder), modules) if folder else ():
+        (target / file.relative_to(str(folder)).as_posix()).write_bytes(file.read_bytes())
+
+
+def use_code(folder: Location) -> None:
+    """Put a folder of code first on the import path."""
+    if not folder.is_local and folder.exists():
+        _downloads.append(tempfile.TemporaryDirectory(prefix="swag-dist-code-"))
+        folder.copy_tree(folder := Location(_downloads[-1].name))
+    if folder.is_local and folder.base not in sys.path:
+        sys.path.insert(0, folder.base)
+        importlib.invalidate_caches()

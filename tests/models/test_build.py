@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+
+from swag_dist import Classification, SwagError
+from swag_dist.config.load import change, examples, load_config
+from swag_dist.config.schema import ModelConfig
+from swag_dist.data.index import Field, Spec
+from swag_dist.models.build import BUILT_IN, build_model, load_pretrained
+from tests.support.dense import flatten
+from tests.support.runs import command, trainer
+
+
+def task(classes):
+    inputs = {"x": Field(dtype="float32", shape=[4])}
+    return Classification(
+        Spec(kind="features", inputs=inputs, classes=list(map(str, range(classes))))
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "millions"),
+    [
+        ("vgg16", 10, 15.25),
+        ("preresnet164", 10, 1.70),
+        ("wideresnet28x10", 10, 36.48),
+        ("resnet152", 1000, 60.19),
+    ],
+)
+def test_the_paper_s_networks_have_their_published_sizes(name, classes, millions):
+    with torch.device("meta"):
+        model = BUILT_IN[name]((3, 32, 32), classes)
+    assert round(sum(p.numel() for p in model.parameters()) / 1e6, 2) == millions
+
+
+def raw_files(name, folder):
+    """Tiny files in the real formats. Returns the overrides that use them."""
+    generator = np.random.default_rng(0)
+    if name == "imagenet":
+        for split in ("train", "val"):
+            for synset in ("n01440764", "n01443537"):
+                (images := folder / split / synset).mkdir(parents=True)
+                for index in range(4):
+                    pixels = generator.integers(256, size=(40 + index, 50, 3), dtype=np.uint8)
+                    Image.fromarray(pixels).save(images / f"{synset}_{index}.JPEG")
+        command("pack", folder / "train", "--test", folder / "val", "--out", folder / "packed")
+        torch.save(BUILT_IN["resnet152"]((3, 64, 64), 2).state_dict(), folder / "w.pth")
+        return {
+            "data.source": f"{folder}/packed",
+            "data.image_size": 64,
+            "model.weights": f"{folder}/w.pth",
+        }
+    files, names = (
+        [*(f"data_batch_{i}.bin" for i in range(1, 6)), "test_batch.bin"],
+        "batches.meta.txt",
+    )
+    if name == "cifar100":
+        files, names = ["train.bin", "test.bin"], "fine_label_names.txt"
+    for file in files:
+        rows = generator.integers(
+            256, size=(4 if name == "cifar10" else 8, 3073 + (name == "cifar100")), dtype=np.uint8
+        )
+        rows[:, -3073] = np.arange(len(rows)) % 2
+        rows.tofile(folder / file)
+    (folder / names).write_text("\n".join(f"class{i}" for i in range(int(name[5:]))) + "\n\n")
+    return {"data.folder": str(folder), "data.validation": 2}
+
+
+@pytest.mark.parametrize(
+    "recipe", [name for name in examples() if name.startswith(("cifar", "imagenet"))]
+)
+def test_each_recipe_takes_steps_on_files_in_its_real_format(recipe, tmp_path):
+    changes = raw_files(recipe.split("-")[0], tmp_path)
+    changes |= {"run.storage": str(tmp_path / "runs"), "train.batch_size": 2, "swag.max_rank": 2}
+    short = trainer(change(load_config(recipe), changes))
+    before = flatten(short.model)
+    short._arrange()
+    for batch, _ in zip(short._batches(), range(2), strict=False):
+        short._train_step(batch)
+        short.aggregator.collect()
+    assert short.loss_sum.isfinite() and not torch.equal(before, flatten(short.model))
+    assert short.aggregator.moments.m2.sum() > 0
+
+
+@pytest.mark.parametrize("file", ["w.safetensors", "w.pt"])
+def test_pretrained_weights_load_and_a_new_head_must_be_named(tmp_path, file):
+    source = build_model(ModelConfig(), task(5), 1)
+    state = {f"module.{name}": tensor for name, tensor in source.state_dict().items()}
+    (torch.save if file == "w.pt" else safetensors.torch.save_file)(state, tmp_path / file)
+    model = build_model(ModelConfig(), task(3), 2)
+    with pytest.raises(SwagError, match=r"head\.weight has shape.*model\.reinitialize"):
+        load_pretrained(model, ModelConfig(weights=str(tmp_path / file)))
+    load_pretrained(model, ModelConfig(weights=str(tmp_path / file), reinitialize=["head"]))
+    assert torch.equal(flatten(model.body), flatten(source.body))
+
+
+def test_a_pickled_model_is_refused(tmp_path):
+    torch.save(model := build_model(ModelConfig(), task(3), 0), tmp_path / "w.pt")
+    with pytest.raises(SwagError, match="could run code"):
+        load_pretrained(model, ModelConfig(weights=str(tmp_path / "w.pt")))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"name": "mpl"}, "Did you mean 'mlp'"),
+        ({"args": {"hiden": [3]}}, "Did you mean 'hidden'"),
+        ({"name": "cnn"}, r"doesn't take this data's inputs of shape \(4,\)"),
+        ({"name": "no_such_module:f"}, "No module named"),
+        ({"name": "torch.nn:Linaer"}, "Did you mean 'Linear'"),
+    ],
+)
+def test_a_wrong_model_is_named(settings, message):
+    with pytest.raises(SwagError, match=message):
+        build_model(ModelConfig(**settings), task(3), 0)

@@ -1,0 +1,248 @@
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from scipy import stats
+
+from swag_dist import Predictor, SwagError
+from swag_dist.prediction.output import write_predictions
+from swag_dist.store.location import Location
+from tests.support.runs import ROOT, cli, command, results_of
+from tests.support.servers import free_port, serving
+
+QUICK = ["train.epochs=8", "swag.start_epoch=4", "evaluate.num_samples=4", "--no-ray"]
+
+
+def houses(count, seed):
+    generator = np.random.default_rng(seed)
+    area, city = (
+        generator.uniform(30, 200, count).round(1),
+        generator.choice(["Oslo", "Köln"], count),
+    )
+    price = 3 * area + 100 * (city == "Oslo") + generator.normal(0, 20, count)
+    return pd.DataFrame(
+        {"id": [f"h{i}" for i in range(count)], "area": area, "city": city, "price": price}
+    )
+
+
+@pytest.fixture(scope="module")
+def guide(tmp_path_factory):
+    """A folder in which the guide's commands have run, and the training data is gone."""
+    folder = tmp_path_factory.mktemp("guide")
+    houses(400, 0).to_csv(folder / "houses.csv", index=False)
+    houses(60, 1).to_csv(folder / "houses-test.csv", index=False)
+    houses(5, 2).drop(columns="price").to_csv(folder / "new-houses.csv", index=False)
+    generator = np.random.default_rng(0)
+    for name, shade in (("photos/dark", 80), ("photos/light", 170), ("new-photos", 170)):
+        (folder / name).mkdir(parents=True)
+        for index in range(40):
+            pixels = generator.normal(shade, 30, (20, 24 + index, 3)).clip(0, 255)
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{index}.jpg")
+    page = (ROOT / "docs/your-data.md").read_text()
+    for name, body in re.findall(r"```\w+\n# (\w+\.(?:py|yaml))\n(.*?)```", page, re.DOTALL):
+        (folder / name).write_text(body)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL):
+            for words in (
+                shlex.split(line) for line in block.splitlines() if line.startswith("swag-dist")
+            ):
+                command(*words[1:], *(QUICK if words[1] == "train" else []))
+    for name in ("houses-packed", "photos-packed", "photos"):
+        shutil.rmtree(folder / name)
+    for name in ("houses.csv", "my_model.py"):
+        (folder / name).unlink()
+    return folder
+
+
+def test_the_guide_ends_in_sound_predictions(guide):
+    prices, photos = pd.read_csv(guide / "prices.csv"), pd.read_parquet(guide / "photos.parquet")
+    assert list(prices["id"]) == list(houses(5, 2)["id"])
+    assert (prices["mean"] - houses(5, 2)["price"]).abs().max() < 120
+    assert np.allclose(prices["total_uncertainty"], prices["std"] ** 2)
+    assert set(photos["label"]) == {"light"} and photos["file"][0].endswith("0.jpg")
+
+
+def test_a_new_process_without_the_data_or_ray_reproduces_the_test_nll(guide, tmp_path):
+    (tmp_path / "ray.py").write_text("raise ImportError")
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    cli(
+        "predict",
+        "runs/houses",
+        "houses-test.csv",
+        "--out",
+        tmp_path / "p.parquet",
+        cwd=guide,
+        env=env,
+    )
+    frame = pd.read_parquet(tmp_path / "p.parquet")
+    nll = -stats.norm(frame["mean"], frame["std"]).logpdf(houses(60, 1)["price"]).mean()
+    assert nll == pytest.approx(
+        results_of(guide / "runs/houses")["test"]["swag_calibrated"]["nll"], abs=1e-5
+    )
+
+
+def test_a_result_depends_on_neither_its_batch_nor_the_form_of_the_table(guide, tmp_path):
+    predictor, rows = Predictor(guide / "runs/houses", method="swag"), houses(20, 3)
+    whole = predictor.predict(rows)
+    other = rows[["city", "area"]].rename(columns=str.upper).assign(CITY=rows["city"].str.lower())
+    other.to_csv(tmp_path / "t.csv", sep=";", decimal=",", index=False, encoding="utf-8-sig")
+    pd.testing.assert_frame_equal(predictor.predict(tmp_path / "t.csv"), whole)
+    assert np.allclose(predictor.predict(rows[7:8]), whole[7:8], rtol=1e-4)
+    with pytest.raises(SwagError, match="'Olso' isn't a category.*Did you mean 'Oslo'"):
+        predictor.predict({"area": [50], "city": ["Olso"]})
+    with pytest.raises(SwagError, match="no column 'area'"):
+        predictor.predict({"city": ["Oslo"]})
+    images = Predictor(guide / "runs/photos", method="swag")
+    files = sorted((guide / "new-photos").iterdir())
+    alone = images.predict([Image.open(files[3])])["model_uncertainty"][0]
+    assert alone == pytest.approx(images.predict(files)["model_uncertainty"][3], rel=1e-3, abs=1e-9)
+
+
+def test_a_served_model_answers_as_predict_does(guide):
+    note, port = json.loads((guide / "runs/houses/mlflow.json").read_text()), free_port()
+    env = os.environ | {
+        "MLFLOW_TRACKING_URI": note["uri"],
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    serve = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "models",
+        "serve",
+        "-m",
+        f"runs:/{note['run_id']}/model",
+    ]
+    rows = houses(4, 3)[["city", "area"]]
+    with serving(
+        [*serve, "--env-manager", "local", "--port", port], f"http://127.0.0.1:{port}/ping", env
+    ):
+        body = json.dumps({"dataframe_records": rows.to_dict("records")}).encode()
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"}
+        )
+        answer = json.load(urllib.request.urlopen(request))["predictions"]
+    pd.testing.assert_frame_equal(
+        pd.DataFrame(answer), Predictor(guide / "runs/houses").predict(rows), rtol=1e-4
+    )
+    assert not list((guide / "runs/mlartifacts").rglob("*.pkl"))
+
+
+def test_a_run_s_own_code_runs_only_when_trusted(guide, tmp_path):
+    run = shutil.copytree(guide / "runs/own", tmp_path / "own")
+    with open(run / "code/my_model.py", "a") as code:
+        code.write(f"\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    predict = ["predict", run, guide / "new-houses.csv", "--out", tmp_path / "p.csv"]
+    assert "--trust-code" in cli(*predict, fails=True)
+    assert "--trust-code" in cli("evaluate", run, fails=True)
+    assert "my_model:build" in cli("inspect", run)
+    assert not (tmp_path / "ran").exists()
+    cli(*predict, "--trust-code")
+    assert (tmp_path / "ran").exists() and len(pd.read_csv(tmp_path / "p.csv")) == 5
+
+
+OWN_TASK = """
+import torch
+from swag_dist import Task
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.unused = torch.nn.Linear(3, 1), torch.nn.Linear(1, 1)
+    def forward(self, features, exposure):
+        return self.layer(features)[:, 0] + exposure.log()
+
+class Counts(Task):
+    def loss(self, output, batch):
+        return (output.exp() - batch["y"] * output).mean()
+    def statistics(self, output):
+        return output.exp()[:, None]
+    def nll(self, averaged, targets):
+        return -torch.distributions.Poisson(averaged[:, 0]).log_prob(targets)
+"""
+
+
+def test_a_user_s_task_with_dict_batches_trains_under_torchrun(tmp_path):
+    import subprocess
+
+    generator = np.random.default_rng(0)
+    features, exposure = generator.normal(size=(600, 3)), generator.uniform(1, 5, 600)
+    rate = exposure * np.exp(0.5 * features[:, 0])
+    np.savez(tmp_path / "a.npz", features=features, exposure=exposure, y=generator.poisson(rate))
+    command("pack", tmp_path / "a.npz", "--task", "regression", "--out", tmp_path / "packed")
+    (tmp_path / "counts.py").write_text(OWN_TASK)
+    (tmp_path / "c.yaml").write_text(
+        "data: {source: packed}\nmodel: counts:Net\ntask: counts:Counts\n"
+    )
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    settings = ["train.batch_size=32", "train.lr=0.01", "tracking.enabled=false", *QUICK]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(
+        [*torchrun, "-m", "swag_dist", "train", "c.yaml", *settings],
+        cwd=tmp_path,
+        env=env,
+        check=True,
+    )
+    frame = Predictor(tmp_path / "runs/c", trust_code=True).predict(
+        {"features": features, "exposure": exposure}
+    )
+    assert np.median(np.abs(frame["output_0"] / rate - 1)) < 0.1
+
+
+@pytest.mark.ray
+def test_ray_data_gives_the_same_predictions_in_order(guide, tmp_path):
+    rows = houses(20_000, 4)
+    rows.to_parquet(tmp_path / "in.parquet")
+    cli(
+        "predict",
+        guide / "runs/houses",
+        tmp_path / "in.parquet",
+        "--out",
+        tmp_path / "p.parquet",
+        "--workers",
+        1,
+        "--keep",
+        "id",
+    )
+    frame = pd.read_parquet(tmp_path / "p.parquet")
+    assert list(frame["id"]) == list(rows["id"])
+    assert np.allclose(
+        frame["mean"], Predictor(guide / "runs/houses").predict(rows)["mean"], rtol=1e-5
+    )
+
+
+def test_text_stays_text_in_a_spreadsheet_and_a_failure_keeps_the_old_file(tmp_path):
+    frame = pd.DataFrame({"=h": ["=1+1", "@x", "-3", "plain"], "mean": [-1.0, 2, 3, 4]})
+    write_predictions([frame], out := Location.of(tmp_path / "p.csv"))
+
+    def failing():
+        yield frame[:1]
+        raise SwagError("late")
+
+    with pytest.raises(SwagError):
+        write_predictions(failing(), out)
+    assert (tmp_path / "p.csv").read_text().split() == [
+        "'=h,mean",
+        "'=1+1,-1.0",
+        "'@x,2.0",
+        "-3,3.0",
+        "plain,4.0",
+    ]
+    assert len(list(tmp_path.iterdir())) == 1
