@@ -12,6 +12,10 @@ class UsageError(SwagError, ValueError):
     """An argument, a setting or an input that can't be used."""
 
 
+class BusyError(UsageError):
+    """Another job is writing the same folder."""
+
+
 class FormatError(SwagError, ValueError):
     """A stored file is missing, damaged or of another format."""
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from swag_dist import __version__
-from swag_dist.cli import data, runs, training
+from swag_dist.cli import cluster, data, runs, training
 from swag_dist.cli.options import terminal
 from swag_dist.errors import SwagError
 from swag_dist.redaction import redact
@@ -25,6 +25,8 @@ for command in (
     training.train,
     training.evaluate,
     data.predict,
+    cluster.sweep,
+    cluster.submit,
     runs.inspect,
     runs.ui,
     runs.sync,

@@ -79,6 +79,8 @@ def evaluate(
     from swag_dist.user_code import require_trust
 
     folder, stored = open_run(run)
+    if stored.sweep is not None:
+        raise UsageError(f"{folder.root} is a sweep. Its winner is the run {folder.root / 'best'}.")
     require_trust(own_modules(stored), trust_code)
     # A stored address is that of the cluster where it was trained, which may be someone else's.
     changed = change(stored, {"scaling.address": None} | parse_overrides(overrides or ()))

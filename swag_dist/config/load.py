@@ -207,7 +207,13 @@ def resolve_paths(config: Config, beside: Path) -> Config:
 
 def own_modules(config: Config) -> list[str]:
     """The top-level modules of the model and the task, where they aren't built in."""
-    paths = (config.model.name, config.task or "")
+    swept = flatten(config.sweep.space).items() if config.sweep else ()
+    lists = [v for k, v in swept if k.startswith(("model.name", "task")) and isinstance(v, list)]
+    paths = [
+        config.model.name,
+        config.task or "",
+        *(str(item) for items in lists for item in items),
+    ]
     return [path.split(":")[0].split(".")[0] for path in paths if ":" in path]
 
 

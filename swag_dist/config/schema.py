@@ -169,7 +169,7 @@ class SweepConfig(Section):
     search: Literal["grid", "random", "optuna"] = "grid"
     trials: Count | None = None
     asha: bool = False
-    grace_collections: Count = 2
+    grace_epochs: Count = 2
     reduction_factor: Annotated[int, Field(ge=2)] = 3
     max_concurrent: Count | None = None
     tolerance: NonNegative = 0.005

@@ -30,11 +30,17 @@ def seed_dropout(seed: int, device: torch.device) -> None:
 
 
 class Workbench:
-    def __init__(self, config: Config, dataset: Dataset, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: Config,
+        dataset: Dataset,
+        device: torch.device,
+        loaders: dict[str, Loader] | None = None,
+    ) -> None:
         self.config, self.dataset, self.device = config, dataset, device
         self.task = build_task(config.task, dataset.spec)
         self._precision = torch.bfloat16 if config.train.precision == "bf16" else None
-        self._loaders: dict[str, Loader] = {}
+        self._loaders = {} if loaders is None else loaders
         self._targets: dict[str, Tensor] = {}
 
     def loader(self, split: str) -> Loader:

@@ -186,7 +186,10 @@ def _cost(evaluator: Evaluator, method: Method) -> dict[str, float]:
     epochs = config.train.epochs * len(lasts)
     if list(method.trained) == [evaluator.run]:
         alone = config.train.epochs - (0 if config.independent else config.start_epoch)
-        epochs += (config.swag.chains - 1) * alone
+        mixes = method.recipe is None or method.recipe.mixture
+        first_only = method.averages.members == 1 and method.recipe is None  # the last iterate
+        if not first_only and (mixes or not config.independent):
+            epochs += (config.swag.chains - 1) * alone
     return {
         "epochs": epochs,
         "training_seconds": sum(last["seconds"] for last in lasts),

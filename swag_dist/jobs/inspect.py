@@ -2,13 +2,26 @@
 
 from swag_dist.config.schema import Config
 from swag_dist.report.summary import show_results
+from swag_dist.report.sweep import show_sweep
 from swag_dist.report.tables import number
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.store.snapshot import MANIFEST, Snapshot
+from swag_dist.sweep.space import describe
+from swag_dist.sweep.trials import Trial
 from swag_dist.terminal import Terminal
 
 
 def inspect_run(run: RunFolder, config: Config, terminal: Terminal) -> None:
+    if config.sweep is not None:
+        if run.report.exists():
+            show_sweep(terminal, run, config)
+            return
+        terminal.say(f"Sweep      {run.root} (unfinished)")
+        for outcome in (trial.outcome() for trial in Trial.stored(run.root)):
+            terminal.say(
+                f"  {describe(outcome['settings'])}: {outcome['status']}, epoch {outcome['epochs']}"
+            )
+        return
     train, finished = config.train, run.results.exists()
     epochs = len(read_if_present(run.history, []))
     state = "finished" if finished else f"unfinished, after epoch {epochs} of {train.epochs}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from swag_dist.config.machine import check_cores, check_workers, cpu_count
 from swag_dist.config.schema import Config
+from swag_dist.errors import UsageError
 from swag_dist.runtime.cluster import cluster_address, connected
 from swag_dist.terminal import Terminal
 
@@ -80,6 +81,11 @@ class Launcher:
         workers = nodes.choose_workers(config, cuda, self.trains)
         if not cuda:
             plan.check_memory(workers, nodes.memory_per_worker(config, cuda), "on its node")
+        if "/working_dir_files/" in config.run.storage:
+            raise UsageError(
+                f"run.storage is {config.run.storage}, inside the job's temporary folder, which Ray "
+                "deletes. Name s3:// or an absolute path on a filesystem that all nodes mount."
+            )
         nodes.check_reach([*shared, *plan.needed_files()])
         if (
             config.tracking.enabled

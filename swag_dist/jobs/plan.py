@@ -34,6 +34,13 @@ class Plan:
         swag = self.config.swag
         return (swag.max_rank + 2) * self.weights * 4 * swag.chains // workers
 
+    def stored_bytes(self) -> int:
+        """The columns, and the moments, weights and optimiser of each kept checkpoint."""
+        config = self.config
+        columns = min(config.swag.max_rank + config.checkpoint.keep - 1, self.schedule.collections)
+        state = 2 * self.weights + self.parameters * (3 if config.train.optimizer == "adamw" else 2)
+        return 4 * config.swag.chains * (columns * self.weights + config.checkpoint.keep * state)
+
     def check_memory(
         self, workers: int, available: float, where: str, *, gpu: bool = False
     ) -> None:

@@ -18,11 +18,11 @@ def _describe(row: dict[str, float], epochs: int) -> str:
 
 @contextmanager
 def watching(
-    run: RunFolder, epochs: int, terminal: Terminal, started: Callable[[], None]
+    run: RunFolder, epochs: int, terminal: Terminal, started: Callable[[], None], shown: int = 0
 ) -> Iterator[None]:
-    """`started` is called once the workers report."""
+    """`started` is called once the workers report. The first `shown` epochs aren't printed."""
     over, warned = threading.Event(), set[str]()
-    shown = len(read_if_present(run.history, []))
+    shown = max(shown, len(read_if_present(run.history, [])))
     run.progress.delete()
 
     def look() -> None:

@@ -47,7 +47,7 @@ def _environment(forced: Mapping[str, str], defaults: Mapping[str, str]) -> Iter
 
 
 @contextmanager
-def _loopback() -> Iterator[None]:
+def loopback() -> Iterator[None]:
     """Ray reads some of these on import, so this must come first."""
     defaults = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else it binds the public interface
@@ -72,12 +72,18 @@ def restore_home() -> None:
         os.environ["HOME"] = os.environ[REAL_HOME]
 
 
+@contextmanager
+def private_home(folder: str) -> Iterator[None]:
+    """Ray's head asks three clouds' metadata services where it is, unless its HOME has this file."""
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    with _environment({"HOME": folder, REAL_HOME: str(Path.home())}, {}):
+        yield
+
+
 def _start_embedded(home: str, cpus: int, verbose: bool) -> None:
     import ray
 
-    # Ray's head asks three clouds' metadata services where it is, unless this file is in its HOME.
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    with _environment({"HOME": home, REAL_HOME: str(Path.home())}, {}):
+    with private_home(home):
         ray.init(
             address="local",
             num_cpus=cpus,
@@ -105,7 +111,7 @@ def _join(address: str, verbose: bool) -> None:
 def connected(address: str | None, cpus: int, verbose: bool) -> Iterator[None]:
     """An embedded cluster offers `cpus`, and ends with this context."""
     with (
-        nullcontext() if address else _loopback(),
+        nullcontext() if address else loopback(),
         _environment({}, _QUIET),
         tempfile.TemporaryDirectory(prefix="swag-dist-home-") as home,
     ):

@@ -62,8 +62,8 @@ def read_state(
     return state
 
 
-def copy_burn_in(checkpoint: Checkpoint, source: Location, target: Location) -> None:
-    """Copy a checkpoint from before the first collection."""
+def copy_states(checkpoint: Checkpoint, source: Location, target: Location) -> None:
+    """Copy a checkpoint, without the files of its snapshot."""
     for record in checkpoint["states"]:
         (source / record["path"]).copy_to(target / record["path"])
     FORMAT.write(target / file_name(checkpoint["step"]), checkpoint)

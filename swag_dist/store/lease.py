@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from swag_dist.errors import StorageError, SwagError, UsageError
+from swag_dist.errors import BusyError, StorageError, SwagError, UsageError
 from swag_dist.store.documents import write_json
 from swag_dist.store.location import Location
 from swag_dist.store.run import read_if_present
@@ -46,11 +46,9 @@ def _alive(holder: dict[str, Any]) -> bool | None:
         return False
 
 
-def _busy(folder: Location, holder: dict[str, Any] | None) -> UsageError:
+def _busy(folder: Location, holder: dict[str, Any] | None) -> BusyError:
     who = f" (process {holder['pid']} on {holder['machine'].split()[0]})" if holder else ""
-    return UsageError(
-        f"Another job{who} is writing {folder}. Wait for it, or set another run.name."
-    )
+    return BusyError(f"Another job{who} is writing {folder}. Wait for it, or set another run.name.")
 
 
 def _await_free(folder: Location) -> None:

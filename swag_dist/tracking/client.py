@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,9 @@ apply_defaults()
 from mlflow import MlflowClient  # noqa: E402
 from mlflow.entities import Metric, Param, RunTag  # noqa: E402
 from mlflow.exceptions import MlflowException  # noqa: E402
+
+# A model's signature is exact here, and an input example would copy a user's data into MLflow.
+warnings.filterwarnings("ignore", ".*An input example was not provided")
 
 _KEY = "swag_dist.key"
 

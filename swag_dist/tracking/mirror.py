@@ -42,10 +42,16 @@ def _result_points(results: dict[str, Any]) -> Iterator[tuple[str, float, int]]:
 class RunMirror:
     """A later evaluation is mirrored as a child of the run."""
 
-    def __init__(self, run: RunFolder, config: Config, evaluation: RunFolder | None) -> None:
+    def __init__(
+        self,
+        run: RunFolder,
+        config: Config,
+        evaluation: RunFolder | None = None,
+        parent: TrackedRun | None = None,
+    ) -> None:
         self._run, self._out, self._config = run, evaluation or run, config
-        store = Store(config)
-        self._tracked = store.run_of(run.root, run.root.name)
+        store = parent.store if parent else Store(config)
+        self._tracked = store.run_of(run.root, run.root.name, parent)
         self._trains = evaluation is None
         if evaluation is not None:
             name = "replaced" if evaluation == run else evaluation.root.name

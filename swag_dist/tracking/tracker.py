@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
 
 from swag_dist.config.schema import Config
@@ -72,11 +73,19 @@ class _Nothing:
         """Tracking is off."""
 
 
+def connect_run(run: RunFolder, config: Config, evaluation: RunFolder | None = None) -> Mirror:
+    from swag_dist.tracking.mirror import RunMirror
+    from swag_dist.tracking.sweep import SweepMirror
+
+    return SweepMirror(run, config) if config.sweep else RunMirror(run, config, evaluation)
+
+
 @contextmanager
-def tracking(
-    folder: RunFolder, config: Config, connect: Callable[[], Mirror], warn: Callable[[str], None]
+def tracked(
+    run: RunFolder, config: Config, warn: Callable[[str], None], evaluation: RunFolder | None = None
 ) -> Iterator[Tracker]:
     """Give MLflow the true status, however the context ends."""
+    connect = partial(connect_run, run, config, evaluation)
     tracker, status = Tracker(connect if config.tracking.enabled else _Nothing, warn), "KILLED"
     try:
         yield tracker
@@ -86,20 +95,4 @@ def tracking(
         raise
     finally:
         if problem := tracker.finish(status):
-            warn(
-                f"MLflow is behind ({problem}). To send the rest later: swag-dist sync {folder.root}"
-            )
-
-
-def connect_run(run: RunFolder, config: Config, evaluation: RunFolder | None = None) -> Mirror:
-    from swag_dist.tracking.mirror import RunMirror
-
-    return RunMirror(run, config, evaluation)
-
-
-@contextmanager
-def tracked(
-    run: RunFolder, config: Config, warn: Callable[[str], None], evaluation: RunFolder | None = None
-) -> Iterator[Tracker]:
-    with tracking(run, config, lambda: connect_run(run, config, evaluation), warn) as tracker:
-        yield tracker
+            warn(f"MLflow is behind ({problem}). To send the rest later: swag-dist sync {run.root}")

@@ -98,7 +98,13 @@ class Trainer:
                     self._checkpoint()
             self._end_epoch()
         self.checkpoints.finish()
-        return self.step == schedule.steps
+        over = self.step == schedule.steps
+        if (
+            over and self.collects and self.checkpoints.last["diagnostics"] is None
+        ):  # a sweep's winner
+            self._checkpoint()
+            self.checkpoints.finish()
+        return over
 
     def _resume(self) -> None:
         if self.burn_in is not None:
@@ -123,7 +129,7 @@ class Trainer:
         if shared and stored.newest_first(shared) and not stored.newest_first(own):
             checkpoint = stored.read_last(shared)
             checkpoint["steps"] = self.schedule.steps
-            stored.copy_burn_in(checkpoint, shared, own)
+            stored.copy_states(checkpoint, shared, own)
 
     def _arrange(self) -> None:
         """Form the teams: all ranks until forked chains split, and each chain's replicas after."""
@@ -237,9 +243,7 @@ class Trainer:
         if self.burn_in is not None and self.step == self.schedule.burn_in:
             self.checkpoints.finish()
             last, shared = self.checkpoints.last, self.burn_in
-            self.mesh.world.first(
-                lambda: stored.copy_burn_in(last, self.folder.checkpoints, shared)
-            )
+            self.mesh.world.first(lambda: stored.copy_states(last, self.folder.checkpoints, shared))
 
     def _validate(self, prefix: str) -> dict[str, float]:
         """The metrics of each team's model, averaged over the teams."""

@@ -1,0 +1,295 @@
+"""The two stages of a sweep on Ray Tune: Ray Train trials, then cheap trials on their snapshots."""
+
+import logging
+import math
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from ray import tune
+
+from swag_dist.config.load import config_text
+from swag_dist.config.schedule import Schedule
+from swag_dist.data.prepare import prepare_data
+from swag_dist.errors import BusyError, DivergedError, SwagError
+from swag_dist.runtime import nodes
+from swag_dist.runtime.cluster import restore_home
+from swag_dist.runtime.train import run_on_ray
+from swag_dist.store.checkpoint import newest_first
+from swag_dist.store.lease import lease
+from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder, read_if_present
+from swag_dist.sweep.scoring import Scoring, score
+from swag_dist.sweep.space import Settings, Space
+from swag_dist.sweep.trials import Trial, burn_in_key
+from swag_dist.training.work import Job
+from swag_dist.user_code import describe
+
+_WORST = 1e9  # the measure of a trial that has none
+_DEFAULTS = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C ends the sweep, not just its current stage
+    "TUNE_FORCE_TRIAL_CLEANUP_S": "86400",  # a stopped trial ends at its next checkpoint
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "86400",
+}
+
+
+def _settings(space: Space, chosen: dict[str, Any]) -> Settings:
+    """Optuna chooses numbers: a value from a range, or a position in a list."""
+    if "settings" in chosen:
+        return dict(chosen["settings"])
+    return {
+        key: chosen[key] if d.is_range else d.values[chosen[key]]
+        for key, d in space.searched.items()
+    }
+
+
+class _Training(tune.Trainable):  # type: ignore[misc]
+    """Drives one Ray Train run, and reports the SWA mean's validation NLL after each epoch.
+
+    Tune would stop a trial by killing its driver, which leaks the workers' placement group. Here
+    the workers are asked to stop, and end as usual.
+    """
+
+    def setup(self, config: dict[str, Any], space: Space, folder: Location, cuda: bool) -> None:
+        restore_home()
+        self._space, self._folder, self._cuda = space, folder, cuda
+        self._thread: threading.Thread | None = None
+        self._stopping = threading.Event()
+        self.reset_config(config)
+
+    def reset_config(self, config: dict[str, Any]) -> bool:
+        self.cleanup()
+        self._trial = Trial(self._folder, _settings(self._space, config))
+        self._reported, self._thread = 0, None
+        self._stopping.clear()
+        return True
+
+    def step(self) -> dict[str, Any]:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run_or_record, daemon=True)
+            self._thread.start()
+        while True:
+            running = self._thread.is_alive()
+            measures = [
+                row.get("swa_validation_nll", _WORST)
+                for row in read_if_present(self._trial.run.history, [])
+                if row["collections"]
+            ]
+            if self._space.settings.asha and len(measures) > self._reported:
+                self._reported += 1
+                return {"nll": measures[self._reported - 1], "collected": self._reported}
+            if not running:
+                failed = self._trial.outcome()["status"] in ("diverged", "failed") or not measures
+                return {
+                    "nll": _WORST if failed else measures[-1],
+                    "collected": self._reported,
+                    "done": True,
+                }
+            self._thread.join(0.3 if self._folder.is_local else 2)
+
+    def cleanup(self) -> None:
+        if self._thread is not None and self._thread.is_alive():
+            self._stopping.set()
+            self._trial.run.stop.write_bytes(b"")
+            self._thread.join()
+
+    def _run_or_record(self) -> None:
+        try:
+            self._run()
+        except Exception as error:  # one trial's end mustn't be the sweep's
+            message = str(error) if isinstance(error, SwagError) else describe(error)
+            self._trial.record(
+                "diverged" if isinstance(error, DivergedError) else "failed", message
+            )
+
+    @contextmanager
+    def _turn(self, folder: Location, needless: Callable[[], bool]) -> Iterator[str | None]:
+        """Wait for a lease, unless `needless` comes true first. A waiting trial holds no CPU."""
+        with ExitStack() as stack:
+            token = None
+            while token is None and not needless() and not self._stopping.is_set():
+                try:
+                    token = stack.enter_context(lease(folder))
+                except BusyError:
+                    time.sleep(1)
+            yield token
+
+    def _run(self) -> None:
+        trial, config = self._trial, self._trial.config(self._space)
+        with self._turn(trial.run.root, lambda: False) as token:
+            if token is None or trial.outcome()["status"] not in ("pending", "failed"):
+                return  # Optuna may propose a setting twice
+            trial.record("pending")
+            trial.run.stop.delete()
+            trial.run.config.write_bytes(config_text(config).encode())
+            RunFolder(self._folder).code.copy_tree(trial.run.code)
+            dataset = prepare_data(config)
+            key = burn_in_key(Schedule.of(config, dataset.splits["train"].examples))
+            shared = self._folder / f"burn-in/{key}" if key else None
+            with ExitStack() as stack:
+                if shared:  # the first to come makes the burn-in, and the others wait for it
+                    stack.enter_context(self._turn(shared, lambda: bool(newest_first(shared))))
+                if not self._stopping.is_set():
+                    job = Job(config, dataset, trial.run, token, self._cuda, burn_in=shared)
+                    run_on_ray(job, lambda message: None)
+
+
+class _OnEnd(tune.Callback):  # type: ignore[misc]
+    def __init__(self, ended: Callable[[dict[str, Any], bool], None]) -> None:
+        self._ended = ended
+
+    def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self._ended(trial.config, True)
+
+    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self._ended(trial.config, False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tune.Callback, ()  # Tune pickles callbacks for a restore that isn't used
+
+
+def _fit(
+    folder: Location, trainable: Any, space: Any, ended: _OnEnd, retries: int, **options: Any
+) -> Any:
+    """Tune's own state is thrown away: the sweep's folder says what is done."""
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    filesystem, path = (folder / "ray").filesystem()
+    try:
+        return tune.Tuner(
+            trainable,
+            param_space=space,
+            tune_config=tune.TuneConfig(
+                metric="nll",
+                mode="min",
+                reuse_actors=True,
+                trial_dirname_creator=lambda t: t.trial_id,
+                **options,
+            ),
+            run_config=tune.RunConfig(
+                name=f"{folder.name}-{uuid.uuid4().hex[:8]}",
+                storage_path=path,
+                storage_filesystem=filesystem,
+                callbacks=[ended],
+                verbose=0,
+                failure_config=tune.FailureConfig(max_failures=retries),
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            ),
+        ).fit()
+    finally:
+        with suppress(SwagError):
+            (folder / "ray").delete()
+
+
+def _optuna(space: Space, trials: Sequence[Trial]) -> Any:
+    """A searcher that knows what has ended, and first proposes what hasn't."""
+    import optuna
+    from ray.tune.search.optuna import OptunaSearch
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    kinds, distributions = optuna.distributions, {}
+    for key, d in space.searched.items():
+        if d.is_range:
+            kind = kinds.IntDistribution if d.whole else kinds.FloatDistribution
+            distributions[key] = kind(*d.values, log=d.kind == "loguniform")
+        else:
+            distributions[key] = kinds.CategoricalDistribution(range(len(d.values)))
+
+    def point(trial: Trial) -> dict[str, Any]:
+        values = trial.settings
+        return {
+            k: values[k] if d.is_range else d.values.index(values[k])
+            for k, d in space.searched.items()
+        }
+
+    waiting = [point(trial) for trial in trials if is_due(trial)]
+    seed = space.base.run.seed % 2**31 + len(trials)  # else it would propose the same again
+    searcher = OptunaSearch(distributions, "nll", "min", points_to_evaluate=waiting, seed=seed)
+    for trial in (trial for trial in trials if not is_due(trial)):
+        outcome = trial.outcome()
+        usable = outcome["status"] != "diverged" and outcome["swa_nll"] is not None
+        searcher.add_evaluated_point(point(trial), outcome["swa_nll"] if usable else _WORST)
+    return searcher
+
+
+def is_due(trial: Trial) -> bool:
+    return trial.outcome()["status"] in ("pending", "failed")
+
+
+def run_trainings(
+    space: Space, folder: Location, cuda: bool, ended: Callable[[Trial], None]
+) -> None:
+    settings = space.settings
+    options: dict[str, Any] = {}
+    if settings.search == "optuna":
+        known = Trial.stored(folder)
+        count = (settings.trials or 0) - sum(not is_due(trial) for trial in known)
+        options |= {"search_alg": _optuna(space, known), "num_samples": count}
+        grid = None
+    else:
+        due = [{"settings": own} for own in space.trainings() if is_due(Trial(folder, own))]
+        count, grid = len(due), {"settings": tune.grid_search([own["settings"] for own in due])}
+    if count <= 0:
+        return
+    if settings.asha:
+        options["scheduler"] = tune.schedulers.ASHAScheduler(
+            time_attr="collected",
+            max_t=10**9,
+            grace_period=settings.grace_epochs,
+            reduction_factor=settings.reduction_factor,
+        )
+
+    def on_end(chosen: dict[str, Any], completed: bool) -> None:
+        trial = Trial(folder, _settings(space, chosen))
+        if trial.outcome()["status"] == "pending":
+            trial.record(*(("stopped", None) if completed else ("failed", "Its driver was lost.")))
+        ended(trial)
+
+    # A driver that held a CPU would keep its own workers from starting on a full machine.
+    trainable = tune.with_parameters(_Training, space=space, folder=folder, cuda=cuda)
+    room = max(1, nodes.capacity(space.base, cuda) // space.base.scaling.workers)
+    _fit(
+        folder,
+        tune.with_resources(trainable, {"memory": 1 << 20}),
+        grid,
+        _OnEnd(on_end),
+        space.base.scaling.max_failures,
+        max_concurrent_trials=settings.max_concurrent or room,
+        **options,
+    )
+
+
+def _scoring_trial(config: dict[str, Any], pending: Sequence[Scoring], cuda: bool) -> None:
+    restore_home()
+    for metrics in score(pending[config["index"]], cuda):
+        tune.report(metrics | {"nll": math.inf if metrics["nll"] is None else metrics["nll"]})
+
+
+def run_scorings(
+    space: Space,
+    folder: Location,
+    pending: Sequence[Scoring],
+    cuda: bool,
+    ended: Callable[[], None],
+) -> None:
+    if not pending:
+        return
+    trainable = tune.with_parameters(_scoring_trial, pending=pending, cuda=cuda)
+    results = _fit(
+        folder,
+        tune.with_resources(trainable, nodes.worker_resources(space.base, cuda) | {"CPU": 1}),
+        {"index": tune.grid_search(list(range(len(pending))))},
+        _OnEnd(lambda *_: ended()),
+        retries=1,
+    )
+    if results.errors:
+        reason = str(results.errors[0]).strip().splitlines()[-1]
+        raise SwagError(
+            f"{len(results.errors)} evaluations failed. The same command resumes. First: {reason}"
+        )

@@ -1,0 +1,100 @@
+"""The cheap stage: validation metrics of a stored snapshot at some K and scale, for every S."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from swag_dist.config.schema import Config
+from swag_dist.data.prepare import prepare_data
+from swag_dist.distributed.mesh import Axis
+from swag_dist.evaluation.averaging import average
+from swag_dist.evaluation.inference import Workbench
+from swag_dist.evaluation.methods import Evaluator
+from swag_dist.keys import tag
+from swag_dist.store.documents import write_json
+from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder, read_if_present
+from swag_dist.sweep.space import Settings, Space
+from swag_dist.sweep.trials import Trial
+from swag_dist.user_code import use_code
+
+SAMPLES = "evaluate.num_samples"
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Combinations that differ only in S. The first s of S draws are the s-draw average."""
+
+    trial: Trial
+    combinations: Sequence[Settings]
+    configs: Sequence[Config]
+
+    @property
+    def file(self) -> Location:
+        return self.trial.run.root / f"scores/{tag(self.combinations)}.json"
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each combination. Its `nll` is null if there is no result."""
+        scores = read_if_present(self.file) or [{"nll": None}] * len(self.configs)
+        return [
+            combination
+            | {
+                "train.schedule": config.train.schedule,
+                "swag.max_rank": config.swag.max_rank,
+                "evaluate.scale": config.evaluate.scale,
+                SAMPLES: config.evaluate.num_samples,
+                "training": self.trial.name,
+                "method": "multiswag" if config.independent else "swag",
+            }
+            | metrics
+            for combination, config, metrics in zip(
+                self.combinations, self.configs, scores, strict=True
+            )
+        ]
+
+
+def scorings(space: Space, trial: Trial) -> list[Scoring]:
+    groups: dict[str, list[Settings]] = {}
+    for combination in space.combinations_of(trial.settings):
+        groups.setdefault(tag(combination | {SAMPLES: None}), []).append(combination)
+    return [Scoring(trial, group, [space.config_of(c) for c in group]) for group in groups.values()]
+
+
+@lru_cache(maxsize=1)
+def _loaders(data: str) -> dict[str, Any]:
+    """An actor keeps its data from one trial to the next."""
+    return {}
+
+
+def score(scoring: Scoring, cuda: bool) -> Iterator[dict[str, Any]]:
+    """Store each combination's metrics, and yield them by rising S. No test example is read."""
+    use_code(RunFolder(scoring.trial.sweep).code)
+    config = max(scoring.configs, key=lambda config: config.evaluate.num_samples)
+    dataset = prepare_data(config)
+    dataset = replace(
+        dataset, splits={name: dataset.splits[name] for name in ("train", "validation")}
+    )
+    device = torch.device("cuda", 0) if cuda else torch.device("cpu")
+    bench = Workbench(config, dataset, device, _loaders(config.data.model_dump_json()))
+    evaluator = Evaluator(bench, Axis(), scoring.trial.run, lambda *_: None)
+    rank = config.swag.max_rank if config.evaluate.rank is None else config.evaluate.rank
+    rank = min(rank, evaluator.posterior.snapshot.held)
+    recipe = evaluator.recipe(config.evaluate.scale, mixture=config.independent, rank=rank)
+    samples = [config.evaluate.num_samples for config in scoring.configs]
+    counts = [count if recipe.scale else recipe.draws for count in samples]
+    averages = average(bench, Axis(), evaluator.posterior.draws(recipe), ["validation"], counts)
+    scores = []
+    for count in counts:
+        metrics = bench.task.metrics(
+            averages.by_count[count]["validation"], bench.targets("validation")
+        )
+        scores.append(
+            {k: v if math.isfinite(v) else None for k, v in metrics.items()}
+            | {"forward_passes": count}
+        )
+    write_json(scoring.file, scores)
+    yield from sorted(scores, key=lambda row: row["forward_passes"] or 0)

@@ -1,0 +1,99 @@
+"""A sweep's trainings in its folder, which is all that resuming it needs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from swag_dist.config.load import change
+from swag_dist.config.schedule import Schedule
+from swag_dist.config.schema import Config
+from swag_dist.config.stored import AFTER_TRAINING, OPERATIONAL, settings_of
+from swag_dist.errors import FormatError
+from swag_dist.keys import tag
+from swag_dist.store.checkpoint import read_last
+from swag_dist.store.documents import write_json
+from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder, read_if_present
+from swag_dist.sweep.space import Settings, Space
+
+# These act on the burn-in only through its learning rates, or not at all.
+_NOT_IN_BURN_IN = (
+    "train.schedule",
+    "train.lr",
+    "train.warmup_epochs",
+    "train.epochs",
+    "swag.lr",
+    "swag.start_epoch",
+    "swag.every",
+    "swag.unit",
+    "swag.max_rank",
+    "swag.parameters",
+    "baselines.",
+)
+
+
+def burn_in_key(schedule: Schedule) -> str | None:
+    """Equal for two trainings whose burn-ins are the same, step for step."""
+    if not schedule.burn_in:
+        return None
+    settings = settings_of(schedule.config, (*OPERATIONAL, *AFTER_TRAINING, *_NOT_IN_BURN_IN))
+    return tag(settings, [schedule.rate(step) for step in range(schedule.burn_in)])
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One training, at the sweep's largest K."""
+
+    sweep: Location
+    settings: Settings
+
+    @classmethod
+    def stored(cls, sweep: Location) -> list["Trial"]:
+        notes = (
+            read_if_present(sweep / f"trials/{name}/trial.json")
+            for name in (sweep / "trials").children()
+        )
+        return [cls(sweep, note["settings"]) for note in notes if note]
+
+    @property
+    def name(self) -> str:
+        return tag(self.settings)
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.sweep / "trials" / self.name)
+
+    def config(self, space: Space) -> Config:
+        measured = space.settings.asha or space.settings.search == "optuna"
+        changes = {
+            "swag.max_rank": space.max_rank,
+            "swag.validate_mean": space.base.swag.validate_mean,
+        }
+        if measured:
+            changes |= {"swag.validate_mean": True, "train.validate_every": 1}
+        return change(space.base, self.settings | changes)
+
+    def record(self, status: str, message: str | None = None) -> None:
+        write_json(
+            self.run.root / "trial.json",
+            {"settings": self.settings, "status": status, "message": message},
+        )
+
+    def outcome(self) -> dict[str, Any]:
+        """The status is `finished`, `stopped`, `diverged`, `failed` or `pending`."""
+        note = {"status": "pending", "message": None} | read_if_present(
+            self.run.root / "trial.json", {}
+        )
+        try:
+            last = read_last(self.run.checkpoints)
+        except FormatError:
+            last = None
+        return {
+            "name": self.name,
+            "settings": self.settings,
+            "status": "finished" if last and last["step"] == last["steps"] else note["status"],
+            "message": note["message"],
+            "epochs": len(last["history"]) if last else 0,
+            "swa_nll": last["history"][-1].get("swa_validation_nll")
+            if last and last["history"]
+            else None,
+        }
