@@ -31,6 +31,7 @@ from swag_dist.user_code import describe
 
 _WORST = 1e9  # the measure of a trial that has none
 _DEFAULTS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints tables even at verbose=0
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C ends the sweep, not just its current stage
     "TUNE_FORCE_TRIAL_CLEANUP_S": "86400",  # a stopped trial ends at its next checkpoint

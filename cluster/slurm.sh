@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# A job on Ray across SLURM nodes, from an environment that has swag-dist:
+#   sbatch cluster/slurm.sh train CONFIG run.storage=/shared/runs scaling.workers=16
+# SLURM ends the Ray processes with the job. A requeued job resumes.
+#SBATCH --job-name=swag-dist
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=64
+#SBATCH --requeue
+set -euo pipefail
+
+head=$(hostname --ip-address | cut -d' ' -f1)
+port=$((6380 + SLURM_JOB_ID % 1000))
+RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled:
+size=(--num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" --block)
+
+# This script runs on the first node, so the head and the driver share it.
+ray start --head --node-ip-address="$head" --port="$port" --include-dashboard=false "${size[@]}" &
+for _ in $(seq 60); do
+    ray health-check --address="$head:$port" 2>/dev/null && break
+    sleep 2
+done
+if ((SLURM_JOB_NUM_NODES > 1)); then
+    others=$((SLURM_JOB_NUM_NODES - 1))
+    srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" \
+        ray start --address="$head:$port" "${size[@]}" &
+fi
+
+RAY_ADDRESS="$head:$port" swag-dist "$@"  # waits for the nodes to join

@@ -1,0 +1,31 @@
+# From the repository's root:
+#   docker build -f docker/Dockerfile -t swag-dist:cpu .
+#   docker build -f docker/Dockerfile -t swag-dist:cuda --build-arg FLAVOUR=cu130 .
+# torch's CUDA wheels bring their own libraries, so the host needs only the driver.
+FROM python:3.11.7-slim-bookworm
+
+ARG FLAVOUR=cpu
+# KubeRay's probes use wget, and the cluster launcher rsync.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends dataset-fashion-mnist rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+WORKDIR /opt/swag-dist
+COPY constraints.txt ./
+RUN pip install --no-cache-dir --constraint constraints.txt torch \
+    --index-url "https://download.pytorch.org/whl/${FLAVOUR}"
+COPY pyproject.toml README.md LICENSE ./
+COPY configs configs
+COPY swag_dist swag_dist
+# The other packages serve the MLflow server of compose.yaml.
+RUN pip install --no-cache-dir --constraint constraints.txt ".[optuna]" "mlflow[auth]" boto3 psycopg2-binary
+
+RUN useradd --create-home --uid 1000 swag
+USER 1000
+WORKDIR /home/swag
+ENV RAY_AUTH_MODE=token \
+    RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL=disabled: \
+    MLFLOW_DISABLE_TELEMETRY=true \
+    MLFLOW_MODEL_CATALOG_URI=""
+CMD ["swag-dist", "--help"]

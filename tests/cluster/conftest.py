@@ -1,0 +1,117 @@
+"""A real S3 server, MLflow server and two-node Ray cluster, all on loopback."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pyarrow import fs
+
+from tests.support.runs import ROOT
+from tests.support.servers import free_port, kill_tree, serving
+
+# Slow enough in training for a test to strike at a chosen epoch.
+MODEL = """
+import time
+from torch import nn
+
+class Net(nn.Sequential):
+    def __init__(self, pause=0.0, fail=False):
+        super().__init__(nn.Flatten(), nn.Linear(36, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 3))
+        self.pause, self.fail = pause, fail
+
+    def forward(self, x):
+        if self.fail:
+            raise KeyError("the user's own mistake")
+        time.sleep(self.pause * self.training)
+        return super().forward(x)
+"""
+CONFIG = """
+model: {name: "paced:Net", args: {pause: 0.03}}
+train: {epochs: 12, batch_size: 32}
+swag: {start_epoch: 4, max_rank: 4}
+evaluate: {num_samples: 3, scales: []}
+scaling: {workers: 2}
+tracking: {log_model: false}
+"""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ACCESS_KEY_ID", "test")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", secrets.token_hex(16))
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+        yield
+
+
+@pytest.fixture(scope="session")
+def job(tmp_path_factory, images):
+    """A config with the user's model beside it."""
+    folder = tmp_path_factory.mktemp("job")
+    (folder / "paced.py").write_text(MODEL)
+    (folder / "job.yaml").write_text(f"{CONFIG}data: {{source: {images}}}\n")
+    return folder / "job.yaml"
+
+
+@pytest.fixture(scope="session")
+def s3(environment):
+    """Gives the URI of a path in a bucket."""
+    port = free_port()
+    with serving(
+        [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port],
+        f"http://127.0.0.1:{port}",
+    ):
+        options = {
+            "endpoint_override": f"127.0.0.1:{port}",
+            "scheme": "http",
+            "region": "us-east-1",
+        }
+        fs.S3FileSystem(allow_bucket_creation=True, **options).create_dir("bucket")
+        yield lambda path: f"s3://bucket/{path}?" + "&".join(f"{k}={v}" for k, v in options.items())
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    """Gives the server's URL and its process."""
+    folder, port = tmp_path_factory.mktemp("mlflow"), free_port()
+    command = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        "--workers",
+        1,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+    ]
+    command += [
+        "--backend-store-uri",
+        f"sqlite:///{folder}/db",
+        "--artifacts-destination",
+        folder / "artifacts",
+    ]
+    env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with serving(command, f"http://127.0.0.1:{port}/health", env) as server:
+        yield f"http://127.0.0.1:{port}", server
+
+
+@pytest.fixture(scope="module")
+def cluster(environment, tmp_path_factory):
+    command = [sys.executable, ROOT / "cluster/loopback.py", "--port", str(free_port())]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, cwd=tmp_path_factory.mktemp("head")
+    ) as script:
+        try:
+            yield json.loads(next(line for line in script.stdout if line.startswith(b"{")))
+            script.terminate()
+            script.wait(60)
+        finally:
+            kill_tree(script.pid)

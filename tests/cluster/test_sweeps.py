@@ -1,0 +1,52 @@
+import json
+import os
+
+import pytest
+
+from tests.support.runs import cli
+
+pytestmark = pytest.mark.cluster
+
+
+def sweep(job, storage, *settings):
+    common = [
+        f"run.storage={storage}",
+        "tracking.enabled=false",
+        "scaling.workers=1",
+        "swag.start_epoch=0",
+    ]
+    cli(
+        "sweep",
+        job,
+        *common,
+        *settings,
+        env={k: v for k, v in os.environ.items() if k != "RAY_AUTH_TOKEN"},
+    )
+    return json.loads((storage / "job/sweep.json").read_text())
+
+
+def test_three_stopped_trials_finish_with_room_for_one_beside_another_ray(cluster, job, tmp_path):
+    space = "sweep.space={train.lr: [0.05, 1e-4, 1e-5, 1e-6]}"
+    summary = sweep(
+        job,
+        tmp_path,
+        space,
+        "sweep.asha=true",
+        "scaling.cpus_per_worker=2",
+        "sweep.max_concurrent=1",
+        "train.epochs=20",
+    )
+    assert [trial["status"] for trial in summary["trials"]] == [
+        "finished",
+        "stopped",
+        "stopped",
+        "stopped",
+    ]
+    assert summary["best"]["train.lr"] == 0.05
+
+
+def test_optuna_searches_ranges_and_choices(job, tmp_path):
+    space = "sweep.space={train.lr: {loguniform: [0.01, 0.1]}, train.momentum: [0, 0.5], swag.max_rank: [0, 2]}"
+    summary = sweep(job, tmp_path, space, "sweep.search=optuna", "sweep.trials=2", "train.epochs=3")
+    assert (summary["trainings"], len(summary["rows"])) == (2, 4)
+    assert all(0.01 <= row["train.lr"] <= 0.1 and row["nll"] > 0 for row in summary["rows"])

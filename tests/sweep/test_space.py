@@ -1,0 +1,83 @@
+import pytest
+
+from swag_dist import SwagError
+from swag_dist.config.load import change, load_config
+from swag_dist.config.schedule import Schedule
+from swag_dist.sweep.space import Space
+from swag_dist.sweep.trials import burn_in_key
+from swag_dist.sweep.winner import choose
+from tests.support.runs import command
+
+
+def space(text, *more):
+    return Space(load_config("sweep-digits", [f"sweep.space={text}", *more]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["{train.rl: [1]}"], "Did you mean 'train.lr'"),
+        (["{swag.max_rank: [1, 5]}"], "swag.max_rank=1.*at least 2"),
+        (["{train.lr: []}"], "should be a list"),
+        (["{train.lr: {logunifrom: [1, 2]}}"], "Did you mean 'loguniform'"),
+        (["{train.lr: {uniform: [1, 2]}}"], "need sweep.search"),
+        (["{train.lr: {loguniform: [0, 2]}}"], "above 0"),
+        (["{train.lr: [1]}", "sweep.search=random"], "needs sweep.trials"),
+        (["{run.name: [a]}"], "can't be swept"),
+        (["{train.epochs: [30, 12], swag.start_epoch: [5, 20]}"], "at least 2 collections"),
+        (
+            [f"{{run.seed: {list(range(200))}, evaluate.seed: {list(range(200))}}}"],
+            "limit is 20,000",
+        ),
+    ],
+    ids=range(10),
+)
+def test_a_bad_space_is_refused(arguments, message):
+    with pytest.raises(SwagError, match=message):
+        space(*arguments)
+
+
+def test_random_search_is_seeded_within_its_ranges_and_keeps_grids_whole():
+    text = "{train: {lr: {loguniform: [1e-4, 1]}, batch_size: {uniform: [8, 9]}}, swag.max_rank: [2, 5]}"
+    a, b = (space(text, "sweep.search=random", "sweep.trials=60") for _ in range(2))
+    assert a.combinations == b.combinations and (len(a.trainings()), len(a.combinations)) == (
+        60,
+        120,
+    )
+    assert 20 < sum(1e-4 <= own["train.lr"] < 1e-2 for own in a.trainings()) < 40
+    assert {own["train.batch_size"] for own in a.trainings()} == {8, 9}
+
+
+@pytest.mark.parametrize(
+    ("changes", "shared"),
+    [
+        ({"train.schedule": "cyclical", "swag.every": 2, "train.epochs": 50}, True),
+        ({"train.schedule": "cosine"}, False),
+        ({"swag.lr": 0.01}, False),  # the paper's schedule reaches it within the burn-in
+        ({"train.momentum": 0.5}, False),
+        ({"run.seed": 1}, False),
+    ],
+)
+def test_a_burn_in_is_shared_exactly_when_it_is_the_same(changes, shared):
+    base = change(load_config("sweep-digits"), {"sweep": None})
+    assert (
+        burn_in_key(Schedule.of(base, 999)) == burn_in_key(Schedule.of(change(base, changes), 999))
+    ) == shared
+
+
+def test_the_cheapest_setting_within_the_tolerance_is_recommended():
+    table = [(30, 20, 0.300), (10, 20, 0.303), (10, 5, 0.304), (5, 20, 0.31), (5, 2, None)]
+    rows = [{"forward_passes": s, "swag.max_rank": k, "nll": nll} for s, k, nll in table]
+    chosen = choose(rows, 0.005)
+    assert (chosen["best"], chosen["recommended"]) == (rows[0], rows[2])
+    assert chosen["cost_curve"] == [rows[3], rows[1], rows[0]]
+
+
+def test_a_dry_run_prints_the_plan_and_starts_nothing(tmp_path, capsys):
+    command("sweep", "sweep-digits", f"run.storage={tmp_path}", "--dry-run")
+    output = capsys.readouterr().out
+    assert all(
+        text in output
+        for text in ("36 combinations", "2 at K = 20, from 1 burn-in", "evaluations  12", "MB")
+    )
+    assert not (tmp_path / "sweep-digits").exists()
