@@ -75,7 +75,7 @@ services:
     volumes: ["postgres:/var/lib/postgresql/data"]
 
   s3:
-    image: chrislusf/seaweedfs:4.00
+    image: chrislusf/seaweedfs:4.18
     # Only the S3 gateway, which checks these keys, listens beyond the container.
     command: server -s3 -ip=127.0.0.1 -ip.bind=127.0.0.1 -s3.ip.bind=0.0.0.0 -master.volumeSizeLimitMB=1024
     environment: *s3

@@ -55,7 +55,7 @@ def draw_into(
         return
     seed, draws = operator.index(seed), [operator.index(draw) for draw in draws]
     device, dtype = targets[0].pieces[0].device, gaussian.dtype
-    size = CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK
+    size = CPU_CHUNK * min(8, torch.get_num_threads()) if device.type == "cpu" else DEVICE_CHUNK
     width = min(size, span[1] - span[0])
     root = math.sqrt(scale)
     keys = [diagonal_key(seed, draw) for draw in draws]

@@ -25,7 +25,7 @@ def _signed(value: int) -> int:
 
 
 def mix_numpy(words: Tensor, spare: Tensor) -> None:
-    """SplitMix64's finaliser in place. NumPy has a logical shift, and takes half torch's time."""
+    """SplitMix64's finaliser in place. On one thread, NumPy takes half torch's time."""
     x, shifted = words.numpy().view(np.uint64), spare.numpy().view(np.uint64)
     for shift, factor in _ROUNDS:
         np.right_shift(x, np.uint64(shift), out=shifted)
@@ -44,7 +44,7 @@ def mix_torch(words: Tensor, spare: Tensor) -> None:
 
 
 class Noise:
-    """Makes up to `size` normal values at a time, in buffers of its own: one to a thread."""
+    """Makes up to `size` normal values at a time, in buffers of its own."""
 
     FACTOR = math.sqrt(2)
 
@@ -53,7 +53,8 @@ class Noise:
         self._words = torch.empty_like(self._steps)
         self._spare = torch.empty_like(self._steps)
         self._values = torch.empty(size, dtype=torch.float32, device=device)
-        self._mix = mix_numpy if device.type == "cpu" else mix_torch
+        serial = device.type == "cpu" and torch.get_num_threads() <= 2
+        self._mix = mix_numpy if serial else mix_torch
 
     def unscaled(self, key: int, start: int, stop: int) -> Tensor:
         """Return z[start:stop] / FACTOR, valid until the next call. Callers fold FACTOR in."""

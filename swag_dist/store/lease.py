@@ -31,7 +31,7 @@ _FILE = "lease.json"
 def _machine() -> str:
     """Two containers with one host name don't share their process ids."""
     with suppress(OSError):
-        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')} {psutil.boot_time():.0f}"
+        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()
 
 

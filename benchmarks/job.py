@@ -1,0 +1,218 @@
+"""Training, evaluation and start-up on Fashion-MNIST, beside plain torch and an empty Ray run.
+
+    python -m benchmarks.job [training] [evaluation] [start] [--device cuda] [--run CNN_RUN]
+
+Only `start` needs Ray. Without --run, `evaluation` trains configs/fashion-cnn.yaml first.
+"""
+
+import argparse
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from benchmarks.measure import on_ranks, report
+from swag_dist import Posterior
+from swag_dist.config.load import load_config
+from swag_dist.config.stored import folder_of, open_run
+from swag_dist.data.prepare import prepare_data
+from swag_dist.distributed.mesh import Mesh
+from swag_dist.evaluation.inference import Workbench
+from swag_dist.evaluation.methods import Evaluator
+from swag_dist.models.build import build_model
+from swag_dist.training.loop import Trainer
+from swag_dist.training.reporter import Reporter
+
+EMPTY_RUN = """
+import pathlib, sys
+from swag_dist.runtime.cluster import connected
+with connected(None, 2, False):
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+    folder = sys.argv[1]
+    TorchTrainer(
+        lambda: pathlib.Path(folder, "entered").touch(),
+        scaling_config=ScalingConfig(num_workers=2),
+        run_config=RunConfig(storage_path=folder),
+    ).fit()
+"""
+
+
+def own_device(kind: str) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    torch.cuda.set_device(index := dist.get_rank() % torch.cuda.device_count())
+    return torch.device("cuda", index)
+
+
+def in_memory(bench: Workbench, split: str) -> tuple[torch.Tensor, torch.Tensor]:
+    (batch,) = bench.loader(split).in_order(10**9)
+    return batch["x"], batch["y"]
+
+
+def bare_loop(bench: Workbench) -> Callable[[], None]:
+    """One epoch of the same model and optimiser, over normalised tensors."""
+    x, y = in_memory(bench, "train")
+    plain = build_model(bench.config.model, bench.task, 0).to(bench.device)
+    model = nn.parallel.DistributedDataParallel(plain, gradient_as_bucket_view=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=True)
+
+    def epoch() -> None:
+        for rows in torch.randperm(len(x))[: len(x) // 128 * 128].view(-1, 2, 64)[
+            :, dist.get_rank()
+        ]:
+            loss = nn.functional.cross_entropy(model(x[rows]), y[rows])
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        loss.item()
+
+    return epoch
+
+
+def training(folder: Path, name: str, epochs: int, device: str) -> None:
+    """The job's epochs, with validation, collection and checkpoint, take turns with bare ones."""
+    config = load_config(
+        name, [f"run.storage={folder}", f"train.epochs={epochs + 1}", "swag.start_epoch=0"]
+    )
+    mesh = Mesh.create()
+    mesh.world.first(lambda: prepare_data(config) and None)
+    bench = Workbench(config, prepare_data(config), own_device(device))
+    bare, marks, spent = bare_loop(bench), [], [0.0]
+
+    class TakesTurns(Reporter):
+        def progress(self, stage: str, done: int, total: int) -> None:
+            if done % trainer.schedule.epoch_steps == 1:
+                paused = time.perf_counter()
+                bare()
+                marks.append((paused, time.perf_counter(), spent[0]))
+
+    def timed(action: Callable[[], None]) -> Callable[[], None]:
+        def run() -> None:
+            started = time.perf_counter()
+            action()
+            spent[0] += time.perf_counter() - started
+
+        return run
+
+    trainer = Trainer(config, bench, mesh, folder_of(config), TakesTurns())
+    trainer.aggregator.collect, trainer._checkpoint = (
+        timed(trainer.aggregator.collect),
+        timed(trainer._checkpoint),
+    )
+    trainer.run()
+    ours = statistics.median(b[0] - a[1] for a, b in pairwise(marks))
+    plain = statistics.median(resumed - paused for paused, resumed, _ in marks[1:])
+    stored = statistics.median(b[2] - a[2] for a, b in pairwise(marks))
+    if dist.get_rank() == 0:
+        examples = trainer.schedule.epoch_steps * 128
+        detail = f"{examples / ours:,.0f} against {examples / plain:,.0f}"
+        report(f"{name}: examples a second, against bare DDP", f"{plain / ours:.2f}×", detail)
+        report(f"{name}: collecting and checkpointing", f"{stored / ours:.1%}", "of training time")
+
+
+def evaluation(_: Path, uri: str, device: str) -> None:
+    """The same 30 draws on the test set. The authors refresh each on all training examples."""
+    run, config = open_run(uri)
+    bench, world = Workbench(config, prepare_data(config), own_device(device)), Mesh.create().world
+    (x, _), (test, labels) = in_memory(bench, "train"), in_memory(bench, "test")
+    dist.barrier()
+    started = time.perf_counter()
+    evaluator = Evaluator(bench, world, run, lambda *_: None)
+    averaged = evaluator.drawn("swag", evaluator.recipe(0.5), ["test"])["test"]
+    ours, own_nll = time.perf_counter() - started, bench.task.nll(averaged, labels.cpu()).mean()
+
+    started = time.perf_counter()
+    posterior, model, total = Posterior.load(run.posterior.uri), evaluator.model, 0
+    with torch.no_grad():
+        for draw in range(world.rank, 30, world.size):
+            posterior.sample_into(model, draw)
+            torch.optim.swa_utils.update_bn(x.split(128), model)
+            total += torch.cat([model.eval()(part).softmax(1) for part in test.split(128)])
+    full_nll = nn.functional.nll_loss((world.sum(total) / 30).log(), labels)
+    full = time.perf_counter() - started
+    if world.rank == 0:
+        detail = f"{ours:.0f} s against {full:.0f} s; NLL {own_nll:.4f} against {full_nll:.4f}"
+        report("30 draws with BatchNorm, against a full refresh", f"{full / ours:.1f}×", detail)
+
+
+def until(command: list[str], file: Path, *, interrupt: bool) -> tuple[float, float]:
+    """Seconds until the file appears, and until the command has ended."""
+    started = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, *command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
+        while not file.exists():
+            if process.poll() is not None:
+                raise SystemExit(f"This ended too early: {command}")
+            time.sleep(0.02)
+        appeared = time.perf_counter() - started
+        if interrupt:
+            process.send_signal(signal.SIGINT)
+    return appeared, time.perf_counter() - started
+
+
+def start() -> None:
+    ours, empty = [], []
+    with tempfile.TemporaryDirectory() as storage:
+        prepare_data(load_config("fashion-mlp", [f"run.storage={storage}"]))
+        for repeat in "abc":
+            train = [
+                "-m",
+                "swag_dist",
+                "train",
+                "fashion-mlp",
+                f"run.storage={storage}",
+                f"run.name={repeat}",
+            ]
+            ours.append(until(train, Path(storage, repeat, "progress.json"), interrupt=True)[0])
+            other = Path(storage, f"empty-{repeat}")
+            empty.append(until(["-c", EMPTY_RUN, str(other)], other / "entered", interrupt=False))
+    own, (entered, whole) = (
+        statistics.median(ours),
+        map(statistics.median, zip(*empty, strict=True)),
+    )
+    detail = f"{own:.1f} s against {whole:.1f} s, which enters its function after {entered:.1f} s"
+    report(
+        "To the first step, against an empty TorchTrainer run", f"{own / whole:.2f}× time", detail
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["training", "evaluation", "start"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--run")
+    options = parser.parse_args()
+    if "training" in options.parts:
+        on_ranks(2, training, "fashion-mlp", 9, options.device)
+        on_ranks(2, training, "fashion-cnn", 3, options.device)
+    if "evaluation" in options.parts:
+        with tempfile.TemporaryDirectory() as storage:
+            if not options.run:
+                train = [
+                    "train",
+                    "fashion-cnn",
+                    f"run.storage={storage}",
+                    "tracking.enabled=false",
+                    "--no-ray",
+                ]
+                subprocess.run(
+                    [sys.executable, "-m", "swag_dist", *train], check=True, stdout=sys.stderr
+                )
+            on_ranks(2, evaluation, options.run or f"{storage}/fashion-cnn", options.device)
+    if "start" in options.parts and options.device == "cpu":
+        start()
+
+
+if __name__ == "__main__":
+    main()

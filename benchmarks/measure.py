@@ -1,0 +1,97 @@
+"""What the benchmarks share: a model of a given size, timing, memory and ranks."""
+
+import os
+import re
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from swag_dist import SWAG
+
+
+def network(weights: int) -> nn.Module:
+    """Layers of 250,000 weights, about the size of a ResNet's."""
+    return nn.Sequential(*(nn.Linear(500, 500, bias=False) for _ in range(weights // 250_000)))
+
+
+def nudge(model: nn.Module, step: int) -> None:
+    """Move the weights cheaply, and alike on every rank."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.mul_(1.01 if step % 3 else 0.98)
+
+
+def filled(model: nn.Module, rank: int, **options: Any) -> SWAG:
+    swag = SWAG(model, rank, **options)
+    for step in range(rank + 1):
+        nudge(model, step)
+        swag.collect()
+    return swag
+
+
+def medians(cases: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """Seconds for each case. They take turns, so that all meet the same conditions."""
+    seconds: dict[str, list[float]] = {name: [] for name in cases}
+    for _ in range(repeats):
+        for name, case in cases.items():
+            started = time.perf_counter()
+            case()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def report(what: str, figure: str, detail: str = "") -> None:
+    print(f"{what:58}{figure:>12}   {detail}", flush=True)
+
+
+def private_bytes(pid: int | str = "self") -> int:
+    """Resident memory that no file backs (Linux)."""
+    found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return 1024 * int(found[1]) if found else 0
+
+
+@contextmanager
+def peak_memory(device: str = "cpu") -> Iterator[list[int]]:
+    """Give a list that ends up holding the most private (or GPU) memory used meanwhile."""
+    peak, over = [0], threading.Event()
+
+    def sample() -> None:
+        while not over.wait(0.001):
+            peak[0] = max(peak[0], private_bytes())
+
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+    (thread := threading.Thread(target=sample)).start()
+    try:
+        yield peak
+    finally:
+        over.set()
+        thread.join()
+        peak[0] = (
+            max(peak[0], private_bytes()) if device == "cpu" else torch.cuda.max_memory_allocated()
+        )
+
+
+def _rank(rank: int, size: int, folder: str, function: Callable[..., None], args: tuple) -> None:
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    function(Path(folder), *args)
+    dist.destroy_process_group()
+
+
+def on_ranks(size: int, function: Callable[..., None], *args: object) -> None:
+    """Run `function(folder, *args)` in new processes that share a temporary folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank, (size, folder, function, args), size)
