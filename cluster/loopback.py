@@ -34,7 +34,9 @@ def main() -> None:
         size = {"num_cpus": options.cpus, "object_store_memory": 200 << 20}
         try:
             nodes = [cluster.add_node(include_dashboard=True, dashboard_port=options.port, **size)]
-            nodes += [cluster.add_node(**size) for _ in range(options.nodes - 1)]
+            for index in range(1, options.nodes):
+                # Nodes that shared this folder would replace a job's files under one another.
+                nodes.append(cluster.add_node(runtime_env_dir_name=f"runtime{index}", **size))
             raylets = [node.all_processes["raylet"][0].process.pid for node in nodes]
             where = {
                 "submit_to": f"http://127.0.0.1:{options.port}",

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -83,17 +84,35 @@ def _unreachable(files: Sequence[Location]) -> str | None:
     return None
 
 
+def _ask_nodes(files: Sequence[Location]) -> list[tuple[dict[str, Any], Any]]:
+    """Each node that can run a worker, with its pending answer."""
+    look: Callable[..., Any] = ray.remote(num_cpus=0, max_retries=0)(_unreachable).options
+    return [
+        (
+            node,
+            look(
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            ).remote(files),
+        )
+        for node in _alive()
+        if node["Resources"].get("CPU")
+    ]
+
+
+def await_roll_call() -> None:
+    """Wait until each node has answered or is known to be dead, which takes Ray a while."""
+    deadline = time.monotonic() + 120
+    for node, answer in _ask_nodes([]):
+        while node["NodeID"] in {n["NodeID"] for n in _alive()} and time.monotonic() < deadline:
+            with suppress(ray.exceptions.RayError):
+                ray.get(answer, timeout=1)
+                break
+            time.sleep(0.5)
+
+
 def check_reach(files: Sequence[Location]) -> None:
     """Raise unless every node that can run a worker sees these files, as the driver does."""
-    look: Callable[..., Any] = ray.remote(num_cpus=0)(_unreachable).options
-    nodes = [node for node in _alive() if node["Resources"].get("CPU")]
-    answers = [
-        look(scheduling_strategy=NodeAffinitySchedulingStrategy(n["NodeID"], soft=False)).remote(
-            files
-        )
-        for n in nodes
-    ]
-    for node, answer in zip(nodes, answers, strict=True):
+    for node, answer in _ask_nodes(files):
         where = f"On the node {node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
         try:
             problem = ray.get(answer, timeout=180)

@@ -1,7 +1,6 @@
 """Runs a job's workers with Ray Train, and starts them again after a failure."""
 
 import os
-import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,8 +16,6 @@ from swag_dist.runtime import nodes
 from swag_dist.runtime.cluster import restore_home
 from swag_dist.store.run import read_if_present
 from swag_dist.training.work import Job, work
-
-_NODE_DEATH_SECONDS = 5  # for the cluster to notice that a node has gone
 
 
 def _worker(arguments: dict[str, Any]) -> None:
@@ -82,4 +79,4 @@ def run_on_ray(job: Job, warn: Callable[[str], None]) -> None:
                     f"scaling.max_failures. The same command resumes. Ray's last word: {lines[-1]}"
                 ) from None
         warn("A worker or its node was lost. Resuming from the last checkpoint.")
-        time.sleep(_NODE_DEATH_SECONDS if nodes.node_count() > 1 else 0)
+        nodes.await_roll_call()

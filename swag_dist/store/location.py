@@ -24,6 +24,7 @@ from swag_dist.redaction import redact
 T = TypeVar("T")
 
 ATTEMPTS = 4  # for remote storage, with waits of 0.5, 1 and 2 seconds
+_LARGEST_COPY = 4 << 30  # S3 copies no more than 5 GB in one step
 _BUFFER = 8 << 20  # a small buffer turns one read of a shard into hundreds of requests
 
 
@@ -165,15 +166,20 @@ class Location:
         """
         if self.is_local:
             return self._attempt("write", lambda _, path: _write_local(path, produce, durable))
-        # pyarrow publishes a partial object when an error interrupts its stream. So the content is
-        # finished locally first, and a small file goes out in a single request.
+        # pyarrow publishes a partial object when an error interrupts its stream. So the upload
+        # goes to another name, and the server copies it. Shards skip that: their names are new,
+        # and they count only once a manifest names them.
         with self._attempt("write", lambda *_: tempfile.SpooledTemporaryFile(_BUFFER)) as staged:
             result = self._attempt("write", lambda *_: produce(_rewound(staged)))
+            direct = staged.tell() > _LARGEST_COPY or self.name.endswith((".arrow", ".tar"))
+            suffix = "" if direct else _partial_suffix()
 
             def upload(fs: Any, path: str) -> None:
                 staged.seek(0)
-                with fs.open_output_stream(path, compression=None) as sink:
+                with fs.open_output_stream(path + suffix, compression=None) as sink:
                     shutil.copyfileobj(staged, sink, _BUFFER)
+                if suffix:
+                    fs.move(path + suffix, path)
 
             self._attempt("write", upload)
         return result
@@ -191,6 +197,10 @@ class Location:
                 self._attempt("delete", lambda fs, path: fs.delete_dir(path))
 
 
+def _partial_suffix() -> str:
+    return f".{uuid.uuid4().hex[:8]}.partial"
+
+
 def _rewound(file: IO[bytes]) -> IO[bytes]:
     file.seek(0)
     file.truncate()
@@ -199,7 +209,7 @@ def _rewound(file: IO[bytes]) -> IO[bytes]:
 
 def _write_local(path: str, produce: Callable[[IO[bytes]], T], durable: bool) -> T:
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
+    partial = path + _partial_suffix()
     try:
         with open(partial, "wb") as file:
             result = produce(file)

@@ -20,7 +20,7 @@ def read(path):
 
 def test_the_launcher_file_fits_ray_s_schema():
     config = read("cluster/launcher-aws.yaml")
-    validate_config(config)
+    validate_config(config | {"cluster_synced_files": []})  # which `ray up` fills in
     assert config["head_node_type"] in config["available_node_types"]
 
 
