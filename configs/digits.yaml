@@ -16,3 +16,4 @@ swag:
   lr: 0.05
 scaling:
   workers: 2
+  device: cpu

@@ -16,6 +16,7 @@ swag:
   lr: 0.1
 scaling:
   workers: 2
+  device: cpu
 sweep:
   space:
     train.schedule: [paper, cyclical]

@@ -3,11 +3,13 @@
 import re
 from typing import Any
 
-_USERINFO = re.compile(r"(?<=://)[^/\s@]*:[^\s@]*@")
-_SECRET = r"(?:\w*[_-])?(?:secret|password|passwd|token|(?:access|api|secret)[_-]?key)"
+_USERINFO = re.compile(r"(?<=://)[^/\s@]*:[^\s?]*@|(?:(?<=http://)|(?<=https://))[^/\s]*@")
+# Not every `*_token` is one: tokenisers have `pad_token` and the like.
+_SECRET = (
+    r"(?:(?:\w*[_-])?(?:secret|password|passwd|(?:access|api|secret)[_-]?key"
+    r"|(?:access|api|auth|bearer|hf|hub|session)[_-]?token)|token)"
+)
 _QUERY = re.compile(rf"([?&]{_SECRET}=)[^&\s]+", re.IGNORECASE)
-# Tokenisers have `pad_token` and the like, which are settings rather than secrets.
-_NOT_SECRET = re.compile(r"(pad|bos|eos|unk|cls|sep|mask|class)_token", re.IGNORECASE)
 HIDDEN = "***"
 
 
@@ -24,5 +26,4 @@ def redact_tree(value: Any, key: str = "") -> Any:
         return [redact_tree(item, key) for item in value]
     if not isinstance(value, str):
         return value
-    secret = re.fullmatch(_SECRET, key, re.IGNORECASE) and not _NOT_SECRET.fullmatch(key)
-    return HIDDEN if secret else redact(value)
+    return HIDDEN if re.fullmatch(_SECRET, key, re.IGNORECASE) else redact(value)

@@ -87,11 +87,20 @@ def store_code(folder: str | None, modules: Iterable[str], target: Location) -> 
         (target / file.relative_to(str(folder)).as_posix()).write_bytes(file.read_bytes())
 
 
-def use_code(folder: Location) -> None:
-    """Put a folder of code first on the import path."""
-    if not folder.is_local and folder.exists():
+def use_code(folder: Location, modules: Sequence[str]) -> None:
+    """Import these modules from the folder from now on.
+
+    Without any, the folder stays off the path, where its files could stand in for a library.
+    """
+    if not modules or not folder.exists():
+        return
+    if not folder.is_local:
         _downloads.append(tempfile.TemporaryDirectory(prefix="swag-dist-code-"))
         folder.copy_tree(folder := Location(_downloads[-1].name))
-    if folder.is_local and folder.base not in sys.path:
-        sys.path.insert(0, folder.base)
-        importlib.invalidate_caches()
+    root = Path(folder.base)
+    for file in source_files(root, modules):  # another run may have had modules of the same names
+        name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+        if getattr(sys.modules.get(name), "__file__", None) != str(file):
+            sys.modules.pop(name, None)
+    sys.path[:] = [folder.base, *(entry for entry in sys.path if entry != folder.base)]
+    importlib.invalidate_caches()

@@ -1,5 +1,6 @@
 """The commands that train and evaluate."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -82,8 +83,14 @@ def evaluate(
     if stored.sweep is not None:
         raise UsageError(f"{folder.root} is a sweep. Its winner is the run {folder.root / 'best'}.")
     require_trust(own_modules(stored), trust_code)
-    # A stored address is that of the cluster where it was trained, which may be someone else's.
-    changed = change(stored, {"scaling.address": None} | parse_overrides(overrides or ()))
+    # The stored addresses may be someone else's, and would be sent this user's credentials.
+    afresh: dict[str, object] = {"scaling.address": None}
+    if not (stored.tracking.uri or "sqlite").startswith("sqlite"):
+        afresh |= {"tracking.uri": None, "tracking.enabled": "MLFLOW_TRACKING_URI" in os.environ}
+    given = parse_overrides(overrides or ())
+    changed = change(
+        stored, afresh | ({"tracking.enabled": True} if "tracking.uri" in given else {}) | given
+    )
     free = (*OPERATIONAL, *AFTER_TRAINING, "data.source")  # the data may have moved
     before, after = settings_of(stored, free), settings_of(changed, free)
     if fixed := [key for key in {**before, **after} if before.get(key) != after.get(key)]:

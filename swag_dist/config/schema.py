@@ -92,6 +92,7 @@ class TrainConfig(Section):
     precision: Literal["fp32", "bf16"] = "fp32"
     clip_norm: Positive | None = None
     accumulate: Count = 1
+    find_unused_parameters: bool = False
     validate_every: Natural = 1
 
 

@@ -18,6 +18,7 @@ OPERATIONAL = (
     "data.folder",
     "data.memory_mb",
     "data.loader_threads",
+    "train.find_unused_parameters",
     "swag.offload",
     "scaling.",
     "checkpoint.",

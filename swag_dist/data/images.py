@@ -24,7 +24,11 @@ def open_image(content: bytes, name: str = "An image") -> Image.Image:
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        if image.mode in ("I", "F"):
+            raise ValueError(
+                "its pixels are 32-bit numbers of no known range; save it with 8 or 16 bits"
+            )
+        if image.mode.startswith("I;16"):  # 16-bit grey, which `convert` would clip to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
@@ -35,7 +39,7 @@ def open_image(content: bytes, name: str = "An image") -> Image.Image:
     except UnidentifiedImageError:
         raise UsageError(f"{name} is broken, or isn't an image.") from None
     except (OSError, ValueError, SyntaxError) as error:
-        raise UsageError(f"{name} is broken: {error}.") from None
+        raise UsageError(f"{name} is broken or unusable: {error}.") from None
 
 
 def to_array(

@@ -1,6 +1,5 @@
 """Splits a stream of examples and writes it as shards with an index, in bounded memory."""
 
-import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from swag_dist.data.images import open_image, to_array
 from swag_dist.data.index import (
+    INDEX,
     Dataset,
     Examples,
     ShardRecord,
@@ -29,7 +29,7 @@ from swag_dist.store.location import Location
 SHARD_BYTES = 32 << 20
 _BLOCK_BYTES, _BLOCK_EXAMPLES = 4 << 20, 1024
 _STATISTICS_IMAGES = 2000  # image files decoded for the normalisation
-_OWN_FILE = re.compile(r"(train|validation|test)-\d{5}\.tar(\.\w+\.partial)?")
+_UNFINISHED = "unfinished-pack"  # marks the shards of an interrupted pack in an object store
 
 Progress = Callable[[int, int], None]
 
@@ -156,7 +156,8 @@ def block_size(spec: Spec) -> int:
 
 def check_unused(out: Location) -> None:
     """Raise if packing to `out` would lose anything. An unfinished pack's shards don't count."""
-    if out.size() is not None or not all(map(_OWN_FILE.fullmatch, out.children())):
+    names = [out.name] if out.size() is not None else out.children()
+    if names and (INDEX in names or _UNFINISHED not in names):
         raise UsageError(f"{out} exists and isn't empty. Name another folder, or delete it first.")
 
 
@@ -183,6 +184,7 @@ def pack(
     statistics = Statistics(source.spec)
     done, total = 0, sum(stream.examples for stream in source.streams.values())
     try:
+        (staging / _UNFINISHED).write_bytes(b"", durable=False)
         for name, stream in source.streams.items():
             # Blocks of a fixed size make the split independent of how the source was read.
             for block in rebatch(stream.blocks, block_size(source.spec)):
@@ -197,10 +199,12 @@ def pack(
         splits = {name: Shards(out, w.records) for name, w in writers.items() if w.records}
         dataset = Dataset(statistics.spec(), splits)
         dataset.write_index(staging)
+        (staging / _UNFINISHED).delete()
         if out.is_local:
             _publish(staging, out)
     except BaseException:
-        staging.delete()
+        if out.is_local or not (out / INDEX).exists():
+            staging.delete()
         raise
     return dataset
 

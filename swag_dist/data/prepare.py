@@ -91,10 +91,12 @@ def _open(settings: DataConfig, cache: Location, progress: Progress) -> Dataset:
             raise UsageError(f"{folder} isn't packed. First run: swag-dist pack {folder} --out DIR")
 
     splits = {name: expand(pattern) for name, pattern in ({"train": source} | patterns).items()}
-    sizes = [[(str(root / p), (root / p).size()) for p in paths] for root, paths in splits.values()]
+    versions = [
+        [(str(root / p), (root / p).version()) for p in paths] for root, paths in splits.values()
+    ]
     roots = {name: splits.get(name, splits["train"])[0] for name in ("train", *given)}
     return _indexed(
-        cache / f"shards-{tag(sizes, held_out, settings.seed)}",
+        cache / f"shards-{tag(versions, held_out, settings.seed)}",
         roots,
         lambda: scan(splits, held_out, settings.seed, progress),
     )

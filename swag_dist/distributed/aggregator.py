@@ -47,9 +47,9 @@ class ShardedMomentAggregator:
         independent: bool = False,
         offload: bool = False,
     ) -> None:
-        self.mesh = mesh or Mesh.create()
         self.layout = Layout.of(model, parameters)
         self.weights = FlatWeights(model, self.layout)
+        self.mesh = mesh or Mesh.create(device=self.weights.device)
         self.independent = independent and self.mesh.chains.size > 1
         self.span = share(0, self.layout.size, self.mesh.replicas.rank, self.mesh.replicas.size)
         wide = any(p.dtype == torch.float64 for p in self.weights.parameters.values())

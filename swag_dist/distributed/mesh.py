@@ -4,6 +4,7 @@ import json
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,9 @@ from swag_dist.errors import SwagError, UsageError
 
 T = TypeVar("T")
 
+# Ranks wait for one that scans data or evaluates alone. A dead rank is noticed without a timeout.
+PATIENCE = timedelta(hours=12)
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -23,12 +27,13 @@ class Axis:
     group: Any = None
     rank: int = 0
     size: int = 1
+    gpu: torch.device | None = None  # for NCCL; by default the current one
 
     @property
     def device(self) -> torch.device:
         """Where tensors must be to travel."""
-        if self.size > 1 and "gloo" not in dist.get_backend(self.group):
-            return torch.device("cuda", torch.cuda.current_device())
+        if self.size > 1 and "cpu:" not in dist.get_backend_config(self.group):
+            return self.gpu or torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu")
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -114,11 +119,11 @@ class Mesh:
     chains: Axis  # the ranks that own the same share, one in each chain
 
     @classmethod
-    def create(cls, chains: int = 1) -> "Mesh":
+    def create(cls, chains: int = 1, device: torch.device | None = None) -> "Mesh":
         """Lay the mesh over the default process group, if there is one. Call on every rank."""
-        world = Axis()
+        world, gpu = Axis(), device if device and device.type == "cuda" else None
         if dist.is_available() and dist.is_initialized():
-            world = Axis(dist.group.WORLD, dist.get_rank(), dist.get_world_size())
+            world = Axis(dist.group.WORLD, dist.get_rank(), dist.get_world_size(), gpu)
         if chains < 1 or world.size % chains:
             raise UsageError(
                 f"{world.size} workers can't form {chains} chains of equal size: "
@@ -130,12 +135,12 @@ class Mesh:
         rows = [list(range(c * size, (c + 1) * size)) for c in range(chains)]
         columns = [list(range(r, world.size, size)) for r in range(size)]
         chain, replica = divmod(world.rank, size)
-        row_groups = [dist.new_group(ranks) for ranks in rows]
-        column_groups = [dist.new_group(ranks) for ranks in columns]
+        row_groups = [dist.new_group(ranks, PATIENCE) for ranks in rows]
+        column_groups = [dist.new_group(ranks, PATIENCE) for ranks in columns]
         return cls(
             world,
-            Axis(row_groups[chain], replica, size),
-            Axis(column_groups[replica], chain, chains),
+            Axis(row_groups[chain], replica, size, gpu),
+            Axis(column_groups[replica], chain, chains, gpu),
         )
 
     @classmethod

@@ -125,12 +125,17 @@ class SnapshotWriter:
                     )
 
     def forget_missing(self) -> None:
-        """Write again any column that has been deleted or cut since it was written."""
-        self._columns = {
-            index: shards
-            for index, shards in self._columns.items()
-            if all((self.folder / s["path"]).size() == s["bytes"] for s in shards)
-        }
+        """Write again any column with a shard that was deleted or cut. Call on every rank."""
+
+        def missing() -> list[int]:
+            return [
+                index
+                for index, shards in self._columns.items()
+                if any((self.folder / s["path"]).size() != s["bytes"] for s in shards)
+            ]
+
+        for index in (index for own in self.aggregator.mesh.world.each(missing) for index in own):
+            self._columns.pop(index, None)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Load this rank's share, whatever the number of replicas that wrote the snapshot."""

@@ -5,7 +5,8 @@ there is no collective inside a forward pass, and the result is the same on any 
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -42,6 +43,17 @@ class Averages:
         return self.by_count[self.members][split]
 
 
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """torch's fused transformer layers skip their dropout."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
 def average(
     bench: Workbench,
     world: Axis,
@@ -72,7 +84,8 @@ def average(
             for split in splits:
                 seed = derive_seed(bench.config.evaluate.seed, "member", index, split)
                 seed_dropout(seed, bench.device)
-                own[split] = bench.statistics(model, bench.batches(split))
+                with _unfused() if members.dropout else nullcontext():
+                    own[split] = bench.statistics(model, bench.batches(split))
         if first == 0:
             shapes = world.gather({split: values.shape for split, values in own.items()})[0]
             sums = {split: torch.zeros(shapes[split], dtype=torch.float64) for split in splits}

@@ -14,7 +14,7 @@ from swag_dist.evaluation.averaging import Averages, Members, average
 from swag_dist.evaluation.calibration import fit_temperature, split_validation
 from swag_dist.evaluation.inference import SHIFT, Workbench
 from swag_dist.evaluation.shared_posterior import Recipe, SharedPosterior, fixed_members
-from swag_dist.models.build import build_model
+from swag_dist.models.build import build_model, initial_seed
 from swag_dist.store.checkpoint import read_last, read_state
 from swag_dist.store.run import RunFolder
 from swag_dist.store.snapshot import Snapshot
@@ -61,7 +61,9 @@ class Evaluator:
         self._drawn: dict[Recipe, Averages] = {}
 
     def build(self, settings: ModelConfig) -> nn.Module:
-        return build_model(settings, self.bench.task, 0).to(self.bench.device, torch.float32)
+        return build_model(settings, self.bench.task, initial_seed(self.bench.config)).to(
+            self.bench.device, torch.float32
+        )
 
     def average(self, name: str, members: Members, splits: Sequence[str] | None = None) -> Averages:
         def progress(done: int, total: int) -> None:

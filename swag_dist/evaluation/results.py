@@ -16,6 +16,7 @@ from swag_dist.evaluation.inference import SHIFT
 from swag_dist.evaluation.methods import Evaluator, Method
 from swag_dist.evaluation.out_of_domain import separation
 from swag_dist.evaluation.verdict import verdict
+from swag_dist.models.build import initial_seed
 from swag_dist.redaction import redact_tree
 from swag_dist.store import predictor
 from swag_dist.store.arrow import write_tensors
@@ -226,6 +227,7 @@ def _write_predictor(
 
     record = {
         "model": redact_tree(config.model.model_dump()) | {"weights": None},
+        "seed": initial_seed(config),
         "task": config.task,
         "spec": evaluator.bench.dataset.spec.model_dump(),
         "batch_size": evaluator.settings.batch_size,

@@ -79,8 +79,14 @@ class Launcher:
                 f"The cluster is too small. Waiting {config.scaling.wait_seconds:g} s for nodes."
             )
         workers = nodes.choose_workers(config, cuda, self.trains)
-        if not cuda:
+        if cuda:
+            plan.check_memory(workers, nodes.gpu_memory(), "on its GPU", gpu=True)
+        else:
             plan.check_memory(workers, nodes.memory_per_worker(config, cuda), "on its node")
+        if not cuda and config.scaling.device == "auto":
+            self.terminal.say(
+                "The cluster has no GPU now, so CPUs are used. scaling.device=cuda waits for GPUs."
+            )
         if "/working_dir_files/" in config.run.storage:
             raise UsageError(
                 f"run.storage is {config.run.storage}, inside the job's temporary folder, which Ray "

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from swag_dist.config.schema import Config
 from swag_dist.data.prepare import prepare_data
-from swag_dist.distributed.mesh import Mesh
+from swag_dist.distributed.mesh import PATIENCE, Mesh
 from swag_dist.errors import SwagError
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
@@ -28,7 +28,7 @@ def process_group(config: Config) -> Iterator[int]:
     cuda = config.scaling.device != "cpu" and torch.cuda.device_count() >= local
     if cuda:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    dist.init_process_group("nccl" if cuda else "gloo")
+    dist.init_process_group("nccl" if cuda else "gloo", timeout=PATIENCE)
     try:
         yield dist.get_rank()
     finally:

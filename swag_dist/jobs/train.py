@@ -28,7 +28,7 @@ from swag_dist.user_code import store_code, use_code
 
 def prepare(config: Config, terminal: Terminal, *, trains: bool = True) -> Plan:
     if trains and config.run.code:
-        use_code(Location.of(config.run.code))
+        use_code(Location.of(config.run.code), own_modules(config))
     dataset = prepare_data(config, partial(terminal.progress, "preparing the data"))
     return make_plan(config, dataset, trains=trains)
 
@@ -94,7 +94,7 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
             raise UsageError(
                 f"{run.root} hasn't finished training. Its `train` command resumes it."
             )
-        use_code(run.code)
+        use_code(run.code, own_modules(config))
         plan = prepare(config, terminal, trains=False)
         if fingerprint(plan.dataset) != last["data"]:
             raise UsageError(f"{config.data.source} isn't the data that {run.root} was trained on.")

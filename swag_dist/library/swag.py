@@ -37,7 +37,7 @@ class SWAG:
         parameters: Sequence[str] | None = None,
         offload: bool = False,
     ) -> None:
-        self.mesh = Mesh.create(chains)
+        self.mesh = Mesh.create(chains, next((p.device for p in model.parameters()), None))
         self.aggregator = ShardedMomentAggregator(
             model,
             max_rank,

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from swag_dist.config.schema import ModelConfig
+from swag_dist.config.schema import Config, ModelConfig
 from swag_dist.errors import UsageError, listing, suggest
+from swag_dist.keys import derive_seed
 from swag_dist.models import paper, small
 from swag_dist.posterior.layout import check_fit, load_tensors, named_tensors, unwrap
+from swag_dist.redaction import HIDDEN
 from swag_dist.store.location import Location
 from swag_dist.tasks.base import Task
 from swag_dist.user_code import blaming, import_object
@@ -49,6 +51,11 @@ def _factory(name: str, shape: tuple[int, ...]) -> Callable[..., Any]:
     return BUILT_IN[name]
 
 
+def initial_seed(config: Config, chain: int = 0) -> int:
+    """Evaluation and prediction build with it too, for random tensors outside the state dict."""
+    return derive_seed(config.run.seed, "weights", chain if config.independent else 0)
+
+
 def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
     """Initialise from `seed`, leaving the global generator alone. No weights file is read.
 
@@ -71,7 +78,9 @@ def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
                     f"{listing(parameters) or 'none'}.{suggest(name, parameters)}"
                 )
         torch.default_generator.manual_seed(seed)
-        model = factory(**{k: v for k, v in offered.items() if k in parameters} | settings.args)
+        # A secret isn't stored with a run, so the factory must then find it in the environment.
+        given = {name: value for name, value in settings.args.items() if value != HIDDEN}
+        model = factory(**{k: v for k, v in offered.items() if k in parameters} | given)
     if not isinstance(model, nn.Module):
         raise UsageError(
             f"{settings.name} should return a torch module, not {type(model).__name__}."

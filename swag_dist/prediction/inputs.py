@@ -155,6 +155,13 @@ def _from_arrays(given: Mapping[str, arrays.StoredArray], spec: Spec) -> Iterato
             raise UsageError(
                 f"{array.name} is {array.dtype} {array.shape}, but this run takes numbers as ({shape})."
             )
+    if spec.kind == "image":  # the stored normalisation holds for one scale only
+        stored, own = np.dtype(spec.inputs["x"].dtype), given["x"].dtype
+        if (stored.kind == "f") != (own.kind == "f"):
+            scale = " from 0 to 255" if stored == np.uint8 else ""
+            raise UsageError(
+                f"{given['x'].name} is {own}, but this run was trained on {stored}{scale}, unnormalised."
+            )
     return arrays.blocks({name: given[name] for name in spec.inputs})
 
 

@@ -1,5 +1,6 @@
 """`Predictor`: a stored run's calibrated predictions."""
 
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -71,8 +72,7 @@ class Predictor:
             )
         own_code = [name for name in (model.name, task or "") if ":" in name]
         require_trust(own_code, trust_code)
-        if own_code:
-            use_code(folder.code)
+        use_code(folder.code, [name.split(":")[0].split(".")[0] for name in own_code])
 
         snapshot = Snapshot.open(folder.posterior)
         if stored.posterior_tag(snapshot.manifest) != record["posterior"]:
@@ -92,7 +92,9 @@ class Predictor:
         self._task = build_task(task, self.spec)
         with blaming(f"The device {device}"):
             self._preprocess = Preprocessor(self.spec, torch.device(device))
-        self._model = build_model(model, self._task, 0).to(device, torch.float32).eval()
+        self._model = (
+            build_model(model, self._task, record["seed"]).to(device, torch.float32).eval()
+        )
         self._posteriors[0].sample_into(self._model, 0, scale=0)  # checks the fit
         self._weights = FlatWeights(self._model, snapshot.layout)
         self._keeps = self._recipe.draws * snapshot.layout.size * 4 <= _KEPT_DRAW_BYTES
@@ -109,7 +111,14 @@ class Predictor:
 
     def blocks(self, inputs: Any, options: InputOptions | None = None) -> Iterator[Examples]:
         """Read the inputs in blocks of bounded size, for `predict_block`."""
-        size = max(1, min(_BLOCK_EXAMPLES, _BLOCK_BYTES // (4 * self.spec.example_bytes)))
+        size = max(
+            1,
+            min(
+                _BLOCK_EXAMPLES,
+                _BLOCK_BYTES
+                // (4 * max(self.spec.example_bytes, math.prod(self.spec.input_shape))),
+            ),
+        )
         empty = True
         for block in rebatch(read_inputs(inputs, self.spec, options or InputOptions()), size):
             empty = False

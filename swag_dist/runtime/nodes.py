@@ -53,6 +53,22 @@ def memory_per_worker(config: Config, cuda: bool) -> float:
     return float(min(shares, default=float("inf")))
 
 
+def _gpu_memory() -> int:
+    import torch
+
+    return int(torch.cuda.get_device_properties(0).total_memory)
+
+
+def gpu_memory() -> float:
+    """That of one free GPU, or no limit if none comes free in time."""
+    answer = ray.remote(num_cpus=0, num_gpus=1)(_gpu_memory).remote()
+    try:
+        return float(ray.get(answer, timeout=60))
+    except ray.exceptions.RayError:
+        ray.cancel(answer)
+        return float("inf")
+
+
 def choose_workers(config: Config, cuda: bool, trains: bool) -> int:
     """As many as fit, from scaling.min_workers up, in whole chains. Waits for nodes if too few do."""
     scaling, chains = config.scaling, config.swag.chains if trains else 1

@@ -10,6 +10,7 @@ import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from swag_dist import errors
+from swag_dist.distributed.mesh import PATIENCE
 from swag_dist.errors import SwagError
 from swag_dist.redaction import redact
 from swag_dist.runtime import nodes
@@ -34,7 +35,9 @@ def _fit(job: Job, workers: int) -> None:
     trainer = TorchTrainer(
         _worker,
         train_loop_config={"job": job},
-        torch_config=TorchConfig(backend="nccl" if job.cuda else "gloo"),
+        torch_config=TorchConfig(
+            backend="nccl" if job.cuda else "gloo", timeout_s=int(PATIENCE.total_seconds())
+        ),
         scaling_config=ray.train.ScalingConfig(
             num_workers=workers,
             use_gpu=job.cuda,

@@ -9,6 +9,7 @@ from swag_dist.errors import FormatError
 from swag_dist.store.arrow import read_tensors
 from swag_dist.store.documents import FileRecord, Format
 from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.store.snapshot import Manifest
 
 FORMAT = Format("checkpoint", 1)
@@ -48,6 +49,16 @@ def read_last(folder: Location) -> Checkpoint:
     if not files:
         raise FormatError(f"{folder} holds no checkpoint.")
     return read_checkpoint(files[0])
+
+
+def is_finished(folder: Location) -> bool:
+    """Whether training is over, and its last checkpoint is readable and published."""
+    try:
+        last = read_last(folder)
+    except FormatError:
+        return False
+    published = read_if_present(RunFolder(folder.parent).history, [])
+    return last["step"] == last["steps"] and len(published) == len(last["history"])
 
 
 def read_state(

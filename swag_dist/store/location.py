@@ -117,6 +117,11 @@ class Location:
         info = self._info()
         return int(info.size) if info.is_file else None
 
+    def version(self) -> tuple[int | None, int | None]:
+        """The file's size and time of change."""
+        info = self._info()
+        return info.size, info.mtime_ns
+
     def children(self) -> list[str]:
         """The sorted names in this folder: none if it doesn't exist."""
         infos = self._attempt(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from swag_dist.config.load import own_modules
 from swag_dist.config.schema import Config
 from swag_dist.data.prepare import prepare_data
 from swag_dist.distributed.mesh import Axis
@@ -72,8 +73,8 @@ def _loaders(data: str) -> dict[str, Any]:
 
 def score(scoring: Scoring, cuda: bool) -> Iterator[dict[str, Any]]:
     """Store each combination's metrics, and yield them by rising S. No test example is read."""
-    use_code(RunFolder(scoring.trial.sweep).code)
     config = max(scoring.configs, key=lambda config: config.evaluate.num_samples)
+    use_code(RunFolder(scoring.trial.sweep).code, own_modules(config))
     dataset = prepare_data(config)
     dataset = replace(
         dataset, splits={name: dataset.splits[name] for name in ("train", "validation")}

@@ -9,7 +9,7 @@ from swag_dist.config.schema import Config
 from swag_dist.config.stored import AFTER_TRAINING, OPERATIONAL, settings_of
 from swag_dist.errors import FormatError
 from swag_dist.keys import tag
-from swag_dist.store.checkpoint import read_last
+from swag_dist.store.checkpoint import is_finished, read_last
 from swag_dist.store.documents import write_json
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
@@ -90,7 +90,7 @@ class Trial:
         return {
             "name": self.name,
             "settings": self.settings,
-            "status": "finished" if last and last["step"] == last["steps"] else note["status"],
+            "status": "finished" if is_finished(self.run.checkpoints) else note["status"],
             "message": note["message"],
             "epochs": len(last["history"]) if last else 0,
             "swa_nll": last["history"][-1].get("swa_validation_nll")

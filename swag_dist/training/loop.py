@@ -22,7 +22,7 @@ from swag_dist.errors import DivergedError, UsageError
 from swag_dist.evaluation.diagnostics import diagnose
 from swag_dist.evaluation.inference import Workbench, seed_dropout
 from swag_dist.keys import derive_seed
-from swag_dist.models.build import build_model, load_pretrained
+from swag_dist.models.build import build_model, initial_seed, load_pretrained
 from swag_dist.posterior.layout import load_tensors, named_tensors
 from swag_dist.posterior.vector import share
 from swag_dist.store import checkpoint as stored
@@ -58,7 +58,7 @@ class Trainer:
         self.reporter, self.stage, self.collects, self.burn_in = reporter, stage, collects, burn_in
         self.loader = bench.loader("train")
         self.schedule = Schedule.of(config, self.loader.examples)
-        seed = derive_seed(config.run.seed, "weights", mesh.chain if config.independent else 0)
+        seed = initial_seed(config, mesh.chain)
         self.model = build_model(config.model, bench.task, seed)
         load_pretrained(self.model, config.model)
         self.model.to(bench.device, torch.float32)
@@ -141,13 +141,16 @@ class Trainer:
         if collecting and self.collects:  # the posterior is conditional on the other weights
             for tensor in self.aggregator.weights.rest().values():
                 tensor.requires_grad_(False)
+        for layer in self.model.modules():
+            if isinstance(layer, nn.SyncBatchNorm):  # by default it spans all chains
+                layer.process_group = self.team.group
         self.wrapped = self.model.train()  # which also drops the former DDP's hooks
         unused = self._rehearse() if self.team.size > 1 else False
         if self.team.size > 1:
             self.wrapped = nn.parallel.DistributedDataParallel(
                 self.model,
                 process_group=self.team.group,
-                find_unused_parameters=unused,
+                find_unused_parameters=unused or self.config.train.find_unused_parameters,
                 gradient_as_bucket_view=True,
             )
             # DDP regroups its buckets after its first step, which changes the order of the sums.

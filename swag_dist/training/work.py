@@ -9,15 +9,16 @@ import torch
 import torch.distributed as dist
 
 from swag_dist.config.baselines import COLLECTING, baseline_trainings
-from swag_dist.config.load import change
+from swag_dist.config.load import change, own_modules
 from swag_dist.config.schema import Config
 from swag_dist.data.index import Dataset
-from swag_dist.distributed.mesh import Mesh
+from swag_dist.distributed.mesh import Axis, Mesh
 from swag_dist.errors import SwagError
 from swag_dist.evaluation.inference import Workbench
 from swag_dist.evaluation.methods import Evaluator
 from swag_dist.evaluation.results import evaluate_run
 from swag_dist.redaction import redact
+from swag_dist.store.checkpoint import is_finished
 from swag_dist.store.documents import write_json
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
@@ -52,6 +53,10 @@ def work(job: Job) -> None:
         )
         if lost:
             raise
+        if "find_unused_parameters" in str(error):
+            error = SwagError(
+                "Some parameters got no gradient in a step. Set train.find_unused_parameters=true."
+            )
         own = isinstance(error, SwagError)
         message = redact(
             str(error)
@@ -71,7 +76,7 @@ def work(job: Job) -> None:
 
 
 def _work(job: Job, reporter: Reporter) -> None:
-    use_code(job.run.code)
+    use_code(job.run.code, own_modules(job.config))
     device = torch.device("cuda", torch.cuda.current_device()) if job.cuda else torch.device("cpu")
     bench = Workbench(job.config, job.dataset, device)
     world = Mesh.create().world
@@ -80,15 +85,19 @@ def _work(job: Job, reporter: Reporter) -> None:
         if not Trainer(job.config, bench, mesh, job.run, reporter, burn_in=job.burn_in).run():
             return
     if job.results is not None:
-        _train_baselines(bench, job.run, reporter, world.size)
+        _train_baselines(bench, job.run, reporter, world)
         evaluate_run(Evaluator(bench, world, job.run, reporter.progress), job.results)
 
 
-def _train_baselines(bench: Workbench, run: RunFolder, reporter: Reporter, workers: int) -> None:
+def _train_baselines(bench: Workbench, run: RunFolder, reporter: Reporter, world: Axis) -> None:
     """Train side by side, in as many equal teams as there are trainings left to fill."""
-    pending = list(baseline_trainings(bench.config).items())
+    trainings = baseline_trainings(bench.config)
+    due = world.first(
+        lambda: [name for name in trainings if not is_finished(run.baseline(name).checkpoints)]
+    )
+    pending = [(name, trainings[name]) for name in due]
     while pending:
-        teams = max(n for n in range(1, len(pending) + 1) if workers % n == 0)
+        teams = max(n for n in range(1, len(pending) + 1) if world.size % n == 0)
         mesh = Mesh.create(teams)
         name, config = pending[mesh.chain]
         if bench.device.type == "cuda":  # fewer GPUs share the batch, but have no more memory

@@ -146,8 +146,12 @@ def test_on_ray_a_killed_worker_a_killed_driver_and_ctrl_c_lose_nothing(
         next(p for p in family if "RayTrainWorker" in " ".join(p.cmdline())).kill()
         reach(tmp_path, 5)
         family = psutil.Process(driver.pid).children(recursive=True)
+        workers = [p for p in family if "RayTrainWorker" in " ".join(p.cmdline())]
         driver.kill()
-        all_end(family)
+        all_end(workers)
+        for process in family:  # some of Ray's idle agents take over a minute to notice
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
     assert "A worker or its node was lost" in log.read_text()
     with started(command, log) as driver:
         reach(tmp_path, len(json.loads((tmp_path / "job/history.json").read_text())) + 1)

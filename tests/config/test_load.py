@@ -81,8 +81,9 @@ def test_broken_or_oversized_yaml_is_refused(text, message):
 def test_no_secret_is_stored():
     secrets = [
         "run.storage=s3://key:hunter2@bucket/x?secret_key=hunter2&region=r",
-        "tracking.uri=https://me:hunter2@host",
-        "model.args={hf_token: hunter2, pad_token: PAD}",
+        "tracking.uri=https://hunter2@host",
+        "data.source=s3://me:p@hunter2@bucket/x",
+        "model.args={hf_token: hunter2, pool_token: PAD}",
     ]
     text = config_text(load_config("digits", secrets))
     assert "hunter2" not in text and "PAD" in text and "region=r" in text

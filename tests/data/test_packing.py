@@ -93,9 +93,22 @@ def test_bad_arrays_are_named_and_leave_nothing_behind(tmp_path, arrays, message
     assert [path.name for path in tmp_path.iterdir()] == ["a.npz"]
 
 
-def test_packing_never_overwrites(images):
-    with pytest.raises(SwagError, match="isn't empty"):
-        command("pack", "digits", "--out", images)
+def test_packing_never_overwrites(images, tmp_path):
+    (tmp_path / "train-00000.tar").write_text("someone's own")
+    for out in (images, tmp_path):
+        with pytest.raises(SwagError, match="isn't empty"):
+            command("pack", "digits", "--out", out)
+
+
+def test_split_folders_are_never_taken_for_classes(tmp_path):
+    for name in ("Training/cat", "Training/dog", "Testing/cat", "Testing/dog"):
+        (tmp_path / "in" / name).mkdir(parents=True)
+        Image.new("L", (4, 4)).save(tmp_path / "in" / name / "a.png")
+    command("pack", tmp_path / "in", "--out", tmp_path / "out")
+    assert opened(tmp_path / "out").spec.classes == ["cat", "dog"]
+    (tmp_path / "in/unlabelled").mkdir()
+    with pytest.raises(SwagError, match="aren't just train, val and test"):
+        command("pack", tmp_path / "in", "--out", tmp_path / "again")
 
 
 def encoded(image, kind, **options):
@@ -118,6 +131,8 @@ def test_images_as_people_save_them_decode_alike():
     for content in variants:
         array = image_files.to_array(image_files.open_image(content), (3, 16, 32))
         assert np.abs(array.astype(int) - np.asarray(upright)).max() <= 2
+    with pytest.raises(SwagError, match="no known range"):
+        image_files.open_image(encoded(upright.convert("F"), "TIFF"))
     with pytest.raises(SwagError, match="80,000,000 pixels"):
         image_files.open_image(encoded(Image.new("1", (9000, 9000)), "PNG"))
 

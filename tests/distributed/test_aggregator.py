@@ -57,6 +57,20 @@ def test_a_snapshot_of_three_ranks_goes_on_with_any_number(tmp_path, ranks):
     close(dense.covariance_of(Posterior.load(tmp_path)), dense.gaussian([iterates], 4)[2])
 
 
+def save_after_rotation(folder):
+    swag = SWAG(Bag(*SHAPES), 4)
+    swag.load(folder)
+    if dist.get_rank() == 0:
+        folder.rename(folder.with_name("older"))
+    swag.save(folder)
+
+
+def test_columns_of_another_sharding_that_have_gone_are_written_again(tmp_path):
+    fit(Bag(*SHAPES), walk(7, SIZE), 4).save(tmp_path / "last")
+    on_ranks(2, save_after_rotation, tmp_path / "last")
+    close(Posterior.load(tmp_path / "last").deviations, dense.deviations(walk(7, SIZE), 4))
+
+
 def misbehave(how, folder):
     model = Bag(*SHAPES)
     swag = fit(model, walk(3, SIZE))

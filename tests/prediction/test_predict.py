@@ -151,6 +151,28 @@ def test_a_run_s_own_code_runs_only_when_trusted(guide, tmp_path):
     assert (tmp_path / "ran").exists() and len(pd.read_csv(tmp_path / "p.csv")) == 5
 
 
+def test_code_in_a_run_with_a_built_in_model_is_never_on_the_path(tmp_path):
+    fixture = ROOT / "tests/formats/v1"
+    run = shutil.copytree(fixture / "run", tmp_path / "run")
+    (run / "code").mkdir()
+    command("evaluate", run, f"data.source={fixture / 'data'}", "--no-ray")
+    with pytest.raises(SwagError, match="trained on uint8 from 0 to 255"):
+        Predictor(run).predict(np.zeros((2, 6, 6)))
+    assert str(run / "code") not in sys.path
+
+
+def test_two_runs_with_modules_of_one_name_each_use_their_own(guide, tmp_path):
+    other = shutil.copytree(guide / "runs/own", tmp_path / "own")
+    (other / "code/my_model.py").write_text(
+        (other / "code/my_model.py").read_text().replace("Tanh", "Softsign")
+    )
+    a, b, c = (
+        Predictor(run, trust_code=True).predict(houses(3, 0))["mean"]
+        for run in (guide / "runs/own", other, guide / "runs/own")
+    )
+    assert list(a) == list(c) != list(b)
+
+
 OWN_TASK = """
 import torch
 from swag_dist import Task

@@ -20,7 +20,7 @@ def _main(rank, size, folder, done, function, args):
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
         torch.set_num_threads(1)
         dist.init_process_group(
-            "gloo",
+            None if not torch.cuda.is_available() else "gloo",  # unnamed, as users often leave it
             init_method=f"file://{folder}/store",
             rank=rank,
             world_size=size,

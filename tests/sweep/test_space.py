@@ -16,7 +16,7 @@ def space(text, *more):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["{train.rl: [1]}"], "Did you mean 'train.lr'"),
+        (["{train.lrr: [1]}"], "Did you mean 'train.lr'"),
         (["{swag.max_rank: [1, 5]}"], "swag.max_rank=1.*at least 2"),
         (["{train.lr: []}"], "should be a list"),
         (["{train.lr: {logunifrom: [1, 2]}}"], "Did you mean 'loguniform'"),

@@ -15,6 +15,7 @@ from swag_dist.errors import UsageError, listing, suggest
 
 MAX_CATEGORIES = 1000
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "–", "—", "."}
+_MARKERS = {"na", "n/a", "#n/a", "nan", "null", "?"}  # doubtful even among categories
 _SPACES = " \u00a0\u202f\u2009'’"  # group digits in either style
 _NUMBER = {
     mark: re.compile(
@@ -31,7 +32,7 @@ _TO_PYTHON = {
 # Amounts, percentages, dates and times, which would make useless categories.
 _QUANTITY = re.compile(
     r"[-+−(]?\s?[$€£¥]\s?[-−]?[\d., ]+\)?|[-+−]?[\d.,\s]+\s?([%$€£¥]|[A-Z]{3})|\([\d., ]+\)|[\d.,]+-"
-    r"|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?|\d{1,2}:\d\d.*"
+    r"|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?|\d{1,2}:\d\d.*|[-+−]?[\d.,]+\s[a-zµ°²/]{1,4}"
 )
 
 
@@ -79,6 +80,7 @@ class Survey:
             else:
                 self.words += cell.casefold() not in _MISSING
                 kind = "quantity" if _QUANTITY.fullmatch(cell) else ""
+                kind = "marker" if cell.casefold() in _MARKERS else kind
             if kind and kind not in self.examples:
                 self.examples[kind] = f"{block.where(row)}: {cell!r} in column {self.name!r}"
 

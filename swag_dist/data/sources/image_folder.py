@@ -16,7 +16,11 @@ from swag_dist.errors import UsageError, listing
 from swag_dist.keys import derive_seed
 
 DEFAULT_SIZE = 224
-_SPLITS = {"train": "train", "val": "validation", "valid": "validation", "test": "test"}
+_SPLITS = (
+    dict.fromkeys(("train", "training"), "train")
+    | dict.fromkeys(("val", "valid", "validation"), "validation")
+    | dict.fromkeys(("test", "testing"), "test")
+)
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 _NOTES = (".txt", ".md", ".json", ".xml", ".csv")  # annotations and notes, which aren't examples
 
@@ -73,10 +77,18 @@ def _classes(folder: Path) -> dict[str, list[str]]:
 
 def read_image_folder(folder: Path, test: Path | None, seed: int, progress: Progress) -> Source:
     """Every image is decoded first, so that all broken ones are named at once."""
-    inner = {p.name.lower().replace("validation", "val"): p for p in _visible(folder) if p.is_dir()}
+    inner = [path for path in _visible(folder) if path.is_dir()]
     folders = {"train": folder}
-    if "train" in inner and inner.keys() <= _SPLITS.keys():
-        folders = {_SPLITS[name]: path for name, path in inner.items()}
+    # `train` may be a class, but not if it holds class folders itself.
+    if any(
+        _SPLITS.get(p.name.lower()) == "train" and any(map(Path.is_dir, _visible(p))) for p in inner
+    ):
+        folders = {_SPLITS.get(path.name.lower(), ""): path for path in inner}
+        if "" in folders or len(folders) < len(inner):
+            raise UsageError(
+                f"{folder} has {listing(path.name for path in inner)}, which aren't just train, val "
+                "and test. Name the training folder itself, and the test folder with --test."
+            )
     splits = {
         name: _classes(path) for name, path in (folders | ({"test": test} if test else {})).items()
     }

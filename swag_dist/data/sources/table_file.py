@@ -90,18 +90,32 @@ class TextTable:
 
     def _rows(self, delimiter: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
         with self.path.open(encoding=self._encoding, newline="") as file:
+            start = 1
             reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
             try:
                 for row in reader:
+                    if strict and reader.line_num > start:
+                        self._check_quotes(row, start)
                     if any(cells := [cell.strip() for cell in row]):
                         yield reader.line_num, cells
+                    start = reader.line_num + 1
             except UnicodeError:
                 raise UsageError(
                     f"{self.path} is in an unknown encoding. Save it as UTF-8."
                 ) from None
             except csv.Error as error:
                 if strict:
-                    raise UsageError(f"{self.path}, line {reader.line_num}: {error}.") from None
+                    raise UsageError(
+                        f"{self.path}, line {start}: {error}. Is a quote left open?"
+                    ) from None
+
+    def _check_quotes(self, row: list[str], line: int) -> None:
+        """A cell may hold line breaks, but one that holds whole rows comes from a stray quote."""
+        inner = (text for cell in row for text in cell.splitlines()[1:])
+        if any(text.count(self.delimiter) >= max(1, len(self._header) - 1) for text in inner):
+            raise UsageError(
+                f"{self.path}, line {line}: a quote is left open, and swallows the rows after it."
+            )
 
     def blocks(self) -> Iterator[Block]:
         header = self._header

@@ -22,6 +22,11 @@ def _holds_numbers(survey: cells.Survey) -> bool:
             f"{survey.examples['quantity']} is a date or has a unit. Make it a plain number, "
             f"or pack with --categorical {survey.name!r} or --drop {survey.name!r}."
         )
+    if "marker" in survey.examples:
+        raise UsageError(
+            f"{survey.examples['marker']} looks like a missing value. Fill it in or remove the row. "
+            f"If it is a category, pack with --categorical {survey.name!r}."
+        )
     return False
 
 
@@ -54,14 +59,20 @@ def read_table(
             raise UsageError(f"{table.path} has a header, but no rows.")
 
     known = surveys["train"]
-    as_text = set(map(fold, categorical)) | ({goal} if task == "classification" else set())
+    as_text = set(map(fold, categorical))
     numeric = {key for key in names if key not in as_text and _holds_numbers(known[key])}
     labels = known[goal].distinct
     if task == "regression":
         numeric.add(goal)
-    elif 0 < len(labels) <= min(_FEW_CLASSES, rows["train"] / 2) and all(
-        re.fullmatch(r"-?\d+", k) for k in labels
+    elif (
+        task == "classification"
+        or (0 < len(labels) <= min(_FEW_CLASSES, rows["train"] / 2)
+        and all(re.fullmatch(r"-?\d+", k) for k in labels))
     ):
+        if goal in numeric and "marker" in known[goal].examples:
+            raise UsageError(
+                f"{known[goal].examples['marker']} is a missing value. Fill it in or remove the row."
+            )
         numeric.discard(goal)
     marks = {
         split: cells.decimal_mark(

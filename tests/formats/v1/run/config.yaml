@@ -41,6 +41,7 @@ train:
   precision: fp32
   clip_norm: null
   accumulate: 1
+  find_unused_parameters: false
   validate_every: 1
 swag:
   start_epoch: 2
