@@ -20,6 +20,7 @@ from swag_dist import SWAG
 
 def network(weights: int) -> nn.Module:
     """Layers of 250,000 weights, about the size of a ResNet's."""
+    torch.manual_seed(0)
     return nn.Sequential(*(nn.Linear(500, 500, bias=False) for _ in range(weights // 250_000)))
 
 

@@ -40,7 +40,6 @@ def beyond_state(folder: Path, weights: int, device: str) -> None:
 
 def per_rank(folder: Path, weights: int, chains: int) -> None:
     warm_up(folder, "cpu", chains)
-    torch.manual_seed(0)
     model, replicas = network(weights), dist.get_world_size() // chains
     before = private_bytes()
     swag = filled(model, RANK, chains=chains)

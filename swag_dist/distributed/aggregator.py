@@ -29,9 +29,14 @@ class PooledShare:
     start: int
     stop: int
     count: int
-    mean: Tensor  # (stop − start,)
+    _mean: Vector
     variance: Tensor  # (stop − start,)
     summary: Summary  # the same on every rank
+
+    @property
+    def mean(self) -> Tensor:
+        """A new (stop − start,) tensor."""
+        return self._mean.read(self.start, self.stop).clone()
 
 
 class ShardedMomentAggregator:
@@ -143,11 +148,13 @@ class ShardedMomentAggregator:
         """Pool the chains' moments and columns, leaving their state alone. Call on every rank."""
         counts = self._poolable_counts()
         start, stop = share(*self.span, self.mesh.chain, self.mesh.chains.size)
-        mean, variance = self.moments.mean.new_empty((2, stop - start))
+        variance, pools = self.moments.mean.new_empty(stop - start), self.mesh.chains.size > 1
+        mean = Vector(start, [torch.empty_like(variance)]) if pools else self.state().mean
 
         def keep(at: int, block: Block) -> None:
-            here = slice(at - start, at - start + len(block.mean))
-            mean[here], variance[here] = block.mean, block.variance
+            variance[at - start : at - start + len(block.mean)] = block.variance
+            if pools:
+                mean.write(at, block.mean)
 
         return PooledShare(start, stop, sum(counts), mean, variance, self._summarise(counts, keep))
 

@@ -64,10 +64,9 @@ def read_table(
     labels = known[goal].distinct
     if task == "regression":
         numeric.add(goal)
-    elif (
-        task == "classification"
-        or (0 < len(labels) <= min(_FEW_CLASSES, rows["train"] / 2)
-        and all(re.fullmatch(r"-?\d+", k) for k in labels))
+    elif task == "classification" or (
+        0 < len(labels) <= min(_FEW_CLASSES, rows["train"] / 2)
+        and all(re.fullmatch(r"-?\d+", k) for k in labels)
     ):
         if goal in numeric and "marker" in known[goal].examples:
             raise UsageError(
