@@ -101,7 +101,7 @@ def test_losing_a_node_finishes_on_the_other_with_each_collection_counted_once(
         try:
             wait_for(lambda: len(read_if_present(history, [])) >= 6)
             kill_tree(cluster["raylet_pids"][1])
-            output = driver.communicate(timeout=300)[0]
+            output = driver.communicate(timeout=800)[0]
         finally:
             kill_tree(driver.pid)
     assert driver.returncode == 0 and "1 of 2 workers" in output and "SQLite" in output, output

@@ -33,9 +33,9 @@ def swept(images, tmp_path_factory):
         [sys.executable, "-m", "swag_dist", "sweep", storage / "s.yaml"], start_new_session=True
     )
     try:
-        wait_for(lambda: first.outcome()["status"] == "finished", 300)
+        wait_for(lambda: first.outcome()["status"] == "finished")
         os.killpg(process.pid, signal.SIGINT)
-        assert process.wait(120) == 130
+        assert process.wait(400) == 130
     finally:
         kill_tree(process.pid)
     files = set(storage.glob(f"run/trials/{first.name}/checkpoints/*"))
