@@ -58,8 +58,9 @@ def main() -> None:
             "evaluate.geometry=0",
         ]
         command = [sys.executable, "-m", "swag_dist", "train", "fashion-compare", *settings]
-        subprocess.run([*command, "tracking.enabled=false"], check=True, stdout=sys.stderr)
-        runs.append(json.loads((options.storage / f"compare-{seed}/results.json").read_text()))
+        if not (results := options.storage / f"compare-{seed}/results.json").exists():
+            subprocess.run([*command, "tracking.enabled=false"], check=True, stdout=sys.stderr)
+        runs.append(json.loads(results.read_text()))
 
     print(
         "| Method | NLL | Accuracy, % | ECE | AUROC | Epochs | Passes |\n|---|---|---|---|---|---|---|"
