@@ -140,6 +140,7 @@ def test_on_ray_a_killed_worker_a_killed_driver_and_ctrl_c_lose_nothing(
         f"run.storage={tmp_path}",
         f"tracking.uri={uri}",
     ]
+    command.append("model.args.pause=0.2")  # so that epochs are left after each blow
     with started(command, log) as driver:
         reach(tmp_path, 2)
         family = psutil.Process(driver.pid).children(recursive=True)
