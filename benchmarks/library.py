@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from benchmarks.measure import filled, medians, network, nudge, report
+from benchmarks.measure import filled, medians, network, report
 from swag_dist import SWAG, Posterior
 
 RANK, DRAWS = 20, 30
@@ -35,8 +35,9 @@ def peer_state(peer: nn.Module, kind: str) -> list[torch.Tensor]:
 def check_agreement(device: str) -> None:
     model, peer = network(500_000).to(device), make_peer(500_000, device)
     ours = SWAG(model, RANK)
-    for step in range(RANK + 5):
-        nudge(model, step)
+    for _ in range(RANK + 5):
+        for weight in model.parameters():  # far apart, or the peer's E[θ²] − E[θ]² loses digits
+            nn.init.normal_(weight, 0.02, 0.01)
         ours.collect()
         peer.collect_model(model)
     posterior = ours.posterior()
@@ -44,7 +45,7 @@ def check_agreement(device: str) -> None:
         torch.cat([t.view(-1) for t in peer_state(peer, k)]) for k in ("mean", "sq_mean")
     )
     torch.testing.assert_close(posterior.mean, mean, rtol=1e-5, atol=1e-8)
-    torch.testing.assert_close(posterior.variance, square - mean**2, rtol=0.01, atol=1e-12)
+    torch.testing.assert_close(posterior.variance, square - mean**2, rtol=1e-4, atol=0)
     columns = torch.cat(peer_state(peer, "cov_mat_sqrt"), 1)
     torch.testing.assert_close(posterior.deviations, columns, rtol=1e-3, atol=1e-7)
     report("The peer computes the same mean, variance and columns", "yes")
