@@ -38,6 +38,7 @@ lint: .venv/installed
 
 bench: .venv/installed .venv-extras/installed
 	$(EXTRAS)/python -m benchmarks.library
+	$(EXTRAS)/python -m benchmarks.library --layer 2500000
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.job
 	$(BIN)/python -m benchmarks.growth

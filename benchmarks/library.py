@@ -1,8 +1,8 @@
 """Collecting, drawing and storing, beside the peer `swa-gaussian` and beside plain torch.
 
-    python -m benchmarks.library [--device cuda]
+    python -m benchmarks.library [--device cuda] [--layer 2500000]
 
-It needs no Ray. Without the peer, its ratios are left out.
+It needs no Ray. Without the peer, its ratios are left out. The peer is slower on large layers.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import importlib.util
 import statistics
 import tempfile
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -22,10 +23,10 @@ from swag_dist import SWAG, Posterior
 RANK, DRAWS = 20, 30
 
 
-def make_peer(weights: int, device: str) -> nn.Module:
+def make_peer(model: nn.Module, device: str) -> nn.Module:
     from swag.posteriors import SWAG as Peer
 
-    return Peer(lambda: network(weights), no_cov_mat=False, max_num_models=RANK).to(device)
+    return Peer(partial(deepcopy, model), no_cov_mat=False, max_num_models=RANK).to(device)
 
 
 def peer_state(peer: nn.Module, kind: str) -> list[torch.Tensor]:
@@ -33,8 +34,8 @@ def peer_state(peer: nn.Module, kind: str) -> list[torch.Tensor]:
 
 
 def check_agreement(device: str) -> None:
-    model, peer = network(500_000).to(device), make_peer(500_000, device)
-    ours = SWAG(model, RANK)
+    model = network(500_000).to(device)
+    ours, peer = SWAG(model, RANK), make_peer(model, device)
     for _ in range(RANK + 5):
         for weight in model.parameters():  # far apart, or the peer's E[θ²] − E[θ]² loses digits
             nn.init.normal_(weight, 0.02, 0.01)
@@ -105,15 +106,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--weights", type=int, default=25_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--layer", type=int, default=250_000, help="weights in each layer")
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     device, repeats = options.device, options.repeats
     torch.set_num_threads(1)
-    model, peer = network(options.weights).to(device), None
+    model, peer = network(options.weights, options.layer).to(device), None
     swag = filled(model, RANK)
     if importlib.util.find_spec("swag"):
         check_agreement(device)
-        peer = make_peer(options.weights, device)
+        peer = make_peer(model, device)
         for _ in range(RANK):
             peer.collect_model(model)
 
@@ -139,11 +141,14 @@ def main() -> None:
         peer_draw,
         repeats,
     )
+    many = partial(posterior.sample_many, range(DRAWS))
+    compare(f"{DRAWS} draws in new memory, per draw, 1 thread", many, peer_draw, repeats, DRAWS)
+    many = partial(many, out=many())
     for threads in (1, 2):
         torch.set_num_threads(threads)
-        many = partial(posterior.sample_many, range(DRAWS))
-        compare(f"{DRAWS} draws, per draw, {threads} thread(s)", many, peer_draw, repeats, DRAWS)
-    del peer, peer_draw
+        what = f"{DRAWS} draws in place, per draw, {threads} thread(s)"
+        compare(what, many, peer_draw, repeats, DRAWS)
+    del peer, peer_draw, many
     storage(swag, model, repeats)
 
 

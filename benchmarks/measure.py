@@ -18,10 +18,12 @@ from torch import nn
 from swag_dist import SWAG
 
 
-def network(weights: int) -> nn.Module:
-    """Layers of 250,000 weights, about the size of a ResNet's."""
+def network(weights: int, layer: int = 250_000) -> nn.Module:
+    """A stack of layers with `layer` weights each. ResNet-50's largest have 2.4 million."""
     torch.manual_seed(0)
-    return nn.Sequential(*(nn.Linear(500, 500, bias=False) for _ in range(weights // 250_000)))
+    return nn.Sequential(
+        *(nn.Linear(500, layer // 500, bias=False) for _ in range(weights // layer))
+    )
 
 
 def nudge(model: nn.Module, step: int) -> None:

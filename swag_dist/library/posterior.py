@@ -14,7 +14,7 @@ from swag_dist.posterior.draws import draw_into
 from swag_dist.posterior.gaussian import Block, Gaussian
 from swag_dist.posterior.layout import FlatWeights, Layout, check_fit, load_tensors
 from swag_dist.posterior.moments import ChainState
-from swag_dist.posterior.vector import Vector, chunks
+from swag_dist.posterior.vector import Vector, allocate, chunks
 from swag_dist.store.location import Location
 from swag_dist.store.snapshot import Snapshot
 
@@ -102,12 +102,25 @@ class Posterior:
         return self.sample_many([index], seed, scale, rank)[0]
 
     def sample_many(
-        self, indices: Sequence[int], seed: int = 0, scale: float = 0.5, rank: int | None = None
+        self,
+        indices: Sequence[int],
+        seed: int = 0,
+        scale: float = 0.5,
+        rank: int | None = None,
+        *,
+        out: Tensor | None = None,
     ) -> Tensor:
-        """Return several draws from one pass over the columns: (len(indices), d)."""
-        draws = self._empty(len(indices))
+        """Return several draws from one pass over the columns: (len(indices), d).
+
+        With `out`, they are written there, and made on its device.
+        """
+        draws = self._empty(len(indices)) if out is None else out.detach()
+        if draws.shape != (shape := (len(indices), self.size)) or not draws.is_floating_point():
+            raise UsageError(
+                f"out must hold floats in shape {shape}, not {draws.dtype} in {tuple(draws.shape)}."
+            )
         self._draw([Vector(0, [row]) for row in draws], indices, seed, scale, rank)
-        return draws
+        return draws if out is None else out
 
     def sample_into(
         self,
@@ -149,7 +162,7 @@ class Posterior:
 
     def _empty(self, *rows: int) -> Tensor:
         gaussian = self._gaussian
-        return torch.empty((*rows, self.size), dtype=gaussian.dtype, device=gaussian.device)
+        return allocate((*rows, self.size), gaussian.dtype, gaussian.device)
 
     def _assemble(self, pick: Callable[[Block], Tensor], *rows: int) -> Tensor:
         whole = self._empty(*rows)

@@ -86,4 +86,4 @@ def draw_into(
                     z = noise.unscaled(keys[index], start, stop)
                     row.addcmul_(deviation, z, value=root * Noise.FACTOR)
                     # The mean goes in last, so that the small terms are rounded to it only once.
-                    targets[index].write(start, row.add_(block.mean))
+                    targets[index].write_sum(start, row, block.mean)

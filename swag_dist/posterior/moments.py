@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from swag_dist.errors import UsageError
-from swag_dist.posterior.vector import Vector, chunks
+from swag_dist.posterior.vector import Vector, allocate, chunks
 
 CPU_CHUNK = 1 << 16  # four such chunks stay in a core's cache between the passes of an update
 DEVICE_CHUNK = 1 << 23
@@ -70,14 +70,13 @@ class RunningMoments:
         self.start, self.stop, self.max_rank = start, stop, max_rank
         self.count = 0
         self.offload = offload and max_rank > 0
-        self.mean = torch.zeros(stop - start, dtype=dtype, device=device)
-        self.m2 = torch.zeros_like(self.mean)
-        self.ring = torch.empty(
-            (max_rank + self.offload, stop - start),
-            dtype=dtype,
-            device="cpu" if self.offload else device,
-            pin_memory=self.offload and device.type == "cuda",
-        )
+        self.mean = allocate((stop - start,), dtype, device).zero_()
+        self.m2 = allocate((stop - start,), dtype, device).zero_()
+        shape = (max_rank + self.offload, stop - start)
+        if self.offload:
+            self.ring = torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+        else:
+            self.ring = allocate(shape, dtype, device)
         self._lent: weakref.WeakSet[Vector] = weakref.WeakSet()
 
     def update(self, weights: Iterable[Tensor], accept: Tensor | None = None) -> None:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,13 @@ def share(start: int, stop: int, index: int, parts: int) -> tuple[int, int]:
     """Return part `index` of [start, stop). Parts differ by at most one entry, and may be empty."""
     size = stop - start
     return start + size * index // parts, start + size * (index + 1) // parts
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty` for large arrays. NumPy asks for huge pages, which are far quicker to touch."""
+    if device.type != "cpu" or not all(shape):
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(shape, f"f{dtype.itemsize}"))
 
 
 class Vector:
@@ -49,6 +57,14 @@ class Vector:
         """Copy `values` (n,) to [start, start + n)."""
         for at, view in self.views(start, start + len(values)):
             view.copy_(values[at - start : at - start + len(view)])
+
+    def write_sum(self, start: int, values: Tensor, more: Tensor) -> None:
+        """Write `values + more`, both (n,), to [start, start + n). `values` may be overwritten."""
+        (_, first), *others = self.views(start, start + len(values))
+        if others or (first.dtype, first.device) != (values.dtype, values.device):
+            self.write(start, values.add_(more))
+        else:
+            torch.add(values, more, out=first)
 
     def detach(self) -> None:
         """Stop sharing memory with whatever the pieces are views of."""

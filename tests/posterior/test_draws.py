@@ -36,6 +36,17 @@ def test_single_batched_and_in_place_draws_agree():
     assert torch.equal(posterior.sample(5, scale=0), posterior.mean)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_draws_are_written_to_a_given_tensor(dtype):
+    posterior = fit(Bag((6,)), walk(4, 6)).posterior()
+    out = torch.empty(6, 2, dtype=dtype).T
+    assert posterior.sample_many([3, 1], out=out) is out
+    assert torch.equal(out, posterior.sample_many([3, 1]).to(dtype))
+    for wrong in (out[:1], out.long()):
+        with pytest.raises(ValueError, match=r"floats in shape \(2, 6\)"):
+            posterior.sample_many([3, 1], out=wrong)
+
+
 def test_rank_k_draws_are_those_of_a_run_that_kept_k_columns():
     iterates = walk(12, 6)
     wide, narrow = (fit(Bag((6,)), iterates, k).posterior() for k in (10, 3))
