@@ -194,8 +194,8 @@ def main() -> None:
     parser.add_argument("--run")
     options = parser.parse_args()
     if "training" in options.parts:
-        on_ranks(2, training, "fashion-mlp", 9, options.device)
-        on_ranks(2, training, "fashion-cnn", 3, options.device)
+        on_ranks(2, training, "fashion-mlp", 15, options.device)
+        on_ranks(2, training, "fashion-cnn", 7, options.device)
     if "evaluation" in options.parts:
         with tempfile.TemporaryDirectory() as storage:
             if not options.run:

@@ -1,5 +1,6 @@
 """Batches from one split: held decoded in memory if it fits, and streamed if not."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -14,11 +15,12 @@ from swag_dist.data.index import Examples, Shards, count, join, rebatch, select
 from swag_dist.data.preprocess import Batch, Preprocessor
 from swag_dist.data.shards import read_shard
 from swag_dist.keys import derive_seed
-from swag_dist.posterior.vector import share
+from swag_dist.posterior.vector import chunks, share
 
 T = TypeVar("T")
 U = TypeVar("U")
 
+_BLOCK_VALUES = 1 << 20
 _SUBSET_SHARDS = 64  # a subset comes from at most this many shards, so that it is quick to read
 
 
@@ -111,24 +113,37 @@ class Loader:
 
         Every replica takes `examples // batch_size` steps, and no example comes twice.
         """
-        steps = range(first_step, self.examples // batch_size)
         low, high = share(0, batch_size, replica, replicas)
+        spec, size = self.preprocess.spec, high - low
+        # Small batches are prepared a block at a time, because calls cost more than the work.
+        # A resumed epoch has the same blocks, so that even the rounding is the same.
+        width = max(spec.example_bytes, math.prod(spec.input_shape))
+        block = max(1, _BLOCK_VALUES // (size * width))
+        steps = range(first_step // block * block, self.examples // batch_size)
+        blocks = list(chunks(steps.start, steps.stop, block))
         if self.streams:
-            raw = rebatch(self._stream(key, steps, low, high), high - low)
+            raw = rebatch(self._stream(key, steps, low, high), block * size)
         else:
             order = _generator(key, "order").permutation(self.examples)
-            raw = (select(self._resident, order[step * batch_size :][low:high]) for step in steps)
+            rows = order[: steps.stop * batch_size].reshape(-1, batch_size)[:, low:high]
+            raw = (select(self._resident, rows[first:end].ravel()) for first, end in blocks)
 
-        def prepare(item: tuple[int, Examples]) -> tuple[Examples, NDArray[Any] | None]:
+        def throw(step: int) -> NDArray[Any]:  # for the global batch, whatever the replicas
+            return _generator(key, "augment", step).random((batch_size, DICE))[low:high]
+
+        def prepare(item: tuple[tuple[int, int], Examples]) -> tuple[Examples, NDArray[Any] | None]:
             dice = None
-            if self.preprocess.augments:  # thrown for the global batch, whatever the replicas
-                dice = _generator(key, "augment", item[0]).random((batch_size, DICE))[low:high]
+            if self.preprocess.augments:
+                dice = np.concatenate([throw(step) for step in range(*item[0])])
             return self.preprocess.decode(item[1], dice), dice
 
-        decodes = self.preprocess.spec.encoded and (self.streams or not self._holds_decoded)
-        items = zip(steps, raw, strict=True)
+        decodes = spec.encoded and (self.streams or not self._holds_decoded)
+        items, skip = zip(blocks, raw, strict=True), first_step - steps.start
         for examples, dice in _ahead(prepare, items) if decodes else map(prepare, items):
-            yield self.preprocess(examples, dice)
+            batch = self.preprocess(examples, dice)
+            for parts in list(zip(*(v.split(size) for v in batch.values()), strict=True))[skip:]:
+                yield dict(zip(batch, parts, strict=True))
+            skip = 0
 
     def _stream(self, key: int, steps: range, low: int, high: int) -> Iterator[Examples]:
         """Lay the shuffled shards end to end, and shuffle this replica's stretch window by window.

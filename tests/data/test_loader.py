@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -34,17 +36,19 @@ def ids(batches):
     st.integers(1, 3),
     st.integers(3, 8),
     st.sampled_from([1, 200, 1e9]),
+    st.sampled_from([1, 100, 1 << 20]),
 )
 def test_ranks_take_equal_steps_without_repeats_and_replay_from_any_step(
-    tmp_path_factory, sizes, ranks, batch, memory
+    tmp_path_factory, sizes, ranks, batch, memory, block
 ):
     loader = numbered(tmp_path_factory.mktemp("shards"), sizes, memory)
     epochs = [ids(loader.epoch(5, batch, rank, ranks)) for rank in range(ranks)]
     steps = [[i for part in step for i in part] for step in zip(*epochs, strict=True)]
     assert [len(step) for step in steps] == [batch] * (sum(sizes) // batch)
     assert len({i for step in steps for i in step}) == len(steps) * batch
-    for first in range(len(steps)):
-        assert ids(loader.epoch(5, batch, ranks - 1, ranks, first)) == epochs[-1][first:]
+    with mock.patch("swag_dist.data.loader._BLOCK_VALUES", block):
+        for first in range(len(steps)):
+            assert ids(loader.epoch(5, batch, ranks - 1, ranks, first)) == epochs[-1][first:]
     parts = [
         i for rank in range(ranks) for b in ids(loader.in_order(batch, rank, ranks)) for i in b
     ]
