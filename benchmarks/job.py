@@ -194,7 +194,7 @@ def main() -> None:
     parser.add_argument("--run")
     options = parser.parse_args()
     if "training" in options.parts:
-        on_ranks(2, training, "fashion-mlp", 15, options.device)
+        on_ranks(2, training, "fashion-mlp", 25, options.device)
         on_ranks(2, training, "fashion-cnn", 7, options.device)
     if "evaluation" in options.parts:
         with tempfile.TemporaryDirectory() as storage:

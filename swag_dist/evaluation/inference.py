@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 import torch
@@ -55,11 +56,11 @@ class Workbench:
             )
         return self._loaders[split]
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self) -> AbstractContextManager[object]:
         """The precision of training and of the BatchNorm refresh. Predictions are in float32."""
-        return torch.autocast(
-            self.device.type, self._precision, enabled=self._precision is not None
-        )
+        if self._precision is None:
+            return nullcontext()
+        return torch.autocast(self.device.type, self._precision)
 
     def batches(self, split: str) -> Iterator[Batch]:
         size = self.config.evaluate.batch_size

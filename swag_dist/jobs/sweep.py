@@ -81,7 +81,8 @@ def sweep(launcher: Launcher, space: Space, *, dry_run: bool) -> None:
                     summary = _search(space, folder, cuda, terminal)
                     _finish_winner(launcher, space, summary, folder, cuda)
                 write_sweep_report(folder, config, summary, best.read_results())
-            terminal.progress("sending to MLflow")
+            if config.tracking.enabled:
+                terminal.progress("sending to MLflow")
     show_sweep(terminal, folder, config)
 
 

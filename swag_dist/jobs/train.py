@@ -66,7 +66,8 @@ def train(launcher: Launcher) -> None:
                         )
                 terminal.progress("writing the report")
                 write_report(run, run, config)
-                terminal.progress("sending to MLflow")
+                if config.tracking.enabled:
+                    terminal.progress("sending to MLflow")
         show_results(terminal, run, run, config)
 
     _as_driver(launcher, drive)
@@ -111,7 +112,8 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
             out.config.write_bytes(config_text(config).encode())
             write_report(run, out, config)
             with tracked(run, config, terminal.warn, evaluation=out):
-                terminal.progress("sending to MLflow")
+                if config.tracking.enabled:
+                    terminal.progress("sending to MLflow")
         show_results(terminal, run, out, config)
 
     _as_driver(launcher, drive)
