@@ -220,6 +220,13 @@ def test_a_bad_shard_in_place_is_named(tmp_path, spoil, message):
         prepare_data(small(pattern, tmp_path / "runs"))
 
 
+def test_a_shard_rewritten_at_the_same_size_is_indexed_again(tmp_path):
+    config, shard = small(own_shards(tmp_path, "npy"), tmp_path / "runs"), tmp_path / "s-01.tar"
+    assert len(prepare_data(config).spec.classes) == 3
+    shard.write_bytes(shard.read_bytes().replace(b"2\n\0", b"3\n\0"))
+    assert len(prepare_data(config).spec.classes) == 4
+
+
 def test_pipe_is_refused(tmp_path):
     with pytest.raises(SwagError, match="would run a command"):
         prepare_data(small("pipe:cat x.tar", tmp_path))

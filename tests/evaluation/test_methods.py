@@ -8,12 +8,15 @@ from swag_dist import Posterior, Predictor
 from swag_dist.config.baselines import baseline_trainings
 from swag_dist.config.load import change
 from swag_dist.config.stored import folder_of
+from swag_dist.distributed.mesh import Axis
+from swag_dist.evaluation.averaging import Members, average
 from swag_dist.evaluation.diagnostics import warnings_from
 from swag_dist.models.build import build_model
 from swag_dist.posterior.layout import load_tensors
 from swag_dist.store.checkpoint import read_last, read_state
 from swag_dist.training.reporter import Reporter
 from tests.support import dense
+from tests.support.networks import transformer
 from tests.support.ranks import on_ranks
 from tests.support.runs import CNN, complete, pack_images, small, trainer
 
@@ -184,6 +187,21 @@ def test_dropout_baselines_approach_the_exact_average_over_all_masks(compared, n
     ).expected
     error = abs(results["test"][name]["nll"] - exact)
     assert error < 0.008 and error < abs(nll(bench, [model]).expected - exact) / 2
+
+
+def test_dropout_is_on_in_torch_s_fused_transformer_layers(images, tmp_path):
+    bench, model = trainer(small(images, tmp_path)).bench, transformer()
+    members = Members(model, 2, lambda _: None, dropout=True)
+    averages = average(bench, Axis(), members, ["test"], [1])
+    assert (averages["test"] - averages.by_count[1]["test"]).abs().max() > 0.01
+
+
+def test_unused_layers_train_and_random_tensors_are_rebuilt_for_evaluation(images, tmp_path):
+    changes = {"model.name": "tests.support.networks:Awkward", "model.args": {}}
+    config = small(images, tmp_path, changes)
+    results = on_ranks(2, complete, config)[0]
+    (again := trainer(config)).run()
+    assert results["test"]["last_iterate"]["nll"] == nll(again.bench, [again.model])
 
 
 def test_a_collapsed_or_drifting_posterior_and_a_bad_pool_are_warned_of(images, tmp_path):
