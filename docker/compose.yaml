@@ -87,7 +87,11 @@ services:
     command:
       - python
       - -c
-      - from pyarrow import fs; fs.S3FileSystem(allow_bucket_creation=True).create_dir("swag-dist")
+      - |
+        import os
+        from pyarrow import fs
+        endpoint = os.environ["AWS_ENDPOINT_URL"]  # which this constructor doesn't read by itself
+        fs.S3FileSystem(endpoint_override=endpoint, allow_bucket_creation=True).create_dir("swag-dist")
     environment: *s3
     restart: on-failure
     depends_on: [s3]

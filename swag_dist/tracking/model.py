@@ -4,6 +4,8 @@ import base64
 import os
 import tempfile
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,17 @@ from mlflow.exceptions import MlflowException  # isort: skip
 from mlflow.types import ColSpec, Schema, TensorSpec  # isort: skip
 
 TRUST = "SWAG_DIST_TRUST_CODE"
+
+
+@contextmanager
+def _tracking_at(uri: str) -> Iterator[None]:
+    """MLflow puts the URI in the environment, where later jobs would take it for the user's."""
+    before = os.environ.get("MLFLOW_TRACKING_URI")
+    mlflow.set_tracking_uri(uri)
+    try:
+        yield
+    finally:
+        mlflow.set_tracking_uri(before)
 
 
 class _Served:
@@ -81,9 +94,7 @@ def log_model(tracked: TrackedRun, run: RunFolder) -> None:
             _input_schema(Spec.model_validate(record["spec"])),
             Schema([ColSpec("string" if text else "double", name) for name, text in outputs]),
         )
-        mlflow.set_tracking_uri(tracked.store.uri)
-        mlflow.set_experiment(experiment_id=tracked.store.experiment)
-        with mlflow.start_run(tracked.id):
+        with _tracking_at(tracked.store.uri), mlflow.start_run(tracked.id):
             mlflow.pyfunc.log_model(
                 name="model",
                 loader_module=__name__,

@@ -109,6 +109,7 @@ def test_a_result_depends_on_neither_its_batch_nor_the_form_of_the_table(guide, 
 
 
 def test_a_served_model_answers_as_predict_does(guide):
+    assert "MLFLOW_TRACKING_URI" not in os.environ  # as it was before the runs were logged
     note, port = json.loads((guide / "runs/houses/mlflow.json").read_text()), free_port()
     env = os.environ | {
         "MLFLOW_TRACKING_URI": note["uri"],
