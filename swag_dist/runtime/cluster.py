@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import sys
 import tempfile
@@ -117,11 +118,13 @@ def connected(address: str | None, cpus: int, verbose: bool) -> Iterator[None]:
     ):
         import ray
 
+        on_terminate = signal.getsignal(signal.SIGTERM)
         try:
             if address:
                 _join(address, verbose)
             else:
                 _start_embedded(home, cpus, verbose)
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray's own prints what looks like a crash
             yield
         finally:
             ray.shutdown()

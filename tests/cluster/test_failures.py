@@ -2,6 +2,7 @@ import ipaddress
 import json
 import os
 import re
+import re
 import signal
 import subprocess
 from contextlib import contextmanager, suppress
@@ -145,7 +146,7 @@ def test_on_ray_a_killed_worker_a_killed_driver_and_ctrl_c_lose_nothing(
         reach(tmp_path, 2)
         family = psutil.Process(driver.pid).children(recursive=True)
         next(p for p in family if "RayTrainWorker" in " ".join(p.cmdline())).kill()
-        reach(tmp_path, 5)
+        reach(tmp_path, 4)
         family = psutil.Process(driver.pid).children(recursive=True)
         workers = [p for p in family if "RayTrainWorker" in " ".join(p.cmdline())]
         driver.kill()
@@ -154,14 +155,17 @@ def test_on_ray_a_killed_worker_a_killed_driver_and_ctrl_c_lose_nothing(
             with suppress(psutil.NoSuchProcess):
                 process.kill()
     assert "A worker or its node was lost" in log.read_text()
-    with started(command, log) as driver:
-        reach(tmp_path, len(json.loads((tmp_path / "job/history.json").read_text())) + 1)
-        family = psutil.Process(driver.pid).children(recursive=True)
-        os.killpg(driver.pid, signal.SIGINT)  # as a terminal does, to the group that we started
-        assert driver.wait() == 130
-        all_end(family)
-    assert tracked(tmp_path, uri)[0] == "KILLED" and "The same command resumes" in log.read_text()
-    assert "Traceback" not in log.read_text(), log.read_text()
+    for stop in (signal.SIGINT, signal.SIGTERM):  # a terminal's, and `ray job stop`'s
+        with started(command, log) as driver:
+            reach(tmp_path, len(json.loads((tmp_path / "job/history.json").read_text())) + 1)
+            family = psutil.Process(driver.pid).children(recursive=True)
+            os.killpg(driver.pid, stop)  # to the group that we started
+            assert driver.wait() == 130
+            all_end(family)
+        assert (
+            tracked(tmp_path, uri)[0] == "KILLED" and "The same command resumes" in log.read_text()
+        )
+        assert not re.search("Traceback|SIGTERM received", log.read_text()), log.read_text()
     cli(*command[1:])
     assert_same(unbroken, tmp_path)
     assert tracked(tmp_path, uri) == ("FINISHED", list(range(1, 13)))
