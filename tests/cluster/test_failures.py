@@ -2,7 +2,6 @@ import ipaddress
 import json
 import os
 import re
-import re
 import signal
 import subprocess
 from contextlib import contextmanager, suppress
