@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI"):  # tests never touch a user's own services
     os.environ.pop(name, None)
 torch.set_num_threads(1)
+# A shell's background job ignores Ctrl-C, and would pass that on to the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
