@@ -5,11 +5,13 @@ import os
 import secrets
 import signal
 import site
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from swag_dist.errors import UsageError
 from swag_dist.redaction import redact
@@ -21,6 +23,8 @@ _QUIET = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "TORCH_CPP_LOG_LEVEL": "ERROR",
 }
+# Without this, Ray binds the public interface, and puts that in place of a loopback address.
+_STAY_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def cluster_address(configured: str | None) -> str | None:
@@ -50,8 +54,7 @@ def _environment(forced: Mapping[str, str], defaults: Mapping[str, str]) -> Iter
 @contextmanager
 def loopback() -> Iterator[None]:
     """Ray reads some of these on import, so this must come first."""
-    defaults = {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else it binds the public interface
+    defaults = _STAY_ON_LOOPBACK | {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -95,6 +98,39 @@ def _start_embedded(home: str, cpus: int, verbose: bool) -> None:
         )
 
 
+def _cannot_join(address: str, reason: str) -> UsageError:
+    return UsageError(redact(f"The Ray cluster at {address} can't be joined: {reason}"))
+
+
+def _silence(host: str, port: int) -> str | None:
+    """Why nothing answers there, or None if something does."""
+    try:
+        socket.create_connection((host, port), timeout=10).close()
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
+
+
+def join_settings(address: str) -> dict[str, str]:
+    """The environment for joining. Raises if nothing answers, where Ray would wait in silence."""
+    settings = {"RAY_gcs_server_port_wait_time_s": "2"}  # tries of 40 s each, instead of 20
+    if address == "auto":
+        return settings
+    try:
+        parts = urlsplit(f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host, port = None, None
+    if not host or not port:
+        raise _cannot_join(address, "an address is the head's host:port, such as HEAD:6379.")
+    if reason := _silence(host, port):
+        raise _cannot_join(address, f"{reason}. Check the address, and that the head is running.")
+    # A head that listens on every interface answers at any loopback address.
+    if host in ("localhost", "127.0.0.1") and _silence("127.0.0.2", port):
+        return settings | _STAY_ON_LOOPBACK
+    return settings
+
+
 def _join(address: str, verbose: bool) -> None:
     import ray
 
@@ -103,16 +139,14 @@ def _join(address: str, verbose: bool) -> None:
             address, log_to_driver=verbose, logging_level=logging.INFO if verbose else logging.ERROR
         )
     except Exception as error:  # Ray has a different kind for each way of failing
-        raise UsageError(
-            redact(f"The Ray cluster at {address} can't be joined: {str(error).splitlines()[0]}")
-        ) from None
+        raise _cannot_join(address, str(error).partition("\n")[0] or "no answer.") from None
 
 
 @contextmanager
 def connected(address: str | None, cpus: int, verbose: bool) -> Iterator[None]:
     """An embedded cluster offers `cpus`, and ends with this context."""
     with (
-        nullcontext() if address else loopback(),
+        _environment({}, join_settings(address)) if address else loopback(),
         _environment({}, _QUIET),
         tempfile.TemporaryDirectory(prefix="swag-dist-home-") as home,
     ):
