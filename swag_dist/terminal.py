@@ -1,6 +1,7 @@
 """What the user sees: a progress bar on a terminal, and plain lines elsewhere."""
 
 import re
+import textwrap
 import time
 from collections.abc import Sequence
 
@@ -19,6 +20,16 @@ def _text(message: str, style: str = "") -> Text:
     return Text(_CONTROL.sub("?", message), style)
 
 
+def _wrapped(message: str, console: Console) -> str:
+    """Lines end between words on a terminal. Paths stay whole, and so do the lines of a log."""
+    if not console.is_terminal:
+        return message
+    return "\n".join(
+        textwrap.fill(line, console.width, break_long_words=False, break_on_hyphens=False)
+        for line in message.splitlines()
+    )
+
+
 class Terminal:
     def __init__(self) -> None:
         self._console, self._errors = (
@@ -33,9 +44,12 @@ class Terminal:
     def say(self, message: str, style: str = "") -> None:
         self._console.print(_text(message, style), soft_wrap=True)
 
+    def explain(self, prose: str, style: str = "") -> None:
+        self.say(_wrapped(prose, self._console), style)
+
     def warn(self, message: str) -> None:
         console = self._console if self._bar else self._errors
-        console.print(_text(f"Warning: {message}", "yellow"), soft_wrap=True)
+        console.print(_text(_wrapped(f"Warning: {message}", console), "yellow"), soft_wrap=True)
 
     def fail(self, message: str) -> None:
         self.end_progress()

@@ -22,7 +22,7 @@ def show_results(terminal: Terminal, run: RunFolder, out: RunFolder, config: Con
     terminal.say("")
     terminal.table([f"{split} set", *header[1:]], rows, bold=results["default_method"])
     terminal.say("")
-    terminal.say(results["verdict"]["sentence"], "bold")
+    terminal.explain(results["verdict"]["sentence"], "bold")
     for warning in results["warnings"]:
         terminal.warn(warning)
     terminal.say("")
