@@ -71,7 +71,7 @@ def sweep(launcher: Launcher, space: Space, *, dry_run: bool) -> None:
     best = RunFolder(folder.root / "best")
     with lease(folder.root):
         claim(folder, config)
-        with tracked(folder, config, terminal.warn) as tracker:
+        with tracked(folder, config, terminal) as tracker:
             if not folder.report.exists():
                 store_code(
                     config.run.code, [m for p in plans for m in own_modules(p.config)], folder.code
@@ -81,8 +81,6 @@ def sweep(launcher: Launcher, space: Space, *, dry_run: bool) -> None:
                     summary = _search(space, folder, cuda, terminal)
                     _finish_winner(launcher, space, summary, folder, cuda)
                 write_sweep_report(folder, config, summary, best.read_results())
-            if config.tracking.enabled:
-                terminal.progress("sending to MLflow")
     show_sweep(terminal, folder, config)
 
 

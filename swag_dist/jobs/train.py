@@ -50,7 +50,7 @@ def train(launcher: Launcher) -> None:
         launcher.check(plan)
         with lease(run.root) as token:
             claim(run, config)
-            with tracked(run, config, terminal.warn) as tracker:
+            with tracked(run, config, terminal) as tracker:
                 if run.results.exists():
                     terminal.say(f"{run.root} has already finished.")
                     torchrun.dismiss()
@@ -66,8 +66,6 @@ def train(launcher: Launcher) -> None:
                         )
                 terminal.progress("writing the report")
                 write_report(run, run, config)
-                if config.tracking.enabled:
-                    terminal.progress("sending to MLflow")
         show_results(terminal, run, run, config)
 
     _as_driver(launcher, drive)
@@ -111,9 +109,8 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
                 launcher.run(Job(config, plan.dataset, run, token, cuda, False, out), terminal.warn)
             out.config.write_bytes(config_text(config).encode())
             write_report(run, out, config)
-            with tracked(run, config, terminal.warn, evaluation=out):
-                if config.tracking.enabled:
-                    terminal.progress("sending to MLflow")
+            with tracked(run, config, terminal, evaluation=out):
+                pass  # an evaluation is sent whole, as the context ends
         show_results(terminal, run, out, config)
 
     _as_driver(launcher, drive)

@@ -9,6 +9,7 @@ from typing import Protocol
 from swag_dist.config.schema import Config
 from swag_dist.redaction import redact
 from swag_dist.store.run import RunFolder
+from swag_dist.terminal import Terminal
 
 _INTERVAL_SECONDS = 3
 _LAST_WAIT_SECONDS = {"FINISHED": 900, "FAILED": 45, "KILLED": 45}  # a model may be large
@@ -82,17 +83,22 @@ def connect_run(run: RunFolder, config: Config, evaluation: RunFolder | None = N
 
 @contextmanager
 def tracked(
-    run: RunFolder, config: Config, warn: Callable[[str], None], evaluation: RunFolder | None = None
+    run: RunFolder, config: Config, terminal: Terminal, evaluation: RunFolder | None = None
 ) -> Iterator[Tracker]:
     """Give MLflow the true status, however the context ends."""
-    connect = partial(connect_run, run, config, evaluation)
-    tracker, status = Tracker(connect if config.tracking.enabled else _Nothing, warn), "KILLED"
+    enabled = config.tracking.enabled
+    connect = partial(connect_run, run, config, evaluation) if enabled else _Nothing
+    tracker, status = Tracker(connect, terminal.warn), "KILLED"
     try:
         yield tracker
+        if enabled:
+            terminal.progress("sending to MLflow")
         status = "FINISHED"
     except Exception:
         status = "FAILED"
         raise
     finally:
         if problem := tracker.finish(status):
-            warn(f"MLflow is behind ({problem}). To send the rest later: swag-dist sync {run.root}")
+            terminal.warn(
+                f"MLflow is behind ({problem}). To send the rest later: swag-dist sync {run.root}"
+            )
