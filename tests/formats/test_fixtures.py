@@ -1,18 +1,44 @@
-"""What version 1 of each format holds must open in every later release. Never regenerate these."""
+"""What version 1 of each format holds must open in every later release. Never regenerate these.
+
+Release d832c44 wrote v1/table. Its paths were then made relative, and its pictures removed.
+"""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
+import torch.distributed as dist
 
 from swag_dist import Posterior, Predictor
-from swag_dist.config.load import change
-from swag_dist.config.stored import open_run
-from tests.support.runs import command, results_of, trainer
+from tests.support.ranks import on_ranks
+from tests.support.runs import command, results_of
 
 V1 = Path(__file__).parent / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
+PREDICTIONS = json.loads((V1 / "predictions.json").read_text("utf-8"))
+
+
+def assert_predicts(frame, expected):
+    expected = pd.DataFrame(expected)
+    pd.testing.assert_frame_equal(
+        frame[list(expected)][:3], expected, check_dtype=False, rtol=1e-4, atol=1e-5
+    )
+
+
+def assert_same_metrics(new, released, methods):
+    for method in methods:
+        expected = released["test"][method]
+        assert {name: new["test"][method][name] for name in expected} == pytest.approx(
+            expected, rel=1e-5, abs=1e-5
+        )
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V1 / "table", tmp_path / "table"))
 
 
 def test_a_snapshot_gives_the_same_draws():
@@ -29,25 +55,92 @@ def test_a_predictor_and_packed_data_give_the_same_predictions():
 def test_a_run_is_inspected_and_evaluated_from_its_checkpoint(tmp_path, capsys):
     run = shutil.copytree(V1 / "run", tmp_path / "run")
     command("evaluate", run, f"data.source={V1 / 'data'}", "--no-ray")
-    for method in ("last_iterate", "swag"):
-        assert results_of(run / "evaluations/1")["test"][method] == pytest.approx(
-            results_of(run)["test"][method], abs=1e-5
-        )
+    methods = ["last_iterate", "swa", "swag_diag", "swag", "multiswag"]
+    assert_same_metrics(results_of(run / "evaluations/1"), results_of(run), methods)
     command("inspect", run)
     assert "4 iterates in 2 forked chains" in capsys.readouterr().out
 
 
-def resume(folder):
-    resumed = trainer(change(open_run(str(folder))[1], {"data.source": str(V1 / "data")}))
-    resumed.run()
+def resume(run):
+    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE="2")
+    changes = [f"data.source={V1 / 'data'}", f"run.storage={run.parent}"]
+    command("train", run / "config.yaml", *changes, "--no-ray")
 
 
 def test_training_goes_on_from_a_checkpoint(tmp_path):
-    from tests.support.ranks import on_ranks
-
     run = shutil.copytree(V1 / "run", tmp_path / "run")
     max(run.glob("checkpoints/step-*")).unlink()
+    (run / "results.json").unlink()
+    config = (run / "config.yaml").read_text()
+    (run / "config.yaml").write_text(config.replace("source: data", f"source: {V1 / 'data'}"))
     on_ranks(2, resume, run)
     assert Posterior.load(run / "posterior").sample(3, seed=7).tolist() == pytest.approx(
         EXPECTED["draw"], abs=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "run", "inputs"),
+    [
+        ("run", "run", "data"),
+        ("houses", "table/houses", "table/new-houses.csv"),
+        ("sweep/best", "table/sweep/best", "table/new-houses.csv"),
+    ],
+)
+def test_every_method_predicts_the_same(name, run, inputs):
+    expected = dict(PREDICTIONS[name])
+    assert Predictor(V1 / run).method == expected.pop("default")
+    for method, columns in expected.items():
+        assert_predicts(Predictor(V1 / run, method=method).predict(V1 / inputs), columns)
+
+
+def with_absolute_paths(run):
+    """As the release stored them."""
+    config = Path(run, "config.yaml")
+    config.write_text(
+        config.read_text().replace("houses-packed", str(Path("houses-packed").absolute()))
+    )
+
+
+def test_a_finished_run_stays_finished_and_its_baseline_is_not_trained_again(table, capsys):
+    with_absolute_paths("houses")
+    before = (
+        Path("houses/results.json").read_bytes(),
+        set(Path("houses/baselines").rglob("*.arrow")),
+    )
+    settings = ["run.name=houses", "baselines.methods=[sgd]", "tracking.enabled=false"]
+    command("train", "base.yaml", *settings, "--no-ray")
+    assert "already finished" in capsys.readouterr().out
+    command("evaluate", "houses", "--no-ray")
+    assert_same_metrics(results_of("houses/evaluations/1"), results_of("houses"), ["sgd", "swag"])
+    assert before == (
+        Path("houses/results.json").read_bytes(),
+        set(Path("houses/baselines").rglob("*.arrow")),
+    )
+
+
+def test_an_unfinished_run_resumes_and_ends_as_the_finished_one(table, capsys):
+    with_absolute_paths("unfinished")
+    command("train", "base.yaml", "run.name=unfinished", "tracking.enabled=false", "--no-ray")
+    assert "Resuming after epoch 4" in capsys.readouterr().out
+    assert_same_metrics(
+        results_of("unfinished"), results_of("houses"), ["last_iterate", "swa", "swag"]
+    )
+
+
+def test_a_sweep_is_inspected_and_found_finished(table, capsys):
+    with_absolute_paths("sweep")
+    command("inspect", "sweep")
+    command("sweep", "sweep/config.yaml")
+    assert (
+        capsys.readouterr().out.count("swag.lr=0.02 evaluate.num_samples=4 (validation NLL 5.8060)")
+        == 2
+    )
+
+
+def test_a_logged_model_loads_and_predicts_the_same():
+    import mlflow
+
+    model = mlflow.pyfunc.load_model(str(V1 / "table/mlflow-model"))
+    frame = model.predict(pd.read_csv(V1 / "table/new-houses.csv"))
+    assert_predicts(frame, PREDICTIONS["houses"][PREDICTIONS["houses"]["default"]])
