@@ -8,9 +8,19 @@ from torch import Tensor, nn
 
 from swag_dist.distributed.mesh import Mesh, checksum
 from swag_dist.errors import DivergedError, SwagError, UsageError, listing
+from swag_dist.posterior.batchnorm import FrozenLayers
 from swag_dist.posterior.gaussian import Block, Gaussian
-from swag_dist.posterior.layout import FlatWeights, Layout, Segment
+from swag_dist.posterior.layout import (
+    FlatWeights,
+    Layout,
+    Segment,
+    matches_pattern,
+    named_tensors,
+    trainable_parameters,
+    unwrap,
+)
 from swag_dist.posterior.moments import ChainState, RunningMoments
+from swag_dist.posterior.state import FROZEN, model_state
 from swag_dist.posterior.summary import Summary
 from swag_dist.posterior.vector import Vector, share
 
@@ -52,22 +62,74 @@ class ShardedMomentAggregator:
         independent: bool = False,
         offload: bool = False,
     ) -> None:
-        self.layout = Layout.of(model, parameters)
-        self.weights = FlatWeights(model, self.layout)
-        self.mesh = mesh or Mesh.create(device=self.weights.device)
+        self._model, self._max_rank, self._offload = model, max_rank, offload
+        self._patterns = [parameters] if isinstance(parameters, str) else parameters
+        layout = Layout.of(model, self._patterns)
+        self.mesh = mesh or Mesh.create(device=FlatWeights(model, layout).device)
         self.independent = independent and self.mesh.chains.size > 1
-        self.span = share(0, self.layout.size, self.mesh.replicas.rank, self.mesh.replicas.size)
-        wide = any(p.dtype == torch.float64 for p in self.weights.parameters.values())
+        self.frozen_layers = FrozenLayers()
+        self._unchecked: tuple[Tensor, torch.cuda.Event | None] | None = None
+        self._allocate(layout)
+        if self.weights.device.type != "meta":
+            model_state(model)  # state that can't be stored is refused now, before the training
+
+    def _allocate(self, layout: Layout) -> None:
+        self.layout, self.weights = layout, FlatWeights(self._model, layout)
+        self.span = share(0, layout.size, self.mesh.replicas.rank, self.mesh.replicas.size)
         self.moments = RunningMoments(
             *self.span,
-            max_rank,
-            dtype=torch.float64 if wide else torch.float32,
+            self._max_rank,
+            dtype=self.weights.moments_dtype,
             device=self.weights.device,
-            offload=offload,
+            offload=self._offload,
         )
         # On a GPU the host learns only later whether an iterate was finite, so as not to wait.
         self.defers_check = not self.moments.mean.is_cpu
-        self._unchecked: tuple[Tensor, torch.cuda.Event | None] | None = None
+
+    def follow_model(self) -> None:
+        """Take up whatever has changed in the model, or raise if that can't be done.
+
+        Until the first collection anything may change. After it, the covered parameters may be
+        replaced, moved or frozen, but must keep their names and shapes.
+        """
+        self.settle()
+        if not self.moments.count and trainable_parameters(self._model):
+            weights = FlatWeights(self._model, Layout.of(self._model, self._patterns))
+            held = (
+                list(self.layout.shapes.items()),
+                self.moments.mean.device,
+                self.moments.mean.dtype,
+            )
+            if (list(weights.layout.shapes.items()), weights.device, weights.moments_dtype) != held:
+                self._allocate(weights.layout)
+        tensors = named_tensors(self._model)
+        for name, shape in self.layout.shapes.items():
+            if name not in tensors or tensors[name].shape != shape:
+                raise UsageError(
+                    f"The parameter {name} was removed, renamed or reshaped after SWAG began to "
+                    "collect. Finish changing the model first, or start a new SWAG."
+                )
+            if tensors[name].is_meta:
+                raise UsageError(f"{name} is on the meta device, so it has no values to collect.")
+            if hasattr(tensors[name], "placements"):
+                raise UsageError(f"{name} has been sharded (FSDP), which isn't supported.")
+            self.weights.parameters[name] = tensors[name]
+
+    def _refuse_new_parameters(self) -> None:
+        new = [name for name in trainable_parameters(self._model) if name not in self.layout.shapes]
+        if self._patterns is not None:
+            new = [name for name in new if any(matches_pattern(name, p) for p in self._patterns)]
+        if new:
+            raise UsageError(
+                f"{listing(new)} became trainable after SWAG began to collect, so the earlier "
+                "iterates lack them. Start a new SWAG, or leave them out with `parameters=`."
+            )
+
+    def rest(self) -> dict[str, Tensor]:
+        """What a snapshot holds besides the moments: all of the model that SWAG doesn't cover."""
+        state = model_state(self._model)
+        marks = {name + FROZEN: torch.empty(0) for name in self.frozen_layers.names(self._model)}
+        return {name: t for name, t in state.items() if name not in self.layout.shapes} | marks
 
     @property
     def segments(self) -> list[Segment]:
@@ -81,7 +143,9 @@ class ShardedMomentAggregator:
         Weights that aren't finite leave the state as it was and raise DivergedError: at once on
         the CPU, and at the aggregator's next use on a GPU.
         """
-        self.settle()
+        self.follow_model()
+        self._refuse_new_parameters()
+        self.frozen_layers.observe(unwrap(self._model))
         # Each rank checks all weights, so that the replicas refuse together without talking.
         # A sum of squares also catches weights so large that M2 would overflow.
         device = self.moments.mean.device
@@ -124,7 +188,7 @@ class ShardedMomentAggregator:
         world, size = self.mesh.world, self.mesh.replicas.size
 
         def describe() -> tuple[int, int]:
-            self.settle()
+            self.follow_model()
             return self.moments.count, checksum(self.weights.parameters.values()) if size > 1 else 0
 
         described = world.each(describe)
@@ -223,7 +287,8 @@ class ShardedMomentAggregator:
         if world.size == 1:
             return self.state()
         own = self.state().vectors
-        rows = self.moments.mean.new_empty(
+        # With `offload` the ring is on the host, and so must the far larger whole be.
+        rows = self.moments.ring.new_empty(
             (2 + min(count, self.moments.max_rank), self.layout.size)
         )
         for replica in range(replicas):

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -51,6 +51,19 @@ class Axis:
             dist.broadcast(moved.view(-1).view(torch.uint8), group=self.group, group_src=source)
             if self.rank != source and moved.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(moved)
+
+    def broadcast_tensors(self, tensors: Mapping[str, Tensor], source: int) -> dict[str, Tensor]:
+        """Return copies of the tensors of `source`, whose names and shapes the others needn't know."""
+        if self.size == 1:
+            return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+        own = [(name, t.shape, str(t.dtype).removeprefix("torch.")) for name, t in tensors.items()]
+        copies = {}
+        for name, shape, dtype in self.gather(own if self.rank == source else [])[source]:
+            copies[name] = torch.empty(shape, dtype=getattr(torch, dtype))
+            if self.rank == source:
+                copies[name].copy_(tensors[name].detach())
+            self.broadcast(copies[name], source)
+        return copies
 
     def exchange(self, outgoing: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send the next `sent[r]` entries of `outgoing` (n,) to each rank r; return what came."""

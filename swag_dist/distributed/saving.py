@@ -9,7 +9,7 @@ from torch import Tensor
 
 from swag_dist.distributed.aggregator import ShardedMomentAggregator
 from swag_dist.errors import StorageError, UsageError
-from swag_dist.posterior.layout import check_fit
+from swag_dist.posterior.state import FROZEN, check_fit
 from swag_dist.store.arrow import dtype_name, write_tensors, write_vector
 from swag_dist.store.documents import FileRecord
 from swag_dist.store.location import Location
@@ -53,7 +53,7 @@ class SnapshotWriter:
         }
         rest = None
         if mesh.replicas.rank == 0:
-            rest = {name: held(tensor) for name, tensor in aggregator.weights.rest().items()}
+            rest = {name: held(tensor) for name, tensor in aggregator.rest().items()}
 
         def path(kind: str, index: int) -> str:
             owner = f"{SHARDS}/chain{mesh.chain}"
@@ -147,10 +147,15 @@ class SnapshotWriter:
             )
         rest = {name: tensor.shape for name, tensor in snapshot.rest(mesh.chain).items()}
         check_fit(aggregator.weights.model, snapshot.layout.shapes | rest, str(snapshot.folder))
+        if snapshot.layout != aggregator.layout or aggregator.moments.mean.is_meta:
+            aggregator.follow_model()
         if list(snapshot.layout.shapes) != list(aggregator.layout.shapes):
             raise UsageError(f"{snapshot.folder} covers other parameters than are being collected.")
         aggregator.settle()
         aggregator.moments.restore(snapshot.chain(mesh.chain, aggregator.span))
+        aggregator.frozen_layers.restored = [
+            name.removesuffix(FROZEN) for name in rest if name.endswith(FROZEN)
+        ]
         aggregator.independent |= snapshot.independent
         self._columns = {}
         if snapshot.folder == self.folder:

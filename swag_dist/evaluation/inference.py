@@ -16,7 +16,7 @@ from swag_dist.distributed.mesh import Axis
 from swag_dist.keys import derive_seed
 from swag_dist.posterior import noise
 from swag_dist.posterior.batchnorm import batchnorm_statistics, refresh_batchnorm
-from swag_dist.posterior.layout import check_fit, load_tensors
+from swag_dist.posterior.state import check_fit, load_tensors
 from swag_dist.tasks.choose import build_task
 
 SHIFT = "shift_"  # a split named shift_0.5 is the test split with noise of that size

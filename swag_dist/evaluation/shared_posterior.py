@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from swag_dist.distributed.mesh import Axis
 from swag_dist.evaluation.averaging import Members
 from swag_dist.library.posterior import choose_chains
+from swag_dist.posterior.derived import replacing_weights
 from swag_dist.posterior.draws import draw_into
 from swag_dist.posterior.gaussian import Gaussian
-from swag_dist.posterior.layout import FlatWeights, check_fit, load_tensors
+from swag_dist.posterior.layout import FlatWeights
+from swag_dist.posterior.state import check_fit, load_tensors
 from swag_dist.posterior.vector import Vector, share
 from swag_dist.store.snapshot import Snapshot
 
@@ -66,8 +68,9 @@ class SharedPosterior:
                 [(stop - start) * takes for start, stop in self._spans],
             )
             if takes:
-                self._weights.write(whole)
-                load_tensors(self.model, self._rests[chain_of(indices[world.rank])])
+                with replacing_weights(self.model):
+                    self._weights.write(whole)
+                    load_tensors(self.model, self._rests[chain_of(indices[world.rank])])
 
         return Members(self.model, count, load)
 
@@ -110,6 +113,7 @@ def fixed_members(
 
     def load(indices: range) -> None:
         if world.rank < len(indices):
-            load_tensors(model, states[indices[world.rank]]())
+            with replacing_weights(model):
+                load_tensors(model, states[indices[world.rank]]())
 
     return Members(model, len(states), load, refresh=False)

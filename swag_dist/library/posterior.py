@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from swag_dist.distributed.aggregator import CANNOT_POOL
 from swag_dist.errors import UsageError
 from swag_dist.posterior.density import log_density
+from swag_dist.posterior.derived import replacing_weights
 from swag_dist.posterior.draws import draw_into
 from swag_dist.posterior.gaussian import Block, Gaussian
-from swag_dist.posterior.layout import FlatWeights, Layout, check_fit, load_tensors
+from swag_dist.posterior.layout import FlatWeights, Layout
 from swag_dist.posterior.moments import ChainState
+from swag_dist.posterior.state import check_fit, load_tensors
 from swag_dist.posterior.vector import Vector, allocate, chunks
 from swag_dist.store.location import Location
 from swag_dist.store.snapshot import Snapshot
@@ -131,13 +133,14 @@ class Posterior:
     ) -> None:
         """Write a draw into the model, made on its device, with the stored buffers and the rest.
 
-        A model with BatchNorm then needs `refresh_batchnorm`.
+        Spectral norms follow the new weights. A model with BatchNorm then needs `refresh_batchnorm`.
         """
         rest = {name: tensor.shape for name, tensor in self._rest.items()}
         check_fit(model, self._layout.shapes | rest, "the posterior")
-        with FlatWeights(model, self._layout).writable() as target:
-            self._draw([target], [index], seed, scale, rank)
-        load_tensors(model, self._rest)
+        with replacing_weights(model):
+            with FlatWeights(model, self._layout).writable() as target:
+                self._draw([target], [index], seed, scale, rank)
+            load_tensors(model, self._rest)
 
     def log_prob(self, flat: Tensor, scale: float = 0.5) -> Tensor:
         """Return the exact log-density, in float64, of `flat` (d,) or of each row of (m, d).

@@ -104,7 +104,5 @@ class SWAG:
         chosen = choose_chains(mesh.chains.size, aggregator.independent, chain, pool)
         counts = aggregator.check_replicas()
         states = [aggregator.gather(index, counts[index]) for index in chosen]
-        rest = {name: tensor.detach().clone() for name, tensor in aggregator.weights.rest().items()}
-        for tensor in rest.values():
-            mesh.world.broadcast(tensor, chosen[0] * mesh.replicas.size)
+        rest = mesh.world.broadcast_tensors(aggregator.rest(), chosen[0] * mesh.replicas.size)
         return Posterior(aggregator.layout, states, rest, mesh.chains.size)

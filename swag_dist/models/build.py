@@ -4,7 +4,6 @@ import inspect
 import math
 import pickle
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from typing import Any
 
 import safetensors.torch
@@ -16,7 +15,9 @@ from swag_dist.config.schema import Config, ModelConfig
 from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.keys import derive_seed
 from swag_dist.models import paper, small
-from swag_dist.posterior.layout import check_fit, load_tensors, named_tensors, unwrap
+from swag_dist.posterior.layout import matches_pattern, named_tensors, unwrap
+from swag_dist.posterior.packed import pack
+from swag_dist.posterior.state import EXTRA, check_fit, load_tensors
 from swag_dist.redaction import HIDDEN
 from swag_dist.store.location import Location
 from swag_dist.tasks.base import Task
@@ -115,6 +116,10 @@ def _read_weights(file: Location) -> dict[str, Tensor]:
     for key in ("state_dict", "model"):
         if isinstance(state, dict) and isinstance(state.get(key), dict):
             state = state[key]
+    if isinstance(state, dict):
+        for key in [key for key in state if str(key).rpartition(".")[2] == "_extra_state"]:
+            with blaming(f"Reading {key} from {file}"):
+                state[key.rpartition(".")[0] + EXTRA] = pack(state.pop(key))
     if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
         raise UsageError(f"{file} isn't a state dict: it should map names to tensors.")
     return state
@@ -134,9 +139,7 @@ def load_pretrained(model: nn.Module, settings: ModelConfig) -> None:
             state[first_names[id(tensor)]] = state.pop(alias)
     fresh = {n for n in own if n.endswith("num_batches_tracked") and n not in state}
     for pattern in settings.reinitialize:
-        matches = {
-            n for n in (*own, *state) if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")
-        }
+        matches = {name for name in (*own, *state) if matches_pattern(name, pattern)}
         if not matches:
             raise UsageError(f"model.reinitialize names {pattern!r}, which matches no tensor.")
         fresh |= matches

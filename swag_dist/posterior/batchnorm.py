@@ -1,4 +1,8 @@
-"""BatchNorm statistics for a set of weights. Every draw, and the SWA mean, needs its own."""
+"""BatchNorm statistics for a set of weights. Every draw, and the SWA mean, needs its own.
+
+The exception is a layer that was frozen in training: the other weights were fitted to its
+statistics, so they must stay.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
@@ -6,20 +10,79 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from swag_dist.errors import UsageError
-from swag_dist.posterior.layout import named_tensors, unwrap
+from swag_dist.posterior.derived import restoring_modes
+from swag_dist.posterior.layout import named_modules, named_tensors, unwrap
+from swag_dist.posterior.state import FROZEN_ATTRIBUTE
 
 
-def _layers(model: nn.Module) -> list[_NormBase]:
-    return [m for m in model.modules() if isinstance(m, _NormBase) and m.track_running_stats]
+def _tracking_layers(model: nn.Module) -> dict[str, _NormBase]:
+    return {
+        name: module
+        for name, module in named_modules(model).items()
+        if isinstance(module, _NormBase) and module.track_running_stats
+    }
+
+
+def _layers_to_refresh(model: nn.Module) -> list[_NormBase]:
+    """Those that update their statistics in training."""
+    layers = [
+        layer
+        for layer in _tracking_layers(model).values()
+        if layer.momentum != 0 and not getattr(layer, FROZEN_ATTRIBUTE, False)
+    ]
+    if not layers or model.training:
+        return [layer for layer in layers if layer.training]
+    with restoring_modes(model):
+        model.train()  # a model may override it, to keep some layers in evaluation mode
+        return [layer for layer in layers if layer.training]
 
 
 def batchnorm_statistics(model: nn.Module) -> dict[str, Tensor]:
-    """The live running statistics, by name. Empty for a model that keeps none."""
-    own = {id(buffer) for layer in _layers(model) for buffer in layer.buffers()}
+    """The live statistics that a refresh replaces, by name. Empty for a model that needs none."""
+    own = {id(buffer) for layer in _layers_to_refresh(unwrap(model)) for buffer in layer.buffers()}
     return {name: tensor for name, tensor in named_tensors(model).items() if id(tensor) in own}
+
+
+class FrozenLayers:
+    """Learns, from one collection to the next, which BatchNorm layers a training loop has frozen.
+
+    A loop that calls `layer.eval()` leaves no trace in a model that is built anew, so a snapshot
+    has to say it.
+    """
+
+    def __init__(self) -> None:
+        self.restored: list[str] = []  # what an earlier snapshot said
+        self._first_counts: dict[str, Tensor] = {}
+        self._suspects: set[str] = set()
+        self._collections = 0
+
+    def observe(self, model: nn.Module) -> None:
+        """Call at each collection. It doesn't wait for a GPU."""
+        self._collections += 1
+        for name, layer in _tracking_layers(model).items():
+            if name not in self._first_counts and layer.num_batches_tracked is not None:
+                self._first_counts[name] = layer.num_batches_tracked.clone()
+            parameters = list(layer.parameters())
+            untrained = parameters and not any(p.requires_grad for p in parameters)
+            backpropagated = any(p.grad is not None for p in parameters)
+            if untrained or backpropagated or (model.training and not layer.training):
+                self._suspects.add(name)
+
+    def names(self, model: nn.Module) -> list[str]:
+        """The layers that took part in training, and yet saw no batch since the first collection."""
+        if self._collections < 2:
+            return self.restored
+        return [
+            name
+            for name, layer in _tracking_layers(model).items()
+            if name in self._suspects
+            and isinstance(layer, _BatchNorm)  # InstanceNorm doesn't count its batches
+            and layer.num_batches_tracked is not None
+            and int(layer.num_batches_tracked) == int(self._first_counts[name])
+        ]
 
 
 def _call(model: nn.Module, batch: Any) -> None:
@@ -39,12 +102,13 @@ def refresh_batchnorm(
 ) -> None:
     """Replace the running statistics by their average over `batches`, weighted by batch size.
 
-    Dropout is off meanwhile, and no collective is used. A batch is a tensor, a tuple whose first
-    item is the input, or a dict of keyword arguments; `forward(model, batch)` serves any other.
-    Pass the training precision as `autocast`. After an error the statistics are as they were.
+    Frozen layers keep theirs. Dropout is off meanwhile, and no collective is used. A batch is a
+    tensor, a tuple whose first item is the input, or a dict of keyword arguments;
+    `forward(model, batch)` serves any other. Pass the training precision as `autocast`. After an
+    error the statistics are as they were.
     """
     model = unwrap(model)
-    layers = _layers(model)
+    layers = _layers_to_refresh(model)
     if not layers:
         return
     remaining = iter(batches)
@@ -53,29 +117,35 @@ def refresh_batchnorm(
         raise UsageError("BatchNorm can't be refreshed from no batches: the loader is empty.")
 
     seen: dict[nn.Module, int] = {}
+    skipped: set[nn.Module] = set()
 
-    def weigh(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def weigh(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         assert isinstance(layer, _NormBase)
+        inputs = args[0] if args else kwargs["input"]
+        layer.training = inputs.numel() > layer.num_features  # one value has no variance
+        if not layer.training:
+            skipped.add(layer)
+            return
         if layer not in seen:  # a layer that the forward pass never reaches keeps its statistics
             layer.reset_running_stats()
-        seen[layer] = seen.get(layer, 0) + len(inputs[0])
-        layer.momentum = len(inputs[0]) / seen[layer]
+        seen[layer] = seen.get(layer, 0) + len(inputs)
+        layer.momentum = len(inputs) / seen[layer]
 
-    modes = {module: module.training for module in model.modules()}
     momenta = [layer.momentum for layer in layers]
     before = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
-    hooks = [layer.register_forward_pre_hook(weigh) for layer in layers]
-    device = before[0][0].device.type
+    hooks = [layer.register_forward_pre_hook(weigh, with_kwargs=True) for layer in layers]
+    precision = torch.autocast(before[0][0].device.type, autocast, enabled=autocast is not None)
     try:
-        model.eval()
         for layer in layers:
             # In training mode SyncBatchNorm would mix the statistics of different draws.
-            layer.training = True
             if isinstance(layer, nn.SyncBatchNorm):
-                layer.forward = nn.modules.batchnorm._BatchNorm.forward.__get__(layer)  # type: ignore[method-assign]
-        with torch.no_grad(), torch.autocast(device, autocast, enabled=autocast is not None):
+                layer.forward = _BatchNorm.forward.__get__(layer)  # type: ignore[method-assign]
+        with restoring_modes(model), torch.no_grad(), precision:
+            model.eval()
             for batch in chain([first], remaining):
                 (forward or _call)(model, batch)
+        if skipped - seen.keys():
+            raise UsageError("BatchNorm can't be refreshed from batches of one example each.")
     except BaseException:
         for buffer, value in before:
             buffer.copy_(value)
@@ -86,5 +156,3 @@ def refresh_batchnorm(
             layer.momentum = momentum
             if isinstance(layer, nn.SyncBatchNorm):
                 vars(layer).pop("forward", None)
-        for module, training in modes.items():
-            module.training = training

@@ -1,7 +1,7 @@
 """How a model's parameters map to the flat vector of d weights."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from swag_dist.errors import UsageError, listing
+from swag_dist.posterior.packed import is_dense
 from swag_dist.posterior.vector import Vector
 
 _WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile, checkpointing
@@ -26,46 +27,40 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Every module under its unwrapped name. The model's own is the empty one."""
+    found: dict[str, nn.Module] = {}
+
+    def visit(module: nn.Module, name: str) -> None:
+        module = found[name] = unwrap(module)
+        for leaf, child in module.named_children():
+            visit(child, f"{name}.{leaf}" if name else leaf)
+
+    visit(model, "")
+    return found
+
+
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and persistent buffers under their unwrapped names. A tied one stands once."""
     found: dict[int, tuple[str, Tensor]] = {}
-
-    def visit(module: nn.Module, prefix: str) -> None:
-        module = unwrap(module)
-        for name, tensor in (
-            *module.named_parameters(recurse=False),
-            *module.named_buffers(recurse=False),
-        ):
-            if name not in module._non_persistent_buffers_set:
-                found.setdefault(id(tensor), (prefix + name, tensor))
-        for name, child in module.named_children():
-            visit(child, f"{prefix}{name}.")
-
-    visit(model, "")
+    for owner, module in named_modules(model).items():
+        for leaf, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and leaf not in module._non_persistent_buffers_set:
+                found.setdefault(id(tensor), (f"{owner}.{leaf}" if owner else leaf, tensor))
     return dict(found.values())
 
 
-def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Copy tensors into the model in place, which keeps ties, dtypes and memory formats."""
-    targets = named_tensors(model)
-    with torch.no_grad():
-        for name, tensor in tensors.items():
-            targets[name].copy_(tensor)
+def trainable_parameters(model: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: tensor
+        for name, tensor in named_tensors(model).items()
+        if isinstance(tensor, nn.Parameter) and tensor.requires_grad
+    }
 
 
-def check_fit(model: nn.Module, shapes: Mapping[str, Sequence[int]], source: str) -> None:
-    """Raise unless the model has exactly these tensors."""
-    own = named_tensors(model)
-    problem = f"The model doesn't fit {source}:"
-    if missing := [name for name in shapes if name not in own]:
-        raise UsageError(f"{problem} it has no {listing(missing)} (or ties them to others).")
-    if extra := [name for name in own if name not in shapes]:
-        raise UsageError(f"{problem} nothing is stored for its {listing(extra)}.")
-    for name, shape in shapes.items():
-        if tuple(own[name].shape) != tuple(shape):
-            raise UsageError(
-                f"{problem} its {name} has shape {tuple(own[name].shape)}, not {tuple(shape)}."
-            )
+def matches_pattern(name: str, pattern: str) -> bool:
+    """A shell-style pattern also matches everything inside the module of that name."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 class Segment(NamedTuple):
@@ -84,22 +79,11 @@ class Layout:
 
     @classmethod
     def of(cls, model: nn.Module, patterns: Sequence[str] | None = None) -> "Layout":
-        """Cover the trainable parameters, or those of them that match a shell-style pattern.
-
-        A pattern also matches everything inside the module of that name.
-        """
-        trainable = {
-            name: tensor
-            for name, tensor in named_tensors(model).items()
-            if isinstance(tensor, nn.Parameter) and tensor.requires_grad
-        }
+        """Cover the trainable parameters, or those of them that match a shell-style pattern."""
+        trainable = trainable_parameters(model)
         chosen = set(trainable) if patterns is None else set()
         for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
-            matches = {
-                name
-                for name in trainable
-                if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-            }
+            matches = {name for name in trainable if matches_pattern(name, pattern)}
             if not matches:
                 raise UsageError(
                     f"The pattern {pattern!r} matches no trainable parameter. "
@@ -109,8 +93,11 @@ class Layout:
         for name in chosen:
             if nn.parameter.is_lazy(trainable[name]):
                 raise UsageError(f"{name} has no shape yet: run the lazy model once first.")
-            if not trainable[name].is_floating_point() or hasattr(trainable[name], "placements"):
-                raise UsageError(f"{name} is complex or sharded (FSDP), which isn't supported.")
+            plain = trainable[name].is_floating_point() and is_dense(trainable[name])
+            if not plain or hasattr(trainable[name], "placements"):
+                raise UsageError(
+                    f"{name} is complex, sparse or sharded (FSDP), which isn't supported."
+                )
         layout = cls({name: tuple(p.shape) for name, p in trainable.items() if name in chosen})
         if not layout.size:
             raise UsageError("The model has no trainable parameters to collect.")
@@ -146,8 +133,14 @@ class FlatWeights:
     def device(self) -> torch.device:
         return next(iter(self.parameters.values())).device
 
+    @property
+    def moments_dtype(self) -> torch.dtype:
+        """float32, unless the model has float64 weights."""
+        wide = any(parameter.dtype == torch.float64 for parameter in self.parameters.values())
+        return torch.float64 if wide else torch.float32
+
     def rest(self) -> dict[str, Tensor]:
-        """Everything else that a snapshot needs: other parameters, and buffers."""
+        """The model's other parameters, and its buffers."""
         return {n: t for n, t in named_tensors(self.model).items() if n not in self.parameters}
 
     def read(self, start: int, stop: int) -> Iterator[Tensor]:

@@ -16,7 +16,9 @@ from swag_dist.errors import FormatError, UsageError, listing, suggest
 from swag_dist.evaluation.shared_posterior import Recipe
 from swag_dist.library.posterior import Posterior
 from swag_dist.models.build import build_model
-from swag_dist.posterior.layout import FlatWeights, load_tensors
+from swag_dist.posterior.derived import replacing_weights
+from swag_dist.posterior.layout import FlatWeights
+from swag_dist.posterior.state import load_tensors
 from swag_dist.prediction.inputs import COPIED, InputOptions, read_inputs
 from swag_dist.store import predictor as stored
 from swag_dist.store.arrow import read_tensors
@@ -154,7 +156,8 @@ class Predictor:
             draw = posterior.sample(index, recipe.seed, recipe.scale, recipe.rank)
             if self._keeps:
                 self._draws[index] = draw
-        self._weights.write(draw)
-        if recipe.mixture:
-            load_tensors(self._model, self._rests[index % len(self._rests)])
+        with replacing_weights(self._model):
+            self._weights.write(draw)
+            if recipe.mixture:
+                load_tensors(self._model, self._rests[index % len(self._rests)])
         load_tensors(self._model, self._batchnorm.get(index, {}))

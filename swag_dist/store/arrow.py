@@ -66,7 +66,7 @@ def _view(buffer: Any, dtype: torch.dtype, size: int = -1) -> Tensor:
 
 
 def _buffer(tensor: Tensor) -> Any:
-    flat = tensor.detach().cpu().contiguous().view(-1)
+    flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
     return pa.py_buffer(flat.view(torch.uint8).numpy() if len(flat) else b"")
 
 

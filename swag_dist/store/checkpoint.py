@@ -12,7 +12,7 @@ from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.store.snapshot import Manifest
 
-FORMAT = Format("checkpoint", 1)
+FORMAT = Format("checkpoint", 2)
 
 
 class Progress(TypedDict):

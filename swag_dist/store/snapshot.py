@@ -16,7 +16,7 @@ from swag_dist.store.arrow import dtype_named, map_file, read_tensors, view_vect
 from swag_dist.store.documents import FileRecord, Format, interpreting
 from swag_dist.store.location import Location
 
-FORMAT = Format("snapshot", 1)
+FORMAT = Format("snapshot", 2)
 MANIFEST = "manifest.json"
 SHARDS = "shards"
 _OWN_FILE = re.compile(r"chain\d+-(mean|m2|column|rest)-.*\.(arrow|partial)")

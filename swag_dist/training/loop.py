@@ -23,7 +23,8 @@ from swag_dist.evaluation.diagnostics import diagnose
 from swag_dist.evaluation.inference import Workbench, seed_dropout
 from swag_dist.keys import derive_seed
 from swag_dist.models.build import build_model, initial_seed, load_pretrained
-from swag_dist.posterior.layout import load_tensors, named_tensors
+from swag_dist.posterior.derived import replacing_weights
+from swag_dist.posterior.state import is_writable, load_tensors, model_state
 from swag_dist.posterior.vector import share
 from swag_dist.store import checkpoint as stored
 from swag_dist.store.location import Location
@@ -92,7 +93,7 @@ class Trainer:
                     self.aggregator.collect()
                 self.reporter.progress(self.stage, self.step, schedule.steps)
                 if self.step % _LOOK_EVERY == 0:
-                    self._check_finite(float(self.loss_sum))
+                    self._mean_loss_sum()
                     self.checkpoints.finish_if_written()
                 if every and self.step % every == 0 and self.step % schedule.epoch_steps:
                     self._checkpoint()
@@ -147,6 +148,9 @@ class Trainer:
         self.wrapped = self.model.train()  # which also drops the former DDP's hooks
         unused = self._rehearse() if self.team.size > 1 else False
         if self.team.size > 1:
+            nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+                self.model, [name for name, b in self.model.named_buffers() if not is_writable(b)]
+            )
             self.wrapped = nn.parallel.DistributedDataParallel(
                 self.model,
                 process_group=self.team.group,
@@ -158,12 +162,15 @@ class Trainer:
 
     def _rehearse(self) -> bool:
         """Take a step that changes nothing; return whether any parameter had no gradient."""
-        before = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        state = model_state(self.model)
+        before = {name: t.clone() for name, t in state.items() if not isinstance(t, nn.Parameter)}
+        buffers = [(buffer, buffer.clone()) for buffer in filter(is_writable, self.model.buffers())]
         self._gradients(next(self._batches()))
         unused = any(p.requires_grad and p.grad is None for p in self.model.parameters())
         self.model.zero_grad()
-        for buffer, value in before:
+        for buffer, value in buffers:
             buffer.copy_(value)
+        load_tensors(self.model, before)
         return any(self.team.gather(unused))
 
     def _batches(self) -> Iterator[Batch]:
@@ -222,7 +229,7 @@ class Trainer:
         return loss
 
     def _share_buffers(self) -> None:
-        for buffer in self.model.buffers():
+        for buffer in filter(is_writable, self.model.buffers()):
             self.team.broadcast(buffer, 0)
 
     def _end_epoch(self) -> None:
@@ -258,14 +265,16 @@ class Trainer:
 
     def _validate_mean(self) -> dict[str, float]:
         iterate = {
-            name: tensor.detach().clone() for name, tensor in named_tensors(self.model).items()
+            name: tensor.detach().clone() for name, tensor in model_state(self.model).items()
         }
         moments = self.aggregator.moments
         mean = moments.mean.new_zeros(self.aggregator.layout.size)
         mean[moments.start : moments.stop] = moments.mean
-        self.aggregator.weights.write(self.mesh.replicas.sum(mean))
+        with replacing_weights(self.model):
+            self.aggregator.weights.write(self.mesh.replicas.sum(mean))
         self.bench.refresh(self.model)
         metrics = self._validate("swa_validation")
+        self.model.train()
         load_tensors(self.model, iterate)
         return metrics
 
@@ -273,7 +282,7 @@ class Trainer:
         state = None
         if self.team.rank == 0:
             optimizer = optimizer_tensors(self.model, self.optimizer)
-            state = {f"model/{name}": t for name, t in named_tensors(self.model).items()}
+            state = {f"model/{name}": t for name, t in model_state(self.model).items()}
             state |= {f"optimizer/{name}": t for name, t in optimizer.items()}
         over = self.collects and self.step == self.schedule.steps
         now = time.perf_counter()

@@ -7,6 +7,7 @@ from swag_dist import SWAG, Posterior, SwagError
 from swag_dist.distributed.mesh import checksum
 from tests.support import dense
 from tests.support.dense import Bag, close, fit, walk
+from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -52,3 +53,12 @@ def test_the_checksum_sees_one_changed_bit():
     before = checksum([weights])
     weights.view(torch.int32)[77] ^= 1
     assert checksum([weights]) != before
+
+
+def whole_posterior_on_the_host():
+    posterior = fit(Bag((5000,)).cuda(), walk(4, 5000), 3, offload=True).posterior()
+    return posterior.mean.device.type
+
+
+def test_with_offload_several_ranks_gather_the_posterior_on_the_host():
+    assert on_ranks(2, whole_posterior_on_the_host) == ["cpu", "cpu"]

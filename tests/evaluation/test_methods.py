@@ -12,7 +12,7 @@ from swag_dist.distributed.mesh import Axis
 from swag_dist.evaluation.averaging import Members, average
 from swag_dist.evaluation.diagnostics import warnings_from
 from swag_dist.models.build import build_model
-from swag_dist.posterior.layout import load_tensors
+from swag_dist.posterior.state import load_tensors
 from swag_dist.store.checkpoint import read_last, read_state
 from swag_dist.training.reporter import Reporter
 from tests.support import dense

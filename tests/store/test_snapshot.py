@@ -58,9 +58,9 @@ def test_a_cut_altered_or_missing_file_is_named(saved, kind, damage):
 
 def test_a_newer_format_is_neither_read_nor_replaced(saved):
     file = saved / "manifest.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
     for action in (Posterior.load, fit(Bag((2,)), walk(2, 2)).save):
-        with pytest.raises(SwagError, match=r"manifest\.json has format version 2.*Upgrade"):
+        with pytest.raises(SwagError, match=r"manifest\.json has format version 99.*Upgrade"):
             action(saved)
 
 
