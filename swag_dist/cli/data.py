@@ -102,6 +102,8 @@ def pack(
         terminal().say(
             f"Regression of {spec.target}, mean {spec.target_mean:.6g}, spread {spec.target_std:.6g}"
         )
+    for warning in packed.warnings:
+        terminal().warn(warning)
 
 
 def predict(

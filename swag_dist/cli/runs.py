@@ -12,7 +12,7 @@ from swag_dist.errors import SwagError, UsageError
 
 
 def inspect(run: RunName) -> None:
-    """Summarise a run and verify its posterior. None of the run's code is run."""
+    """Summarise a run and verify all that predict needs. None of the run's code is run."""
     from swag_dist.config.stored import open_run
     from swag_dist.jobs.inspect import inspect_run
 
@@ -54,11 +54,13 @@ def sync(
     from swag_dist.config.load import change
     from swag_dist.config.stored import open_run
     from swag_dist.store.lease import lease
+    from swag_dist.store.publishing import finish_publishing
     from swag_dist.tracking.tracker import Tracker, connect_run
 
     folder, config = open_run(run)
     config = change(config, {"tracking.uri": uri or config.tracking.uri})
     with lease(folder.root):
+        finish_publishing(folder)
         finished = folder.report.exists()
         status = "FINISHED" if finished else "FAILED" if folder.error.exists() else "KILLED"
         if problem := Tracker(lambda: connect_run(folder, config), terminal().warn).finish(status):

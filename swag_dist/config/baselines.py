@@ -13,8 +13,11 @@ def ensemble_members(config: Config) -> list[str]:
     return ["sgd", *(f"member_{index}" for index in range(1, config.baselines.ensemble_size))]
 
 
-def baseline_trainings(config: Config) -> dict[str, Config]:
-    """All take as many epochs as the main run. Like the paper's SGD, most anneal their rate."""
+def trainings_needed(config: Config) -> dict[str, dict[str, dict[str, Any]]]:
+    """Each baseline's trainings, as the settings that they change.
+
+    All take as many epochs as the main run. Like the paper's SGD, most anneal their rate.
+    """
     settings = config.baselines
     annealed: dict[str, Any] = {"train.schedule": "annealed"}
     dropout = {"model.dropout": settings.dropout}
@@ -29,7 +32,7 @@ def baseline_trainings(config: Config) -> dict[str, Config]:
         name: annealed | ({"run.seed": derive_seed(config.run.seed, name)} if name != "sgd" else {})
         for name in ensemble_members(config)
     }
-    needs: dict[str, dict[str, dict[str, Any]]] = {
+    return {
         "sgd": {"sgd": annealed},
         "laplace": {"sgd": annealed},
         "deep_ensemble": members,
@@ -38,9 +41,20 @@ def baseline_trainings(config: Config) -> dict[str, Config]:
         "sgld": {"sgld": langevin},
         "sgd_iterates": {},
     }
+
+
+def baseline_changes(config: Config) -> dict[str, dict[str, Any]]:
+    needed = trainings_needed(config)
+    return {
+        name: changes
+        for method in needed
+        if method in config.baselines.methods
+        for name, changes in needed[method].items()
+    }
+
+
+def baseline_trainings(config: Config) -> dict[str, Config]:
     return {
         name: change(config, {"swag.chains": 1, "swag.validate_mean": False} | changes)
-        for method, trainings in needs.items()
-        if method in settings.methods
-        for name, changes in trainings.items()
+        for name, changes in baseline_changes(config).items()
     }

@@ -121,6 +121,7 @@ class EvaluateConfig(Section):
     batchnorm_examples: Annotated[int, Field(ge=2)] = 2560
     scales: list[NonNegative] = [0.1, 0.25, 0.5, 1.0]
     conformal_level: Annotated[float, Field(gt=0, lt=1)] | None = 0.9
+    conformal: Literal["marginal", "per_class", "adaptive"] = "marginal"
     ood: str | None = None
     shift: list[Positive] = []
     ranks: list[Natural] = []

@@ -8,6 +8,7 @@ from swag_dist.config.schema import Config
 from swag_dist.errors import UsageError, listing
 from swag_dist.redaction import redact_tree
 from swag_dist.store.location import Location
+from swag_dist.store.publishing import current_evaluation
 from swag_dist.store.run import RunFolder
 
 # Where and how a run is carried out, as opposed to what it computes.
@@ -25,12 +26,7 @@ OPERATIONAL = (
     "tracking.",
     "sweep.max_concurrent",
 )
-AFTER_TRAINING = (
-    "evaluate.",
-    "baselines.methods",
-    "baselines.laplace_priors",
-    "baselines.ensemble_size",
-)
+AFTER_TRAINING = ("evaluate.", "baselines.")
 
 
 def folder_of(config: Config) -> RunFolder:
@@ -54,8 +50,12 @@ def open_run(uri: str) -> tuple[RunFolder, Config]:
         ]
         hint = f" It holds these runs: {listing(runs)}." if runs else ""
         raise UsageError(f"{run.root} isn't a run: it has no config.yaml.{hint}")
-    config = validate(read_tree(run.config.read_bytes(), str(run.config)))
+    config = _read_config(current_evaluation(run).config)
     return run, change(config, {"run.storage": run.root.parent.uri})
+
+
+def _read_config(file: Location) -> Config:
+    return validate(read_tree(file.read_bytes(), str(file)))
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -72,7 +72,12 @@ def check_claim(run: RunFolder, config: Config) -> None:
         return
     if not contents & {"checkpoints", "posterior", "results.json", "trials"}:
         return
-    free = OPERATIONAL + (() if contents & {"results.json", "trials"} else AFTER_TRAINING)
+    evaluated = "trials" in contents or current_evaluation(run).results.exists()
+    free = OPERATIONAL + (() if evaluated else AFTER_TRAINING)
+    if run.first_config.exists():
+        first = settings_of(_read_config(run.first_config), free)
+        if not _differences(first, settings_of(config, free)):
+            return
     stored = open_run(run.root.uri)[1]
     if differences := _differences(settings_of(stored, free), settings_of(config, free)):
         advice = "Set another run.name, or delete that folder."
@@ -85,7 +90,16 @@ def check_claim(run: RunFolder, config: Config) -> None:
         )
 
 
-def claim(run: RunFolder, config: Config) -> None:
-    """Check the folder, and store the config. The caller holds the lease."""
+def claim(run: RunFolder, config: Config) -> Config:
+    """Check the folder, and store the config. The caller holds the lease.
+
+    Return the config to go on with: after `evaluate --replace`, that evaluation's settings stay.
+    """
     check_claim(run, config)
+    if run.first_config.exists() and run.results.exists():
+        stored = open_run(run.root.uri)[1].model_dump()
+        config = change(
+            config, {section.rstrip("."): stored[section.rstrip(".")] for section in AFTER_TRAINING}
+        )
     run.config.write_bytes(config_text(config).encode())
+    return config

@@ -1,5 +1,6 @@
 """Indexes over shards that stay where they are: someone's own, or some classes of a packed set."""
 
+import os
 import posixpath
 import zlib
 from collections.abc import Mapping, Sequence
@@ -8,21 +9,25 @@ from itertools import islice
 
 import numpy as np
 from braceexpand import braceexpand
+from numpy.typing import NDArray
 
 from swag_dist.data.images import open_image
 from swag_dist.data.index import Dataset, Examples, ShardRecord, Shards, Spec, count, select
-from swag_dist.data.packing import Progress, Splitter, Statistics
+from swag_dist.data.packing import Progress, Splitter
 from swag_dist.data.shards import fetch, keeping, kept_rows, parse_shard, read_whole
 from swag_dist.data.sources.arrays import StoredArray, input_spec
 from swag_dist.data.sources.image_folder import image_spec
+from swag_dist.data.statistics import LabelCounts, Statistics
 from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.store.location import Location
 
 MAX_SHARDS = 200_000
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
+Listed = tuple[Location, list[str]]  # a folder, and the paths of shards in it
 
-def expand(pattern: str) -> tuple[Location, list[str]]:
+
+def expand(pattern: str) -> Listed:
     """Return the folder and the shards' paths, of a brace pattern, one tar or a folder of them."""
     location = Location.of(pattern)
     if "{" not in location.base and not location.name.endswith(TAR_SUFFIXES):
@@ -40,6 +45,38 @@ def expand(pattern: str) -> tuple[Location, list[str]]:
     return Location(root, location.query), paths
 
 
+def without_overlap(splits: Mapping[str, Listed]) -> dict[str, Listed]:
+    """Take the shards of the held-out splits out of `train`, and list no shard twice."""
+    owners: dict[str, str] = {}
+    kept: dict[str, list[str]] = {name: [] for name in splits}
+    for name in sorted(splits, key=lambda name: name == "train"):
+        root, paths = splits[name]
+        for path in paths:
+            file = root / path
+            identity = os.path.realpath(file.base) if file.is_local else file.base
+            if identity not in owners:
+                owners[identity] = name
+                kept[name].append(path)
+            elif name not in ("train", owners[identity]):
+                raise UsageError(f"{file} is in both data.{owners[identity]} and data.{name}.")
+    if not kept["train"]:
+        raise UsageError("data.validation and data.test take every shard of data.source.")
+    return {name: (root, kept[name]) for name, (root, _) in splits.items()}
+
+
+def _refuse_copies(splits: Mapping[str, Listed], records: Mapping[str, list[ShardRecord]]) -> None:
+    seen: dict[tuple[int, int], tuple[str, Location]] = {}
+    for name, own in records.items():
+        for record in own:
+            file = splits[name][0] / record["path"]
+            other, original = seen.setdefault((record["bytes"], record["crc32"]), (name, file))
+            if other != name:
+                raise UsageError(
+                    f"The {name} shard {file} is a copy of the {other} shard {original}. "
+                    "Splits must not share examples."
+                )
+
+
 def _describe(file: Location, examples: Examples, keys: list[str]) -> Spec:
     if not keys:
         raise UsageError(f"{file} is packed data: name its folder, which must have its index.json.")
@@ -54,13 +91,14 @@ def _describe(file: Location, examples: Examples, keys: list[str]) -> Spec:
 
 
 def scan(
-    splits: Mapping[str, tuple[Location, list[str]]],
+    splits: Mapping[str, Listed],
     held_out: dict[str, int | float],
     seed: int,
     progress: Progress,
 ) -> Dataset:
     """Read every shard once, to count and check it. The held-out splits are rows of `train`."""
     records: dict[str, list[ShardRecord]] = {name: [] for name in splits}
+    labels: list[tuple[str, NDArray[np.int64]]] = []
     spec, classes, total = None, 0, sum(len(paths) for _, paths in splits.values())
     for name, (root, paths) in splits.items():
         for path in paths:
@@ -75,6 +113,7 @@ def scan(
                     )
                 spec = image_spec(set(), [])
             classes = max(classes, int(examples["y"].max()) + 1)
+            labels.append((name, examples["y"]))
             records[name].append(
                 {
                     "path": path,
@@ -86,6 +125,11 @@ def scan(
             progress(sum(map(len, records.values())), total)
     assert spec is not None
     spec = spec.model_copy(update={"classes": [str(label) for label in range(classes)]})
+    _refuse_copies(splits, records)
+    counts = LabelCounts(spec)
+    for name, values in labels:
+        counts.add(name, values)
+    warnings = counts.check(given=splits)
 
     whole = Shards(splits["train"][0], records["train"])
     splitter, statistics = Splitter(whole.examples, held_out, seed), Statistics(spec)
@@ -96,7 +140,8 @@ def scan(
             if name == "train" and index % -(-len(whole.records) // 16) == 0:  # 16 shards suffice
                 statistics.add(select(read_whole(whole, record), rows))
     roots = {name: splits.get(name, splits["train"])[0] for name in records}
-    return Dataset(statistics.spec(), {n: Shards(roots[n], r) for n, r in records.items() if r})
+    shards = {name: Shards(roots[name], own) for name, own in records.items() if own}
+    return Dataset(statistics.spec(), shards, [*warnings, *statistics.warnings()])
 
 
 def narrow(dataset: Dataset, chosen: Sequence[int | str]) -> Dataset:

@@ -1,6 +1,6 @@
 """The index of a data set (docs/formats.md): what an example is, and which shards hold them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NotRequired
 
@@ -13,7 +13,7 @@ from swag_dist.keys import tag
 from swag_dist.store.documents import FileRecord, Format, interpreting
 from swag_dist.store.location import Location
 
-FORMAT = Format("data", 1)
+FORMAT = Format("data", 2)
 INDEX = "index.json"
 
 # Examples by field, as stored: `x` is the input and `y` the target. An encoded image is `bytes`.
@@ -45,7 +45,7 @@ class Spec(BaseModel):
     image_size: int | None = None  # an array is resized to this square
     columns: list[Column] | None = None
     mean: list[float] = []  # for each feature or channel, over the training split
-    std: list[float] = []
+    std: list[float] = []  # 0 where it is constant there; the model then always gets 0
     target: str = "y"
     target_shape: list[int] = []
     classes: list[str] | None = None
@@ -99,6 +99,7 @@ class Dataset:
 
     spec: Spec
     splits: dict[str, Shards]
+    warnings: Sequence[str] = ()  # what looked wrong when the data was packed or indexed
 
     @classmethod
     def open(cls, folder: Location, roots: dict[str, Location] | None = None) -> "Dataset":
@@ -112,6 +113,7 @@ class Dataset:
                     name: Shards(roots[name] if roots else folder, split["shards"], split["labels"])
                     for name, split in body["splits"].items()
                 },
+                body.get("warnings", ()),
             )
 
     def write_index(self, folder: Location) -> None:
@@ -119,7 +121,8 @@ class Dataset:
             name: {"examples": shards.examples, "labels": shards.labels, "shards": shards.records}
             for name, shards in self.splits.items()
         }
-        FORMAT.write(folder / INDEX, {"spec": self.spec.model_dump(), "splits": splits})
+        body = {"spec": self.spec.model_dump(), "splits": splits, "warnings": list(self.warnings)}
+        FORMAT.write(folder / INDEX, body)
 
     def check_present(self) -> None:
         """Name a missing or cut shard now. Checksums are compared whenever a shard is read."""

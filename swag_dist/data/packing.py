@@ -2,14 +2,13 @@
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from swag_dist.data.images import open_image, to_array
 from swag_dist.data.index import (
     INDEX,
     Dataset,
@@ -22,13 +21,13 @@ from swag_dist.data.index import (
     select,
 )
 from swag_dist.data.shards import write_shard
+from swag_dist.data.statistics import LabelCounts, Statistics
 from swag_dist.errors import UsageError
 from swag_dist.keys import derive_seed
-from swag_dist.store.location import Location
+from swag_dist.store.location import Location, locked
 
 SHARD_BYTES = 32 << 20
 _BLOCK_BYTES, _BLOCK_EXAMPLES = 4 << 20, 1024
-_STATISTICS_IMAGES = 2000  # image files decoded for the normalisation
 _UNFINISHED = "unfinished-pack"  # marks the shards of an interrupted pack in an object store
 
 Progress = Callable[[int, int], None]
@@ -70,61 +69,6 @@ class Splitter:
         self._left -= shares
         owners = self._generator.permutation(np.repeat(np.arange(len(shares)), shares))
         return ((name, owners == i) for i, name in enumerate(self._names) if shares[i])
-
-
-class _Spread:
-    """A running mean and standard deviation of each column (Chan's merge of Welford's sums)."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.mean: Any = 0.0
-        self.m2: Any = 0.0
-
-    def add(self, rows: NDArray[Any]) -> None:
-        rows = rows.astype(np.float64)
-        delta, total = rows.mean(0) - self.mean, self.count + len(rows)
-        self.m2 = self.m2 + rows.var(0) * len(rows) + delta**2 * self.count * len(rows) / total
-        self.mean, self.count = self.mean + delta * len(rows) / total, total
-
-    @property
-    def std(self) -> NDArray[np.float64]:
-        """1 for a constant column, which is then only centred."""
-        std = np.sqrt(self.m2 / self.count)
-        return np.where(std > 1e-13 * np.abs(self.mean), std, 1.0)
-
-
-class Statistics:
-    """The normalisation of inputs and target, from the training examples alone."""
-
-    def __init__(self, spec: Spec) -> None:
-        self._spec, self._inputs, self._target = spec, _Spread(), _Spread()
-        self._images = 0
-
-    def add(self, examples: Examples) -> None:
-        spec = self._spec
-        if spec.classes is None and not spec.target_shape:
-            self._target.add(examples["y"])
-        if spec.encoded:
-            for content in examples["x"][: max(0, _STATISTICS_IMAGES - self._images)]:
-                self._inputs.add(to_array(open_image(content), spec.input_shape).reshape(3, -1).T)
-            self._images += count(examples)
-        elif spec.kind == "image":
-            x = examples["x"][:, None] if examples["x"].ndim == 3 else examples["x"]
-            x = x if spec.channels_last else np.moveaxis(x, 1, -1)
-            self._inputs.add(x.reshape(-1, x.shape[-1]))
-        elif spec.kind == "features":
-            self._inputs.add(examples["x"])
-
-    def spec(self) -> Spec:
-        update: dict[str, Any] = {}
-        if self._inputs.count:
-            update |= {"mean": self._inputs.mean.tolist(), "std": self._inputs.std.tolist()}
-        if self._target.count:
-            update |= {
-                "target_mean": float(self._target.mean),
-                "target_std": float(self._target.std),
-            }
-        return self._spec.model_copy(update=update)
 
 
 class _SplitWriter:
@@ -181,23 +125,30 @@ def pack(
     splitter = Splitter(source.streams["train"].examples, held_out, seed)
     staging = out.parent / f".{out.name}.{uuid.uuid4().hex[:8]}.partial" if out.is_local else out
     writers = {n: _SplitWriter(staging, n, shard_bytes) for n in ("train", "validation", "test")}
-    statistics = Statistics(source.spec)
+    statistics, labels = Statistics(source.spec), LabelCounts(source.spec)
     done, total = 0, sum(stream.examples for stream in source.streams.values())
+    in_use = ExitStack()
     try:
+        if out.is_local:
+            out.clear_partial_writes()
         (staging / _UNFINISHED).write_bytes(b"", durable=False)
+        if out.is_local:
+            in_use.enter_context(locked(staging.base))
         for name, stream in source.streams.items():
             # Blocks of a fixed size make the split independent of how the source was read.
             for block in rebatch(stream.blocks, block_size(source.spec)):
                 deals = splitter.deal(count(block)) if name == "train" else [(name, slice(None))]
                 for split, rows in deals:
                     writers[split].add(part := select(block, rows))
+                    labels.add(split, part["y"])
                     if split == "train":
                         statistics.add(part)
                 progress(done := done + count(block), total)
         for writer in writers.values():
             writer.flush()
         splits = {name: Shards(out, w.records) for name, w in writers.items() if w.records}
-        dataset = Dataset(statistics.spec(), splits)
+        warnings = [*labels.check(given=source.streams), *statistics.warnings()]
+        dataset = Dataset(statistics.spec(), splits, warnings)
         dataset.write_index(staging)
         (staging / _UNFINISHED).delete()
         if out.is_local:
@@ -206,6 +157,8 @@ def pack(
         if out.is_local or not (out / INDEX).exists():
             staging.delete()
         raise
+    finally:
+        in_use.close()
     return dataset
 
 

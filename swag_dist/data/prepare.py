@@ -6,7 +6,7 @@ from typing import Any
 
 from swag_dist.config.load import BUILT_IN_DATA
 from swag_dist.config.schema import AugmentConfig, Config, DataConfig
-from swag_dist.data.in_place import TAR_SUFFIXES, expand, narrow, scan
+from swag_dist.data.in_place import TAR_SUFFIXES, expand, narrow, scan, without_overlap
 from swag_dist.data.index import INDEX, Dataset, Field, Spec
 from swag_dist.data.packing import Progress, pack
 from swag_dist.data.sources.built_in import built_in
@@ -31,7 +31,13 @@ def prepare_data(config: Config, progress: Progress = lambda done, total: None) 
         )
     if config.evaluate.ood is not None:
         dataset = _with_ood(dataset, _open(DataConfig(source=config.evaluate.ood), cache, progress))
-    return replace(dataset, spec=_adjusted(dataset.spec, settings))
+    warnings = list(dataset.warnings)
+    if len(dataset.spec.target_shape) == 1 and settings.augment != AugmentConfig():
+        warnings.append(
+            "data.augment moves the images but not their targets. If those are positions in the "
+            "image, such as boxes or key points, turn it off."
+        )
+    return replace(dataset, spec=_adjusted(dataset.spec, settings), warnings=warnings)
 
 
 def _indexed(folder: Location, roots: dict[str, Location], make: Callable[[], Dataset]) -> Dataset:
@@ -90,7 +96,8 @@ def _open(settings: DataConfig, cache: Location, progress: Progress) -> Dataset:
         ):
             raise UsageError(f"{folder} isn't packed. First run: swag-dist pack {folder} --out DIR")
 
-    splits = {name: expand(pattern) for name, pattern in ({"train": source} | patterns).items()}
+    patterns = {"train": source} | patterns
+    splits = without_overlap({name: expand(pattern) for name, pattern in patterns.items()})
     versions = [
         [(str(root / p), (root / p).version()) for p in paths] for root, paths in splits.values()
     ]
@@ -122,6 +129,11 @@ def _adjusted(spec: Spec, settings: DataConfig) -> Spec:
         return spec
     if spec.kind != "image" or len(spec.input_shape) != 3:
         raise UsageError("data.image_size, data.normalize and data.augment apply to images only.")
+    if len(spec.target_shape) > 1 and settings.augment != AugmentConfig():
+        raise UsageError(
+            f"data.augment moves the images but not their targets, which have shape "
+            f"{tuple(spec.target_shape)}, as masks do. Turn it off for this data."
+        )
     update: dict[str, Any] = {}
     if (size := settings.image_size) and spec.encoded:
         update["inputs"] = {"x": Field(dtype="uint8", shape=[3, size, size])}

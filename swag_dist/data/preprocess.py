@@ -1,5 +1,6 @@
 """Stored examples to a model's batch. Training and prediction share this one path."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -33,7 +34,9 @@ class Preprocessor:
         self._dtype = torch.float32 if spec.kind == "image" else torch.float64
         shape = (-1,) + (1,) * (len(spec.input_shape) - 1)
         self._mean = torch.tensor(spec.mean or [0], dtype=self._dtype, device=device).view(shape)
-        self._std = torch.tensor(spec.std or [1], dtype=self._dtype, device=device).view(shape)
+        # The model never learned what a change in a constant input means, so it sees none.
+        divisors = [std or math.inf for std in spec.std]
+        self._std = torch.tensor(divisors or [1], dtype=self._dtype, device=device).view(shape)
 
     def decode(self, examples: Examples, dice: NDArray[Any] | None = None) -> Examples:
         """Turn any image files into arrays. With `dice`, a resized crop is cut from the original."""

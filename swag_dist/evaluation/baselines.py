@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
-from swag_dist.config.baselines import baseline_trainings, ensemble_members
+from swag_dist.config.baselines import baseline_changes, baseline_trainings, trainings_needed
+from swag_dist.errors import SwagError
 from swag_dist.evaluation.averaging import Members
 from swag_dist.evaluation.laplace import laplace_method
 from swag_dist.evaluation.methods import Evaluator, Method
 from swag_dist.evaluation.shared_posterior import SharedPosterior
+from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.store.snapshot import Snapshot
 
 
@@ -23,38 +25,45 @@ def _with_dropout(evaluator: Evaluator, single: Members) -> Members:
 
 
 def baseline_methods(evaluator: Evaluator) -> dict[str, Method]:
-    """Call on every rank, once the baselines' trainings have finished."""
-    config, run, world = evaluator.bench.config, evaluator.run, evaluator.world
-    wanted, trainings = config.baselines.methods, baseline_trainings(config)
-    methods: dict[str, Method] = {}
-
-    def add(name: str, members: Members, *trained: str) -> None:
-        runs = [run.baseline(training) for training in trained] or [run]
-        methods[name] = Method(evaluator.average(name, members), runs)
-
-    if "sgd" in trainings:
-        add("sgd", evaluator.trained([run.baseline("sgd")]), "sgd")
-        if evaluator.validates:
+    """Call on every rank, once the baselines' trainings have ended. One that fails is left out."""
+    config, methods = evaluator.bench.config, {}
+    for name, trainings in trainings_needed(config).items():
+        if name not in config.baselines.methods and not (
+            name == "sgd" and "sgd" in baseline_changes(config)
+        ):
+            continue
+        try:
+            for training in trainings:
+                if failure := read_if_present(evaluator.run.pending.failure(training)):
+                    raise SwagError(failure["message"])
+            methods[name] = _baseline(evaluator, name, [evaluator.baseline(t) for t in trainings])
+        except SwagError as error:
+            evaluator.failures[name] = str(error)
+            continue
+        if name == "sgd" and evaluator.validates:
             methods["sgd_temperature"] = evaluator.tempered(methods["sgd"])
-    if "mc_dropout" in wanted:
-        model = evaluator.build(trainings["mc_dropout"].model)
-        on_every_rank = evaluator.trained([run.baseline("mc_dropout")] * world.size, model)
-        add("mc_dropout", _with_dropout(evaluator, on_every_rank), "mc_dropout")
-    if "swa_dropout" in wanted:
-        model = evaluator.build(trainings["swa_dropout"].model)
-        stored = SharedPosterior(Snapshot.open(run.baseline("swa_dropout").posterior), model, world)
-        mean = stored.draws(replace(evaluator.recipe(0), draws=world.size))
-        add("swa_dropout", _with_dropout(evaluator, mean), "swa_dropout")
-    if "sgld" in wanted:
-        stored = SharedPosterior(
-            Snapshot.open(run.baseline("sgld").posterior), evaluator.model, world
-        )
-        add("sgld", stored.iterates(), "sgld")
-    if "laplace" in wanted:
-        methods["laplace"] = laplace_method(evaluator)
-    if "sgd_iterates" in wanted:
-        add("sgd_iterates", evaluator.posterior.iterates())
-    if "deep_ensemble" in wanted:
-        names = ensemble_members(config)
-        add("deep_ensemble", evaluator.trained([run.baseline(name) for name in names]), *names)
     return methods
+
+
+def _baseline(evaluator: Evaluator, name: str, runs: list[RunFolder]) -> Method:
+    world = evaluator.world
+    if name == "laplace":
+        return laplace_method(evaluator)
+    if name == "mc_dropout":
+        model = evaluator.build(baseline_trainings(evaluator.bench.config)[name].model)
+        members = _with_dropout(evaluator, evaluator.trained(runs * world.size, model))
+    elif name == "swa_dropout":
+        model = evaluator.build(baseline_trainings(evaluator.bench.config)[name].model)
+        stored = SharedPosterior(Snapshot.open(runs[0].posterior), model, world)
+        members = _with_dropout(
+            evaluator, stored.draws(replace(evaluator.recipe(0), draws=world.size))
+        )
+    elif name == "sgld":
+        members = SharedPosterior(
+            Snapshot.open(runs[0].posterior), evaluator.model, world
+        ).iterates()
+    elif name == "sgd_iterates":
+        members = evaluator.posterior.iterates()
+    else:
+        members = evaluator.trained(runs)
+    return Method(evaluator.average(name, members), runs or [evaluator.run])

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from swag_dist.data.loader import Loader
 from swag_dist.evaluation.averaging import Members
-from swag_dist.evaluation.calibration import mean_nll
 from swag_dist.evaluation.inference import seed_dropout
 from swag_dist.evaluation.methods import Evaluator, Method
 from swag_dist.keys import derive_seed
 from swag_dist.posterior.layout import FlatWeights, Layout
+from swag_dist.user_code import blaming
 
 
 class _Pairs:
@@ -46,13 +46,20 @@ def fit_laplace(model: nn.Module, pairs: Any) -> Any:
 def laplace_method(evaluator: Evaluator) -> Method:
     """Draws around the annealed SGD solution, with the prior precision chosen on validation data."""
     bench, world, settings = evaluator.bench, evaluator.world, evaluator.settings
-    sgd = evaluator.run.baseline("sgd")
+    sgd = evaluator.baseline("sgd")
     model = evaluator.build(bench.config.model)
     model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     evaluator.trained([sgd] * world.size, model).load(range(world.size))
     evaluator.progress("fitting laplace", 0, 1)
     seed_dropout(derive_seed(settings.seed, "laplace"), bench.device)
-    approximation = fit_laplace(model, _Pairs(bench.loader("train"), settings.batch_size))
+    pairs, fitted = _Pairs(bench.loader("train"), settings.batch_size), []
+
+    def fit() -> None:
+        with blaming("Fitting the Laplace approximation"):
+            fitted.append(fit_laplace(model, pairs))
+
+    world.each(fit)
+    (approximation,) = fitted
     weights = FlatWeights(model, Layout.of(model))
 
     def members(prior: float) -> Members:
@@ -69,7 +76,8 @@ def laplace_method(evaluator: Evaluator) -> Method:
     def nll(prior: float) -> float:
         averaged = evaluator.average(f"laplace at prior {prior:g}", members(prior), ["validation"])
         rows = evaluator.fit_rows
-        return mean_nll(bench.task, averaged["validation"][rows], bench.targets("validation")[rows])
+        losses = bench.task.nll(averaged["validation"][rows], bench.targets("validation")[rows])
+        return float(losses.mean().nan_to_num(torch.inf))
 
     prior = min(bench.config.baselines.laplace_priors, key=nll)
     return Method(

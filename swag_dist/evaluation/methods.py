@@ -1,6 +1,5 @@
 """Every method's predictions on a stored run, with what was fitted for it and what it cost."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,12 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from swag_dist.config.baselines import baseline_changes
 from swag_dist.config.schema import ModelConfig
 from swag_dist.distributed.mesh import Axis
 from swag_dist.evaluation.averaging import Averages, Members, average
-from swag_dist.evaluation.calibration import fit_temperature, split_validation
 from swag_dist.evaluation.inference import SHIFT, Workbench
 from swag_dist.evaluation.shared_posterior import Recipe, SharedPosterior, fixed_members
+from swag_dist.inference.calibration import (
+    TemperatureFit,
+    choose_posterior,
+    fit_temperature,
+    scale_penalty,
+    split_validation,
+)
+from swag_dist.inference.conformal import least_examples
 from swag_dist.models.build import build_model, initial_seed
 from swag_dist.store.checkpoint import read_last, read_state
 from swag_dist.store.run import RunFolder
@@ -29,7 +36,7 @@ class Method:
     recipe: Recipe | None = None  # for a method that `predict` can use
     temperature: float = 1.0
     fitted: dict[str, float] = field(default_factory=dict)  # what validation data chose
-    fit_nll: float = math.inf  # on the examples that chose it
+    fit: TemperatureFit | None = None
 
 
 class Evaluator:
@@ -54,11 +61,15 @@ class Evaluator:
         self.validates = "validation" in present
         self.fit_rows, self.conformal_rows = split_validation(
             present["validation"].examples if self.validates else 0,
-            settings.conformal_level,
+            least_examples(settings.conformal_level) if settings.conformal_level else None,
             settings.seed,
         )
+        self.failures: dict[str, str] = {}  # why a baseline has no row
         self.curves: dict[str, Any] = {}
         self._drawn: dict[Recipe, Averages] = {}
+
+    def baseline(self, name: str) -> RunFolder:
+        return self.run.baseline(name, baseline_changes(self.bench.config)[name])
 
     def build(self, settings: ModelConfig) -> nn.Module:
         return build_model(settings, self.bench.task, initial_seed(self.bench.config)).to(
@@ -95,19 +106,15 @@ class Evaluator:
 
         return fixed_members(model or self.model, self.world, [reader(run) for run in runs])
 
-    def fit(self, averages: Averages) -> tuple[float, float]:
-        """The best temperature and its NLL, the same on every rank."""
+    def fit(self, averages: Averages) -> TemperatureFit:
         averaged = averages["validation"][self.fit_rows]
         targets = self.bench.targets("validation")[self.fit_rows]
-        temperature, nll = self.world.first(
-            lambda: fit_temperature(self.bench.task, averaged, targets)
-        )
-        return temperature, nll
+        return fit_temperature(self.bench.task, averaged, targets)
 
     def tempered(self, method: Method) -> Method:
-        temperature, nll = self.fit(method.averages)
-        fitted = method.fitted | {"temperature": temperature}
-        return replace(method, temperature=temperature, fitted=fitted, fit_nll=nll)
+        fit = self.fit(method.averages)
+        fitted = method.fitted | {"temperature": fit.temperature}
+        return replace(method, temperature=fit.temperature, fitted=fitted, fit=fit)
 
     def predictions(self, method: Method, split: str) -> Tensor:
         averaged = method.averages[split]
@@ -143,8 +150,10 @@ class Evaluator:
         for scale in sorted({0.0, self.settings.scale, *self.settings.scales}):
             recipe = self.recipe(scale, mixture=name != "swag")
             averages = self.drawn(f"{name} at scale {scale:g}", recipe, ["validation"])
-            temperature, fits[scale] = self.fit(averages)
-            tempered = self.bench.task.temper(averages["validation"], temperature)
+            fit = self.fit(averages)
+            penalty = scale_penalty(scale, self.settings.scale)
+            fits[scale] = replace(fit, objective=fit.objective + penalty)
+            tempered = self.bench.task.temper(averages["validation"], fit.temperature)
             self.curves.setdefault("scale", {}).setdefault(name, []).append(
                 {
                     "scale": scale,
@@ -152,6 +161,7 @@ class Evaluator:
                     "nll_tempered": self.validation_nll(tempered),
                 }
             )
-        best = min(fits, key=fits.__getitem__)
+        mean_alone = {0.0: fits.pop(0.0)}
+        best = choose_posterior(fits, mean_alone)
         method = self._method(f"{name}_calibrated", self.recipe(best, mixture=name != "swag"))
         return self.tempered(replace(method, fitted={"scale": best}))

@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from swag_dist.evaluation import coverage
 from swag_dist.evaluation.baselines import baseline_methods
-from swag_dist.evaluation.calibration import conformal_threshold
 from swag_dist.evaluation.diagnostics import warnings_from
 from swag_dist.evaluation.geometry import loss_along_directions
 from swag_dist.evaluation.inference import SHIFT
 from swag_dist.evaluation.methods import Evaluator, Method
 from swag_dist.evaluation.out_of_domain import separation
 from swag_dist.evaluation.verdict import verdict
+from swag_dist.inference.calibration import choose_posterior, evidence_ratio
+from swag_dist.inference.columns import output_columns
+from swag_dist.inference.conformal import Conformal, conformal_scores, tie_breakers
 from swag_dist.models.build import initial_seed
 from swag_dist.redaction import redact_tree
 from swag_dist.store import predictor
@@ -23,16 +26,20 @@ from swag_dist.store.arrow import write_tensors
 from swag_dist.store.checkpoint import read_last
 from swag_dist.store.documents import write_json
 from swag_dist.store.run import RESULTS_VERSION, RunFolder
-from swag_dist.tasks.base import output_columns
+from swag_dist.tasks.base import Task
+
+CHEAP = ("swa", "swa_temperature", "last_iterate", "sgd", "sgd_temperature")
 
 
 def evaluate_run(evaluator: Evaluator, out: RunFolder) -> None:
     """Call on every rank. `results.json` is written last, and marks the run as finished."""
     methods = evaluator.swag_methods() | baseline_methods(evaluator)
     # Without validation data nothing is fitted; then the mixture, if there is one, is the default.
-    candidates = [name for name in methods if name.endswith("_calibrated")]
-    candidates = candidates or ["multiswag" if "multiswag" in methods else "swag"]
-    default = min(candidates, key=lambda name: methods[name].fit_nll)
+    fits = {n: m.fit for n, m in methods.items() if m.fit and n.endswith("_calibrated")}
+    drawn = {name: fit for name, fit in fits.items() if methods[name].fitted["scale"]}
+    default = "multiswag" if "multiswag" in methods else "swag"
+    if fits:
+        default = choose_posterior(drawn, {n: fit for n, fit in fits.items() if n not in drawn})
     thresholds = _thresholds(evaluator, methods)
     experiments: dict[str, Any] = {
         "diagnostics": _diagnostics(evaluator, methods),
@@ -45,10 +52,42 @@ def evaluate_run(evaluator: Evaluator, out: RunFolder) -> None:
 
     def write() -> None:
         results = _scores(evaluator, methods, default, thresholds) | experiments
-        results["warnings"] = warnings_from(experiments["diagnostics"])
+        results["warnings"] = _warnings(evaluator, methods[default], results)
         write_json(out.results, _finite({"format_version": RESULTS_VERSION} | results))
 
     evaluator.world.first(write)
+
+
+def _warnings(evaluator: Evaluator, default: Method, results: dict[str, Any]) -> list[str]:
+    settings, task, name = evaluator.settings, evaluator.bench.task, results["default_method"]
+    level, examples = settings.conformal_level, results["data"]["examples"].get("validation", 0)
+    found = [*evaluator.bench.dataset.warnings]
+    found += [f"{n} is missing from the results. {why}" for n, why in evaluator.failures.items()]
+    found += coverage.validation_size_warning(examples, level)
+    if default.fit and type(task).temper is not Task.temper:
+        rows, targets = evaluator.fit_rows, evaluator.bench.targets("validation")
+        averaged = default.averages["validation"][rows]
+        ratio = evidence_ratio(task, averaged, targets[rows], default.temperature)
+        found += coverage.weak_temperature_warning(ratio, examples)
+    if level and name in results["conformal_by_class"]:
+        if settings.conformal == "per_class":
+            held_out = evaluator.bench.targets("validation")[evaluator.conformal_rows]
+            found += coverage.rare_classes_warning(
+                held_out, examples, level, task.spec.classes or []
+            )
+        else:
+            found += coverage.uncovered_classes_warning(results["conformal_by_class"][name], level)
+    return found + _caveats(name, default) + warnings_from(results["diagnostics"])
+
+
+def _caveats(name: str, method: Method) -> list[str]:
+    if method.fitted.get("scale") != 0:
+        return []
+    return [
+        f"{name} makes no draws (scale 0), as the mean alone was clearly better on validation "
+        "data. Far from the training data its predictions can then be confidently wrong. "
+        "`predict --method swag` always draws."
+    ]
 
 
 def _finite(value: Any) -> Any:
@@ -60,17 +99,19 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _thresholds(evaluator: Evaluator, methods: Mapping[str, Method]) -> dict[str, float]:
-    rows, level, thresholds = evaluator.conformal_rows, evaluator.settings.conformal_level, {}
+def _thresholds(evaluator: Evaluator, methods: Mapping[str, Method]) -> dict[str, Conformal]:
+    rows, settings, task = evaluator.conformal_rows, evaluator.settings, evaluator.bench.task
+    kind, level, fitted = settings.conformal, settings.conformal_level, {}
     for name, method in methods.items() if level and len(rows) else ():
         averaged, targets = (
             evaluator.predictions(method, "validation"),
             evaluator.bench.targets("validation"),
         )
-        scores = evaluator.bench.task.nonconformity(averaged[rows], targets[rows])
+        uniform = tie_breakers(len(targets), settings.seed)
+        scores = conformal_scores(kind, task, averaged[rows], targets[rows], uniform[rows])
         if method.recipe and scores is not None and level and scores.isfinite().all():
-            thresholds[name] = conformal_threshold(scores, level)
-    return thresholds
+            fitted[name] = Conformal.fit(kind, level, task, scores, targets[rows])
+    return fitted
 
 
 def _diagnostics(evaluator: Evaluator, methods: Mapping[str, Method]) -> dict[str, Any]:
@@ -113,7 +154,7 @@ def _scores(
     evaluator: Evaluator,
     methods: Mapping[str, Method],
     default: str,
-    thresholds: Mapping[str, float],
+    thresholds: Mapping[str, Conformal],
 ) -> dict[str, Any]:
     bench, task, snapshot = evaluator.bench, evaluator.bench.task, evaluator.posterior.snapshot
     judged = "test" if "test" in evaluator.splits else "validation"
@@ -126,6 +167,7 @@ def _scores(
             "fitted",
             "cost",
             "conformal",
+            "conformal_by_class",
             "ood",
             "shift",
             "reliability",
@@ -148,14 +190,15 @@ def _scores(
                 "stated": points[0].tolist(),
                 "observed": points[1].tolist(),
             }
-        if name in thresholds and (scores := task.nonconformity(averaged, targets)) is not None:
-            sizes = task.region_size(averaged, thresholds[name])
-            results["conformal"][name] = {
-                "level": evaluator.settings.conformal_level,
-                "threshold": thresholds[name],
-                "coverage": float((scores <= thresholds[name]).double().mean()),
-                "mean_size": None if sizes is None else float(sizes.mean()),
-            }
+        if name in thresholds:
+            assessed, classes = thresholds[name].assess(task, averaged, targets), task.spec.classes
+            results["conformal"][name] = coverage.coverage_figures(
+                thresholds[name], evaluator.settings.conformal_level, assessed, sets=bool(classes)
+            )
+            if classes:
+                results["conformal_by_class"][name] = coverage.coverage_by_class(
+                    assessed, targets, classes
+                )
         if "ood" in evaluator.splits:
             inside, outside = (
                 task.uncertainty(evaluator.predictions(method, s)) for s in (judged, "ood")
@@ -166,7 +209,14 @@ def _scores(
                 results["ood"][name] = separation(seen, unseen, top)
     return results | {
         "default_method": default,
-        "verdict": verdict(losses, default, judged),
+        "verdict": verdict(
+            losses,
+            {name: own["nll"] for name, own in results["validation"].items()},
+            default=default,
+            cheap=[name for name in CHEAP if name in methods],
+            split=judged,
+        ),
+        "failures": evaluator.failures,
         "reliability_axes": task.reliability_axes,
         "data": {
             "examples": {name: shards.examples for name, shards in bench.dataset.splits.items()},
@@ -203,7 +253,7 @@ def _write_predictor(
     evaluator: Evaluator,
     methods: Mapping[str, Method],
     default: str,
-    thresholds: Mapping[str, float],
+    thresholds: Mapping[str, Conformal],
     out: RunFolder,
 ) -> None:
     world, config, folder = evaluator.world, evaluator.bench.config, out.predictor
@@ -233,15 +283,17 @@ def _write_predictor(
         "batch_size": evaluator.settings.batch_size,
         "posterior": predictor.posterior_tag(evaluator.posterior.snapshot.manifest),
         "default": default,
+        "code": evaluator.run.code.files(),
         "methods": {
             name: {
                 "recipe": asdict(recipe),
                 "temperature": method.temperature,
-                "conformal_threshold": thresholds.get(name),
+                "conformal": asdict(thresholds[name]) if name in thresholds else None,
+                "caveats": _caveats(name, method),
                 "outputs": outputs(name),
                 "batchnorm": [own[name] for own in files if name in own],
             }
             for name, (method, recipe) in usable.items()
         },
     }
-    world.first(lambda: predictor.write_predictor(folder, record))
+    world.first(lambda: predictor.FORMAT.write(folder / predictor.FILE, record))

@@ -1,48 +1,103 @@
-"""One sentence on whether SWAG helped, with a paired bootstrap interval."""
+"""Whether SWAG helped: the method that `predict` uses, against the best cheap baseline.
 
-from collections.abc import Mapping
+Both are chosen on validation data. The test set only measures the difference between them.
+"""
+
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-CHEAP = ("last_iterate", "sgd", "sgd_temperature", "swa", "swa_temperature")  # one forward pass
+LEAST_EXAMPLES = 30  # for an interval
 _RESAMPLES = 2000
+_NORMAL_FROM = 20_000  # examples, from which the bootstrap is slow and the normal interval as good
 
 
-def paired_interval(differences: NDArray[Any]) -> tuple[float, float]:
-    """The 95% percentile interval of the mean, from resampling examples."""
-    generator, n = np.random.default_rng(0), len(differences)
-    means = [differences[generator.integers(n, size=n)].mean() for _ in range(_RESAMPLES)]
+def paired_interval(differences: NDArray[Any]) -> tuple[float, float] | None:
+    """The 95% interval of the mean of `differences` (n,), or None if they are too few for one."""
+    count = len(differences)
+    if count < LEAST_EXAMPLES:
+        return None
+    if count >= _NORMAL_FROM:
+        mean, margin = differences.mean(), 1.96 * differences.std(ddof=1) / math.sqrt(count)
+        return float(mean - margin), float(mean + margin)
+    generator = np.random.default_rng(0)
+    means = [differences[generator.integers(count, size=count)].mean() for _ in range(_RESAMPLES)]
     low, high = np.quantile(means, [0.025, 0.975])
     return float(low), float(high)
 
 
-def verdict(losses: Mapping[str, NDArray[Any]], default: str, split: str) -> dict[str, Any]:
-    """`losses` holds each method's NLL of each example. `default` is what `predict` uses."""
-    nll = {name: float(v.mean()) for name, v in losses.items() if np.isfinite(v).all()}
-    cheap = min((name for name in nll if name in CHEAP), key=nll.__getitem__, default=None)
-    if cheap is None or default not in nll:
-        return {"sentence": "There is no verdict: some predictions aren't finite."}
-    best = min(nll, key=lambda name: (nll[name], name != cheap))
+def difference_in_words(gain: float, interval: tuple[float, float] | None, other: str) -> str:
+    """Such as "0.012 below swa (95% interval 0.008 to 0.016)"."""
+    words = f"{abs(gain):.3f} {'below' if gain > 0 else 'above'} {other}"
+    if interval is None:
+        return words
+    low, high = interval if gain > 0 else (0.0 - interval[1], 0.0 - interval[0])
+    return f"{words} (95% interval {low:.3f} to {high:.3f})"
 
-    def against_cheap(name: str) -> dict[str, Any]:
-        gains = losses[cheap] - losses[name]
+
+def verdict(
+    losses: Mapping[str, NDArray[Any]],
+    validation_nll: Mapping[str, float],
+    *,
+    default: str,
+    cheap: Collection[str],
+    split: str,
+) -> dict[str, Any]:
+    """Judge `default` on `split`.
+
+    Args:
+        losses: each method's NLL of each example of the split.
+        validation_nll: each method's mean NLL on validation data; empty if there is none.
+        default: the method that `predict` uses.
+        cheap: the baselines of one forward pass. Without validation data the first is taken.
+        split: `test`, or `validation` for a run without a test set.
+    """
+    ranked = {name: nll for name, nll in validation_nll.items() if math.isfinite(nll)}
+    baseline = min(cheap, key=lambda name: ranked.get(name, math.inf))
+    best = min(ranked, key=lambda name: (ranked[name], name != default), default=default)
+    if not all(np.isfinite(losses[name]).all() for name in (default, baseline, best)):
+        return {"sentence": "There is no verdict: some predictions aren't finite."}
+
+    def against_baseline(name: str) -> dict[str, Any]:
+        gains = losses[baseline] - losses[name]
         return {"method": name, "gain": float(gains.mean()), "interval": paired_interval(gains)}
 
-    def words(result: dict[str, Any]) -> str:
-        gain, (low, high) = result["gain"], result["interval"]
-        low, high, side = (low, high, "below") if gain > 0 else (-high + 0.0, -low + 0.0, "above")
-        noise = ", so within noise" if low <= 0 <= high else ""
-        return f"{abs(gain):.3f} {side} {cheap} (95% interval {low:.3f} to {high:.3f}{noise})"
-
-    leader, own = against_cheap(best), against_cheap(default)
-    sentence = f"{best} is best, with a {split} NLL of {nll[best]:.3f}"
-    if best == cheap:
-        equal = np.array_equal(losses[default], losses[cheap])
-        how = "chose scale 0, which is the same" if equal else f"is {words(own)}"
-        sentence = f"SWAG did not help: the cheap baseline {sentence}, and {default} {how}."
+    own = against_baseline(default)
+    interval, examples = own["interval"], len(losses[default])
+    if interval is None:
+        outcome, opening = "unknown", "There are too few examples to tell whether SWAG helped"
+    elif interval[0] > 0:
+        outcome, opening = "helped", "SWAG helped"
+    elif interval[1] <= 0:
+        outcome, opening = "did_not_help", "SWAG did not help"
     else:
-        sentence += f": {words(leader)}, the best of the cheap baselines"
-        sentence += "." if best == default else f"; {default}, which predict uses, is {words(own)}."
-    return {"sentence": sentence, "cheap_baseline": cheap, "best": leader, "default": own}
+        outcome, opening = "unclear", "SWAG made no clear difference"
+    difference = difference_in_words(own["gain"], interval, baseline)
+    if np.array_equal(losses[default], losses[baseline]):
+        difference = f"the same as {baseline}"
+    sentences = [
+        f"{opening}: {default}, which predict uses, has a {split} NLL of "
+        f"{losses[default].mean():.3f}, {difference}."
+    ]
+    if ranked:
+        sentences.append(f"Of the cheap baselines, {baseline} was best on validation data.")
+    if best not in (default, baseline):
+        sentences.append(
+            f"Of all methods, {best} was, and has a {split} NLL of {losses[best].mean():.3f}."
+        )
+    if interval is None:
+        sentences.append(
+            f"An interval needs {LEAST_EXAMPLES} {split} examples, and the run has {examples}."
+        )
+    if split == "validation":
+        sentences.append("There is no test set, so this rests on the data that chose both.")
+    return {
+        "sentence": " ".join(sentences),
+        "outcome": outcome,
+        "cheap_baseline": baseline,
+        "best": own if best == default else against_baseline(best),
+        "default": own,
+    }

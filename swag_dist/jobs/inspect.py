@@ -1,9 +1,12 @@
 """`swag-dist inspect`."""
 
 from swag_dist.config.schema import Config
+from swag_dist.errors import FormatError
+from swag_dist.jobs.stored_run import damage_of
 from swag_dist.report.summary import show_results
 from swag_dist.report.sweep import show_sweep
 from swag_dist.report.tables import number
+from swag_dist.store.publishing import current_evaluation
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.store.snapshot import MANIFEST, Snapshot
 from swag_dist.sweep.space import describe
@@ -22,7 +25,8 @@ def inspect_run(run: RunFolder, config: Config, terminal: Terminal) -> None:
                 f"  {describe(outcome['settings'])}: {outcome['status']}, epoch {outcome['epochs']}"
             )
         return
-    train, finished = config.train, run.results.exists()
+    evaluation = current_evaluation(run)
+    train, finished = config.train, evaluation.results.exists()
     epochs = len(read_if_present(run.history, []))
     state = "finished" if finished else f"unfinished, after epoch {epochs} of {train.epochs}"
     terminal.say(f"Run        {run.root} ({state})")
@@ -46,7 +50,13 @@ def inspect_run(run: RunFolder, config: Config, terminal: Terminal) -> None:
             f"rank {snapshot.held}, {snapshot.bytes / 1e6:,.1f} MB, all checksums match"
         )
     if finished:
-        results = run.read_results()
+        if damage := damage_of(run):
+            raise FormatError(
+                f"{damage} The run's `train` command makes it again, and so does: "
+                f"swag-dist evaluate {run.root} --replace"
+            )
+        terminal.say("Predictor  whole, all checksums match")
+        results = evaluation.read_results()
         figures = {key: value for key, value in results["diagnostics"].items() if key != "spectrum"}
         terminal.say(
             "Health     " + ", ".join(f"{key} {number(value)}" for key, value in figures.items())
@@ -55,4 +65,4 @@ def inspect_run(run: RunFolder, config: Config, terminal: Terminal) -> None:
             terminal.say(
                 f"Fitted     {name}: " + ", ".join(f"{k} {v:.3g}" for k, v in fitted.items())
             )
-        show_results(terminal, run, run, config)
+        show_results(terminal, run, evaluation, config)

@@ -14,11 +14,13 @@ from swag_dist.config.schedule import Schedule
 from swag_dist.config.schema import Config, ModelConfig
 from swag_dist.data.index import Dataset
 from swag_dist.errors import SwagError, UsageError
+from swag_dist.evaluation.coverage import validation_size_warning
 from swag_dist.models.build import build_model, load_pretrained
 from swag_dist.posterior.layout import Layout
 from swag_dist.store.location import Location
 from swag_dist.tasks.base import Task
 from swag_dist.tasks.choose import build_task
+from swag_dist.tasks.classification import Classification
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,16 @@ class Plan:
     schedule: Schedule
     weights: int  # d
     parameters: int
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the user should hear before the training starts."""
+        validation, level = (
+            self.dataset.splits.get("validation"),
+            self.config.evaluate.conformal_level,
+        )
+        examples = validation.examples if validation else 0
+        return [*self.dataset.warnings, *validation_size_warning(examples, level)]
 
     def state_bytes(self, workers: int) -> int:
         """SWAG's state on one worker."""
@@ -108,6 +120,11 @@ def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
     if settings.shift and (dataset.spec.kind == "fields" or "test" not in dataset.splits):
         raise UsageError(
             "evaluate.shift adds noise to the test inputs, so it needs some that are numbers."
+        )
+    if settings.conformal != "marginal" and not isinstance(task, Classification):
+        raise UsageError(
+            f"evaluate.conformal={settings.conformal} makes sets of classes, so it needs a "
+            "classification. Conformal intervals already widen with each prediction's std."
         )
     for name, baseline in baseline_trainings(config).items():
         if name.endswith("dropout"):

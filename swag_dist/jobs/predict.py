@@ -29,6 +29,8 @@ def predict_to_file(
     file, uri = Location.of(out), Location.of(run).uri
     check_output(file, Location.of(source))
     predictor = Predictor(uri, **(options | {"device": "cpu"} if workers else options))
+    for caveat in predictor.caveats:
+        terminal.warn(caveat)
     blocks = predictor.blocks(source, inputs)
 
     def counted(frames: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:

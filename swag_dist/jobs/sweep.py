@@ -11,9 +11,9 @@ from swag_dist.config.stored import claim, folder_of
 from swag_dist.errors import SwagError, UsageError
 from swag_dist.jobs.launch import Launcher
 from swag_dist.jobs.plan import Plan
+from swag_dist.jobs.stored_run import holding, publish_evaluation
 from swag_dist.jobs.train import prepare
 from swag_dist.jobs.watch import watching
-from swag_dist.report.page import write_report
 from swag_dist.report.sweep import show_sweep, write_sweep_report
 from swag_dist.store.documents import write_json
 from swag_dist.store.lease import lease
@@ -155,9 +155,10 @@ def _finish_winner(
         (folder.root / f"{name}.yaml").write_bytes(config_text(configs[name]).encode())
     config = change(configs["best"], {"tracking.uri": tracking_uri(space.base)})
     run, terminal = RunFolder(folder.root / "best"), launcher.terminal
-    with lease(run.root) as token:
+    with holding(run) as token:
         claim(run, config)
         if not run.results.exists():
+            run.pending.root.delete()
             dataset = prepare(config, terminal).dataset
             adopt(
                 RunFolder(folder.root / "trials" / summary["best"]["training"]),
@@ -169,5 +170,7 @@ def _finish_winner(
             with watching(
                 run, config.train.epochs, terminal, lambda: None, shown=config.train.epochs
             ):
-                launcher.run(Job(config, dataset, run, token, cuda, results=run), terminal.warn)
-        write_report(run, run, config)
+                launcher.run(
+                    Job(config, dataset, run, token, cuda, results=run.pending), terminal.warn
+                )
+            publish_evaluation(run, run, config)

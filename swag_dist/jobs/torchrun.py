@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from swag_dist.config.load import validate
 from swag_dist.config.schema import Config
 from swag_dist.data.prepare import prepare_data
 from swag_dist.distributed.mesh import PATIENCE, Mesh
@@ -39,18 +40,19 @@ def lead(job: Job) -> None:
     """Tell the other ranks what the job is, and work with them."""
     results = job.results and job.results.root.uri
     orders = {"run": job.run.root.uri, "token": job.token, "cuda": job.cuda, "trains": job.trains}
-    Mesh.create().world.gather(orders | {"results": results})
+    Mesh.create().world.gather(orders | {"results": results, "config": job.config.model_dump()})
     job.run.error.delete()
     work(job)
 
 
-def follow(config: Config) -> None:
+def follow() -> None:
     """Wait for rank 0 to check the plan and prepare the data. Rank 0 reports what goes wrong there."""
     try:
         orders: dict[str, Any] = Mesh.create().world.gather({})[0]
     except RuntimeError:
         raise SwagError("Rank 0 ended before the job started.") from None
     if orders:
+        config = validate(orders["config"])
         job = Job(
             config,
             prepare_data(config),

@@ -1,10 +1,11 @@
 """`swag-dist train` and `swag-dist evaluate`."""
 
+import dataclasses
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from swag_dist.config.load import config_text, own_modules
+from swag_dist.config.load import own_modules
 from swag_dist.config.schema import Config
 from swag_dist.config.stored import claim, folder_of
 from swag_dist.data.index import fingerprint
@@ -13,11 +14,11 @@ from swag_dist.errors import UsageError
 from swag_dist.jobs import torchrun
 from swag_dist.jobs.launch import Launcher
 from swag_dist.jobs.plan import Plan, make_plan
+from swag_dist.jobs.stored_run import damage_of, holding, publish_evaluation
 from swag_dist.jobs.watch import watching
 from swag_dist.report.page import write_report
 from swag_dist.report.summary import show_results
 from swag_dist.store.checkpoint import newest_first, read_last
-from swag_dist.store.lease import lease
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.terminal import Terminal
@@ -36,7 +37,7 @@ def prepare(config: Config, terminal: Terminal, *, trains: bool = True) -> Plan:
 def _as_driver(launcher: Launcher, drive: Callable[[], None]) -> None:
     with ExitStack() as stack:
         if not launcher.use_ray and stack.enter_context(torchrun.process_group(launcher.config)):
-            torchrun.follow(launcher.config)
+            torchrun.follow()
         else:
             drive()
 
@@ -48,27 +49,39 @@ def train(launcher: Launcher) -> None:
     def drive() -> None:
         plan = prepare(config, terminal)
         launcher.check(plan)
-        with lease(run.root) as token:
-            claim(run, config)
-            with tracked(run, config, terminal) as tracker:
-                if run.results.exists():
+        with holding(run) as token:
+            settings = claim(run, config)
+            with tracked(run, settings, terminal) as tracker:
+                if _is_finished(run, terminal):
                     terminal.say(f"{run.root} has already finished.")
                     torchrun.dismiss()
+                    if not run.report.exists():
+                        write_report(run, run, settings)
                 else:
+                    if settings != config:
+                        plan = prepare(settings, terminal)
                     store_code(config.run.code, own_modules(config), run.code)
                     _announce(plan, launcher, run)
+                    run.pending.root.delete()
+                    job = Job(settings, plan.dataset, run, token, False, results=run.pending)
                     with (
                         launcher.cluster(plan, [run.config]) as cuda,
                         watching(run, config.train.epochs, terminal, tracker.start),
                     ):
-                        launcher.run(
-                            Job(config, plan.dataset, run, token, cuda, results=run), terminal.warn
-                        )
-                terminal.progress("writing the report")
-                write_report(run, run, config)
+                        launcher.run(dataclasses.replace(job, cuda=cuda), terminal.warn)
+                    terminal.progress("writing the report")
+                    publish_evaluation(run, run, settings)
         show_results(terminal, run, run, config)
 
     _as_driver(launcher, drive)
+
+
+def _is_finished(run: RunFolder, terminal: Terminal) -> bool:
+    if not run.results.exists():
+        return False
+    if damage := damage_of(run):
+        terminal.warn(f"{damage} The run is evaluated again.")
+    return not damage
 
 
 def _announce(plan: Plan, launcher: Launcher, run: RunFolder) -> None:
@@ -79,6 +92,8 @@ def _announce(plan: Plan, launcher: Launcher, run: RunFolder) -> None:
         f"{config.run.name}: {config.model.name} with {plan.weights:,} weights, {examples:,} examples, "
         f"{config.train.epochs} epochs, {plan.schedule.collections} collections, {workers}"
     )
+    for warning in plan.warnings:
+        launcher.terminal.warn(warning)
     if history := read_if_present(run.history):
         launcher.terminal.say(f"Resuming after epoch {history[-1]['epoch']}.")
 
@@ -97,7 +112,8 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
         plan = prepare(config, terminal, trains=False)
         if fingerprint(plan.dataset) != last["data"]:
             raise UsageError(f"{config.data.source} isn't the data that {run.root} was trained on.")
-        with lease(run.root) as token:
+        with holding(run) as token:
+            run.pending.root.delete()
             taken = [int(name) for name in (run.root / "evaluations").children() if name.isdigit()]
             out = (
                 run if replace else RunFolder(run.root / f"evaluations/{max(taken, default=0) + 1}")
@@ -106,9 +122,12 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
                 launcher.cluster(plan, [run.config]) as cuda,
                 watching(run, config.train.epochs, terminal, lambda: None),
             ):
-                launcher.run(Job(config, plan.dataset, run, token, cuda, False, out), terminal.warn)
-            out.config.write_bytes(config_text(config).encode())
-            write_report(run, out, config)
+                launcher.run(
+                    Job(config, plan.dataset, run, token, cuda, False, run.pending), terminal.warn
+                )
+            if replace and not run.first_config.exists():
+                run.config.copy_to(run.first_config, durable=True)
+            publish_evaluation(run, out, config)
             with tracked(run, config, terminal, evaluation=out):
                 pass  # an evaluation is sent whole, as the context ends
         show_results(terminal, run, out, config)

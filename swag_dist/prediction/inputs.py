@@ -25,6 +25,7 @@ from swag_dist.errors import UsageError, listing
 from swag_dist.store.location import Location
 
 COPIED = "copied:"  # a field with this prefix goes to the output as it is
+ROW = "input:row"  # each example's number in the input, counted from 1
 _IMAGES_AT_A_TIME = 256
 
 

@@ -60,6 +60,7 @@ def check_output(out: Location, source: Location) -> None:
 def write_predictions(frames: Iterable[pd.DataFrame], out: Location) -> int:
     """Return the number of rows."""
     write = _WRITERS[Path(out.name).suffix.lower()]
+    out.clear_partial_writes()
     if out.is_local:
         return out.write(lambda sink: write(frames, sink))
     with tempfile.TemporaryDirectory() as folder:  # an upload may be retried; the frames can't be

@@ -2,31 +2,36 @@
 
 import math
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from swag_dist.config.schema import ModelConfig
-from swag_dist.data.index import Examples, Spec, rebatch
+from swag_dist.data.index import Examples, Spec, count, rebatch
 from swag_dist.data.preprocess import Preprocessor
 from swag_dist.errors import FormatError, UsageError, listing, suggest
 from swag_dist.evaluation.shared_posterior import Recipe
+from swag_dist.inference.columns import output_columns
+from swag_dist.inference.conformal import Conformal
 from swag_dist.library.posterior import Posterior
 from swag_dist.models.build import build_model
 from swag_dist.posterior.derived import replacing_weights
 from swag_dist.posterior.layout import FlatWeights
 from swag_dist.posterior.state import load_tensors
-from swag_dist.prediction.inputs import COPIED, InputOptions, read_inputs
+from swag_dist.prediction.checks import refuse_non_finite_predictions, refuse_overflowing_inputs
+from swag_dist.prediction.inputs import COPIED, ROW, InputOptions, read_inputs
 from swag_dist.store import predictor as stored
 from swag_dist.store.arrow import read_tensors
 from swag_dist.store.documents import interpreting
 from swag_dist.store.location import Location
+from swag_dist.store.publishing import current_evaluation
 from swag_dist.store.run import RunFolder
 from swag_dist.store.snapshot import Snapshot
-from swag_dist.tasks.base import output_columns
 from swag_dist.tasks.choose import build_task
 from swag_dist.user_code import blaming, require_trust, use_code
 
@@ -53,10 +58,11 @@ class Predictor:
         device: str | torch.device = "cpu",
     ) -> None:
         folder = RunFolder(Location.of(run))
-        file = folder.predictor / stored.FILE
+        directory = current_evaluation(folder).predictor
+        file = directory / stored.FILE
         if not file.exists():
             raise UsageError(f"{folder.root} isn't a finished run: {file} is missing.")
-        record = stored.FORMAT.read(file)
+        record = stored.read_predictor(directory)
         with interpreting(file):
             self.method: str = method or record["default"]
             if self.method not in record["methods"]:
@@ -68,10 +74,10 @@ class Predictor:
             self.spec = Spec.model_validate(record["spec"])
             model, task = ModelConfig.model_validate(record["model"]), record["task"]
             self._recipe, self._batch_size = Recipe(**settings["recipe"]), record["batch_size"]
-            self._temperature, self._threshold = (
-                settings["temperature"],
-                settings["conformal_threshold"],
-            )
+            self._temperature = settings["temperature"]
+            self._conformal = settings["conformal"] and Conformal(**settings["conformal"])
+            self.caveats: list[str] = settings.get("caveats", [])
+        self.forward_passes: int = self._recipe.draws
         own_code = [name for name in (model.name, task or "") if ":" in name]
         require_trust(own_code, trust_code)
         use_code(folder.code, [name.split(":")[0].split(".")[0] for name in own_code])
@@ -87,7 +93,7 @@ class Predictor:
         self._rests = [snapshot.rest(chain) for chain in range(chains) if self._recipe.mixture]
         self._batchnorm: dict[int, dict[str, Tensor]] = {}
         for part in settings["batchnorm"]:
-            for path, tensor in read_tensors(folder.predictor, part).items():
+            for path, tensor in read_tensors(directory, part).items():
                 draw, _, name = path.partition("/")
                 self._batchnorm.setdefault(int(draw), {})[name] = tensor
 
@@ -101,9 +107,10 @@ class Predictor:
         self._weights = FlatWeights(self._model, snapshot.layout)
         self._keeps = self._recipe.draws * snapshot.layout.size * 4 <= _KEPT_DRAW_BYTES
         self._draws: dict[int, Tensor] = {}
+        self._lock = threading.Lock()  # all draws go through the one model
 
     def predict(self, inputs: Any) -> pd.DataFrame:
-        """Return one row for each example. Not safe to call from several threads at once.
+        """Return one row for each example. Several threads may call it at once.
 
         `inputs` is a path as for `swag-dist predict`, a table (DataFrame, dict of columns or list
         of rows), an array or dict of arrays, or a list of images (paths, bytes or PIL images).
@@ -121,11 +128,10 @@ class Predictor:
                 // (4 * max(self.spec.example_bytes, math.prod(self.spec.input_shape))),
             ),
         )
-        empty = True
+        done = 0
         for block in rebatch(read_inputs(inputs, self.spec, options or InputOptions()), size):
-            empty = False
-            yield block
-        if empty:
+            yield block | {ROW: np.arange(done + 1, (done := done + count(block)) + 1)}
+        if not done:
             raise UsageError("The input holds no examples.")
 
     @torch.no_grad()
@@ -133,15 +139,17 @@ class Predictor:
         examples = {name: block[name] for name in self.spec.inputs}
         batches = [self._preprocess(part) for part in rebatch([examples], self._batch_size)]
         task, total = self._task, torch.zeros((), dtype=torch.float64)
+        refuse_overflowing_inputs(block, batches, self.spec)
         for index in range(self._recipe.draws):
-            self._load(index)
-            with blaming("The model"):
+            with self._lock, blaming("The model"):
+                self._load(index)
                 parts = [task.statistics(task.forward(self._model, batch)) for batch in batches]
             total = total + torch.cat(parts).double().cpu()
         averaged = total / self._recipe.draws
+        refuse_non_finite_predictions(block, averaged)
         if self._temperature != 1:
             averaged = task.temper(averaged, self._temperature)
-        columns = output_columns(task, averaged, self._threshold)
+        columns = output_columns(task, averaged, self._conformal)
         copied = {
             name.removeprefix(COPIED): v for name, v in block.items() if name.startswith(COPIED)
         }

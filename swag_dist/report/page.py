@@ -63,8 +63,13 @@ def write_report(run: RunFolder, out: RunFolder, config: Config) -> None:
         )
     if results["conformal"]:
         tables["Conformal sets or intervals"] = metrics_table(
-            results["conformal"], skip=("threshold",)
+            results["conformal"], skip=("threshold", "kind")
         )
+    if by_class := results.get("conformal_by_class", {}).get(results["default_method"]):
+        worst = dict(sorted(by_class.items(), key=lambda item: item[1]["coverage"])[:30])
+        header, rows = metrics_table(worst)
+        caption = f"Conformal sets of {results['default_method']} by class, the least covered first"
+        tables[caption] = ["class", *header[1:]], rows
     if results["ood"]:
         tables["Out of domain"] = metrics_table(results["ood"], skip=("histogram",))
     figures = {key: value for key, value in results["diagnostics"].items() if key != "spectrum"}

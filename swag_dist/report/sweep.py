@@ -119,7 +119,7 @@ def show_sweep(terminal: Terminal, folder: RunFolder, config: Config) -> None:
     terminal.table(*_ranking(summary, 5))
     terminal.say("")
     terminal.explain(sentence(summary), "bold")
-    terminal.explain(f"In the winner's run, {best.read_results()['verdict']['sentence']}")
+    terminal.explain(f"In the winner's run: {best.read_results()['verdict']['sentence']}")
     terminal.say("")
     terminal.say(f"Report     {folder.report}")
     terminal.say(f"Winner     {best.root}")

@@ -8,7 +8,9 @@ Table = tuple[list[str], list[list[str]]]
 def number(value: float | None, metric: str = "") -> str:
     if value is None:
         return "n/a"
-    if metric in ("accuracy", "coverage_95", "coverage", "fpr_at_95_tpr", "level"):
+    if isinstance(value, int):
+        return f"{value:,}"
+    if metric in ("accuracy", "coverage_95", "coverage", "fpr_at_95_tpr", "level", "empty_share"):
         return f"{value:.2%}"
     return f"{value:.4f}" if 1e-4 <= abs(value) < 1e4 or not value else f"{value:.3g}"
 

@@ -1,6 +1,7 @@
 """Versioned, checksummed JSON documents, and the records by which they name other files."""
 
 import json
+import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from swag_dist.errors import FormatError, SwagError, UsageError
 from swag_dist.store.location import Location
 
 MAX_DOCUMENT_BYTES = 64 << 20
+_REREADS = 3
 
 
 def _checksum(body: Mapping[str, Any]) -> int:
@@ -47,6 +49,18 @@ class Format:
 
 
 def read_json(file: Location) -> Any:
+    """An object store's read is a HEAD and then a GET, so a file rewritten between them is cut."""
+    for _ in range(0 if file.is_local else _REREADS):
+        try:
+            return _read_json_once(file)
+        except FormatError:
+            if file.size() is None:
+                break
+            time.sleep(0.1)
+    return _read_json_once(file)
+
+
+def _read_json_once(file: Location) -> Any:
     size = file.size()
     if size is None:
         raise FormatError(f"{file} is missing.")

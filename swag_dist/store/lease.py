@@ -67,7 +67,8 @@ def _await_free(folder: Location) -> None:
 
 def check_held(folder: Location, token: str) -> None:
     holder = read_if_present(folder / _FILE)
-    if holder is None or holder["token"] != token:
+    unreadable = holder is None and (folder / _FILE).exists()  # as it is while being renewed
+    if not unreadable and (holder is None or holder["token"] != token):
         raise UsageError(f"This job no longer holds {folder}: another one has taken it over.")
 
 
@@ -79,7 +80,8 @@ def lease(folder: Location) -> Iterator[str]:
     own["started"] = psutil.Process().create_time()
 
     def write() -> None:
-        write_json(folder / _FILE, own | {"renewed": time.time()}, durable=False)
+        # Always of one length, so that a read that meets a renewal still gets a whole file.
+        write_json(folder / _FILE, own | {"renewed": f"{time.time():.6f}"}, durable=False)
 
     def renew() -> None:
         while not released.wait(RENEW_SECONDS):

@@ -1,5 +1,6 @@
 """A file or folder on disk or in an object store. All storage goes through this class."""
 
+import fcntl
 import os
 import posixpath
 import re
@@ -8,7 +9,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -130,6 +131,16 @@ class Location:
         )
         return sorted(info.base_name for info in infos)
 
+    def files(self) -> list[str]:
+        """The paths of all files below this folder, relative to it. Python's caches don't count."""
+        found = []
+        for name in self.children():
+            if (self / name).size() is not None:
+                found.append(name)
+            elif name != "__pycache__":
+                found += [f"{name}/{path}" for path in (self / name).files()]
+        return found
+
     def stream(self, consume: Callable[[IO[bytes]], T]) -> T:
         """Pass the open file to `consume`, again from the start if a remote read fails."""
 
@@ -153,11 +164,11 @@ class Location:
             self.copy_to(copy)
             yield Path(copy.base)
 
-    def copy_to(self, target: "Location") -> None:
+    def copy_to(self, target: "Location", *, durable: bool = False) -> None:
         def produce(sink: IO[bytes]) -> None:
             self.stream(lambda file: shutil.copyfileobj(file, _rewound(sink), _BUFFER))
 
-        target.write(produce, durable=False)
+        target.write(produce, durable=durable)
 
     def copy_tree(self, target: "Location") -> None:
         for name in self.children():
@@ -192,6 +203,17 @@ class Location:
     def write_bytes(self, content: bytes, *, durable: bool = True) -> None:
         self.write(lambda sink: sink.write(content), durable=durable)
 
+    def clear_partial_writes(self) -> None:
+        """Delete what killed writers of this file or folder left beside it, but no live writer's."""
+        pattern = rf"\.?{re.escape(self.name)}\.[0-9a-f]{{8}}\.partial"
+        for name in self.parent.children():
+            leftover = self.parent / name
+            if not re.fullmatch(pattern, name):
+                continue
+            unused = locked(leftover.base) if self.is_local else nullcontext()
+            with suppress(BlockingIOError, FileNotFoundError), unused:
+                leftover.delete()
+
     def delete(self) -> None:
         """Remove this file, or this folder with all in it, if it exists."""
         info = self._info()
@@ -200,6 +222,25 @@ class Location:
                 self._attempt("delete", lambda fs, path: fs.delete_file(path))
             elif info.type == arrow_fs.FileType.Directory:
                 self._attempt("delete", lambda fs, path: fs.delete_dir(path))
+
+
+@contextmanager
+def locked(path: str) -> Iterator[None]:
+    """Mark a local file or folder as in use, until this process ends or leaves the context.
+
+    Raises BlockingIOError if it is in use already.
+    """
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # not every network filesystem has locks
+        yield
+    finally:
+        os.close(handle)
 
 
 def _partial_suffix() -> str:
@@ -216,7 +257,7 @@ def _write_local(path: str, produce: Callable[[IO[bytes]], T], durable: bool) ->
     os.makedirs(os.path.dirname(path), exist_ok=True)
     partial = path + _partial_suffix()
     try:
-        with open(partial, "wb") as file:
+        with open(partial, "wb") as file, locked(partial):
             result = produce(file)
             if durable:
                 file.flush()

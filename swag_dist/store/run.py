@@ -1,13 +1,16 @@
 """The folder of a run (docs/formats.md), and the small files through which it reports."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from swag_dist.errors import FormatError, UsageError
-from swag_dist.store.documents import read_json
+from swag_dist.keys import tag
+from swag_dist.store.documents import read_json, write_json
 from swag_dist.store.location import Location
 
-RESULTS_VERSION = 1
+RESULTS_VERSION = 2
+_BASELINE_SETTINGS = "settings.json"
 
 
 def read_if_present(file: Location, default: Any = None) -> Any:
@@ -72,8 +75,31 @@ class RunFolder:
         """While this exists, training ends at its next checkpoint."""
         return self.root / "stop"
 
-    def baseline(self, name: str) -> "RunFolder":
-        return RunFolder(self.root / "baselines" / name)
+    @property
+    def first_config(self) -> Location:
+        """The config that the run was trained with, once `evaluate --replace` has replaced it."""
+        return self.root / "config-trained.yaml"
+
+    @property
+    def pending(self) -> "RunFolder":
+        """Where an evaluation is written, before it is published."""
+        return RunFolder(self.root / "pending")
+
+    def failure(self, training: str) -> Location:
+        """Why a baseline's training failed, if it did."""
+        return self.root / "failures" / f"{training}.json"
+
+    def baseline(self, name: str, changes: Mapping[str, Any] | None = None) -> "RunFolder":
+        """The folder of an extra training. With other `changes` to the config it gets another."""
+        folder = self.root / "baselines" / name
+        if changes and read_if_present(folder / _BASELINE_SETTINGS, changes) != changes:
+            folder = self.root / "baselines" / f"{name}-{tag(changes)}"
+        return RunFolder(folder)
+
+    def claim_baseline(self, name: str, changes: Mapping[str, Any]) -> None:
+        file = self.root / "baselines" / name / _BASELINE_SETTINGS
+        if not file.exists():
+            write_json(file, changes)
 
     def read_results(self) -> dict[str, Any]:
         results = read_json(self.results)

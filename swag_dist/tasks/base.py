@@ -76,16 +76,3 @@ class Task(ABC):
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
         """What `predict` gives for each example, besides the uncertainties."""
         return {f"output_{i}": column.numpy() for i, column in enumerate(averaged.unbind(1))}
-
-
-def output_columns(task: Task, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
-    """All that `predict` gives for each example."""
-    columns = task.columns(averaged, threshold)
-    if uncertainty := task.uncertainty(averaged):
-        data, model = (part.numpy() for part in uncertainty)
-        columns |= {
-            "total_uncertainty": data + model,
-            "data_uncertainty": data,
-            "model_uncertainty": model,
-        }
-    return columns

@@ -1,10 +1,12 @@
 """Classification: draws are averaged as probabilities, never as logits."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from torch.special import entr
@@ -30,6 +32,12 @@ def calibration_bins(confidence: Tensor, correct: Tensor, *, equal_mass: bool) -
         torch.bincount(bins, w.double()) for w in (torch.ones_like(confidence), confidence, correct)
     )
     return torch.stack([sizes / len(bins), stated / sizes, observed / sizes])[:, sizes > 0]
+
+
+def set_column(classes: Sequence[str], inside: NDArray[np.bool_]) -> NDArray[Any]:
+    """Each row of `inside` (n, classes) as a JSON list of names."""
+    names = np.array(classes, dtype=object)
+    return np.array([json.dumps(names[row].tolist(), ensure_ascii=False) for row in inside], object)
 
 
 class Classification(Task):
@@ -107,8 +115,5 @@ class Classification(Task):
         columns = {"label": names[probabilities.argmax(1)], "confidence": probabilities.max(1)}
         columns |= {f"probability_{n}": p for n, p in zip(names, probabilities.T, strict=True)}
         if threshold is not None:
-            sets = (names[inside].tolist() for inside in 1 - probabilities <= threshold)
-            columns["conformal_set"] = np.array(
-                [json.dumps(s, ensure_ascii=False) for s in sets], object
-            )
+            columns["conformal_set"] = set_column(self.classes, 1 - probabilities <= threshold)
         return columns

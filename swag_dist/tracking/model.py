@@ -3,7 +3,6 @@
 import base64
 import os
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +23,7 @@ from swag_dist.tracking.client import TrackedRun
 import mlflow  # isort: skip  (after the client has set its defaults)
 from mlflow.exceptions import MlflowException  # isort: skip
 from mlflow.types import ColSpec, Schema, TensorSpec  # isort: skip
+from mlflow.types.schema import AnyType  # isort: skip
 
 TRUST = "SWAG_DIST_TRUST_CODE"
 
@@ -41,7 +41,7 @@ def _tracking_at(uri: str) -> Iterator[None]:
 
 class _Served:
     def __init__(self, predictor: Predictor) -> None:
-        self._predictor, self._lock = predictor, threading.Lock()
+        self._predictor = predictor
 
     def predict(self, inputs: Any, params: Any = None) -> pd.DataFrame:
         if self._predictor.spec.encoded:  # never as text, which the predictor would take for a path
@@ -51,8 +51,7 @@ class _Served:
         elif isinstance(inputs, str):
             raise MlflowException.invalid_parameter_value("The input should be a table or arrays.")
         try:
-            with self._lock:
-                return self._predictor.predict(inputs)
+            return self._predictor.predict(inputs)
         except UsageError as error:  # the client's fault, so HTTP 400
             raise MlflowException.invalid_parameter_value(str(error)) from None
 
@@ -68,9 +67,9 @@ def _input_schema(spec: Spec) -> Any:
     if spec.encoded:
         return Schema([ColSpec("binary", "image")])
     if spec.columns:
-        return Schema(
-            [ColSpec("string" if c.categories else "double", c.name) for c in spec.columns]
-        )
+        # MLflow refuses integers for a double, and booleans or numbers for a string. The predictor
+        # reads them all, and names a value that it can't.
+        return Schema([ColSpec(AnyType(), column.name) for column in spec.columns])
     if spec.kind != "fields":
         return Schema([TensorSpec(np.dtype(spec.inputs["x"].dtype), (-1, *spec.inputs["x"].shape))])
     return Schema(

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from swag_dist.config.baselines import COLLECTING, baseline_trainings
+from swag_dist.config.baselines import COLLECTING, baseline_changes, baseline_trainings
 from swag_dist.config.load import change, own_modules
 from swag_dist.config.schema import Config
 from swag_dist.data.index import Dataset
 from swag_dist.distributed.mesh import Axis, Mesh
-from swag_dist.errors import SwagError
+from swag_dist.errors import DivergedError, SwagError
 from swag_dist.evaluation.inference import Workbench
 from swag_dist.evaluation.methods import Evaluator
 from swag_dist.evaluation.results import evaluate_run
@@ -91,11 +91,19 @@ def _work(job: Job, reporter: Reporter) -> None:
 
 def _train_baselines(bench: Workbench, run: RunFolder, reporter: Reporter, world: Axis) -> None:
     """Train side by side, in as many equal teams as there are trainings left to fill."""
-    trainings = baseline_trainings(bench.config)
-    due = world.first(
-        lambda: [name for name in trainings if not is_finished(run.baseline(name).checkpoints)]
-    )
-    pending = [(name, trainings[name]) for name in due]
+    trainings, changes = baseline_trainings(bench.config), baseline_changes(bench.config)
+
+    def due() -> list[str]:
+        for name in trainings:
+            run.claim_baseline(name, changes[name])
+        return [
+            name
+            for name in trainings
+            if not is_finished(run.baseline(name, changes[name]).checkpoints)
+            and not run.pending.failure(name).exists()
+        ]
+
+    pending = [(name, trainings[name]) for name in world.first(due)]
     while pending:
         teams = max(n for n in range(1, len(pending) + 1) if world.size % n == 0)
         mesh = Mesh.create(teams)
@@ -103,14 +111,17 @@ def _train_baselines(bench: Workbench, run: RunFolder, reporter: Reporter, world
         if bench.device.type == "cuda":  # fewer GPUs share the batch, but have no more memory
             more = max(1, teams // bench.config.swag.chains)
             config = change(config, {"train.accumulate": config.train.accumulate * more})
-        Trainer(
-            config,
-            bench,
-            Mesh.single(mesh.replicas),
-            run.baseline(name),
-            reporter,
-            stage="baseline " + ", ".join(name for name, _ in pending[:teams]),
-            collects=name in COLLECTING,
-        ).run()
+        try:
+            Trainer(
+                config,
+                bench,
+                Mesh.single(mesh.replicas),
+                run.baseline(name, changes[name]),
+                reporter,
+                stage="baseline " + ", ".join(name for name, _ in pending[:teams]),
+                collects=name in COLLECTING,
+            ).run()
+        except (DivergedError, MemoryError, torch.OutOfMemoryError) as error:
+            write_json(run.pending.failure(name), {"message": f"Its training failed: {error}"})
         mesh.world.gather(None)  # every team has finished
         pending = pending[teams:]

@@ -222,3 +222,18 @@ def test_a_collapsed_or_drifting_posterior_and_a_bad_pool_are_warned_of(images, 
     }
     assert warnings_from(healthy) == []
     assert "Use multiswag" in warnings_from(healthy | {"pooled_swa_nll": 0.6})[0]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_unusual_state_reaches_evaluation_and_prediction(images, tmp_path):
+    config = small(
+        images, tmp_path, {"model.name": "tests.support.networks:Unusual", "model.args": {}}
+    )
+    results = on_ranks(2, complete, config)[0]
+    bench, posterior = trainer(config).bench, Posterior.load(tmp_path / "run/posterior")
+    models = list(drawn(bench, [posterior], 5))
+    assert models[0].steps == 48 and not models[0].norm.running_mean.any()
+    assert results["test"]["swag"]["nll"] == nll(bench, models)
+    frame = Predictor(tmp_path / "run", method="swag", trust_code=True).predict(images)
+    chosen = [row[f"probability_{row['target']}"] for _, row in frame.iterrows()]
+    assert -np.log(chosen).mean() == nll(bench, models)

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -269,3 +270,29 @@ def test_text_stays_text_in_a_spreadsheet_and_a_failure_keeps_the_old_file(tmp_p
         "plain,4.0",
     ]
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_one_predictor_gives_the_same_answers_on_many_threads(guide):
+    predictor = Predictor(guide / "runs/houses", method="swag")
+    tables = [houses(300, seed) for seed in range(40)]
+    expected = [predictor.predict(table) for table in tables]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(pd.DataFrame.equals, pool.map(predictor.predict, tables), expected))
+
+
+def test_a_logged_model_takes_its_training_table_as_pandas_reads_it(tmp_path, monkeypatch):
+    import mlflow
+
+    monkeypatch.chdir(tmp_path)
+    table = houses(200, 0).drop(columns="id")
+    table.assign(
+        rooms=table["area"].astype(int), sunny=table["area"] > 99, zone=table.index % 3
+    ).to_csv("h.csv", index=False)
+    command("pack", "h.csv", "--target", "price", "--categorical", "zone", "--out", "packed")
+    command("train", "tabular-regression", *QUICK)
+    model = mlflow.pyfunc.load_model(str(next(Path("runs/mlartifacts").rglob("MLmodel")).parent))
+    expected = Predictor("runs/tabular-regression").predict("h.csv")
+    pd.testing.assert_frame_equal(model.predict(pd.read_csv("h.csv")), expected)
+    with pytest.raises(mlflow.MlflowException, match="Row 1") as refusal:
+        model.predict(pd.read_csv("h.csv").assign(area=1e41))
+    assert refusal.value.get_http_status_code() == 400

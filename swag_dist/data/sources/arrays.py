@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from swag_dist.data.index import Examples, Field, Spec
 from swag_dist.data.packing import Source, Stream
+from swag_dist.data.statistics import LARGEST_VALUE, too_large
 from swag_dist.errors import UsageError, listing
 
 MAX_CLASSES = 100_000
@@ -111,6 +112,10 @@ def blocks(arrays: Mapping[str, StoredArray]) -> Iterator[Examples]:
             if part.dtype.kind == "f" and not np.isfinite(part).all():
                 row = index * size + np.argwhere(~np.isfinite(part))[0, 0]
                 raise UsageError(f"{array.name} has a missing or infinite value in row {row}.")
+            if part.dtype.kind == "f" and part.itemsize > 4 and np.abs(part).max() > LARGEST_VALUE:
+                place = tuple(np.argwhere(np.abs(part) > LARGEST_VALUE)[0])
+                row = index * size + place[0]
+                raise UsageError(f"{array.name}, row {row}: {too_large(part[place])}")
         yield {n: p.astype(stored_dtype(p.dtype)) for n, p in zip(arrays, parts, strict=True)}
 
 

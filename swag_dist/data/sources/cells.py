@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from swag_dist.data.index import Column
 from swag_dist.data.sources.table_file import Block, fold
+from swag_dist.data.statistics import LARGEST_VALUE, too_large
 from swag_dist.errors import UsageError, listing, suggest
 
 MAX_CATEGORIES = 1000
@@ -156,6 +157,8 @@ def numbers(block: Block, name: str, mark: str) -> NDArray[np.float64]:
         if np.isnan(parsed[row]):
             raise _missing(block, row, name)
         raise UsageError(f"{block.where(row)}: the value of column {name!r} is infinite.")
+    for row in np.flatnonzero(np.abs(parsed) > LARGEST_VALUE)[:1].tolist():
+        raise UsageError(f"{block.where(row)}, column {name!r}: {too_large(parsed[row])}")
     return parsed
 
 

@@ -71,6 +71,10 @@ def open_source(
     for option, value in vars(options).items():
         if value and option not in {"seed", *takes[kind]}:
             raise UsageError(f"--{option} doesn't apply to {kind}.")
+    if test is not None and test.resolve() == path.resolve():
+        raise UsageError(
+            f"--test is {path} itself. Leave it out, and a part is held out for testing."
+        )
     if kind == "table":
         return read_table(
             path,

@@ -1,0 +1,1 @@
+"""Turns networks into calibrated predictions. Nothing here knows a config, Ray or MLflow."""

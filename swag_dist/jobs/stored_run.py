@@ -1,0 +1,53 @@
+"""What a driver does with a run's folder: hold it, check it, and publish an evaluation in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from swag_dist.config.baselines import baseline_changes
+from swag_dist.config.load import config_text
+from swag_dist.config.schema import Config
+from swag_dist.config.stored import open_run
+from swag_dist.errors import FormatError
+from swag_dist.report.page import write_report
+from swag_dist.store.lease import lease
+from swag_dist.store.predictor import verify_predictor
+from swag_dist.store.publishing import current_evaluation, finish_publishing, publish
+from swag_dist.store.run import RunFolder
+
+
+@contextmanager
+def holding(run: RunFolder) -> Iterator[str]:
+    """Take the run's lease, tidy up after a job that was killed, and give the lease's token."""
+    with lease(run.root) as token:
+        finish_publishing(run)
+        for name in run.root.children():
+            if name.endswith(".partial") and not name.startswith("lease.json"):
+                (run.root / name).delete()
+        _label_baselines(run)
+        yield token
+
+
+def _label_baselines(run: RunFolder) -> None:
+    """Version 1 didn't record a baseline's settings, which were always those of the run."""
+    if trained := (run.root / "baselines").children():
+        for name, changes in baseline_changes(open_run(run.root.uri)[1]).items():
+            if name in trained:
+                run.claim_baseline(name, changes)
+
+
+def damage_of(run: RunFolder) -> str | None:
+    """What is wrong with the results or the predictor of a run that has been evaluated."""
+    evaluation = current_evaluation(run)
+    try:
+        evaluation.read_results()
+        verify_predictor(run, evaluation)
+    except FormatError as error:
+        return str(error)
+    return None
+
+
+def publish_evaluation(run: RunFolder, out: RunFolder, config: Config) -> None:
+    """Add the report to what the workers left pending, and put it all in `out`."""
+    run.pending.config.write_bytes(config_text(config).encode())
+    write_report(run, run.pending, config)
+    publish(run, out)

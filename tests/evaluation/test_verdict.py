@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+from swag_dist.evaluation.verdict import paired_interval, verdict
+
+GENERATOR = np.random.default_rng(0)
+BASE, NOISE = GENERATOR.exponential(1, 2500), GENERATOR.normal(0, 0.5, 2500)
+NOISE -= NOISE.mean()
+
+
+def judge(gain, examples=2500, **others):
+    losses = {"swa": BASE, "sgd": BASE - 0.5, "swag": BASE + NOISE - gain} | others
+    validation = {"swa": 1.0, "sgd": 1.1, "swag": 0.9} | dict.fromkeys(others, 0.5)
+    losses = {name: values[:examples] for name, values in losses.items()}
+    return verdict(losses, validation, default="swag", cheap=["sgd", "swa"], split="test")
+
+
+@pytest.mark.parametrize(("copies", "margin"), [(1, 0.0196), (16, 0.0049)])
+def test_the_interval_has_the_width_of_theory(copies, margin):
+    assert paired_interval(np.tile(NOISE, copies)) == pytest.approx((-margin, margin), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("gain", "outcome", "words"),
+    [
+        (0.1, "helped", "0.100 below swa"),
+        (0.005, "unclear", "no clear"),
+        (-0.1, "did_not_help", "0.100 above swa"),
+    ],
+)
+def test_it_judges_the_default_against_the_baseline_that_validation_chose(gain, outcome, words):
+    result = judge(gain)  # on test data, sgd would have won
+    assert (result["outcome"], result["cheap_baseline"]) == (outcome, "swa")
+    assert words in result["sentence"] and "sgd" not in result["sentence"]
+
+
+def test_a_better_method_is_named_after_the_one_that_predict_uses():
+    sentence = judge(0.1, deep_ensemble=BASE - 0.2)["sentence"]
+    assert sentence.startswith("SWAG helped: swag, which predict") and "deep_ensemble" in sentence
+
+
+def test_one_example_gives_no_interval():
+    result = judge(0.1, examples=1)
+    assert result["default"]["interval"] is None and "too few examples" in result["sentence"]
