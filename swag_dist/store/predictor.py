@@ -7,11 +7,11 @@ from swag_dist.keys import tag
 from swag_dist.store.arrow import map_file
 from swag_dist.store.documents import Format, interpreting
 from swag_dist.store.location import Location
-from swag_dist.store.run import RunFolder
+from swag_dist.store.run import PREDICTOR_FILE, RunFolder
 from swag_dist.store.snapshot import Manifest, Snapshot
 
 FORMAT = Format("predictor", 2)
-FILE = "predictor.json"
+FILE = PREDICTOR_FILE
 
 
 def posterior_tag(manifest: Manifest) -> str:

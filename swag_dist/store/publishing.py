@@ -6,10 +6,9 @@ place can then be repeated until it succeeds, and meanwhile readers use the pend
 Whoever writes here holds the run's lease.
 """
 
-from swag_dist.store import predictor
 from swag_dist.store.documents import locate, write_json
 from swag_dist.store.location import Location
-from swag_dist.store.run import RunFolder, read_if_present
+from swag_dist.store.run import PREDICTOR_FILE, RunFolder, read_if_present
 
 
 def _marker(run: RunFolder) -> Location:
@@ -41,12 +40,12 @@ def finish_publishing(run: RunFolder) -> None:
         return
     files = pending.predictor.children()
     for name in files:
-        if name != predictor.FILE:  # their names are new, so nothing in use is replaced
+        if name != PREDICTOR_FILE:  # their names are new, so nothing in use is replaced
             (pending.predictor / name).copy_to(out.predictor / name, durable=True)
     # The old files go before any new one comes, so that no reader of the folder sees a mix.
     for stale in (out.results, out.report, out.figures):
         stale.delete()
-    (pending.predictor / predictor.FILE).copy_to(out.predictor / predictor.FILE, durable=True)
+    (pending.predictor / PREDICTOR_FILE).copy_to(out.predictor / PREDICTOR_FILE, durable=True)
     pending.config.copy_to(out.config, durable=True)
     pending.figures.copy_tree(out.figures)
     pending.report.copy_to(out.report, durable=True)

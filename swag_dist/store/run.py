@@ -10,6 +10,7 @@ from swag_dist.store.documents import read_json, write_json
 from swag_dist.store.location import Location
 
 RESULTS_VERSION = 2
+PREDICTOR_FILE = "predictor.json"
 _BASELINE_SETTINGS = "settings.json"
 
 
