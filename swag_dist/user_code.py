@@ -31,7 +31,7 @@ def describe(error: BaseException) -> str:
 
 
 @contextmanager
-def blaming(what: str) -> Iterator[None]:
+def wrap_user_errors(what: str) -> Iterator[None]:
     try:
         yield
     except SwagError:
@@ -53,7 +53,7 @@ def require_trust(modules: Sequence[str], trusted: bool) -> None:
 def import_object(path: str) -> Any:
     """Resolve `package.module:name`."""
     module, _, attribute = path.partition(":")
-    with blaming(f"Importing {module}"):
+    with wrap_user_errors(f"Importing {module}"):
         found: Any = importlib.import_module(module)
     for name in attribute.split("."):
         if not hasattr(found, name):
@@ -72,7 +72,7 @@ def source_files(folder: Path, modules: Iterable[str]) -> list[Path]:
         seen.add(module)
         for file in sorted([*folder.glob(f"{module}.py"), *(folder / module).rglob("*.py")]):
             files.append(file)
-            with blaming(f"Reading {file}"):
+            with wrap_user_errors(f"Reading {file}"):
                 tree = ast.parse(file.read_bytes(), str(file))
             for node in ast.walk(tree):
                 if isinstance(node, ast.Import):

@@ -11,38 +11,40 @@ from torch.nn import functional
 
 from swag_dist.config.schema import AugmentConfig
 
-DICE = 7  # uniform numbers an example: four for the resized crop, two for the crop, one to flip
+UNIFORMS_PER_EXAMPLE = (
+    7  # uniform numbers an example: four for the resized crop, two for the crop, one to flip
+)
 
 
-def resized_crop_box(dice: NDArray[Any], aspect: float) -> tuple[float, float, float, float]:
+def resized_crop_box(uniforms: NDArray[Any], aspect: float) -> tuple[float, float, float, float]:
     """A box of 8–100% of the area and an aspect of 3:4 to 4:3, cut to fit, as fractions.
 
     `aspect` is the image's width over its height.
     """
-    area, ratio = 0.08 + 0.92 * dice[0], (4 / 3) ** (2 * dice[1] - 1) / aspect
+    area, ratio = 0.08 + 0.92 * uniforms[0], (4 / 3) ** (2 * uniforms[1] - 1) / aspect
     width, height = min(1, math.sqrt(area * ratio)), min(1, math.sqrt(area / ratio))
-    left, top = dice[2] * (1 - width), dice[3] * (1 - height)
+    left, top = uniforms[2] * (1 - width), uniforms[3] * (1 - height)
     return left, top, min(1, left + width), min(1, top + height)
 
 
-def resized_crop(images: Tensor, dice: NDArray[Any]) -> Tensor:
+def resized_crop(images: Tensor, uniforms: NDArray[Any]) -> Tensor:
     """Resample a random box of each of `images` (n, channels, height, width) to full size."""
     aspect = images.shape[3] / images.shape[2]
-    boxes = [resized_crop_box(row, aspect) for row in dice]
+    boxes = [resized_crop_box(row, aspect) for row in uniforms]
     maps = [[[r - x, 0, x + r - 1], [0, b - y, y + b - 1]] for x, y, r, b in boxes]
     grid = functional.affine_grid(images.new_tensor(maps), list(images.shape), align_corners=False)
     return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
-def crop_and_flip(images: Tensor, dice: NDArray[Any], settings: AugmentConfig) -> Tensor:
+def crop_and_flip(images: Tensor, uniforms: NDArray[Any], settings: AugmentConfig) -> Tensor:
     """Shift each image by up to `crop` pixels, filling with zero, and mirror half of them."""
     if not settings.crop and not settings.flip:
         return images
     n, _, height, width = images.shape
-    shifts = (dice[:, 4:6] * (2 * settings.crop + 1)).astype(np.int64)
+    shifts = (uniforms[:, 4:6] * (2 * settings.crop + 1)).astype(np.int64)
     rows, columns = shifts[:, :1] + np.arange(height), shifts[:, 1:] + np.arange(width)
     if settings.flip:
-        columns = np.where(dice[:, 6:] < 0.5, columns[:, ::-1], columns)
+        columns = np.where(uniforms[:, 6:] < 0.5, columns[:, ::-1], columns)
     indices = (np.arange(n)[:, None, None], rows[:, :, None], columns[:, None, :])
     padded = functional.pad(images, [settings.crop] * 4).permute(0, 2, 3, 1)
     return padded[tuple(torch.from_numpy(i).to(images.device) for i in indices)].permute(0, 3, 1, 2)

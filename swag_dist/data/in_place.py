@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from swag_dist.data.images import open_image
 from swag_dist.data.index import Dataset, Examples, ShardRecord, Shards, Spec, count, select
-from swag_dist.data.packing import Progress, Splitter
+from swag_dist.data.packing import ProgressCallback, Splitter
 from swag_dist.data.shards import fetch, keeping, kept_rows, parse_shard, read_whole
 from swag_dist.data.sources.arrays import StoredArray, input_spec
 from swag_dist.data.sources.image_folder import image_spec
@@ -94,7 +94,7 @@ def scan(
     splits: Mapping[str, Listed],
     held_out: dict[str, int | float],
     seed: int,
-    progress: Progress,
+    progress: ProgressCallback,
 ) -> Dataset:
     """Read every shard once, to count and check it. The held-out splits are rows of `train`."""
     records: dict[str, list[ShardRecord]] = {name: [] for name in splits}

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from swag_dist.data.augment import DICE
+from swag_dist.data.augment import UNIFORMS_PER_EXAMPLE
 from swag_dist.data.index import Examples, Shards, count, join, rebatch, select
 from swag_dist.data.preprocess import Batch, Preprocessor
 from swag_dist.data.shards import read_shard
@@ -128,19 +128,21 @@ class Loader:
             rows = order[: steps.stop * batch_size].reshape(-1, batch_size)[:, low:high]
             raw = (select(self._resident, rows[first:end].ravel()) for first, end in blocks)
 
-        def throw(step: int) -> NDArray[Any]:  # for the global batch, whatever the replicas
-            return _generator(key, "augment", step).random((batch_size, DICE))[low:high]
+        def uniforms_of(step: int) -> NDArray[Any]:  # for the global batch, whatever the replicas
+            return _generator(key, "augment", step).random((batch_size, UNIFORMS_PER_EXAMPLE))[
+                low:high
+            ]
 
         def prepare(item: tuple[tuple[int, int], Examples]) -> tuple[Examples, NDArray[Any] | None]:
-            dice = None
+            uniforms = None
             if self.preprocess.augments:
-                dice = np.concatenate([throw(step) for step in range(*item[0])])
-            return self.preprocess.decode(item[1], dice), dice
+                uniforms = np.concatenate([uniforms_of(step) for step in range(*item[0])])
+            return self.preprocess.decode(item[1], uniforms), uniforms
 
         decodes = spec.encoded and (self.streams or not self._holds_decoded)
         items, skip = zip(blocks, raw, strict=True), first_step - steps.start
-        for examples, dice in _ahead(prepare, items) if decodes else map(prepare, items):
-            batch = self.preprocess(examples, dice)
+        for examples, uniforms in _ahead(prepare, items) if decodes else map(prepare, items):
+            batch = self.preprocess(examples, uniforms)
             for parts in list(zip(*(v.split(size) for v in batch.values()), strict=True))[skip:]:
                 yield dict(zip(batch, parts, strict=True))
             skip = 0

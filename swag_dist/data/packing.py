@@ -30,7 +30,7 @@ SHARD_BYTES = 32 << 20
 _BLOCK_BYTES, _BLOCK_EXAMPLES = 4 << 20, 1024
 _UNFINISHED = "unfinished-pack"  # marks the shards of an interrupted pack in an object store
 
-Progress = Callable[[int, int], None]
+ProgressCallback = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def pack(
     test: int | float = 0.1,
     seed: int = 0,
     shard_bytes: int = SHARD_BYTES,
-    progress: Progress = lambda done, total: None,
+    progress: ProgressCallback = lambda done, total: None,
 ) -> Dataset:
     """Write a packed set, holding out from `train` each split that the source doesn't have.
 

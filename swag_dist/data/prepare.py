@@ -8,7 +8,7 @@ from swag_dist.config.load import BUILT_IN_DATA
 from swag_dist.config.schema import AugmentConfig, Config, DataConfig
 from swag_dist.data.in_place import TAR_SUFFIXES, expand, narrow, scan, without_overlap
 from swag_dist.data.index import INDEX, Dataset, Field, Spec
-from swag_dist.data.packing import Progress, pack
+from swag_dist.data.packing import ProgressCallback, pack
 from swag_dist.data.sources.built_in import built_in
 from swag_dist.errors import UsageError, suggest
 from swag_dist.keys import tag
@@ -17,7 +17,7 @@ from swag_dist.store.location import Location
 CACHE = "_data"  # under run.storage, which every node reaches
 
 
-def prepare_data(config: Config, progress: Progress = lambda done, total: None) -> Dataset:
+def prepare_data(config: Config, progress: ProgressCallback = lambda done, total: None) -> Dataset:
     cache, settings = Location.of(config.run.storage) / CACHE, config.data
     dataset = _open(settings, cache, progress)
     dataset.check_present()
@@ -46,7 +46,7 @@ def _indexed(folder: Location, roots: dict[str, Location], make: Callable[[], Da
     return Dataset.open(folder, roots)
 
 
-def _open(settings: DataConfig, cache: Location, progress: Progress) -> Dataset:
+def _open(settings: DataConfig, cache: Location, progress: ProgressCallback) -> Dataset:
     source = settings.source
     given = {"validation": settings.validation, "test": settings.test}
     patterns = {name: value for name, value in given.items() if isinstance(value, str)}

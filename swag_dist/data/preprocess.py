@@ -38,24 +38,26 @@ class Preprocessor:
         divisors = [std or math.inf for std in spec.std]
         self._std = torch.tensor(divisors or [1], dtype=self._dtype, device=device).view(shape)
 
-    def decode(self, examples: Examples, dice: NDArray[Any] | None = None) -> Examples:
-        """Turn any image files into arrays. With `dice`, a resized crop is cut from the original."""
+    def decode(self, examples: Examples, uniforms: NDArray[Any] | None = None) -> Examples:
+        """Turn any image files into arrays. With `uniforms`, a resized crop is cut from the original."""
         if not self.spec.encoded or examples["x"].dtype != object:
             return examples
 
         def decode(row: int) -> NDArray[np.uint8]:
             image, box = open_image(examples["x"][row]), None
-            if dice is not None and self.augmentation.resized_crop:
-                box = augment.resized_crop_box(dice[row], image.width / image.height)
+            if uniforms is not None and self.augmentation.resized_crop:
+                box = augment.resized_crop_box(uniforms[row], image.width / image.height)
             return to_array(image, self.spec.inputs["x"].shape, box)
 
         rows = range(len(examples["x"]))
         arrays = self._pool.map(decode, rows) if self._pool else map(decode, rows)
         return examples | {"x": np.stack(list(arrays))}
 
-    def __call__(self, examples: Examples, dice: NDArray[Any] | None = None) -> Batch:
-        """`dice` (n, augment.DICE) turns augmentation on."""
-        batch = {name: self._tensor(values) for name, values in self.decode(examples, dice).items()}
+    def __call__(self, examples: Examples, uniforms: NDArray[Any] | None = None) -> Batch:
+        """`uniforms` (n, augment.UNIFORMS_PER_EXAMPLE) turns augmentation on."""
+        batch = {
+            name: self._tensor(values) for name, values in self.decode(examples, uniforms).items()
+        }
         if self.spec.kind == "fields":
             return {
                 name: values.float() if values.is_floating_point() and name != "y" else values
@@ -70,10 +72,10 @@ class Preprocessor:
         if self.spec.image_size:
             size = self.spec.input_shape[1:]
             values = functional.interpolate(values, size, mode="bilinear", antialias=True)
-        if dice is not None:
+        if uniforms is not None:
             if self.augmentation.resized_crop and not self.spec.encoded:
-                values = augment.resized_crop(values, dice)
-            values = augment.crop_and_flip(values, dice, self.augmentation)
+                values = augment.resized_crop(values, uniforms)
+            values = augment.crop_and_flip(values, uniforms, self.augmentation)
         return batch | {"x": values}
 
     def _tensor(self, values: NDArray[Any]) -> Tensor:

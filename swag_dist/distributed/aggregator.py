@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from swag_dist.distributed.mesh import Mesh, checksum
 from swag_dist.errors import DivergedError, SwagError, UsageError, listing
 from swag_dist.posterior.batchnorm import FrozenLayers
-from swag_dist.posterior.gaussian import Block, Gaussian
+from swag_dist.posterior.gaussian import Gaussian, GaussianSlice
 from swag_dist.posterior.layout import (
     FlatWeights,
     Layout,
@@ -215,7 +215,7 @@ class ShardedMomentAggregator:
         variance, pools = self.moments.mean.new_empty(stop - start), self.mesh.chains.size > 1
         mean = Vector(start, [torch.empty_like(variance)]) if pools else self.state().mean
 
-        def keep(at: int, block: Block) -> None:
+        def keep(at: int, block: GaussianSlice) -> None:
             variance[at - start : at - start + len(block.mean)] = block.variance
             if pools:
                 mean.write(at, block.mean)
@@ -226,7 +226,7 @@ class ShardedMomentAggregator:
         """All-reduce the diagnostics alone, of independent chains too. Call on every rank."""
         return self._summarise(self.check_replicas(), lambda at, block: None)
 
-    def _summarise(self, counts: list[int], visit: Callable[[int, Block], None]) -> Summary:
+    def _summarise(self, counts: list[int], visit: Callable[[int, GaussianSlice], None]) -> Summary:
         own = None
         for at, gaussian, block in self._pooled_blocks(counts):
             own = own or Summary.zero(gaussian.columns, block.mean.device)
@@ -250,7 +250,7 @@ class ShardedMomentAggregator:
             raise UsageError(CANNOT_POOL)
         return self.check_replicas()
 
-    def _pooled_blocks(self, counts: list[int]) -> Iterator[tuple[int, Gaussian, Block]]:
+    def _pooled_blocks(self, counts: list[int]) -> Iterator[tuple[int, Gaussian, GaussianSlice]]:
         """The C owners of a share cut it in C parts, and each is sent every chain's state of one.
 
         This is the reduce-scatter half of an all-reduce; the gather is left out so that no rank

@@ -17,7 +17,7 @@ from swag_dist.errors import SwagError, UsageError
 T = TypeVar("T")
 
 # Ranks wait for one that scans data or evaluates alone. A dead rank is noticed without a timeout.
-PATIENCE = timedelta(hours=12)
+COLLECTIVE_TIMEOUT = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
@@ -148,8 +148,8 @@ class Mesh:
         rows = [list(range(c * size, (c + 1) * size)) for c in range(chains)]
         columns = [list(range(r, world.size, size)) for r in range(size)]
         chain, replica = divmod(world.rank, size)
-        row_groups = [dist.new_group(ranks, PATIENCE) for ranks in rows]
-        column_groups = [dist.new_group(ranks, PATIENCE) for ranks in columns]
+        row_groups = [dist.new_group(ranks, COLLECTIVE_TIMEOUT) for ranks in rows]
+        column_groups = [dist.new_group(ranks, COLLECTIVE_TIMEOUT) for ranks in columns]
         return cls(
             world,
             Axis(row_groups[chain], replica, size, gpu),

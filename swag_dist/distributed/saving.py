@@ -13,7 +13,7 @@ from swag_dist.posterior.state import FROZEN, check_fit
 from swag_dist.store.arrow import dtype_name, write_tensors, write_vector
 from swag_dist.store.documents import FileRecord
 from swag_dist.store.location import Location
-from swag_dist.store.snapshot import SHARDS, ChainRecord, Manifest, ShardRecord, Snapshot
+from swag_dist.store.snapshot import SHARDS, ChainRecord, Manifest, Snapshot, VectorShardRecord
 
 
 class Part(TypedDict):
@@ -21,7 +21,7 @@ class Part(TypedDict):
 
     count: int
     collections: list[int]
-    vectors: list[list[ShardRecord]]  # the mean, M2, then the columns
+    vectors: list[list[VectorShardRecord]]  # the mean, M2, then the columns
     rest: FileRecord | None
 
 
@@ -30,7 +30,7 @@ class SnapshotWriter:
 
     def __init__(self, aggregator: ShardedMomentAggregator, folder: Location) -> None:
         self.aggregator, self.folder = aggregator, folder
-        self._columns: dict[int, list[ShardRecord]] = {}  # this rank's records, by collection
+        self._columns: dict[int, list[VectorShardRecord]] = {}  # this rank's records, by collection
 
     def stage(self, *, durable: bool, copy: bool = False) -> Callable[[], Part]:
         """Return the function that writes this rank's files. It uses no collective.
@@ -59,7 +59,7 @@ class SnapshotWriter:
             owner = f"{SHARDS}/chain{mesh.chain}"
             return f"{owner}-{kind}-{index:06d}-share{mesh.replicas.rank}-{attempt}.arrow"
 
-        def shards(key: tuple[str, int]) -> list[ShardRecord]:
+        def shards(key: tuple[str, int]) -> list[VectorShardRecord]:
             if key not in new:
                 return self._columns[key[1]]
             if start == stop:

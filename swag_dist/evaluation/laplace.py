@@ -12,7 +12,7 @@ from swag_dist.evaluation.inference import seed_dropout
 from swag_dist.evaluation.methods import Evaluator, Method
 from swag_dist.keys import derive_seed
 from swag_dist.posterior.layout import FlatWeights, Layout
-from swag_dist.user_code import blaming
+from swag_dist.user_code import wrap_user_errors
 
 
 class _Pairs:
@@ -55,7 +55,7 @@ def laplace_method(evaluator: Evaluator) -> Method:
     pairs, fitted = _Pairs(bench.loader("train"), settings.batch_size), []
 
     def fit() -> None:
-        with blaming("Fitting the Laplace approximation"):
+        with wrap_user_errors("Fitting the Laplace approximation"):
             fitted.append(fit_laplace(model, pairs))
 
     world.each(fit)

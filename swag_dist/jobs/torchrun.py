@@ -12,7 +12,7 @@ import torch.distributed as dist
 from swag_dist.config.load import validate
 from swag_dist.config.schema import Config
 from swag_dist.data.prepare import prepare_data
-from swag_dist.distributed.mesh import PATIENCE, Mesh
+from swag_dist.distributed.mesh import COLLECTIVE_TIMEOUT, Mesh
 from swag_dist.errors import SwagError
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
@@ -29,7 +29,7 @@ def process_group(config: Config) -> Iterator[int]:
     cuda = config.scaling.device != "cpu" and torch.cuda.device_count() >= local
     if cuda:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    dist.init_process_group("nccl" if cuda else "gloo", timeout=PATIENCE)
+    dist.init_process_group("nccl" if cuda else "gloo", timeout=COLLECTIVE_TIMEOUT)
     try:
         yield dist.get_rank()
     finally:

@@ -11,7 +11,7 @@ from swag_dist.errors import UsageError
 from swag_dist.posterior.density import log_density
 from swag_dist.posterior.derived import replacing_weights
 from swag_dist.posterior.draws import draw_into
-from swag_dist.posterior.gaussian import Block, Gaussian
+from swag_dist.posterior.gaussian import Gaussian, GaussianSlice
 from swag_dist.posterior.layout import FlatWeights, Layout
 from swag_dist.posterior.moments import ChainState
 from swag_dist.posterior.state import check_fit, load_tensors
@@ -166,7 +166,7 @@ class Posterior:
         gaussian = self._gaussian
         return allocate((*rows, self.size), gaussian.dtype, gaussian.device)
 
-    def _assemble(self, pick: Callable[[Block], Tensor], *rows: int) -> Tensor:
+    def _assemble(self, pick: Callable[[GaussianSlice], Tensor], *rows: int) -> Tensor:
         whole = self._empty(*rows)
         for start, stop in chunks(0, self.size, 1 << 16):
             whole[..., start:stop] = pick(self._gaussian.block(start, stop))

@@ -21,7 +21,7 @@ from swag_dist.posterior.state import EXTRA, check_fit, load_tensors
 from swag_dist.redaction import HIDDEN
 from swag_dist.store.location import Location
 from swag_dist.tasks.base import Task
-from swag_dist.user_code import blaming, import_object
+from swag_dist.user_code import import_object, wrap_user_errors
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "mlp": small.mlp,
@@ -70,7 +70,7 @@ def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
         "num_outputs": task.outputs,
         "num_classes": task.outputs,
     }
-    with blaming(f"The model {settings.name}"), torch.random.fork_rng(devices=[]):
+    with wrap_user_errors(f"The model {settings.name}"), torch.random.fork_rng(devices=[]):
         parameters = inspect.signature(factory).parameters
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             for name in settings.args.keys() - parameters.keys():
@@ -118,7 +118,7 @@ def _read_weights(file: Location) -> dict[str, Tensor]:
             state = state[key]
     if isinstance(state, dict):
         for key in [key for key in state if str(key).rpartition(".")[2] == "_extra_state"]:
-            with blaming(f"Reading {key} from {file}"):
+            with wrap_user_errors(f"Reading {key} from {file}"):
                 state[key.rpartition(".")[0] + EXTRA] = pack(state.pop(key))
     if not isinstance(state, dict) or not all(isinstance(v, Tensor) for v in state.values()):
         raise UsageError(f"{file} isn't a state dict: it should map names to tensors.")

@@ -21,7 +21,7 @@ from swag_dist.posterior.moments import ChainState, check_rank
 from swag_dist.posterior.vector import Vector
 
 
-class Column(NamedTuple):
+class FactorColumn(NamedTuple):
     """A column of L: `weight` times a deviation column or, for collection 0, the chain's δ."""
 
     chain: int
@@ -29,7 +29,7 @@ class Column(NamedTuple):
     weight: float
 
 
-class Block(NamedTuple):
+class GaussianSlice(NamedTuple):
     """The Gaussian over n adjacent weights. Every tensor is (n,); none may be written to."""
 
     mean: Tensor
@@ -57,18 +57,21 @@ class Gaussian:
                 raise UsageError(f"rank={rank} was asked for, but only {held} columns are held.")
         rank = held if rank is None else rank
 
-        self.columns: list[Column] = []
+        self.columns: list[FactorColumn] = []
         self._deviations: list[Vector] = []
         for chain in self.chains:
             used = min(rank, len(chain.columns))
             if used >= 2:  # a lone column is D_1, which is zero
                 weight = math.sqrt(chain.count / self.count / (used - 1))
-                self.columns += [Column(chain.chain, i, weight) for i in chain.collections[-used:]]
+                self.columns += [
+                    FactorColumn(chain.chain, i, weight) for i in chain.collections[-used:]
+                ]
                 self._deviations += chain.columns[-used:]
         self._has_offsets = rank > 0 and len(self.chains) > 1
         if self._has_offsets:
             self.columns += [
-                Column(chain.chain, 0, math.sqrt(chain.count / self.count)) for chain in self.chains
+                FactorColumn(chain.chain, 0, math.sqrt(chain.count / self.count))
+                for chain in self.chains
             ]
 
     @property
@@ -79,7 +82,7 @@ class Gaussian:
     def device(self) -> torch.device:
         return self.chains[0].mean.pieces[0].device
 
-    def block(self, start: int, stop: int, device: torch.device | None = None) -> Block:
+    def block(self, start: int, stop: int, device: torch.device | None = None) -> GaussianSlice:
         """Read [start, stop) onto `device`, by default that of the mean."""
 
         def read(vector: Vector) -> Tensor:
@@ -89,7 +92,7 @@ class Gaussian:
         if len(self.chains) == 1:
             (chain,) = self.chains
             variance = read(chain.m2) / self.count
-            return Block(read(chain.mean), variance, variance, None, columns)
+            return GaussianSlice(read(chain.mean), variance, variance, None, columns)
 
         means = torch.stack([read(chain.mean) for chain in self.chains])
         weights = means.new_tensor([chain.count / self.count for chain in self.chains])[:, None]
@@ -101,9 +104,9 @@ class Gaussian:
         within = torch.stack([read(chain.m2) for chain in self.chains]).sum(0) / self.count
         if self._has_offsets:
             columns += offsets.unbind()
-        return Block(means[0] + shift, within + between, within, between, columns)
+        return GaussianSlice(means[0] + shift, within + between, within, between, columns)
 
-    def factor(self, block: Block) -> Tensor:
+    def factor(self, block: GaussianSlice) -> Tensor:
         """Return the block's rows of L, transposed: (columns, n), in float64."""
         if not block.columns:
             return block.mean.new_empty((0, len(block.mean)), dtype=torch.float64)

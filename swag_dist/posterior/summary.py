@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from swag_dist.posterior.density import VARIANCE_FLOOR
-from swag_dist.posterior.gaussian import Block, Column, Gaussian
+from swag_dist.posterior.gaussian import FactorColumn, Gaussian, GaussianSlice
 
 # A weight has collapsed when its standard deviation within chains is below this fraction of its
 # size, which is about ten steps of float32.
@@ -17,17 +17,17 @@ COLLAPSED = 1e-6
 class Summary:
     """All in float64. m is the number of columns of L."""
 
-    columns: list[Column]
+    columns: list[FactorColumn]
     gram: Tensor  # (m, m): Lᵀ L
     whitened_gram: Tensor  # (m, m): Lᵀ diag(v)⁻¹ L
     totals: Tensor  # (4,): Σ v within and between chains, collapsed weights, all weights
 
     @classmethod
-    def zero(cls, columns: list[Column], device: torch.device) -> "Summary":
+    def zero(cls, columns: list[FactorColumn], device: torch.device) -> "Summary":
         gram = torch.zeros(len(columns), len(columns), dtype=torch.float64, device=device)
         return cls(columns, gram, gram.clone(), gram.new_zeros(4))
 
-    def add(self, gaussian: Gaussian, block: Block) -> None:
+    def add(self, gaussian: Gaussian, block: GaussianSlice) -> None:
         variance = block.variance.double()
         factor = gaussian.factor(block)
         self.gram += factor @ factor.T

@@ -20,7 +20,7 @@ from swag_dist.data.shards import read_shard
 from swag_dist.data.sources import arrays, cells
 from swag_dist.data.sources.choose import kind_of
 from swag_dist.data.sources.image_folder import image_files, read_file
-from swag_dist.data.sources.table_file import Block, fold, name_columns, open_table
+from swag_dist.data.sources.table_file import TableRows, fold, name_columns, open_table
 from swag_dist.errors import UsageError, listing
 from swag_dist.store.location import Location
 
@@ -108,7 +108,7 @@ def _from_table(path: Path, spec: Spec, options: InputOptions) -> Iterator[Examp
         yield _encoded(block, spec, options, mark)
 
 
-def _encoded(block: Block, spec: Spec, options: InputOptions, mark: str) -> Examples:
+def _encoded(block: TableRows, spec: Spec, options: InputOptions, mark: str) -> Examples:
     kept = {
         COPIED + n: np.array(cells.texts(block.columns[fold(n)]), dtype=object)
         for n in options.keep
@@ -133,7 +133,7 @@ def _from_frame(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Exam
     }
     if len(frame):
         yield _encoded(
-            Block("Row", range(len(frame)), columns), spec, options, options.decimal or "."
+            TableRows("Row", range(len(frame)), columns), spec, options, options.decimal or "."
         )
 
 

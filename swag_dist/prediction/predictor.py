@@ -33,7 +33,7 @@ from swag_dist.store.publishing import current_evaluation
 from swag_dist.store.run import RunFolder
 from swag_dist.store.snapshot import Snapshot
 from swag_dist.tasks.choose import build_task
-from swag_dist.user_code import blaming, require_trust, use_code
+from swag_dist.user_code import require_trust, use_code, wrap_user_errors
 
 _KEPT_DRAW_BYTES = 1 << 30  # beyond this, draws are made again for each block of examples
 _BLOCK_BYTES, _BLOCK_EXAMPLES = 128 << 20, 8192
@@ -98,7 +98,7 @@ class Predictor:
                 self._batchnorm.setdefault(int(draw), {})[name] = tensor
 
         self._task = build_task(task, self.spec)
-        with blaming(f"The device {device}"):
+        with wrap_user_errors(f"The device {device}"):
             self._preprocess = Preprocessor(self.spec, torch.device(device))
         self._model = (
             build_model(model, self._task, record["seed"]).to(device, torch.float32).eval()
@@ -141,7 +141,7 @@ class Predictor:
         task, total = self._task, torch.zeros((), dtype=torch.float64)
         refuse_overflowing_inputs(block, batches, self.spec)
         for index in range(self._recipe.draws):
-            with self._lock, blaming("The model"):
+            with self._lock, wrap_user_errors("The model"):
                 self._load(index)
                 parts = [task.statistics(task.forward(self._model, batch)) for batch in batches]
             total = total + torch.cat(parts).double().cpu()

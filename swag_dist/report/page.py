@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from swag_dist.config.load import config_text
 from swag_dist.config.schema import Config
-from swag_dist.report.tables import Table, cost_table, judged_split, metrics_table, number
+from swag_dist.report.tables import DisplayTable, cost_table, judged_split, metrics_table, number
 from swag_dist.store.run import RunFolder, read_if_present
 
 
@@ -18,7 +18,7 @@ def write_page(
     verdict: str,
     notes: Sequence[str],
     warnings: Sequence[str],
-    tables: Mapping[str, Table],
+    tables: Mapping[str, DisplayTable],
     figures: Iterable[tuple[str, str, bytes]],
     stressed: str,
 ) -> None:

@@ -6,20 +6,20 @@ from typing import Any
 from swag_dist.config.schema import Config
 from swag_dist.report.page import write_page
 from swag_dist.report.summary import show_mlflow
-from swag_dist.report.tables import Table, judged_split, metrics_table, number
+from swag_dist.report.tables import DisplayTable, judged_split, metrics_table, number
 from swag_dist.store.documents import read_json
 from swag_dist.store.run import RunFolder
 from swag_dist.sweep.space import describe
 from swag_dist.terminal import Terminal
 
-Summary = dict[str, Any]
+SweepSummary = dict[str, Any]
 
 
 def _cell(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _ranking(summary: Summary, most: int) -> Table:
+def _ranking(summary: SweepSummary, most: int) -> DisplayTable:
     rows = sorted(
         (row for row in summary["rows"] if row["nll"] is not None), key=lambda row: row["nll"]
     )
@@ -29,7 +29,7 @@ def _ranking(summary: Summary, most: int) -> Table:
     return [*summary["keys"], "validation nll"], cells
 
 
-def sentence(summary: Summary) -> str:
+def sentence(summary: SweepSummary) -> str:
     def words(name: str) -> str:
         row = summary[name]
         return f"{describe({key: row[key] for key in summary['keys']})} (validation NLL {row['nll']:.4f})"
@@ -40,7 +40,7 @@ def sentence(summary: Summary) -> str:
     return f"Best: {words('best')}. Recommended, as {within} it: {words('recommended')}."
 
 
-def _figures(summary: Summary) -> Iterator[tuple[str, str, bytes]]:
+def _figures(summary: SweepSummary) -> Iterator[tuple[str, str, bytes]]:
     from swag_dist.report.figures import panels, png
 
     rows = [row for row in summary["rows"] if row["nll"] is not None]
@@ -86,7 +86,7 @@ def _figures(summary: Summary) -> Iterator[tuple[str, str, bytes]]:
 
 
 def write_sweep_report(
-    folder: RunFolder, config: Config, summary: Summary, winner: dict[str, Any]
+    folder: RunFolder, config: Config, summary: SweepSummary, winner: dict[str, Any]
 ) -> None:
     trials = [[describe(t["settings"]), t["status"], str(t["epochs"])] for t in summary["trials"]]
     split = judged_split(winner)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-Table = tuple[list[str], list[list[str]]]
+DisplayTable = tuple[list[str], list[list[str]]]
 
 
 def number(value: float | None, metric: str = "") -> str:
@@ -19,7 +19,7 @@ def judged_split(results: dict[str, Any]) -> str:
     return "test" if results["test"] else "validation"
 
 
-def metrics_table(scores: dict[str, dict[str, Any]], skip: tuple[str, ...] = ()) -> Table:
+def metrics_table(scores: dict[str, dict[str, Any]], skip: tuple[str, ...] = ()) -> DisplayTable:
     metrics = [metric for metric in next(iter(scores.values())) if metric not in skip]
     rows = [
         [name, *(number(own[metric], metric) for metric in metrics)] for name, own in scores.items()
@@ -27,7 +27,7 @@ def metrics_table(scores: dict[str, dict[str, Any]], skip: tuple[str, ...] = ())
     return ["method", *metrics], rows
 
 
-def cost_table(results: dict[str, Any]) -> Table:
+def cost_table(results: dict[str, Any]) -> DisplayTable:
     rows = [
         [
             name,

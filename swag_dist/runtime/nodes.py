@@ -115,7 +115,7 @@ def _ask_nodes(files: Sequence[Location]) -> list[tuple[dict[str, Any], Any]]:
     ]
 
 
-def await_roll_call() -> None:
+def wait_for_node_status() -> None:
     """Wait until each node has answered or is known to be dead, which takes Ray a while."""
     deadline = time.monotonic() + 120
     for node, answer in _ask_nodes([]):

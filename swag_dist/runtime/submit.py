@@ -11,7 +11,7 @@ from typing import Any
 from swag_dist.errors import SwagError, UsageError
 from swag_dist.redaction import redact
 
-_PATIENCE_SECONDS = 120  # for a head that stops answering
+_SILENCE_LIMIT_SECONDS = 120  # for a head that stops answering
 
 
 def _reason(error: Exception) -> str:
@@ -72,7 +72,7 @@ class JobsClient:
                 info = self._ask(lambda: self._client.get_job_info(job))
                 log = self._ask(lambda: self._client.get_job_logs(job))
             except SwagError:
-                if time.monotonic() - heard > _PATIENCE_SECONDS:
+                if time.monotonic() - heard > _SILENCE_LIMIT_SECONDS:
                     raise
             else:
                 heard, over = time.monotonic(), info.status.is_terminal()

@@ -10,7 +10,7 @@ import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from swag_dist import errors
-from swag_dist.distributed.mesh import PATIENCE
+from swag_dist.distributed.mesh import COLLECTIVE_TIMEOUT
 from swag_dist.errors import SwagError
 from swag_dist.redaction import redact
 from swag_dist.runtime import nodes
@@ -36,7 +36,8 @@ def _fit(job: Job, workers: int) -> None:
         _worker,
         train_loop_config={"job": job},
         torch_config=TorchConfig(
-            backend="nccl" if job.cuda else "gloo", timeout_s=int(PATIENCE.total_seconds())
+            backend="nccl" if job.cuda else "gloo",
+            timeout_s=int(COLLECTIVE_TIMEOUT.total_seconds()),
         ),
         scaling_config=ray.train.ScalingConfig(
             num_workers=workers,
@@ -79,7 +80,7 @@ def run_on_ray(job: Job, warn: Callable[[str], None]) -> None:
             if failures == scaling.max_failures:
                 raise SwagError(
                     f"The workers failed {failures + 1} times, which is more than "
-                    f"scaling.max_failures. The same command resumes. Ray's last word: {lines[-1]}"
+                    f"scaling.max_failures. The same command resumes. Ray reported: {lines[-1]}"
                 ) from None
         warn("A worker or its node was lost. Resuming from the last checkpoint.")
-        nodes.await_roll_call()
+        nodes.wait_for_node_status()

@@ -15,7 +15,7 @@ from swag_dist.store.snapshot import Manifest
 FORMAT = Format("checkpoint", 2)
 
 
-class Progress(TypedDict):
+class TrainingState(TypedDict):
     """How far training is. Data order, schedule and random numbers all follow from the step."""
 
     step: int
@@ -27,7 +27,7 @@ class Progress(TypedDict):
     diagnostics: dict[str, Any] | None  # once training is over
 
 
-class Checkpoint(Progress):
+class Checkpoint(TrainingState):
     states: list[FileRecord]  # model and optimiser, for each chain; one before the fork
     snapshot: Manifest | None  # its files are in the run's posterior folder
 

@@ -22,20 +22,20 @@ SHARDS = "shards"
 _OWN_FILE = re.compile(r"chain\d+-(mean|m2|column|rest)-.*\.(arrow|partial)")
 
 
-class ShardRecord(FileRecord):
+class VectorShardRecord(FileRecord):
     start: int
     stop: int
 
 
 class ColumnRecord(TypedDict):
     collection: int
-    shards: list[ShardRecord]
+    shards: list[VectorShardRecord]
 
 
 class ChainRecord(TypedDict):
     count: int
-    mean: list[ShardRecord]
-    m2: list[ShardRecord]
+    mean: list[VectorShardRecord]
+    m2: list[VectorShardRecord]
     columns: list[ColumnRecord]
     rest: FileRecord
 
@@ -53,7 +53,7 @@ class Manifest(TypedDict):
     chains: list[ChainRecord]
 
 
-def _vectors(chain: ChainRecord) -> list[list[ShardRecord]]:
+def _vectors(chain: ChainRecord) -> list[list[VectorShardRecord]]:
     return [chain["mean"], chain["m2"], *(column["shards"] for column in chain["columns"])]
 
 
@@ -110,7 +110,7 @@ class Snapshot:
         with ThreadPoolExecutor(4) as pool:
             contents = iter(list(pool.map(lambda file: map_file(self.folder, file), files)))
 
-        def vector(shards: Sequence[ShardRecord]) -> Vector:
+        def vector(shards: Sequence[VectorShardRecord]) -> Vector:
             pieces: list[Tensor] = []
             for shard in shards:
                 file, length = self.folder / shard["path"], shard["stop"] - shard["start"]

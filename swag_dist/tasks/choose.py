@@ -5,7 +5,7 @@ from swag_dist.errors import UsageError, suggest
 from swag_dist.tasks.base import Task
 from swag_dist.tasks.classification import Classification
 from swag_dist.tasks.regression import Regression
-from swag_dist.user_code import blaming, import_object
+from swag_dist.user_code import import_object, wrap_user_errors
 
 BUILT_IN: dict[str, type[Task]] = {"classification": Classification, "regression": Regression}
 
@@ -22,5 +22,5 @@ def build_task(name: str | None, spec: Spec) -> Task:
     kind = import_object(name)
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         raise UsageError(f"The task {name} should be a subclass of swag_dist.Task.")
-    with blaming(f"The task {name}"):
+    with wrap_user_errors(f"The task {name}"):
         return kind(spec)

@@ -16,7 +16,7 @@ from swag_dist.errors import FormatError
 from swag_dist.store import checkpoint as stored
 from swag_dist.store import snapshot
 from swag_dist.store.arrow import write_tensors
-from swag_dist.store.checkpoint import Checkpoint, Progress
+from swag_dist.store.checkpoint import Checkpoint, TrainingState
 from swag_dist.store.documents import FileRecord, write_json
 from swag_dist.store.run import RunFolder
 from swag_dist.training.reporter import Reporter
@@ -43,7 +43,7 @@ class Checkpointer:
         slow = not run.root.is_local or aggregator.weights.device.type == "cuda"
         self._background = slow if settings.background is None else settings.background
         self._thread = ThreadPoolExecutor(1)
-        self._pending: tuple[Progress, Future[_Written]] | None = None
+        self._pending: tuple[TrainingState, Future[_Written]] | None = None
         self._kept: list[Checkpoint] = []  # newest first
         self.stop_requested = False
 
@@ -51,7 +51,7 @@ class Checkpointer:
     def last(self) -> Checkpoint:
         return self._kept[0]
 
-    def save(self, progress: Progress, state: Mapping[str, Tensor] | None) -> None:
+    def save(self, progress: TrainingState, state: Mapping[str, Tensor] | None) -> None:
         """`state` is given by one rank of each chain that has a state of its own."""
         self.finish()
         collected = sum(self._aggregator.check_replicas())

@@ -85,9 +85,9 @@ def test_augmented_global_batches_do_not_depend_on_the_replicas(images):
 
 def test_crop_flip_and_resized_crop_move_the_right_pixels():
     image = torch.arange(1.0, 10).view(1, 1, 3, 3)
-    dice = np.array([[1, 0.5, 0, 0, 0.0, 0.5, 0.0]])
-    moved = augment.crop_and_flip(image, dice, AugmentConfig(crop=1, flip=True))
+    uniforms = np.array([[1, 0.5, 0, 0, 0.0, 0.5, 0.0]])
+    moved = augment.crop_and_flip(image, uniforms, AugmentConfig(crop=1, flip=True))
     assert moved[0, 0].tolist() == [[0, 0, 0], [3, 2, 1], [6, 5, 4]]
-    torch.testing.assert_close(augment.resized_crop(image, dice), image)
+    torch.testing.assert_close(augment.resized_crop(image, uniforms), image)
     quarter = np.array([(0.25 - 0.08) / 0.92, 0.5, 1, 0])
     assert augment.resized_crop_box(quarter, 1) == pytest.approx((0.5, 0, 1, 0.5))

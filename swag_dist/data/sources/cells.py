@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from swag_dist.data.index import Column
-from swag_dist.data.sources.table_file import Block, fold
+from swag_dist.data.sources.table_file import TableRows, fold
 from swag_dist.data.statistics import LARGEST_VALUE, too_large
 from swag_dist.errors import UsageError, listing, suggest
 
@@ -64,7 +64,7 @@ class Survey:
     examples: dict[str, str] = field(default_factory=dict)
     distinct: dict[str, str] = field(default_factory=dict)  # one spelling for each category key
 
-    def add(self, block: Block, values: Any) -> None:
+    def add(self, block: TableRows, values: Any) -> None:
         if is_numeric(values):
             self.numbers += len(values)
             if len(self.distinct) <= MAX_CATEGORIES:
@@ -103,7 +103,7 @@ class Survey:
         return [self.distinct[key] for key in keys]
 
 
-def survey(blocks: Iterable[Block], names: Mapping[str, str]) -> tuple[dict[str, Survey], int]:
+def survey(blocks: Iterable[TableRows], names: Mapping[str, str]) -> tuple[dict[str, Survey], int]:
     """Survey the named columns, and count the rows."""
     surveys, rows = {key: Survey(name) for key, name in names.items()}, 0
     for block in blocks:
@@ -131,14 +131,14 @@ def decimal_mark(numeric: Iterable[Survey], delimiter: str, given: str | None) -
     return "."
 
 
-def _missing(block: Block, row: int, name: str) -> UsageError:
+def _missing(block: TableRows, row: int, name: str) -> UsageError:
     return UsageError(
         f"{block.where(row)}: the value of column {name!r} is missing. Fill it in or remove the row; "
         "nothing is dropped or imputed for you."
     )
 
 
-def numbers(block: Block, name: str, mark: str) -> NDArray[np.float64]:
+def numbers(block: TableRows, name: str, mark: str) -> NDArray[np.float64]:
     values = block.columns[fold(name)]
     if is_numeric(values):
         parsed = np.array(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
@@ -162,7 +162,7 @@ def numbers(block: Block, name: str, mark: str) -> NDArray[np.float64]:
     return parsed
 
 
-def codes(block: Block, name: str, categories: Sequence[str]) -> NDArray[np.int64]:
+def codes(block: TableRows, name: str, categories: Sequence[str]) -> NDArray[np.int64]:
     cells = texts(block.columns[fold(name)])
     known = {category_key(category): code for code, category in enumerate(categories)}
     found = {cell: known.get(category_key(cell)) for cell in dict.fromkeys(cells)}
@@ -176,7 +176,7 @@ def codes(block: Block, name: str, categories: Sequence[str]) -> NDArray[np.int6
     return np.array([found[cell] for cell in cells], dtype=np.int64)
 
 
-def encode(block: Block, columns: Sequence[Column], mark: str) -> NDArray[np.float64]:
+def encode(block: TableRows, columns: Sequence[Column], mark: str) -> NDArray[np.float64]:
     """The block's inputs as stored: (rows, columns)."""
     parts = [
         codes(block, c.name, c.categories) if c.categories else numbers(block, c.name, mark)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from swag_dist.config.load import BUILT_IN_DATA
-from swag_dist.data.packing import Progress, Source
+from swag_dist.data.packing import ProgressCallback, Source
 from swag_dist.data.sources.arrays import read_arrays
 from swag_dist.data.sources.built_in import built_in
 from swag_dist.data.sources.image_folder import read_image_folder
@@ -45,7 +45,7 @@ def kind_of(path: Path) -> str:
 
 
 def open_source(
-    name: str, options: SourceOptions, progress: Progress = lambda done, total: None
+    name: str, options: SourceOptions, progress: ProgressCallback = lambda done, total: None
 ) -> Source:
     path = Path(name).expanduser()
     test = Path(options.test).expanduser() if options.test else None

@@ -10,7 +10,7 @@ import numpy as np
 
 from swag_dist.data.images import open_image
 from swag_dist.data.index import Examples, Field, Spec
-from swag_dist.data.packing import Progress, Source, Stream
+from swag_dist.data.packing import ProgressCallback, Source, Stream
 from swag_dist.data.shards import IMAGE_SUFFIXES
 from swag_dist.errors import UsageError, listing
 from swag_dist.keys import derive_seed
@@ -75,7 +75,9 @@ def _classes(folder: Path) -> dict[str, list[str]]:
     return classes
 
 
-def read_image_folder(folder: Path, test: Path | None, seed: int, progress: Progress) -> Source:
+def read_image_folder(
+    folder: Path, test: Path | None, seed: int, progress: ProgressCallback
+) -> Source:
     """Every image is decoded first, so that all broken ones are named at once."""
     inner = [path for path in _visible(folder) if path.is_dir()]
     folders = {"train": folder}

@@ -27,7 +27,7 @@ def fold(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Block:
+class TableRows:
     """Columns by folded name: each a list of stripped text, or an Arrow array."""
 
     origin: str  # such as "data.csv, line"
@@ -117,7 +117,7 @@ class TextTable:
                 f"{self.path}, line {line}: a quote is left open, and swallows the rows after it."
             )
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[TableRows]:
         header = self._header
         used = [index for index, name in enumerate(header) if name]
         # A first column without a name is the row numbers that pandas and R write.
@@ -137,7 +137,7 @@ class TextTable:
                         f"{self._header_line}: {self.delimiter.join(cells)[:80]!r}."
                     )
             columns = {fold(header[index]): [cells[index] for _, cells in part] for index in used}
-            yield Block(f"{self.path}, line", [line for line, _ in part], columns)
+            yield TableRows(f"{self.path}, line", [line for line, _ in part], columns)
 
 
 class ParquetTable:
@@ -153,13 +153,13 @@ class ParquetTable:
             [n for n in header if not n.startswith("__index_level_")], wanted, path
         )
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[TableRows]:
         first, size = 1, max(1, _BLOCK_CELLS // len(self.names))
         try:
             with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
                 for batch in file.iter_batches(size, columns=list(self.names.values())):
                     columns = {key: batch.column(name) for key, name in self.names.items()}
-                    yield Block(
+                    yield TableRows(
                         f"{self.path}, row", range(first, first := first + len(batch)), columns
                     )
         except (pa.ArrowException, OSError) as error:
