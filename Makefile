@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := .venv-extras/bin
 
-.PHONY: install demo test test-extras test-cluster lint bench wheel
+.PHONY: install demo test test-extras test-cluster lint docs bench wheel
 
 install: .venv/installed
 
@@ -36,12 +36,16 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/installed
+	$(BIN)/python -m swag_dist.config.reference > docs/configuration.md
+
 bench: .venv/installed .venv-extras/installed
 	$(EXTRAS)/python -m benchmarks.library
 	$(EXTRAS)/python -m benchmarks.library --layer 2500000
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.job
 	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.classes
 
 wheel: .venv/installed
 	$(BIN)/python -m build --wheel

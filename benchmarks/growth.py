@@ -3,16 +3,13 @@
 python -m benchmarks.growth
 """
 
-import subprocess
-import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measure import filled, medians, network, on_ranks, private_bytes, report
+from benchmarks.measure import command, filled, medians, network, on_ranks, private_bytes, report
 from swag_dist.store.documents import read_json, write_json
 from swag_dist.store.location import Location
 
@@ -24,19 +21,6 @@ def library(_: Path, weights: int, rank: int, out: Path) -> None:
     figures = {"state": private_bytes() - before} | medians({"collect": swag.collect}, 9)
     figures |= medians({"draw": partial(swag.posterior().sample_into, model, 0)}, 5)
     write_json(Location.of(out), figures)
-
-
-def command(*arguments: object) -> tuple[float, int]:
-    """Its seconds, and its peak of private memory."""
-    started, peak = time.perf_counter(), 0
-    words = [sys.executable, "-m", "swag_dist", *map(str, arguments)]
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            peak = max(peak, private_bytes(process.pid))
-            time.sleep(0.01)
-    if process.returncode:
-        raise SystemExit(f"This failed: {words}")
-    return time.perf_counter() - started, peak
 
 
 def data(folder: Path, examples: int) -> dict[str, tuple[float, int]]:

@@ -25,11 +25,12 @@ from swag_dist import Posterior
 from swag_dist.config.load import load_config
 from swag_dist.config.stored import folder_of, open_run
 from swag_dist.data.prepare import prepare_data
+from swag_dist.data.run_data import RunData
 from swag_dist.distributed.mesh import Mesh
-from swag_dist.evaluation.inference import Workbench
-from swag_dist.evaluation.methods import Evaluator
+from swag_dist.methods.context import FitContext
 from swag_dist.models.build import build_model
-from swag_dist.training.loop import Trainer
+from swag_dist.tasks.choose import build_task
+from swag_dist.training.build import build_trainer
 from swag_dist.training.reporter import Reporter
 
 EMPTY_RUN = """
@@ -54,15 +55,15 @@ def own_device(kind: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def in_memory(bench: Workbench, split: str) -> tuple[torch.Tensor, torch.Tensor]:
-    (batch,) = bench.loader(split).in_order(10**9)
+def in_memory(data: RunData, split: str) -> tuple[torch.Tensor, torch.Tensor]:
+    (batch,) = data.loader(split).in_order(10**9)
     return batch["x"], batch["y"]
 
 
-def bare_loop(bench: Workbench) -> Callable[[], None]:
+def bare_loop(data: RunData) -> Callable[[], None]:
     """One epoch of the same model and optimiser, over normalised tensors."""
-    x, y = in_memory(bench, "train")
-    plain = build_model(bench.config.model, bench.task, 0).to(bench.device)
+    x, y = in_memory(data, "train")
+    plain = build_model(data.config.model, build_task(None, data.dataset.spec), 0).to(data.device)
     model = nn.parallel.DistributedDataParallel(plain, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=True)
 
@@ -86,8 +87,8 @@ def training(folder: Path, name: str, epochs: int, device: str) -> None:
     )
     mesh = Mesh.create()
     mesh.world.first(lambda: prepare_data(config) and None)
-    bench = Workbench(config, prepare_data(config), own_device(device))
-    bare, marks, spent = bare_loop(bench), [], [0.0]
+    data = RunData(config, prepare_data(config), own_device(device))
+    bare, marks, spent = bare_loop(data), [], [0.0]
 
     class TakesTurns(Reporter):
         def progress(self, stage: str, done: int, total: int) -> None:
@@ -96,18 +97,19 @@ def training(folder: Path, name: str, epochs: int, device: str) -> None:
                 bare()
                 marks.append((paused, time.perf_counter(), spent[0]))
 
-    def timed(action: Callable[[], None]) -> Callable[[], None]:
-        def run() -> None:
+    def timed(action: Callable[..., None]) -> Callable[..., None]:
+        def run(*arguments: object) -> None:
             started = time.perf_counter()
-            action()
+            action(*arguments)
             spent[0] += time.perf_counter() - started
 
         return run
 
-    trainer = Trainer(config, bench, mesh, folder_of(config), TakesTurns())
-    trainer.aggregator.collect, trainer._checkpoint = (
-        timed(trainer.aggregator.collect),
-        timed(trainer._checkpoint),
+    task = build_task(config.task, data.dataset.spec)
+    trainer = build_trainer(config, data, task, mesh, folder_of(config), TakesTurns())
+    aggregator, checkpoint = trainer.hooks[0].aggregator, trainer.hooks[-1]
+    aggregator.collect, checkpoint.after_epoch = map(
+        timed, (aggregator.collect, checkpoint.after_epoch)
     )
     trainer.run()
     ours = statistics.median(b[0] - a[1] for a, b in pairwise(marks))
@@ -123,16 +125,17 @@ def training(folder: Path, name: str, epochs: int, device: str) -> None:
 def evaluation(_: Path, uri: str, device: str) -> None:
     """The same 30 draws on the test set. The authors refresh each on all training examples."""
     run, config = open_run(uri)
-    bench, world = Workbench(config, prepare_data(config), own_device(device)), Mesh.create().world
-    (x, _), (test, labels) = in_memory(bench, "train"), in_memory(bench, "test")
+    data, world = RunData(config, prepare_data(config), own_device(device)), Mesh.create().world
+    (x, _), (test, labels) = in_memory(data, "train"), in_memory(data, "test")
     dist.barrier()
     started = time.perf_counter()
-    evaluator = Evaluator(bench, world, run, lambda *_: None)
-    averaged = evaluator.drawn("swag", evaluator.recipe(0.5), ["test"])["test"]
-    ours, own_nll = time.perf_counter() - started, bench.task.nll(averaged, labels.cpu()).mean()
+    task = build_task(config.task, data.dataset.spec)
+    context = FitContext(data, task, run, world, Reporter())
+    ((_, averaged, _),) = context.splits.blocks(context.draws(0.5), "test")
+    ours, own_nll = time.perf_counter() - started, task.nll(averaged, labels.cpu()).mean()
 
     started = time.perf_counter()
-    posterior, model, total = Posterior.load(run.posterior.uri), evaluator.model, 0
+    posterior, model, total = Posterior.load(run.posterior.uri), context.model, 0
     with torch.no_grad():
         for draw in range(world.rank, 30, world.size):
             posterior.sample_into(model, draw)

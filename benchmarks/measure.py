@@ -3,6 +3,8 @@
 import os
 import re
 import statistics
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -58,10 +60,30 @@ def report(what: str, figure: str, detail: str = "") -> None:
     print(f"{what:58}{figure:>12}   {detail}", flush=True)
 
 
-def private_bytes(pid: int | str = "self") -> int:
-    """Resident memory that no file backs (Linux)."""
-    found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+def _status_bytes(pid: int | str, field: str) -> int:
+    found = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     return 1024 * int(found[1]) if found else 0
+
+
+def private_bytes() -> int:
+    """Resident memory that no file backs (Linux)."""
+    return _status_bytes("self", "RssAnon")
+
+
+def command(*arguments: object, memory: str = "RssAnon") -> tuple[float, int]:
+    """Run `swag-dist`. Return its seconds, and its peak of private memory.
+
+    With `memory="VmHWM"` the peak is that of all resident memory, libraries included.
+    """
+    started, peak = time.perf_counter(), 0
+    words = [sys.executable, "-m", "swag_dist", *map(str, arguments)]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            peak = max(peak, _status_bytes(process.pid, memory))
+            time.sleep(0.01)
+    if process.returncode:
+        raise SystemExit(f"This failed: {words}")
+    return time.perf_counter() - started, peak
 
 
 @contextmanager

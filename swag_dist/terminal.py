@@ -31,6 +31,8 @@ def _wrapped(message: str, console: Console) -> str:
 
 
 class Terminal:
+    """All that a command prints: messages, tables and a progress bar."""
+
     def __init__(self) -> None:
         self._console, self._errors = (
             Console(highlight=False),

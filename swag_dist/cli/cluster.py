@@ -9,6 +9,8 @@ from swag_dist.cli.options import ConfigName, Overrides, Verbose, resumable, ter
 
 
 class Command(StrEnum):
+    """The commands that can be submitted to a cluster."""
+
     train = "train"
     sweep = "sweep"
 

@@ -11,6 +11,8 @@ from swag_dist.errors import UsageError, listing
 
 
 class TaskName(StrEnum):
+    """The tasks that `pack --task` takes."""
+
     classification = "classification"
     regression = "regression"
 
@@ -44,11 +46,13 @@ def pack(
         str | None, typer.Option(help="The test examples, in the form of SOURCE.")
     ] = None,
     validation_size: Annotated[
-        str, typer.Option(help="A fraction or a number of examples.")
+        str, typer.Option(help="The fraction or number of examples to calibrate on.")
     ] = "0.1",
-    test_size: Annotated[str, typer.Option(help="Likewise, where no test set is given.")] = "0.1",
+    test_size: Annotated[
+        str, typer.Option(help="The same for the test set, if none is given.")
+    ] = "0.1",
     task: Annotated[
-        TaskName | None, typer.Option(help="By default, as the target suggests.")
+        TaskName | None, typer.Option(help="By default it is guessed from the target.")
     ] = None,
     drop: Annotated[
         list[str] | None, typer.Option(help="A column to leave out. Repeatable.")
@@ -58,7 +62,7 @@ def pack(
     ] = None,
     decimal: Decimal = None,
     folder: Annotated[str | None, typer.Option(help="Where a built-in set's files are.")] = None,
-    seed: Annotated[int, typer.Option(help="Of the split.")] = 0,
+    seed: Annotated[int, typer.Option(help="Seeds which examples are held out.")] = 0,
 ) -> None:
     """Write data as WebDataset shards, with an index and a seeded split."""
     from swag_dist.data import packing
@@ -115,13 +119,20 @@ def predict(
         ),
     ],
     out: Annotated[str, typer.Option(help="A .parquet or .csv file.")],
-    method: Annotated[str | None, typer.Option(help="By default, the calibrated SWAG.")] = None,
-    split: Annotated[str, typer.Option(help="Which part of packed data.")] = "test",
+    method: Annotated[
+        str | None,
+        typer.Option(help="A row of the run's results. By default, the calibrated SWAG."),
+    ] = None,
+    split: Annotated[
+        str, typer.Option(help="The split to predict, if INPUT is packed data.")
+    ] = "test",
     keep: Annotated[
         list[str] | None, typer.Option(help="A column to copy to the output. Repeatable.")
     ] = None,
     decimal: Decimal = None,
-    workers: Annotated[int, typer.Option(min=0, help="Spread the work over Ray Data actors.")] = 0,
+    workers: Annotated[
+        int, typer.Option(min=0, help="Spread the work over this many Ray Data actors.")
+    ] = 0,
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
     trust_code: TrustCode = False,
 ) -> None:

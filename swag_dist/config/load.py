@@ -140,7 +140,8 @@ def _explain(key: str, item: Mapping[str, Any]) -> str:
     if item["type"] == "literal_error":
         hint = suggest(str(given), item["ctx"]["expected"].split("'")[1::2])
     message = message.replace("Input should", "it should")
-    return f"{key} can't be {given!r:.80}: {message[0].lower()}{message[1:]}.{hint}"
+    ending = "" if message.endswith((".", "?")) else "."
+    return f"{key} can't be {given!r:.80}: {message[0].lower()}{message[1:]}{ending}{hint}"
 
 
 def change(config: Config, changes: Mapping[str, Any]) -> Config:

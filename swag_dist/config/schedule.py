@@ -11,6 +11,8 @@ _ANNEALED_TO = 0.01  # of the first rate, as in the paper's SGD baseline
 
 @dataclass(frozen=True)
 class Schedule:
+    """A config's plan in steps, given how many an epoch has."""
+
     config: Config
     epoch_steps: int
 

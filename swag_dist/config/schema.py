@@ -1,22 +1,42 @@
-"""Every config key, with its default and its limits. docs/configuration.md describes them."""
+"""Every config key, with its default, its limits and what it does.
 
+`make docs` generates docs/configuration.md from this file.
+"""
+
+import pkgutil
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from swag_dist.errors import suggest
 
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Baseline = Literal[
-    "sgd", "mc_dropout", "swa_dropout", "sgld", "laplace", "deep_ensemble", "sgd_iterates"
-]
+
+
+def _check_baseline(name: str) -> str:
+    """A baseline is a file in methods/baselines. It isn't imported here, as that would load torch."""
+    folder = Path(__file__).parents[1] / "methods" / "baselines"
+    known = [file.name for file in pkgutil.iter_modules([str(folder)])]
+    if name not in known:
+        raise ValueError(f"it should be one of {', '.join(known)}.{suggest(name, known)}")
+    return name
+
+
+Baseline = Annotated[str, AfterValidator(_check_baseline)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    """A part of the config. The text under each key becomes its description."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 def _check_rank(rank: int | None) -> int | None:
@@ -26,10 +46,20 @@ def _check_rank(rank: int | None) -> int | None:
 
 
 class RunConfig(Section):
+    """Where a run is kept, and what makes it repeatable."""
+
     name: str = "run"
+    """The run's folder, inside `run.storage`. By default it is the config file's name. Give each
+    experiment its own, because the same name resumes the same run."""
     storage: Annotated[str, Field(min_length=1)] = "runs"
+    """The folder or `s3://` URI that holds runs. On a cluster, every node must be able to reach
+    it."""
     seed: Natural = 0
+    """Seeds the initial weights, the data order and dropout. Change it to see how much results vary
+    by chance."""
     code: str | None = None
+    """The folder with your model's or task's module. Set it if that is neither in the working
+    directory nor beside the config."""
 
     @field_validator("name", mode="before")
     @classmethod
@@ -42,36 +72,74 @@ class RunConfig(Section):
 
 
 class AugmentConfig(Section):
+    """Random changes to training images. Evaluation uses none."""
+
     crop: Natural = 0
+    """Shifts each image by up to this many pixels. 4 is usual for CIFAR."""
     flip: bool = False
+    """Mirrors half of the images. Leave it off where left and right differ, as in digits."""
     resized_crop: bool = False
+    """Cuts a random part and resizes it, as ImageNet recipes do. Use it for photographs."""
 
 
 class NormalizeConfig(Section):
+    """The statistics that inputs are standardised with. By default they are measured on the
+    training data."""
+
     mean: list[float]
+    """Each channel's mean, with 8-bit images counted from 0 to 1. Set it to what a pretrained model
+    expects."""
     std: list[Positive]
+    """Each channel's standard deviation, on the same scale."""
 
 
 class DataConfig(Section):
+    """What to train and evaluate on."""
+
     source: Annotated[str, Field(min_length=1)]
+    """`digits`, `fashion-mnist`, `cifar10`, `cifar100`, a folder made by `swag-dist pack`, or a
+    pattern of WebDataset shards."""
     folder: str | None = None
+    """Where a built-in set's raw files are, for machines that can't download them. Fashion-MNIST is
+    also found in Debian's `dataset-fashion-mnist`."""
     validation: Natural | Fraction | str | None = None
+    """The examples to calibrate on: a fraction or a number to hold out (by default 0.1), or a
+    pattern of shards. Packed data already has its splits."""
     test: Natural | Fraction | str | None = None
+    """The examples that results are reported on, given like `data.validation`. Nothing is fitted or
+    chosen on them."""
     seed: Natural = 0
+    """Seeds which examples are held out. Keep it the same for runs that you compare."""
     classes: Annotated[list[Natural | str], Field(min_length=2)] | None = None
+    """The names or numbers of the classes to train on; by default all. The others become
+    out-of-domain examples, which tests whether uncertainty notices them."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """Resizes images to this many pixels a side. Set it to what a pretrained model expects."""
     normalize: NormalizeConfig | None = None
     augment: AugmentConfig = AugmentConfig()
     memory_mb: Positive = 512
+    """How much of each split a worker keeps in memory. A larger split streams from its shards.
+    Raise it if there is room, as that trains faster."""
     loader_threads: Natural = 4
+    """Threads that decode image files on each worker. Raise it if the GPU waits for data."""
 
 
 class ModelConfig(Section):
+    """The network. `model: NAME` is short for `model.name`."""
+
     name: str = "mlp"
+    """`mlp`, `cnn`, `vgg16`, `preresnet164`, `wideresnet28x10`, `resnet152`, or your own as
+    `module:factory`."""
     args: dict[str, Any] = {}
+    """Keyword arguments for the factory. `mlp` takes `hidden`, and `cnn` takes `channels` and
+    `hidden`."""
     weights: str | None = None
+    """A file of pretrained weights to start from, for fine-tuning."""
     reinitialize: list[str] = []
+    """Patterns of the layers that don't take pretrained weights, such as a head with other
+    classes."""
     dropout: Fraction | None = None
+    """Sets the rate of every dropout layer. By default they stay as they were built."""
 
     @model_validator(mode="before")
     @classmethod
@@ -80,52 +148,125 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
+    """The optimisation."""
+
     epochs: Count = 40
+    """Passes over the training data, the burn-in included. Raise it if the run warns that the
+    weights were still drifting."""
     batch_size: Count = 128
+    """One chain's global batch, which its workers share. Results therefore don't change with the
+    number of workers."""
     optimizer: Literal["sgd", "adamw", "sgld"] = "sgd"
+    """`sgd` is the paper's. Use `adamw` for transformers and fine-tuning. `sgld` adds Langevin
+    noise."""
     lr: Positive = 0.05
+    """The learning rate at the start. Lower it if the loss diverges."""
     momentum: Fraction = 0.9
+    """SGD's momentum. The other optimisers ignore it."""
     weight_decay: NonNegative = 1e-4
+    """The L2 penalty, which acts as the prior. Raise it if the model overfits."""
     sgld_temperature: NonNegative = 1.0
+    """Scales the variance of SGLD's noise. 1 samples the true posterior, and less is colder."""
     schedule: Literal["paper", "cosine", "cyclical", "constant", "annealed"] = "paper"
+    """How the rate gets from `train.lr` to `swag.lr`: `paper`, `cosine`, `cyclical`, `constant` or
+    `annealed`. See [schedules](method.md#schedules)."""
     warmup_epochs: NonNegative = 0
+    """The rate rises from zero over this many epochs. Use it with large batches, or if the first
+    steps diverge."""
     precision: Literal["fp32", "bf16"] = "fp32"
+    """`bf16` autocasts training and the BatchNorm refresh, which is faster on recent GPUs. Weights
+    and predictions stay in float32."""
     clip_norm: Positive | None = None
+    """Clips the gradient to this norm. Set it if the loss has spikes."""
     accumulate: Count = 1
+    """Splits each worker's part of the batch into this many passes. Raise it if activations don't
+    fit in memory."""
     find_unused_parameters: bool = False
+    """DDP's option of that name. Set it if batches differ in the parameters that they use."""
     validate_every: Natural = 1
+    """Epochs between validations during training; 0 is never. Raise it if validating takes long."""
 
 
 class SwagConfig(Section):
+    """Which iterates are collected into the posterior."""
+
     start_epoch: Natural | None = None
+    """The epochs of burn-in before collecting starts; by default half of all. The loss should have
+    levelled off by then."""
     lr: Positive | None = None
+    """The constant rate while collecting; by default `train.lr`. A higher rate gives a wider
+    posterior. It is the setting most worth a sweep."""
     every: Positive = 1
+    """The time between collections, in `swag.unit`. 0.25 epochs collects four times an epoch. Lower
+    it for short runs, to get at least `swag.max_rank` iterates."""
     unit: Literal["epoch", "step"] = "epoch"
+    """Whether `swag.every` counts an `epoch` or a `step`."""
     max_rank: Natural = 20
+    """K, the number of deviation columns kept for the low-rank covariance. Each costs one copy of
+    the weights. 0 keeps only the diagonal."""
     chains: Count = 1
+    """Splits the workers into this many SGD chains, which explore separately. It must divide the
+    number of workers. See [chains](chains.md)."""
     mode: Literal["forked", "independent"] = "forked"
+    """`forked` chains share their burn-in and are pooled into one Gaussian. `independent` chains
+    start apart and are mixed (MultiSWAG)."""
     parameters: Annotated[list[str], Field(min_length=1)] | None = None
+    """Name patterns of the parameters that SWAG covers, such as `[head]`; by default all. The
+    others are frozen after the burn-in. Use it to save memory and prediction time."""
     offload: bool = False
+    """Keeps the deviation columns in pinned host memory. Set it if they don't fit on the GPU."""
     validate_mean: bool = False
+    """Also validates the SWA mean during training, to show when more collecting stops helping."""
 
     _rank = field_validator("max_rank")(_check_rank)
 
 
 class EvaluateConfig(Section):
+    """How the posterior is turned into predictions. `swag-dist evaluate` changes these without
+    training again."""
+
     num_samples: Count = 30
+    """Posterior draws to average. Prediction time grows with it, and gains level off at about
+    30."""
     scale: NonNegative = 0.5
+    """Multiplies the covariance of `swag`. The paper uses 0.5. `swag_calibrated` chooses its
+    own."""
     diag_scale: NonNegative = 1.0
+    """Multiplies the variance of `swag_diag`. The paper uses 1."""
     rank: Natural | None = None
+    """How many of the newest deviation columns the draws use; by default all. Lower it to see what
+    a smaller `swag.max_rank` would give."""
     seed: Natural = 0
+    """Seeds the draws, and which validation examples are held out for conformal thresholds."""
     batch_size: Count = 512
+    """Examples in one forward pass of evaluation and `predict`. Lower it if activations don't fit
+    in memory."""
+    memory_mb: Positive = 512
+    """The memory on each worker for blocks of inputs and predictions. Larger splits go block by
+    block, and each block makes the draws again, so raise it for large models if there is room."""
     batchnorm_examples: Annotated[int, Field(ge=2)] = 2560
+    """Training examples from which each draw's BatchNorm statistics are recomputed. More is slower
+    and slightly more exact."""
     scales: list[NonNegative] = [0.1, 0.25, 0.5, 1.0]
+    """The scales that calibration tries, besides 0 and `evaluate.scale`. Each costs one set of
+    draws over the validation data."""
     conformal_level: Annotated[float, Field(gt=0, lt=1)] | None = 0.9
+    """The share of targets that conformal sets or intervals must cover. `null` turns them off, and
+    leaves all validation data to the temperature."""
     conformal: Literal["marginal", "per_class", "adaptive"] = "marginal"
+    """`marginal` covers on average over all examples. Use `per_class` if rare classes matter, or
+    `adaptive` for sets that are never empty. See [calibration](method.md#calibration)."""
     ood: str | None = None
+    """A second data set, whose test split is scored as out of domain. It shows whether uncertainty
+    notices unfamiliar inputs."""
     shift: list[Positive] = []
+    """Standard deviations of noise to add to the normalised test inputs, to see how the methods
+    degrade."""
     ranks: list[Natural] = []
+    """Ranks at which to plot the validation NLL, to see what the low-rank part adds."""
     geometry: Natural = 0
+    """The number of the posterior's principal directions along which to plot the training loss.
+    Each costs 25 passes over `evaluate.batchnorm_examples`."""
 
     _rank = field_validator("rank")(_check_rank)
 
@@ -136,52 +277,104 @@ class EvaluateConfig(Section):
 
 
 class BaselinesConfig(Section):
+    """Other methods to compare with. Most need trainings of their own."""
+
     methods: list[Baseline] = []
+    """Any of `sgd`, `mc_dropout`, `swa_dropout`, `sgld`, `laplace`, `sgd_iterates` and
+    `deep_ensemble`. Add `sgd` to learn whether SWAG beats ordinary training."""
     ensemble_size: Annotated[int, Field(ge=2)] = 5
+    """The networks of `deep_ensemble`. Each costs a whole training."""
     dropout: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    """The rate that the dropout baselines train and predict with."""
     sgld_lr: Positive | None = None
+    """The constant rate of the `sgld` baseline; by default `train.lr`. Lower it if that baseline
+    diverges."""
     laplace_priors: Annotated[list[Positive], Field(min_length=1)] = [1e1, 1e2, 1e3, 1e4, 1e5]
+    """The prior precisions that `laplace` tries on validation data. Extend the list if it chooses
+    an end."""
 
 
 class ScalingConfig(Section):
+    """The workers. These may change when a run is resumed."""
+
     workers: Count = 1
+    """Ray Train workers, each with one GPU if there are GPUs. `--no-ray` ignores it."""
     min_workers: Count | None = None
+    """After a node is lost, go on with as few workers as this. By default the job waits for all."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`cpu` uses gloo, and `cuda` uses NCCL. `auto` takes GPUs if there are any now, so set `cuda`
+    on a cluster that scales from zero."""
     cpus_per_worker: Positive = 1
+    """The CPUs that each worker reserves, and so its torch threads. It may be a fraction."""
     address: str | None = None
+    """A Ray cluster's `host:port`; by default `RAY_ADDRESS`. Without one, Ray is started on this
+    machine."""
     max_failures: Natural = 3
+    """How often lost workers are replaced before the job gives up. Raise it on spot instances."""
     wait_seconds: NonNegative = 300
+    """How long to wait for a cluster to have enough nodes. Raise it if nodes start slowly."""
 
 
 class CheckpointConfig(Section):
+    """How a run protects itself against failures."""
+
     every_steps: Count | None = None
+    """Writes a checkpoint this often, besides the one after each epoch. Set it if epochs are
+    long."""
     keep: Annotated[int, Field(ge=2)] = 2
+    """Checkpoints to keep. An older one is used if the newest is damaged."""
     background: bool | None = None
+    """Writes from a host copy while training goes on. By default it does so on a GPU or an object
+    store. Turn it off to save that memory."""
 
 
 class TrackingConfig(Section):
+    """What is sent to MLflow."""
+
     enabled: bool = True
+    """Set it to `false` to leave MLflow out. The run's folder holds everything either way."""
     uri: str | None = None
+    """The tracking server. By default it is `MLFLOW_TRACKING_URI`, or else
+    `<run.storage>/mlflow.db` (`runs/mlflow.db` with `s3://` storage). Set it on a cluster."""
     experiment: Annotated[str, Field(min_length=1)] = "swag-dist"
+    """The MLflow experiment that the run appears in."""
     log_model: bool = True
+    """Logs a model that MLflow can serve. It is a second copy of the posterior, so turn it off for
+    large ones."""
 
 
 class SweepConfig(Section):
+    """What `swag-dist sweep` searches. See [sweeps](sweeps.md)."""
+
     space: Annotated[dict[str, Any], Field(min_length=1)]
+    """Config keys, each with a list of values or a range to try."""
     search: Literal["grid", "random", "optuna"] = "grid"
+    """`grid` tries every combination. Use `random` or `optuna` for ranges and large spaces."""
     trials: Count | None = None
+    """The number of trainings for `random` and `optuna`."""
     asha: bool = False
+    """Stops poor trainings early, by the validation NLL of their SWA mean."""
     grace_epochs: Count = 2
+    """The epochs that a training gets before ASHA may stop it. Raise it if early scores mislead."""
     reduction_factor: Annotated[int, Field(ge=2)] = 3
+    """At each of ASHA's rungs, one in this many trainings goes on."""
     max_concurrent: Count | None = None
+    """Trainings at a time; by default as many as fit. Lower it to leave room on a shared
+    cluster."""
     tolerance: NonNegative = 0.005
+    """The recommendation is the cheapest setting whose validation NLL is within this of the
+    best."""
 
 
 class Config(Section):
+    """A whole config file."""
+
     run: RunConfig = RunConfig()
     data: DataConfig
     model: ModelConfig = ModelConfig()
     task: str | None = None
+    """`classification`, `regression`, or your own as `module:Class`. By default it follows from the
+    data."""
     train: TrainConfig = TrainConfig()
     swag: SwagConfig = SwagConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
@@ -224,6 +417,4 @@ class Config(Section):
                 )
         if (self.scaling.min_workers or 0) > self.scaling.workers:
             raise ValueError("scaling.min_workers is above scaling.workers.")
-        if {"sgd_iterates", "sgld"} & set(self.baselines.methods) and not swag.max_rank:
-            raise ValueError("The baselines sgd_iterates and sgld need swag.max_rank above 0.")
         return self

@@ -21,6 +21,7 @@ OPERATIONAL = (
     "data.loader_threads",
     "train.find_unused_parameters",
     "swag.offload",
+    "evaluate.memory_mb",
     "scaling.",
     "checkpoint.",
     "tracking.",

@@ -28,6 +28,8 @@ class Column(BaseModel):
 
 
 class Field(BaseModel):
+    """One input array, as it is stored."""
+
     dtype: str
     shape: list[int]  # of one example
 
@@ -76,6 +78,8 @@ class Spec(BaseModel):
 
 
 class ShardRecord(FileRecord):
+    """One tar file of a split."""
+
     examples: int  # those in use
     keep: NotRequired[str]  # which are in use, if not all: a bit for each, in base64
 

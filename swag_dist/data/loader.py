@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swag_dist.data.augment import UNIFORMS_PER_EXAMPLE
+from swag_dist.data.batch import Batch
 from swag_dist.data.index import Examples, Shards, count, join, rebatch, select
-from swag_dist.data.preprocess import Batch, Preprocessor
+from swag_dist.data.preprocess import Preprocessor
 from swag_dist.data.shards import read_shard
 from swag_dist.keys import derive_seed
 from swag_dist.posterior.vector import chunks, share
@@ -41,6 +42,8 @@ def _ahead(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
 
 
 class Loader:
+    """Reads one split, in order or as a replica's part of a shuffled epoch."""
+
     def __init__(self, shards: Shards, preprocess: Preprocessor, memory_bytes: float) -> None:
         self.shards, self.preprocess = shards, preprocess
         self.examples = shards.examples
@@ -74,20 +77,15 @@ class Loader:
             return self._read(shard)
         return select(self._resident, slice(*self._starts[shard : shard + 2]))
 
-    def in_order(self, batch_size: int, part: int = 0, parts: int = 1) -> Iterator[Batch]:
-        """Yield each example of one of `parts` equal parts once, without augmentation."""
-        start, stop = share(0, self.examples, part, parts)
+    def in_order(self, batch_size: int, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
+        """Yield the examples [start, stop), by default all, without augmentation."""
+        stop = self.examples if stop is None else stop
         pieces = (
             select(self._part(shard), slice(max(0, start - first), stop - first))
             for shard, first in enumerate(self._starts[:-1])
             if first < stop and start < self._starts[shard + 1]
         )
         return map(self.preprocess, rebatch(pieces, batch_size))
-
-    def targets(self) -> NDArray[Any]:
-        return np.concatenate(
-            [self._part(shard)["y"].copy() for shard in range(len(self._starts) - 1)]
-        )
 
     def subset(self, size: int, seed: int) -> Examples:
         """A seeded sample in random order. It is the same on every rank, streamed or not."""

@@ -35,6 +35,8 @@ ProgressCallback = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class Stream:
+    """One split of a source, read block by block."""
+
     examples: int
     blocks: Iterable[Examples]
 

@@ -12,13 +12,14 @@ from torch.nn import functional
 
 from swag_dist.config.schema import AugmentConfig
 from swag_dist.data import augment
+from swag_dist.data.batch import Batch
 from swag_dist.data.images import open_image, to_array
 from swag_dist.data.index import Examples, Spec
 
-Batch = dict[str, Tensor]
-
 
 class Preprocessor:
+    """Decodes, normalises and augments examples, and moves them to the device."""
+
     def __init__(
         self,
         spec: Spec,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from swag_dist.distributed.mesh import Mesh, checksum
+from swag_dist.distributed.ownership import Ownership
 from swag_dist.errors import DivergedError, SwagError, UsageError, listing
 from swag_dist.posterior.batchnorm import FrozenLayers
 from swag_dist.posterior.gaussian import Gaussian, GaussianSlice
@@ -75,7 +76,8 @@ class ShardedMomentAggregator:
 
     def _allocate(self, layout: Layout) -> None:
         self.layout, self.weights = layout, FlatWeights(self._model, layout)
-        self.span = share(0, layout.size, self.mesh.replicas.rank, self.mesh.replicas.size)
+        self.ownership = Ownership(layout, self.mesh.replicas)
+        self.span = self.ownership.span
         self.moments = RunningMoments(
             *self.span,
             self._max_rank,
@@ -134,7 +136,7 @@ class ShardedMomentAggregator:
     @property
     def segments(self) -> list[Segment]:
         """What this rank owns. It may be nothing."""
-        return self.layout.segments(*self.span)
+        return self.ownership.segments
 
     @torch.no_grad()
     def collect(self) -> None:
@@ -292,7 +294,7 @@ class ShardedMomentAggregator:
             (2 + min(count, self.moments.max_rank), self.layout.size)
         )
         for replica in range(replicas):
-            start, stop = share(0, self.layout.size, replica, replicas)
+            start, stop = self.ownership.span_of(replica)
             source = chain * replicas + replica
             for index, row in enumerate(rows):
                 if world.rank == source:

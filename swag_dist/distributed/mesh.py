@@ -18,36 +18,44 @@ T = TypeVar("T")
 
 # Ranks wait for one that scans data or evaluates alone. A dead rank is noticed without a timeout.
 COLLECTIVE_TIMEOUT = timedelta(hours=12)
+GPU_BACKENDS = "cpu:gloo,cuda:nccl"
 
 
 @dataclass(frozen=True)
 class Axis:
-    """Some ranks, and this one's place among them. A lone rank needs no process group."""
+    """A group of ranks, and this one's place in it. A lone rank needs no process group.
+
+    Every public method is a collective: call it on every rank of the group.
+    """
 
     group: Any = None
     rank: int = 0
     size: int = 1
     gpu: torch.device | None = None  # for NCCL; by default the current one
 
-    @property
-    def device(self) -> torch.device:
-        """Where tensors must be to travel."""
-        if self.size > 1 and "cpu:" not in dist.get_backend_config(self.group):
-            return self.gpu or torch.device("cuda", torch.cuda.current_device())
-        return torch.device("cpu")
+    def _carrier(self, tensor: Tensor) -> torch.device:
+        """Where a tensor must be to travel.
+
+        A job on GPUs has gloo beside NCCL. Host tensors, which carry control messages and the long
+        waits, then go by gloo, and leave the GPU idle.
+        """
+        backends = dist.get_backend_config(self.group)
+        if "cpu:" in backends and not (tensor.is_cuda and "cuda:nccl" in backends):
+            return torch.device("cpu")
+        return self.gpu or torch.device("cuda", torch.cuda.current_device())
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Return the sum over the ranks as a new tensor."""
         if self.size == 1:
             return tensor.clone()
-        total = tensor.to(self.device, copy=True).contiguous()
+        total = tensor.to(self._carrier(tensor), copy=True).contiguous()
         dist.all_reduce(total, group=self.group)
         return total.to(tensor.device)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Overwrite `tensor` on the other ranks with that of `source`."""
         if self.size > 1 and tensor.numel():
-            moved = tensor.detach().to(self.device).contiguous()
+            moved = tensor.detach().to(self._carrier(tensor)).contiguous()
             dist.broadcast(moved.view(-1).view(torch.uint8), group=self.group, group_src=source)
             if self.rank != source and moved.data_ptr() != tensor.data_ptr():
                 tensor.detach().copy_(moved)
@@ -69,9 +77,10 @@ class Axis:
         """Send the next `sent[r]` entries of `outgoing` (n,) to each rank r; return what came."""
         if self.size == 1:
             return outgoing
-        incoming = outgoing.new_empty(sum(received), device=self.device)
+        carrier = self._carrier(outgoing)
+        incoming = outgoing.new_empty(sum(received), device=carrier)
         dist.all_to_all_single(
-            incoming, outgoing.to(self.device), list(received), list(sent), group=self.group
+            incoming, outgoing.to(carrier), list(received), list(sent), group=self.group
         )
         return incoming.to(outgoing.device)
 

@@ -1,1 +1,1 @@
-"""Model averaging across the ranks, calibration, baselines and experiments."""
+"""Scores the methods on a trained run, and says whether SWAG helped."""

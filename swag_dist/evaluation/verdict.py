@@ -31,11 +31,12 @@ def paired_interval(differences: NDArray[Any]) -> tuple[float, float] | None:
 
 def difference_in_words(gain: float, interval: tuple[float, float] | None, other: str) -> str:
     """Such as "0.012 below swa (95% interval 0.008 to 0.016)"."""
-    words = f"{abs(gain):.3f} {'below' if gain > 0 else 'above'} {other}"
+    digits = 3 if abs(gain) >= 0.002 else 4 if abs(gain) >= 0.0002 else 5
+    words = f"{abs(gain):.{digits}f} {'below' if gain > 0 else 'above'} {other}"
     if interval is None:
         return words
     low, high = interval if gain > 0 else (0.0 - interval[1], 0.0 - interval[0])
-    return f"{words} (95% interval {low:.3f} to {high:.3f})"
+    return f"{words} (95% interval {low:z.{digits}f} to {high:z.{digits}f})"
 
 
 def verdict(

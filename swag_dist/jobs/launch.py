@@ -15,7 +15,7 @@ from swag_dist.terminal import Terminal
 if TYPE_CHECKING:
     from swag_dist.jobs.plan import Plan
     from swag_dist.store.location import Location
-    from swag_dist.training.work import Job
+    from swag_dist.worker.job import Job
 
 
 @dataclass(frozen=True)

@@ -1,35 +1,38 @@
 """Checks a job against its data, its model and the machine, before any worker starts."""
 
-import importlib.util
+import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
-from swag_dist.config.baselines import baseline_trainings
 from swag_dist.config.machine import memory_bytes
 from swag_dist.config.schedule import Schedule
-from swag_dist.config.schema import Config, ModelConfig
+from swag_dist.config.schema import Config
 from swag_dist.data.index import Dataset
-from swag_dist.errors import SwagError, UsageError
+from swag_dist.errors import UsageError
 from swag_dist.evaluation.coverage import validation_size_warning
-from swag_dist.models.build import build_model, load_pretrained
+from swag_dist.methods.registry import methods_for
+from swag_dist.models.build import build_skeleton, load_pretrained
 from swag_dist.posterior.layout import Layout
 from swag_dist.store.location import Location
-from swag_dist.tasks.base import Task
 from swag_dist.tasks.choose import build_task
 from swag_dist.tasks.classification import Classification
+
+_BLOCK_COPIES = 8  # of a block's predictions, while they are tempered and reduced
+_SCORE_BYTES = 128  # that evaluation keeps of an example
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A job that has passed its checks, with the sizes that its memory follows from."""
+
     config: Config
     dataset: Dataset
     schedule: Schedule
     weights: int  # d
     parameters: int
+    outputs: int  # of the model, for one example
 
     @property
     def warnings(self) -> list[str]:
@@ -53,10 +56,21 @@ class Plan:
         state = 2 * self.weights + self.parameters * (3 if config.train.optimizer == "adamw" else 2)
         return 4 * config.swag.chains * (columns * self.weights + config.checkpoint.keep * state)
 
+    def evaluation_bytes(self) -> int:
+        """What evaluation holds on one worker: its budget, if the data fills it, and the scores."""
+        settings, spec = self.config.evaluate, self.dataset.spec
+        sizes = [split.examples for name, split in self.dataset.splits.items() if name != "train"]
+        example_bytes = 8 * self.outputs + 4 * math.prod(spec.input_shape)
+        blocks = min(settings.memory_mb * 2**20, _BLOCK_COPIES * sum(sizes) * example_bytes)
+        # One batch is computed whole, however small the budget.
+        batch = _BLOCK_COPIES * min(settings.batch_size, max(sizes)) * 8 * self.outputs
+        model_and_draw = 4 * (self.parameters + 2 * self.weights)
+        return int(max(blocks, batch)) + _SCORE_BYTES * sum(sizes) + model_and_draw
+
     def check_memory(
         self, workers: int, available: float, where: str, *, gpu: bool = False
     ) -> None:
-        """Counts weights, gradients, optimiser and SWAG. Activations come on top."""
+        """Raise unless training and evaluation both fit. The model's activations come on top."""
         swag, state = self.config.swag, self.state_bytes(workers)
         if gpu and swag.offload:
             state = state * 2 // (swag.max_rank + 2)
@@ -67,6 +81,12 @@ class Plan:
                 f"SWAG's {swag.max_rank} + 2 copies of {self.weights:,} weights, but has "
                 f"{available / 1e9:,.1f} GB {where}. Lower swag.max_rank, cover fewer weights with "
                 f"swag.parameters, or use more workers{' or swag.offload' if gpu else ' on more nodes'}."
+            )
+        if self.evaluation_bytes() > available:
+            raise UsageError(
+                f"Evaluation needs {self.evaluation_bytes() / 1e9:,.1f} GB of memory on each worker, "
+                f"which has {available / 1e9:,.1f} GB {where}. Lower evaluate.memory_mb or "
+                "evaluate.batch_size."
             )
 
     def check_this_machine(self, workers: int, local_workers: int) -> bool:
@@ -92,18 +112,10 @@ class Plan:
         return files + [Location.of(uri) for uri in [self.config.model.weights] if uri]
 
 
-def _skeleton(settings: ModelConfig, task: Task) -> nn.Module:
-    """The model without its memory, where it can be built so."""
-    if settings.weights is None:
-        with suppress(SwagError), torch.device("meta"):
-            return build_model(settings, task, 0)
-    return build_model(settings, task, 0)
-
-
 def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
     schedule = Schedule.of(config, dataset.splits["train"].examples)
     task, settings = build_task(config.task, dataset.spec), config.evaluate
-    model = _skeleton(
+    model = build_skeleton(
         config.model if trains else config.model.model_copy(update={"weights": None}), task
     )
     if trains:
@@ -126,18 +138,9 @@ def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
             f"evaluate.conformal={settings.conformal} makes sets of classes, so it needs a "
             "classification. Conformal intervals already widen with each prediction's std."
         )
-    for name, baseline in baseline_trainings(config).items():
-        if name.endswith("dropout"):
-            _skeleton(baseline.model, task)
-    if "laplace" in config.baselines.methods:
-        if importlib.util.find_spec("laplace") is None:
-            raise UsageError(
-                "The laplace baseline needs laplace-torch: install the extra `laplace`."
-            )
-        spec = dataset.spec
-        if spec.classes is None or spec.kind == "fields" or "validation" not in dataset.splits:
-            raise UsageError(
-                "The laplace baseline needs classes, one input tensor and validation data."
-            )
+    for method in methods_for(config, has_validation="validation" in dataset.splits):
+        method.check(dataset, task)
     weights = Layout.of(model, config.swag.parameters).size
-    return Plan(config, dataset, schedule, weights, sum(p.numel() for p in model.parameters()))
+    return Plan(
+        config, dataset, schedule, weights, sum(p.numel() for p in model.parameters()), task.outputs
+    )

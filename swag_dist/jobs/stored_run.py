@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from swag_dist.config.baselines import baseline_changes
 from swag_dist.config.load import config_text
 from swag_dist.config.schema import Config
 from swag_dist.config.stored import open_run
 from swag_dist.errors import FormatError
+from swag_dist.methods.registry import trainings_for
 from swag_dist.report.page import write_report
 from swag_dist.store.lease import lease
 from swag_dist.store.predictor import verify_predictor
@@ -30,9 +30,9 @@ def holding(run: RunFolder) -> Iterator[str]:
 def _label_baselines(run: RunFolder) -> None:
     """Version 1 didn't record a baseline's settings, which were always those of the run."""
     if trained := (run.root / "baselines").children():
-        for name, changes in baseline_changes(open_run(run.root.uri)[1]).items():
-            if name in trained:
-                run.claim_baseline(name, changes)
+        for training in trainings_for(open_run(run.root.uri)[1]):
+            if training.name in trained:
+                run.claim_baseline(training.name, training.changes)
 
 
 def damage_of(run: RunFolder) -> str | None:

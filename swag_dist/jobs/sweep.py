@@ -25,8 +25,8 @@ from swag_dist.sweep.winner import adopt, choose
 from swag_dist.terminal import Terminal
 from swag_dist.tracking.settings import tracking_uri
 from swag_dist.tracking.tracker import tracked
-from swag_dist.training.work import Job
 from swag_dist.user_code import store_code
+from swag_dist.worker.job import Job
 
 SWEEP_VERSION = 1
 
@@ -158,7 +158,6 @@ def _finish_winner(
     with holding(run) as token:
         claim(run, config)
         if not run.results.exists():
-            run.pending.root.delete()
             dataset = prepare(config, terminal).dataset
             adopt(
                 RunFolder(folder.root / "trials" / summary["best"]["training"]),
@@ -170,7 +169,5 @@ def _finish_winner(
             with watching(
                 run, config.train.epochs, terminal, lambda: None, shown=config.train.epochs
             ):
-                launcher.run(
-                    Job(config, dataset, run, token, cuda, results=run.pending), terminal.warn
-                )
+                launcher.run(Job(config, dataset, run, token, cuda, evaluates=True), terminal.warn)
             publish_evaluation(run, run, config)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,11 +11,11 @@ import torch.distributed as dist
 from swag_dist.config.load import validate
 from swag_dist.config.schema import Config
 from swag_dist.data.prepare import prepare_data
-from swag_dist.distributed.mesh import COLLECTIVE_TIMEOUT, Mesh
+from swag_dist.distributed.mesh import COLLECTIVE_TIMEOUT, GPU_BACKENDS, Mesh
 from swag_dist.errors import SwagError
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
-from swag_dist.training.work import Job, work
+from swag_dist.worker.job import Job, work
 
 
 @contextmanager
@@ -29,7 +28,7 @@ def process_group(config: Config) -> Iterator[int]:
     cuda = config.scaling.device != "cpu" and torch.cuda.device_count() >= local
     if cuda:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    dist.init_process_group("nccl" if cuda else "gloo", timeout=COLLECTIVE_TIMEOUT)
+    dist.init_process_group(GPU_BACKENDS if cuda else "gloo", timeout=COLLECTIVE_TIMEOUT)
     try:
         yield dist.get_rank()
     finally:
@@ -38,9 +37,12 @@ def process_group(config: Config) -> Iterator[int]:
 
 def lead(job: Job) -> None:
     """Tell the other ranks what the job is, and work with them."""
-    results = job.results and job.results.root.uri
-    orders = {"run": job.run.root.uri, "token": job.token, "cuda": job.cuda, "trains": job.trains}
-    Mesh.create().world.gather(orders | {"results": results, "config": job.config.model_dump()})
+    orders = {
+        "config": job.config.model_dump(),
+        "run": job.run.root.uri,
+        "fields": {name: getattr(job, name) for name in ("token", "cuda", "trains", "evaluates")},
+    }
+    Mesh.create().world.gather(orders)
     job.run.error.delete()
     work(job)
 
@@ -52,16 +54,8 @@ def follow() -> None:
     except RuntimeError:
         raise SwagError("Rank 0 ended before the job started.") from None
     if orders:
-        config = validate(orders["config"])
-        job = Job(
-            config,
-            prepare_data(config),
-            RunFolder(Location.of(orders["run"])),
-            orders["token"],
-            orders["cuda"],
-        )
-        results = orders["results"] and RunFolder(Location.of(orders["results"]))
-        work(replace(job, trains=orders["trains"], results=results))
+        config, run = validate(orders["config"]), RunFolder(Location.of(orders["run"]))
+        work(Job(config, prepare_data(config), run, **orders["fields"]))
 
 
 def dismiss() -> None:

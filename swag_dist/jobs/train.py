@@ -23,8 +23,8 @@ from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.terminal import Terminal
 from swag_dist.tracking.tracker import tracked
-from swag_dist.training.work import Job
 from swag_dist.user_code import store_code, use_code
+from swag_dist.worker.job import Job
 
 
 def prepare(config: Config, terminal: Terminal, *, trains: bool = True) -> Plan:
@@ -62,8 +62,7 @@ def train(launcher: Launcher) -> None:
                         plan = prepare(settings, terminal)
                     store_code(config.run.code, own_modules(config), run.code)
                     _announce(plan, launcher, run)
-                    run.pending.root.delete()
-                    job = Job(settings, plan.dataset, run, token, False, results=run.pending)
+                    job = Job(settings, plan.dataset, run, token, False, evaluates=True)
                     with (
                         launcher.cluster(plan, [run.config]) as cuda,
                         watching(run, config.train.epochs, terminal, tracker.start),
@@ -113,7 +112,6 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
         if fingerprint(plan.dataset) != last["data"]:
             raise UsageError(f"{config.data.source} isn't the data that {run.root} was trained on.")
         with holding(run) as token:
-            run.pending.root.delete()
             taken = [int(name) for name in (run.root / "evaluations").children() if name.isdigit()]
             out = (
                 run if replace else RunFolder(run.root / f"evaluations/{max(taken, default=0) + 1}")
@@ -123,7 +121,8 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
                 watching(run, config.train.epochs, terminal, lambda: None),
             ):
                 launcher.run(
-                    Job(config, plan.dataset, run, token, cuda, False, run.pending), terminal.warn
+                    Job(config, plan.dataset, run, token, cuda, trains=False, evaluates=True),
+                    terminal.warn,
                 )
             if replace and not run.first_config.exists():
                 run.config.copy_to(run.first_config, durable=True)

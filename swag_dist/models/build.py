@@ -4,6 +4,7 @@ import inspect
 import math
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import safetensors.torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from swag_dist.config.schema import Config, ModelConfig
-from swag_dist.errors import UsageError, listing, suggest
+from swag_dist.errors import SwagError, UsageError, listing, suggest
 from swag_dist.keys import derive_seed
 from swag_dist.models import paper, small
 from swag_dist.posterior.layout import matches_pattern, named_tensors, unwrap
@@ -96,6 +97,14 @@ def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
     if settings.name in BUILT_IN:  # convolutions, BatchNorm and pooling are all faster this way
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model
+
+
+def build_skeleton(settings: ModelConfig, task: Task) -> nn.Module:
+    """The model without its memory, where it can be built so. It serves checks and estimates."""
+    if settings.weights is None:
+        with suppress(SwagError), torch.device("meta"):
+            return build_model(settings, task, 0)
+    return build_model(settings, task, 0)
 
 
 def _read_weights(file: Location) -> dict[str, Tensor]:

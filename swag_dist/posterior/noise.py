@@ -80,3 +80,11 @@ def diagonal_key(seed: int, draw: int) -> int:
 def column_key(seed: int, draw: int, chain: int) -> int:
     """The stream of a chain's z₂. Position i serves collection i, and 0 the chain's offset δ."""
     return derive_seed(seed, "columns", draw, chain)
+
+
+def seed_global_generator(seed: int, device: torch.device) -> None:
+    """Seed the one generator that dropout uses on the device. `torch.manual_seed` is far slower."""
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)

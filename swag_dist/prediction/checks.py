@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from swag_dist.data.batch import Batch
 from swag_dist.data.index import Examples, Spec
-from swag_dist.data.preprocess import Batch
 from swag_dist.errors import UsageError
 from swag_dist.prediction.inputs import COPIED, ROW
 

@@ -31,6 +31,8 @@ _IMAGES_AT_A_TIME = 256
 
 @dataclass(frozen=True)
 class InputOptions:
+    """The flags of `predict` that say how to read its input."""
+
     split: str = "test"
     keep: Sequence[str] = ()
     decimal: str | None = None

@@ -33,8 +33,8 @@ def _values(rows: list[dict[str, Any]], key: str) -> Any:
 
 def _shown(results: Results, table: dict[str, Any]) -> list[str]:
     """A few methods, so that the lines can be told apart."""
-    plain = "sgd" if "sgd" in table else "last_iterate"
-    names = (plain, results["verdict"].get("cheap_baseline"), "swag", results["default_method"])
+    judged = results["verdict"].get("cheap_baseline"), results["default_method"]
+    names = (*results.get("plotted", ()), *judged)
     return [name for name in dict.fromkeys(names) if name in table]
 
 
@@ -83,9 +83,10 @@ def _settings(results: Results) -> Figure | None:
     if not curves:
         return None
     figure, axes = panels(len(curves))
+    colors: dict[str, str] = {}  # a method has the same one in every panel
     for axis, (key, lines) in zip(axes, curves.items(), strict=True):
         for name, rows in lines.items():
-            color = {"swag": "C0", "multiswag": "C1"}.get(name, "C2")
+            color = colors.setdefault(name, f"C{len(colors)}")
             axis.plot(_values(rows, key), _values(rows, "nll"), ".-", color=color, label=name)
             if key == "scale":
                 tempered = _values(rows, "nll_tempered")
@@ -118,7 +119,7 @@ def _shift(results: Results) -> Figure | None:
     tables = {0.0: results["test"]} | {
         float(size): table for size, table in results["shift"].items()
     }
-    metrics = list(results["test"]["swag"])[:3]
+    metrics = list(results["test"][results["default_method"]])[:3]
     figure, axes = panels(len(metrics))
     for axis, metric in zip(axes, metrics, strict=True):
         for name in _shown(results, results["test"]):

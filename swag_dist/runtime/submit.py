@@ -22,6 +22,8 @@ def _reason(error: Exception) -> str:
 
 
 class JobsClient:
+    """Talks to a cluster's Ray Jobs API."""
+
     def __init__(self, address: str) -> None:
         if not address.startswith(("http://", "https://")):
             raise UsageError(

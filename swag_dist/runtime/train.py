@@ -10,13 +10,13 @@ import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from swag_dist import errors
-from swag_dist.distributed.mesh import COLLECTIVE_TIMEOUT
+from swag_dist.distributed.mesh import COLLECTIVE_TIMEOUT, GPU_BACKENDS
 from swag_dist.errors import SwagError
 from swag_dist.redaction import redact
 from swag_dist.runtime import nodes
 from swag_dist.runtime.cluster import restore_home
 from swag_dist.store.run import read_if_present
-from swag_dist.training.work import Job, work
+from swag_dist.worker.job import Job, work
 
 
 def _worker(arguments: dict[str, Any]) -> None:
@@ -36,7 +36,7 @@ def _fit(job: Job, workers: int) -> None:
         _worker,
         train_loop_config={"job": job},
         torch_config=TorchConfig(
-            backend="nccl" if job.cuda else "gloo",
+            backend=GPU_BACKENDS if job.cuda else "gloo",
             timeout_s=int(COLLECTIVE_TIMEOUT.total_seconds()),
         ),
         scaling_config=ray.train.ScalingConfig(

@@ -26,8 +26,8 @@ from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.sweep.scoring import Scoring, score
 from swag_dist.sweep.space import Settings, Space
 from swag_dist.sweep.trials import Trial, burn_in_key
-from swag_dist.training.work import Job
 from swag_dist.user_code import describe
+from swag_dist.worker.job import Job
 
 _WORST = 1e9  # the measure of a trial that has none
 _DEFAULTS = {

@@ -28,6 +28,8 @@ class TrainingState(TypedDict):
 
 
 class Checkpoint(TrainingState):
+    """`step-N.json`: how far training is, and the files that hold its tensors."""
+
     states: list[FileRecord]  # model and optimiser, for each chain; one before the fork
     snapshot: Manifest | None  # its files are in the run's posterior folder
 

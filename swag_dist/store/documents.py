@@ -92,6 +92,8 @@ def interpreting(file: Location) -> Iterator[None]:
 
 
 class FileRecord(TypedDict):
+    """Names a file, with what is needed to verify it."""
+
     path: str  # relative to the document's folder
     bytes: int
     crc32: int

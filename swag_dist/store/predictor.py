@@ -1,6 +1,8 @@
 """The predictor format (docs/formats.md): all that prediction needs besides the posterior."""
 
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
 
 from swag_dist.errors import FormatError
 from swag_dist.keys import tag
@@ -11,7 +13,67 @@ from swag_dist.store.run import PREDICTOR_FILE, RunFolder
 from swag_dist.store.snapshot import Manifest, Snapshot
 
 FORMAT = Format("predictor", 2)
-FILE = PREDICTOR_FILE
+
+File = Any  # a FileRecord, which pydantic can't check before Python 3.12. Reading the file does.
+
+
+class Record(BaseModel):
+    """A part of a stored document."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class Recipe(Record):
+    """Says which draws make a prediction. Draw i of a mixture comes from chain i mod C."""
+
+    mixture: bool
+    scale: float
+    rank: int | None
+    draws: int
+    seed: int
+
+
+class EnsembleRecord(Record):
+    """Either a recipe with its draws' BatchNorm statistics, or each member's whole state."""
+
+    recipe: Recipe | None = None
+    batchnorm: list[File] = []  # tensors named `draw/buffer`
+    weights: list[File] = []  # one file a member
+
+
+class ConformalRecord(Record):
+    """The thresholds of conformal sets or intervals."""
+
+    kind: Literal["marginal", "per_class", "adaptive"]
+    thresholds: list[float]
+
+
+class MethodRecord(Record):
+    """One way to predict."""
+
+    ensemble: EnsembleRecord
+    temperature: float
+    conformal: ConformalRecord | None
+    outputs: list[tuple[str, bool]]  # each column's name, and whether it is text
+    caveats: list[str] = []  # what `predict` warns of
+
+    @property
+    def files(self) -> list[File]:
+        return [*self.ensemble.batchnorm, *self.ensemble.weights]
+
+
+class PredictorRecord(Record):
+    """`predictor.json`."""
+
+    model: dict[str, Any]  # the config's section
+    seed: int  # with which the model is built
+    task: str | None
+    spec: dict[str, Any]
+    batch_size: int
+    posterior: str  # its `posterior_tag`
+    default: str
+    methods: dict[str, MethodRecord]
+    code: list[str] = []  # the files in the run's code folder
 
 
 def posterior_tag(manifest: Manifest) -> str:
@@ -19,28 +81,45 @@ def posterior_tag(manifest: Manifest) -> str:
     return tag([[shard["crc32"] for shard in chain["mean"]] for chain in manifest["chains"]])
 
 
-def read_predictor(folder: Location) -> dict[str, Any]:
-    """Read the record, in the form of the newest version."""
-    record = FORMAT.read(folder / FILE)
-    with interpreting(folder / FILE):
-        for method in record["methods"].values():
-            if "conformal_threshold" in method:  # version 1
-                threshold = method.pop("conformal_threshold")
-                marginal = {"kind": "marginal", "thresholds": [threshold]}
-                method["conformal"] = None if threshold is None else marginal
-    return record
+def write_predictor(folder: Location, record: PredictorRecord) -> None:
+    """Write the record, and delete the files that it doesn't name."""
+    FORMAT.write(folder / PREDICTOR_FILE, record.model_dump())
+    named = {file["path"] for method in record.methods.values() for file in method.files}
+    for name in set(folder.children()) - named - {PREDICTOR_FILE}:
+        (folder / name).delete()
+
+
+def read_predictor(folder: Location) -> PredictorRecord:
+    body = FORMAT.read(folder / PREDICTOR_FILE)
+    with interpreting(folder / PREDICTOR_FILE):
+        for method in body["methods"].values():
+            if "ensemble" not in method:
+                _upgrade_version_1(method)
+        return PredictorRecord.model_validate(body)
+
+
+def _upgrade_version_1(method: dict[str, Any]) -> None:
+    method["ensemble"] = {"recipe": method["recipe"], "batchnorm": method["batchnorm"]}
+    threshold = method["conformal_threshold"]
+    marginal = {"kind": "marginal", "thresholds": [threshold]}
+    method["conformal"] = None if threshold is None else marginal
+
+
+def open_snapshot(run: RunFolder, record: PredictorRecord) -> Snapshot:
+    """The run's posterior, which must be the one that the predictor was made for."""
+    snapshot = Snapshot.open(run.posterior)
+    if record.posterior != posterior_tag(snapshot.manifest):
+        raise FormatError(f"The predictor belongs to another posterior than {run.posterior}.")
+    return snapshot
 
 
 def verify_predictor(run: RunFolder, evaluation: RunFolder) -> None:
     """Raise FormatError unless the predictor and the code that it names are whole."""
     record = read_predictor(evaluation.predictor)
-    if record["posterior"] != posterior_tag(Snapshot.open(run.posterior).manifest):
-        raise FormatError(
-            f"{evaluation.predictor / FILE} belongs to another posterior than {run.posterior}."
-        )
-    for method in record["methods"].values():
-        for file in method["batchnorm"]:
+    open_snapshot(run, record)
+    for method in record.methods.values():
+        for file in method.files:
             map_file(evaluation.predictor, file)
-    for path in record.get("code", ()):
+    for path in record.code:
         if not (run.code / path).exists():
             raise FormatError(f"{run.code / path} is missing.")

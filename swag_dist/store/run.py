@@ -24,6 +24,8 @@ def read_if_present(file: Location, default: Any = None) -> Any:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Says where each part of a run is stored."""
+
     root: Location
 
     @property

@@ -23,16 +23,22 @@ _OWN_FILE = re.compile(r"chain\d+-(mean|m2|column|rest)-.*\.(arrow|partial)")
 
 
 class VectorShardRecord(FileRecord):
+    """A file that holds [start, stop) of a flat vector."""
+
     start: int
     stop: int
 
 
 class ColumnRecord(TypedDict):
+    """One deviation column, and the collection that it is from."""
+
     collection: int
     shards: list[VectorShardRecord]
 
 
 class ChainRecord(TypedDict):
+    """The files of one chain's moments and columns."""
+
     count: int
     mean: list[VectorShardRecord]
     m2: list[VectorShardRecord]
@@ -41,11 +47,15 @@ class ChainRecord(TypedDict):
 
 
 class ParameterRecord(TypedDict):
+    """One parameter of the flat vector."""
+
     name: str
     shape: list[int]
 
 
 class Manifest(TypedDict):
+    """`manifest.json`: all that a snapshot consists of."""
+
     dtype: str
     max_rank: int
     independent: bool

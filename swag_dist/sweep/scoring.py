@@ -1,6 +1,5 @@
 """The cheap stage: validation metrics of a stored snapshot at some K and scale, for every S."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -11,16 +10,18 @@ import torch
 from swag_dist.config.load import own_modules
 from swag_dist.config.schema import Config
 from swag_dist.data.prepare import prepare_data
+from swag_dist.data.run_data import RunData
 from swag_dist.distributed.mesh import Axis
-from swag_dist.evaluation.averaging import average
-from swag_dist.evaluation.inference import Workbench
-from swag_dist.evaluation.methods import Evaluator
+from swag_dist.evaluation.results import without_nan
 from swag_dist.keys import tag
+from swag_dist.methods.context import FitContext
 from swag_dist.store.documents import write_json
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.sweep.space import Settings, Space
 from swag_dist.sweep.trials import Trial
+from swag_dist.tasks.choose import build_task
+from swag_dist.training.reporter import Reporter
 from swag_dist.user_code import use_code
 
 SAMPLES = "evaluate.num_samples"
@@ -80,22 +81,18 @@ def score(scoring: Scoring, cuda: bool) -> Iterator[dict[str, Any]]:
         dataset, splits={name: dataset.splits[name] for name in ("train", "validation")}
     )
     device = torch.device("cuda", 0) if cuda else torch.device("cpu")
-    bench = Workbench(config, dataset, device, _loaders(config.data.model_dump_json()))
-    evaluator = Evaluator(bench, Axis(), scoring.trial.run, lambda *_: None)
+    data = RunData(config, dataset, device, _loaders(config.data.model_dump_json()))
+    task = build_task(config.task, dataset.spec)
+    context = FitContext(data, task, scoring.trial.run, Axis(), Reporter())
     rank = config.swag.max_rank if config.evaluate.rank is None else config.evaluate.rank
-    rank = min(rank, evaluator.posterior.snapshot.held)
-    recipe = evaluator.recipe(config.evaluate.scale, mixture=config.independent, rank=rank)
-    samples = [config.evaluate.num_samples for config in scoring.configs]
-    counts = [count if recipe.scale else recipe.draws for count in samples]
-    averages = average(bench, Axis(), evaluator.posterior.draws(recipe), ["validation"], counts)
-    scores = []
-    for count in counts:
-        metrics = bench.task.metrics(
-            averages.by_count[count]["validation"], bench.targets("validation")
-        )
-        scores.append(
-            {k: v if math.isfinite(v) else None for k, v in metrics.items()}
-            | {"forward_passes": count}
-        )
+    rank = min(rank, context.posterior.snapshot.held)
+    draws = context.draws(config.evaluate.scale, mixture=config.independent, rank=rank)
+    counts = [own.evaluate.num_samples for own in scoring.configs]
+    if config.evaluate.scale == 0:  # each chain's mean, whatever the number asked for
+        counts = [draws.size] * len(counts)
+    by_count = context.splits.scores_by_count(draws, "validation", counts)
+    scores = [
+        without_nan(by_count[count].metrics()) | {"forward_passes": count} for count in counts
+    ]
     write_json(scoring.file, scores)
     yield from sorted(scores, key=lambda row: row["forward_passes"] or 0)

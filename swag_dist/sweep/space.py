@@ -26,6 +26,8 @@ def needs_training(key: str) -> bool:
 
 @dataclass(frozen=True)
 class Dimension:
+    """The values that a sweep tries for one config key."""
+
     kind: str
     values: list[Any]  # of a range, its two ends
     whole: bool = False  # a range over a key that takes integers

@@ -1,13 +1,14 @@
 """`Task`: the loss, the predictive distribution and the metrics, in one object."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from swag_dist.data.batch import Batch
 from swag_dist.data.index import Spec
-from swag_dist.data.preprocess import Batch
 
 
 class Task(ABC):
@@ -50,8 +51,20 @@ class Task(ABC):
     def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
         """Each example's negative log-likelihood: (n,)."""
 
+    def example_scores(self, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """The few numbers that evaluation keeps of each example: (n,) each, with `nll` among them."""
+        return {"nll": self.nll(averaged, targets)}
+
+    def metrics_from_scores(self, scores: Mapping[str, Tensor]) -> dict[str, float]:
+        """A split's metrics, from the `example_scores` of all its examples."""
+        return {"nll": float(scores["nll"].mean())}
+
     def metrics(self, averaged: Tensor, targets: Tensor) -> dict[str, float]:
-        return {"nll": float(self.nll(averaged, targets).mean())}
+        """The two methods above in one step.
+
+        Overriding this instead also works, but then a whole split's predictions stay in memory.
+        """
+        return self.metrics_from_scores(self.example_scores(averaged, targets))
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:
         """Widen (above 1) or sharpen the prediction. By default there is nothing to calibrate."""
@@ -69,9 +82,13 @@ class Task(ABC):
         """The size of each example's conformal set or interval: (n,)."""
         return None
 
-    def reliability(self, averaged: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
+    def reliability_from_scores(self, scores: Mapping[str, Tensor]) -> tuple[Tensor, Tensor] | None:
         """Points of (stated, observed) probability, which lie on the diagonal if calibrated."""
         return None
+
+    def reliability(self, averaged: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The same from whole predictions. Overriding it keeps them in memory, as for `metrics`."""
+        return self.reliability_from_scores(self.example_scores(averaged, targets))
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
         """What `predict` gives for each example, besides the uncertainties."""

@@ -1,7 +1,7 @@
 """Classification: draws are averaged as probabilities, never as logits."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.special import entr
 
+from swag_dist.data.batch import Batch
 from swag_dist.data.index import Spec
-from swag_dist.data.preprocess import Batch
 from swag_dist.errors import UsageError
 from swag_dist.tasks.base import Task
 
@@ -70,21 +70,28 @@ class Classification(Task):
     def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
         return -averaged.gather(1, targets[:, None])[:, 0].clamp_min(_TINY).log()
 
-    def metrics(self, averaged: Tensor, targets: Tensor) -> dict[str, float]:
+    def example_scores(self, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
         probabilities = averaged[:, :-1]
         confidence, predicted = probabilities.max(1)
-        correct = predicted == targets
         of_target = probabilities.gather(1, targets[:, None])[:, 0]
+        return super().example_scores(averaged, targets) | {
+            "confidence": confidence,
+            "correct": predicted == targets,
+            "brier": torch.linalg.vector_norm(probabilities, dim=1).square() - 2 * of_target + 1,
+        }
+
+    def metrics_from_scores(self, scores: Mapping[str, Tensor]) -> dict[str, float]:
+        confidence, correct = scores["confidence"], scores["correct"]
 
         def ece(equal_mass: bool) -> float:
             share, stated, observed = calibration_bins(confidence, correct, equal_mass=equal_mass)
             return float((share * (stated - observed).abs()).sum())
 
-        return super().metrics(averaged, targets) | {
+        return super().metrics_from_scores(scores) | {
             "accuracy": float(correct.double().mean()),
             "ece": ece(equal_mass=False),
             "ece_equal_mass": ece(equal_mass=True),
-            "brier": float((probabilities.square().sum(1) - 2 * of_target + 1).mean()),
+            "brier": float(scores["brier"].mean()),
         }
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:
@@ -105,10 +112,9 @@ class Classification(Task):
     def region_size(self, averaged: Tensor, threshold: float) -> Tensor:
         return (1 - averaged[:, :-1] <= threshold).sum(1).double()
 
-    def reliability(self, averaged: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        confidence, predicted = averaged[:, :-1].max(1)
-        _, stated, observed = calibration_bins(confidence, predicted == targets, equal_mass=True)
-        return stated, observed
+    def reliability_from_scores(self, scores: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        bins = calibration_bins(scores["confidence"], scores["correct"], equal_mass=True)
+        return bins[1], bins[2]
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
         probabilities, names = averaged[:, :-1].numpy(), np.array(self.classes, dtype=object)

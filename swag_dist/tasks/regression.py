@@ -1,14 +1,15 @@
 """Regression with a predicted mean and variance. The draws are merged into one Gaussian."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from swag_dist.data.batch import Batch
 from swag_dist.data.index import Spec
-from swag_dist.data.preprocess import Batch
 from swag_dist.errors import UsageError
 from swag_dist.tasks.base import Task
 
@@ -70,11 +71,17 @@ class Regression(Task):
         mean, std = self._predictive(averaged)
         return 0.5 * (((targets - mean) / std).square() + math.log(2 * math.pi)) + std.log()
 
-    def metrics(self, averaged: Tensor, targets: Tensor) -> dict[str, float]:
+    def example_scores(self, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
         mean, _ = self._predictive(averaged)
-        return super().metrics(averaged, targets) | {
-            "rmse": float((targets - mean).square().mean().sqrt()),
-            "coverage_95": float((self.nonconformity(averaged, targets) <= Z_95).double().mean()),
+        return super().example_scores(averaged, targets) | {
+            "error": (targets - mean).abs(),
+            "standardised_error": self.nonconformity(averaged, targets),
+        }
+
+    def metrics_from_scores(self, scores: Mapping[str, Tensor]) -> dict[str, float]:
+        return super().metrics_from_scores(scores) | {
+            "rmse": float(scores["error"].square().mean().sqrt()),
+            "coverage_95": float((scores["standardised_error"] <= Z_95).double().mean()),
         }
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:
@@ -86,10 +93,10 @@ class Regression(Task):
     def region_size(self, averaged: Tensor, threshold: float) -> Tensor:
         return 2 * threshold * self._predictive(averaged)[1]
 
-    def reliability(self, averaged: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def reliability_from_scores(self, scores: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         levels = torch.linspace(0.05, 0.95, 19, dtype=torch.float64)
-        reached = torch.erf(self.nonconformity(averaged, targets) / math.sqrt(2))
-        return levels, (reached[:, None] <= levels).double().mean(0)
+        reached = torch.erf(scores["standardised_error"] / math.sqrt(2))
+        return levels, torch.stack([(reached <= level).double().mean() for level in levels])
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
         mean, std = (values.numpy() for values in self._predictive(averaged))

@@ -86,6 +86,8 @@ def _name(key: str) -> str:
 
 
 class TrackedRun:
+    """One run in MLflow."""
+
     def __init__(self, store: Store, run: Any) -> None:
         self.store, self.client, self.id = store, store.client, str(run.info.run_id)
         self.tags: dict[str, str] = dict(run.data.tags)

@@ -15,7 +15,7 @@ from swag_dist.data.index import Spec
 from swag_dist.errors import UsageError
 from swag_dist.prediction.predictor import Predictor
 from swag_dist.store.location import Location
-from swag_dist.store.predictor import FILE, FORMAT
+from swag_dist.store.predictor import read_predictor
 from swag_dist.store.run import RunFolder
 from swag_dist.store.snapshot import Snapshot
 from swag_dist.tracking.client import TrackedRun
@@ -87,10 +87,10 @@ def log_model(tracked: TrackedRun, run: RunFolder) -> None:
         Snapshot.open(run.posterior).copy_to(copy.posterior)
         run.predictor.copy_tree(copy.predictor)
         run.code.copy_tree(copy.code)
-        record = FORMAT.read(copy.predictor / FILE)
-        outputs = record["methods"][record["default"]]["outputs"]
+        record = read_predictor(copy.predictor)
+        outputs = record.methods[record.default].outputs
         signature = mlflow.models.ModelSignature(
-            _input_schema(Spec.model_validate(record["spec"])),
+            _input_schema(Spec.model_validate(record.spec)),
             Schema([ColSpec("string" if text else "double", name) for name, text in outputs]),
         )
         with _tracking_at(tracked.store.uri), mlflow.start_run(tracked.id):

@@ -15,6 +15,8 @@ _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "diverged": "FAILED", "f
 
 
 class SweepMirror:
+    """Copies a sweep's folder to MLflow, as a parent run with children."""
+
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self._folder, self._store = folder, Store(config)
         self._parent = self._store.run_of(folder.root, folder.root.name)

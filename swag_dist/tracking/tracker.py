@@ -16,12 +16,16 @@ _LAST_WAIT_SECONDS = {"FINISHED": 900, "FAILED": 45, "KILLED": 45}  # a model ma
 
 
 class Mirror(Protocol):
+    """Copies what is new in a folder to MLflow."""
+
     def update(self) -> None: ...
 
     def finish(self, status: str) -> None: ...
 
 
 class Tracker:
+    """Updates a mirror from a thread, so that MLflow can't hold up the job."""
+
     def __init__(self, connect: Callable[[], Mirror], warn: Callable[[str], None]) -> None:
         self._connect, self._warn = connect, warn
         self._status: str | None = None

@@ -7,10 +7,12 @@ from contextlib import suppress
 from functools import partial
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from swag_dist.config.schema import CheckpointConfig
 from swag_dist.distributed.aggregator import ShardedMomentAggregator
+from swag_dist.distributed.mesh import Mesh
 from swag_dist.distributed.saving import Part, SnapshotWriter
 from swag_dist.errors import FormatError
 from swag_dist.store import checkpoint as stored
@@ -27,20 +29,22 @@ _Written = tuple[FileRecord | None, Part | None]
 class Checkpointer:
     """A checkpoint exists once its JSON file does, which is written after all that it names.
 
-    Call every method on every rank.
+    Call every method on every rank. With an `aggregator`, checkpoints hold its posterior too.
     """
 
     def __init__(
         self,
         run: RunFolder,
-        aggregator: ShardedMomentAggregator,
+        mesh: Mesh,
+        device: torch.device,
+        aggregator: ShardedMomentAggregator | None,
         settings: CheckpointConfig,
         reporter: Reporter,
     ) -> None:
-        self._run, self._aggregator, self._reporter = run, aggregator, reporter
-        self._world, self._keep = aggregator.mesh.world, settings.keep
-        self._writer = SnapshotWriter(aggregator, run.posterior)
-        slow = not run.root.is_local or aggregator.weights.device.type == "cuda"
+        self.run, self.aggregator, self._reporter = run, aggregator, reporter
+        self._world, self._chain, self._keep = mesh.world, mesh.chain, settings.keep
+        self._writer = SnapshotWriter(aggregator, run.posterior) if aggregator else None
+        slow = not run.root.is_local or device.type == "cuda"
         self._background = slow if settings.background is None else settings.background
         self._thread = ThreadPoolExecutor(1)
         self._pending: tuple[TrainingState, Future[_Written]] | None = None
@@ -54,15 +58,15 @@ class Checkpointer:
     def save(self, progress: TrainingState, state: Mapping[str, Tensor] | None) -> None:
         """`state` is given by one rank of each chain that has a state of its own."""
         self.finish()
-        collected = sum(self._aggregator.check_replicas())
-        stage = self._writer.stage(durable=True, copy=self._background) if collected else None
+        stage = None
+        if self._writer and sum(self._writer.aggregator.check_replicas()):
+            stage = self._writer.stage(durable=True, copy=self._background)
         if state is not None and self._background:
             state = {name: tensor.detach().to("cpu", copy=True) for name, tensor in state.items()}
-        chain = self._aggregator.mesh.chain
-        path = f"state-{progress['step']:09d}-chain{chain}-{uuid.uuid4().hex[:8]}.arrow"
+        path = f"state-{progress['step']:09d}-chain{self._chain}-{uuid.uuid4().hex[:8]}.arrow"
 
         def write() -> _Written:
-            record = None if state is None else write_tensors(self._run.checkpoints, path, state)
+            record = None if state is None else write_tensors(self.run.checkpoints, path, state)
             return record, stage() if stage else None
 
         self._pending = progress, self._thread.submit(write)
@@ -86,23 +90,23 @@ class Checkpointer:
             {
                 **progress,
                 "states": [record for record, _ in written if record],
-                "snapshot": self._writer.assemble(parts) if parts else None,
+                "snapshot": self._writer.assemble(parts) if self._writer and parts else None,
             },
         )
         self._kept = [checkpoint, *self._kept][: self._keep]
 
         def commit() -> bool:
             self._reporter.check_ownership()
-            file = self._run.checkpoints / stored.file_name(checkpoint["step"])
+            file = self.run.checkpoints / stored.file_name(checkpoint["step"])
             stored.FORMAT.write(file, checkpoint)
             self._publish()
-            return self._run.stop.exists()
+            return self.run.stop.exists()
 
         self.stop_requested = self._world.first(commit)
 
     def restore(self) -> dict[str, dict[str, Tensor]] | None:
         """Load the newest checkpoint that is whole; return this chain's model and optimiser."""
-        folder, chain = self._run.checkpoints, self._aggregator.mesh.chain
+        folder, chain = self.run.checkpoints, self._chain
         names = self._world.first(lambda: [file.name for file in stored.newest_first(folder)])
         problems: list[str] = []
         for index, name in enumerate(names):
@@ -115,8 +119,8 @@ class Checkpointer:
             for older in names[index + 1 : index + self._keep]:
                 with suppress(FormatError):
                     self._kept.append(stored.read_checkpoint(folder / older))
-            if manifest := self.last["snapshot"]:
-                self._writer.restore(snapshot.Snapshot(self._run.posterior, manifest))
+            if self._writer and (manifest := self.last["snapshot"]):
+                self._writer.restore(snapshot.Snapshot(self.run.posterior, manifest))
             state = stored.read_state(folder, self.last, chain)
             if problems:
                 self._reporter.warn(
@@ -125,7 +129,7 @@ class Checkpointer:
             return state
         if problems:
             raise FormatError(
-                f"No checkpoint of {self._run.root} is whole. {problems[0]} Restore that file, "
+                f"No checkpoint of {self.run.root} is whole. {problems[0]} Restore that file, "
                 "or start again under another run.name."
             )
         return None
@@ -135,17 +139,17 @@ class Checkpointer:
         self._world.first(self._publish)
 
     def _verify(self, name: str) -> None:
-        checkpoint = stored.read_checkpoint(self._run.checkpoints / name)
-        chain = self._aggregator.mesh.chain
-        stored.read_state(self._run.checkpoints, checkpoint, chain)
-        if checkpoint["snapshot"]:
-            shards = snapshot.Snapshot(self._run.posterior, checkpoint["snapshot"])
-            shards.chain(chain, self._aggregator.span)
+        checkpoint = stored.read_checkpoint(self.run.checkpoints / name)
+        chain = self._chain
+        stored.read_state(self.run.checkpoints, checkpoint, chain)
+        if self.aggregator and checkpoint["snapshot"]:
+            shards = snapshot.Snapshot(self.run.posterior, checkpoint["snapshot"])
+            shards.chain(chain, self.aggregator.span)
             shards.rest(chain)
 
     def _publish(self) -> None:
         """Make the last checkpoint the run's posterior and history, and delete what isn't kept."""
-        run, manifest = self._run, self.last["snapshot"]
+        run, manifest = self.run, self.last["snapshot"]
         if manifest:
             snapshot.FORMAT.write(run.posterior / snapshot.MANIFEST, manifest)
         else:

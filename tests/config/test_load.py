@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from swag_dist.config.load import (
     read_tree,
     validate,
 )
+from swag_dist.config.reference import reference_page
 from swag_dist.config.schedule import Schedule
 from tests.support.runs import ROOT
 
@@ -94,11 +96,12 @@ def test_every_example_is_valid(name):
     assert load_config(name).run.name == name
 
 
-def test_every_key_is_documented():
-    keys = list(known_keys())
-    page = (ROOT / "docs/configuration.md").read_text()
-    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
-    assert [key for key in leaves if f"`{key}`" not in page] == []
+def test_every_key_says_what_it_does_on_the_generated_page():
+    keys, page = list(known_keys()), (ROOT / "docs/configuration.md").read_text()
+    assert page.strip() == reference_page(), "Run `make docs`."
+    described = re.findall(r"(?m)^\| `([\w.]+)` \|.*\| \S+( \S+){4,} \|$", page)
+    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
+    assert {key for key, _ in described} == leaves
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from swag_dist.data.index import Dataset, Field, Shards, Spec
 from swag_dist.data.loader import Loader
 from swag_dist.data.preprocess import Preprocessor
 from swag_dist.data.shards import write_shard
+from swag_dist.posterior.vector import share
 from swag_dist.store.location import Location
 
 CPU = torch.device("cpu")
@@ -50,7 +51,10 @@ def test_ranks_take_equal_steps_without_repeats_and_replay_from_any_step(
         for first in range(len(steps)):
             assert ids(loader.epoch(5, batch, ranks - 1, ranks, first)) == epochs[-1][first:]
     parts = [
-        i for rank in range(ranks) for b in ids(loader.in_order(batch, rank, ranks)) for i in b
+        i
+        for rank in range(ranks)
+        for b in ids(loader.in_order(batch, *share(0, loader.examples, rank, ranks)))
+        for i in b
     ]
     assert parts == list(range(sum(sizes)))
 

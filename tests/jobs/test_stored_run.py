@@ -44,9 +44,9 @@ def train(run, *settings):
 def draws_in_files(run):
     """The number of draws by each file that is there."""
     found = {
-        json.loads((run / "predictor/predictor.json").read_text())["methods"]["swag"]["recipe"][
-            "draws"
-        ]
+        json.loads((run / "predictor/predictor.json").read_text())["methods"]["swag"]["ensemble"][
+            "recipe"
+        ]["draws"]
     }
     if (run / "results.json").exists():
         found.add(results_of(run)["settings"]["num_samples"])

@@ -76,12 +76,12 @@ def test_each_recipe_takes_steps_on_files_in_its_real_format(recipe, tmp_path):
     changes |= {"run.storage": str(tmp_path / "runs"), "train.batch_size": 2, "swag.max_rank": 2}
     short = trainer(change(load_config(recipe), changes))
     before = flatten(short.model)
-    short._arrange()
-    for batch, _ in zip(short._batches(), range(2), strict=False):
+    short._wrap_model()
+    for batch, _ in zip(short._rest_of_epoch(), range(2), strict=False):
         short._train_step(batch)
-        short.aggregator.collect()
+        short.hooks[0].aggregator.collect()
     assert short.loss_sum.isfinite() and not torch.equal(before, flatten(short.model))
-    assert short.aggregator.moments.m2.sum() > 0
+    assert short.hooks[0].aggregator.moments.m2.sum() > 0
 
 
 @pytest.mark.parametrize("file", ["w.safetensors", "w.pt"])

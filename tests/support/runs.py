@@ -3,23 +3,26 @@
 import json
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from swag_dist.config.load import change, validate
+from swag_dist.config.load import change, config_text, validate
 from swag_dist.config.stored import claim, folder_of
 from swag_dist.data.packing import pack
 from swag_dist.data.prepare import prepare_data
+from swag_dist.data.run_data import RunData
 from swag_dist.data.sources.arrays import StoredArray, array_source
 from swag_dist.distributed.mesh import Mesh
-from swag_dist.evaluation.inference import Workbench
 from swag_dist.store.lease import lease
 from swag_dist.store.location import Location
-from swag_dist.training.loop import Trainer
+from swag_dist.store.publishing import publish
+from swag_dist.tasks.choose import build_task
+from swag_dist.training.build import build_trainer
 from swag_dist.training.reporter import Reporter
-from swag_dist.training.work import Job, work
+from swag_dist.worker.job import Job, work
 
 ROOT = Path(__file__).parents[2]
 
@@ -65,25 +68,38 @@ def small(data, storage, changes=()):
 CNN = {"model.name": "cnn", "model.args": {"channels": [4], "hidden": 8}}
 
 
+def data_of(config, device="cpu"):
+    return RunData(config, prepare_data(config), torch.device(device))
+
+
+def task_of(config):
+    return build_task(config.task, prepare_data(config).spec)
+
+
 def trainer(config, reporter=None, device="cpu"):
     mesh = Mesh.create(config.swag.chains)
     mesh.world.first(lambda: prepare_data(config) and None)
-    bench = Workbench(config, prepare_data(config), torch.device(device))
-    return Trainer(config, bench, mesh, folder_of(config), reporter or Reporter())
+    data, run = data_of(config, device), folder_of(config)
+    return build_trainer(config, data, task_of(config), mesh, run, reporter or Reporter())
 
 
-def complete(config):
+def complete(config, trains=True):
     """Train and evaluate on the current ranks, and return the results."""
     run, world = folder_of(config), Mesh.create().world
-    if world.rank:
-        token = world.gather(None)[0]
-        work(Job(config, prepare_data(config), run, token, False, results=run))
-    else:
-        with lease(run.root) as token:
-            claim(run, config)
-            dataset = prepare_data(config)
-            world.gather(token)
-            work(Job(config, dataset, run, token, False, results=run))
+    with ExitStack() as stack:
+        token = None
+        if world.rank == 0:
+            token = stack.enter_context(lease(run.root))
+            prepare_data(config)
+            if trains:
+                claim(run, config)
+        token = world.gather(token)[0]
+        work(Job(config, prepare_data(config), run, token, False, trains, evaluates=True))
+        if world.rank == 0:  # published without a report, which is slow to draw
+            run.pending.config.write_bytes(config_text(config).encode())
+            run.pending.report.write_bytes(b"")
+            publish(run, run)
+        world.gather(None)
     return run.read_results()
 
 

@@ -16,6 +16,8 @@ from swag_dist.errors import UsageError, suggest
 
 @dataclass(frozen=True)
 class SourceOptions:
+    """The flags of `pack` that say how to read a source."""
+
     test: str | None = None
     target: str | None = None
     task: str | None = None

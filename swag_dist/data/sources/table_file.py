@@ -141,6 +141,8 @@ class TextTable:
 
 
 class ParquetTable:
+    """A Parquet file, read in blocks of rows like a CSV table."""
+
     delimiter = ""
 
     def __init__(self, path: Path, wanted: Collection[str]) -> None:

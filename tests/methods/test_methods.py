@@ -5,37 +5,37 @@ import pytest
 import torch
 
 from swag_dist import Posterior, Predictor
-from swag_dist.config.baselines import baseline_trainings
 from swag_dist.config.load import change
 from swag_dist.config.stored import folder_of
 from swag_dist.distributed.mesh import Axis
-from swag_dist.evaluation.averaging import Members, average
-from swag_dist.evaluation.diagnostics import warnings_from
+from swag_dist.evaluation.health import warnings_from
+from swag_dist.inference.ensemble import DropoutMasks, TrainedNetworks
+from swag_dist.inference.scorer import Block, Scorer
+from swag_dist.methods.registry import trainings_for
 from swag_dist.models.build import build_model
 from swag_dist.posterior.state import load_tensors
 from swag_dist.store.checkpoint import read_last, read_state
-from swag_dist.training.reporter import Reporter
 from tests.support import dense
 from tests.support.networks import transformer
 from tests.support.ranks import on_ranks
-from tests.support.runs import CNN, complete, pack_images, small, trainer
+from tests.support.runs import CNN, complete, data_of, pack_images, small, task_of, trainer
 
 EXPERIMENTS = {"evaluate.shift": [1.0], "evaluate.ranks": [0, 2], "evaluate.geometry": 2}
 
 
-def nll(bench, models):
+def nll(data, models):
     """The NLL of the mean probability, written plainly."""
-    batch = next(bench.loader("test").in_order(10_000))
+    batch = next(data.loader("test").in_order(10_000))
     with torch.no_grad():
         p = torch.stack([model(batch["x"]).softmax(1) for model in models]).mean(0)
     return pytest.approx(-p[torch.arange(len(p)), batch["y"]].log().mean().item(), abs=1e-5)
 
 
-def drawn(bench, posteriors, count, **options):
+def drawn(data, posteriors, count, **options):
     for index in range(count):
-        model = build_model(bench.config.model, bench.task, 0)
+        model = build_model(data.config.model, task_of(data.config), 0)
         posteriors[index % len(posteriors)].sample_into(model, index, **options)
-        bench.refresh(model)
+        data.refresh_batchnorm(model, task_of(data.config).forward)
         yield model.eval()
 
 
@@ -48,30 +48,15 @@ def chains(request, images, tmp_path_factory):
 
 def test_each_method_is_the_plain_average_over_the_library_s_draws(chains):
     config, results = chains
-    bench, folder = (
-        trainer(change(config, {"swag.chains": 1})).bench,
-        folder_of(config).posterior.uri,
-    )
+    data, folder = data_of(config), folder_of(config).posterior.uri
     whole, each = [Posterior.load(folder)], [Posterior.load(folder, chain=c) for c in (0, 1)]
     assert whole[0].count == (4 if config.independent else 8)
     test = {name: scores["nll"] for name, scores in results["test"].items()}
-    assert test["swa"] == nll(bench, drawn(bench, whole, 1, scale=0))
-    assert test["swag"] == nll(bench, drawn(bench, whole, 5))
-    assert test["swag_diag"] == nll(bench, drawn(bench, whole, 5, scale=1, rank=0))
-    assert test["multiswag"] == nll(bench, drawn(bench, each, 5))
+    assert test["swa"] == nll(data, drawn(data, whole, 1, scale=0))
+    assert test["swag"] == nll(data, drawn(data, whole, 5))
+    assert test["swag_diag"] == nll(data, drawn(data, whole, 5, scale=1, rank=0))
+    assert test["multiswag"] == nll(data, drawn(data, each, 5))
     assert ("pooled_swa_nll" in results["diagnostics"]) != config.independent
-
-
-def evaluate_again(config):
-    from swag_dist.data.prepare import prepare_data
-    from swag_dist.distributed.mesh import Mesh
-    from swag_dist.evaluation.inference import Workbench
-    from swag_dist.evaluation.methods import Evaluator
-    from swag_dist.evaluation.results import evaluate_run
-
-    bench, run = Workbench(config, prepare_data(config), torch.device("cpu")), folder_of(config)
-    evaluate_run(Evaluator(bench, Mesh.create().world, run, Reporter().progress), run)
-    return run.read_results()
 
 
 @pytest.mark.parametrize(("ranks", "batch"), [(1, 7), (3, 100)])
@@ -79,7 +64,7 @@ def test_results_do_not_depend_on_ranks_or_batch_size(chains, tmp_path, ranks, b
     config, results = chains
     shutil.copytree(config.run.storage, tmp_path / "copy")
     other = change(config, {"run.storage": str(tmp_path / "copy"), "evaluate.batch_size": batch})
-    again = on_ranks(ranks, evaluate_again, other)[0]
+    again = on_ranks(ranks, complete, other, False)[0]
     for name, scores in results["test"].items():
         assert again["test"][name] == pytest.approx(scores, abs=1e-4)
         assert again["shift"]["1"][name]["nll"] == pytest.approx(
@@ -136,8 +121,8 @@ def compared(images, tmp_path_factory):
     return config, on_ranks(2, complete, config)[0]
 
 
-def last_model(bench, run, settings):
-    model = build_model(settings, bench.task, 0)
+def last_model(data, run, settings):
+    model = build_model(settings, task_of(data.config), 0)
     load_tensors(model, read_state(run.checkpoints, read_last(run.checkpoints), 0)["model"])
     return model.eval()
 
@@ -147,10 +132,10 @@ def test_sgd_is_annealed_and_an_ensemble_averages_different_members(compared, tm
     plain = trainer(change(config, {"train.schedule": "annealed", "run.storage": str(tmp_path)}))
     plain.run()
     assert plain.history[-1]["lr"] == pytest.approx(0.01 * config.train.lr)
-    assert results["test"]["sgd"]["nll"] == nll(plain.bench, [plain.model.eval()])
-    second = last_model(plain.bench, folder_of(config).baseline("member_1"), config.model)
+    assert results["test"]["sgd"]["nll"] == nll(data_of(config), [plain.model.eval()])
+    second = last_model(data_of(config), folder_of(config).baseline("member_1"), config.model)
     assert (dense.flatten(second) - dense.flatten(plain.model)).abs().mean() > 0.05
-    assert results["test"]["deep_ensemble"]["nll"] == nll(plain.bench, [plain.model, second])
+    assert results["test"]["deep_ensemble"]["nll"] == nll(data_of(config), [plain.model, second])
     assert (
         results["cost"]["deep_ensemble"]["epochs"],
         results["cost"]["deep_ensemble"]["forward_passes"],
@@ -160,40 +145,44 @@ def test_sgd_is_annealed_and_an_ensemble_averages_different_members(compared, tm
 @pytest.mark.parametrize("name", ["sgd_iterates", "sgld"])
 def test_iterate_ensembles_are_the_iterates_that_were_collected(compared, tmp_path, name):
     config, results = compared
-    own = baseline_trainings(config).get(name, config)
+    own = {t.name: t.config(config) for t in trainings_for(config)}.get(name, config)
     again, models = trainer(change(own, {"run.storage": str(tmp_path)})), []
-    collect = again.aggregator.collect
+    collect = again.hooks[0].aggregator.collect
 
     def keep():
         collect()
-        models.append(build_model(config.model, again.bench.task, 0))
+        models.append(build_model(config.model, task_of(config), 0))
         models[-1].load_state_dict(again.model.state_dict())
 
-    again.aggregator.collect = keep
+    again.hooks[0].aggregator.collect = keep
     again.run()
-    assert results["test"][name]["nll"] == nll(again.bench, models[-3:])
+    assert results["test"][name]["nll"] == nll(data_of(config), models[-3:])
 
 
 @pytest.mark.parametrize("name", ["mc_dropout", "swa_dropout"])
 def test_dropout_baselines_approach_the_exact_average_over_all_masks(compared, name):
     config, results = compared
-    bench, run = trainer(config).bench, folder_of(config).baseline(name)
-    model = last_model(bench, run, config.model)
+    data, run = data_of(config), folder_of(config).baseline(name)
+    model = last_model(data, run, config.model)
     if name == "swa_dropout":
         Posterior.load(run.posterior.uri).sample_into(model, 0, scale=0)
     masks = torch.cartesian_prod(*[torch.tensor([0.0, 2.0])] * 8)
     exact = nll(
-        bench, [lambda x, mask=mask: model.head(model.body(x) * mask) for mask in masks]
+        data, [lambda x, mask=mask: model.head(model.body(x) * mask) for mask in masks]
     ).expected
     error = abs(results["test"][name]["nll"] - exact)
-    assert error < 0.008 and error < abs(nll(bench, [model]).expected - exact) / 2
+    assert error < 0.008 and error < abs(nll(data, [model]).expected - exact) / 2
 
 
 def test_dropout_is_on_in_torch_s_fused_transformer_layers(images, tmp_path):
-    bench, model = trainer(small(images, tmp_path)).bench, transformer()
-    members = Members(model, 2, lambda _: None, dropout=True)
-    averages = average(bench, Axis(), members, ["test"], [1])
-    assert (averages["test"] - averages.by_count[1]["test"]).abs().max() > 0.01
+    config, model = small(images, tmp_path), transformer()
+    network = TrainedNetworks(model, [dict], Axis())
+    block = Block(lambda: data_of(config).loader("test").in_order(100))
+    one, two = (
+        Scorer(task_of(config)).average(DropoutMasks(network, passes, 0), [block])[0]
+        for passes in (1, 2)
+    )
+    assert (one - two).abs().max() > 0.01
 
 
 def test_unused_layers_train_and_random_tensors_are_rebuilt_for_evaluation(images, tmp_path):
@@ -201,7 +190,7 @@ def test_unused_layers_train_and_random_tensors_are_rebuilt_for_evaluation(image
     config = small(images, tmp_path, changes)
     results = on_ranks(2, complete, config)[0]
     (again := trainer(config)).run()
-    assert results["test"]["last_iterate"]["nll"] == nll(again.bench, [again.model])
+    assert results["test"]["last_iterate"]["nll"] == nll(data_of(config), [again.model])
 
 
 def test_a_collapsed_or_drifting_posterior_and_a_bad_pool_are_warned_of(images, tmp_path):
@@ -230,10 +219,10 @@ def test_unusual_state_reaches_evaluation_and_prediction(images, tmp_path):
         images, tmp_path, {"model.name": "tests.support.networks:Unusual", "model.args": {}}
     )
     results = on_ranks(2, complete, config)[0]
-    bench, posterior = trainer(config).bench, Posterior.load(tmp_path / "run/posterior")
-    models = list(drawn(bench, [posterior], 5))
+    data, posterior = data_of(config), Posterior.load(tmp_path / "run/posterior")
+    models = list(drawn(data, [posterior], 5))
     assert models[0].steps == 48 and not models[0].norm.running_mean.any()
-    assert results["test"]["swag"]["nll"] == nll(bench, models)
+    assert results["test"]["swag"]["nll"] == nll(data, models)
     frame = Predictor(tmp_path / "run", method="swag", trust_code=True).predict(images)
     chosen = [row[f"probability_{row['target']}"] for _, row in frame.iterrows()]
-    assert -np.log(chosen).mean() == nll(bench, models)
+    assert -np.log(chosen).mean() == nll(data, models)

@@ -36,7 +36,7 @@ def train(config, *ends):
     for end in ends:
         with pytest.raises(Killed):
             (broken := trainer(config, Script(end))).run()
-        broken.checkpoints._thread.shutdown()
+        broken.hooks[-1].files._thread.shutdown()
     (whole := trainer(config)).run()
     return torch.cat([p.detach().reshape(-1) for p in whole.model.parameters()]), whole.history
 

@@ -1,0 +1,94 @@
+"""A run's data as one worker reads it: for training, for evaluation and for BatchNorm."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from swag_dist.config.schema import Config
+from swag_dist.data.batch import Batch
+from swag_dist.data.index import Dataset, rebatch
+from swag_dist.data.loader import Loader
+from swag_dist.data.preprocess import Preprocessor
+from swag_dist.keys import derive_seed
+from swag_dist.posterior import noise
+from swag_dist.posterior.batchnorm import refresh_batchnorm
+
+
+@dataclass(frozen=True)
+class OrderedSplit:
+    """A split in its stored order, without augmentation, and perhaps with noise on its inputs."""
+
+    loader: Loader
+    batch_size: int
+    noise_std: float = 0.0
+    noise_key: int = 0
+
+    @property
+    def examples(self) -> int:
+        return self.loader.examples
+
+    def batches(self, start: int, stop: int) -> Iterator[Batch]:
+        for batch in self.loader.in_order(self.batch_size, start, stop):
+            if self.noise_std:  # keyed by position, so it doesn't depend on the batches
+                x = batch["x"]
+                first = start * x[0].numel()
+                added = noise.normal(self.noise_key, first, first + x.numel()).view(x.shape).to(x)
+                batch["x"] = x + self.noise_std * added
+            start += len(batch["y"])
+            yield batch
+
+
+class RunData:
+    """Makes each split's loader on first use. Pass `loaders` to share them between runs."""
+
+    def __init__(
+        self,
+        config: Config,
+        dataset: Dataset,
+        device: torch.device,
+        loaders: dict[str, Loader] | None = None,
+    ) -> None:
+        self.config, self.dataset, self.device = config, dataset, device
+        # Training and the BatchNorm refresh autocast to this. Predictions are in float32.
+        self.autocast_dtype = torch.bfloat16 if config.train.precision == "bf16" else None
+        self._loaders = {} if loaders is None else loaders
+
+    def loader(self, split: str) -> Loader:
+        if split not in self._loaders:
+            data, shards = self.config.data, self.dataset.splits[split]
+            augmentation = data.augment if split == "train" else None
+            preprocess = Preprocessor(
+                self.dataset.spec, self.device, augmentation, data.loader_threads
+            )
+            self._loaders[split] = Loader(shards, preprocess, data.memory_mb * 2**20)
+        return self._loaders[split]
+
+    def ordered(self, split: str, noise_std: float = 0.0) -> OrderedSplit:
+        settings = self.config.evaluate
+        key = derive_seed(settings.seed, "shift")
+        return OrderedSplit(self.loader(split), settings.batch_size, noise_std, key)
+
+    @cached_property
+    def batchnorm_batches(self) -> list[Batch]:
+        """The fixed training examples behind every BatchNorm refresh, in training-sized batches."""
+        loader, settings = self.loader("train"), self.config.evaluate
+        examples = loader.subset(settings.batchnorm_examples, settings.seed)
+        total, largest = len(examples["y"]), max(4, min(self.config.train.batch_size, 256))
+        size = math.ceil(total / math.ceil(total / largest))
+        batches = [loader.preprocess(part) for part in rebatch([examples], size)]
+        return [batch for batch in batches if len(batch["y"]) > 1] or batches
+
+    def refresh_batchnorm(
+        self, model: nn.Module, forward: Callable[[nn.Module, Batch], object]
+    ) -> None:
+        """A model without BatchNorm reads no data for this."""
+
+        def batches() -> Iterator[Batch]:
+            for batch in self.batchnorm_batches:  # copies, as a model may change its input in place
+                yield {name: values.clone() for name, values in batch.items()}
+
+        refresh_batchnorm(model, batches(), forward=forward, autocast=self.autocast_dtype)

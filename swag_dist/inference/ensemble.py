@@ -1,0 +1,115 @@
+"""`Ensemble`: the networks whose predictions are averaged.
+
+Members are never all in memory. They take turns in one model on each rank, a round of W members at
+a time on W ranks, so that a forward pass needs no collective.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
+
+from swag_dist.distributed.mesh import Axis
+from swag_dist.keys import derive_seed
+from swag_dist.posterior.batchnorm import batchnorm_statistics
+from swag_dist.posterior.derived import replacing_weights
+from swag_dist.posterior.noise import seed_global_generator
+from swag_dist.posterior.state import load_tensors
+from swag_dist.store.predictor import Recipe
+
+Refresh = Callable[[nn.Module], None]  # recomputes a model's BatchNorm statistics
+
+
+class Ensemble(ABC):
+    """Subclasses say how to write a member's weights into the model. One network is an ensemble too.
+
+    Attributes:
+        model: the module that holds each member in turn.
+        size: the number of members.
+        world: the ranks that share the members. Rank r takes members r, r + W and so on.
+        batchnorm: the statistics of this rank's members, kept once they have been computed.
+    """
+
+    needs_batchnorm_refresh = True  # False where training left the right statistics
+    recipe: Recipe | None = None  # how to make the members again from the run's posterior
+    chains = 1  # how many of the run's chains it draws on, which counts towards its cost
+
+    def __init__(self, model: nn.Module, size: int, world: Axis) -> None:
+        self.model, self.size, self.world = model, size, world
+        self.batchnorm: dict[int, dict[str, Tensor]] = {}
+
+    @abstractmethod
+    def write_weights(self, members: Sequence[int]) -> None:
+        """Put `members[r]` into the model on each rank r that has one. Call on every rank."""
+
+    def own_member(self, members: Sequence[int]) -> int | None:
+        return members[self.world.rank] if self.world.rank < len(members) else None
+
+    def load(self, members: Sequence[int], refresh: Refresh | None) -> None:
+        """Make the model that member, ready to predict. Call on every rank."""
+        with replacing_weights(self.model):
+            self.write_weights(members)
+        self.model.eval()
+        member = self.own_member(members)
+        if member in self.batchnorm:
+            load_tensors(self.model, self.batchnorm[member])
+        elif member is not None and refresh and self.needs_batchnorm_refresh:
+            refresh(self.model)
+            statistics = batchnorm_statistics(self.model).items()
+            self.batchnorm[member] = {name: t.to("cpu", copy=True) for name, t in statistics}
+
+    @contextmanager
+    def predicting(self, member: int, block_key: tuple[str | int, ...]) -> Iterator[None]:
+        """Surrounds a member's forward passes over one block of examples."""
+        yield
+
+
+class TrainedNetworks(Ensemble):
+    """Networks with stored weights: a single net, or a deep ensemble.
+
+    Each of `readers` returns one member's whole state.
+    """
+
+    needs_batchnorm_refresh = False
+
+    def __init__(
+        self, model: nn.Module, readers: Sequence[Callable[[], Mapping[str, Tensor]]], world: Axis
+    ) -> None:
+        super().__init__(model, len(readers), world)
+        self._readers = readers
+
+    def write_weights(self, members: Sequence[int]) -> None:
+        if (member := self.own_member(members)) is not None:
+            load_tensors(self.model, self._readers[member]())
+
+
+class DropoutMasks(Ensemble):
+    """Passes of one network with its dropout on. Each pass has its own seeded masks."""
+
+    def __init__(self, network: Ensemble, passes: int, seed: int) -> None:
+        super().__init__(network.model, passes, network.world)
+        self._network, self._seed = network, seed
+
+    def write_weights(self, members: Sequence[int]) -> None:
+        self._network.write_weights([0] * len(members))
+
+    def load(self, members: Sequence[int], refresh: Refresh | None) -> None:
+        if members[0] == 0:  # the weights stay the same in the later rounds
+            self._network.load([0] * len(members), refresh)
+
+    @contextmanager
+    def predicting(self, member: int, block_key: tuple[str | int, ...]) -> Iterator[None]:
+        device = next(self.model.parameters()).device
+        seed_global_generator(derive_seed(self._seed, "member", member, *block_key), device)
+        for layer in self.model.modules():
+            if isinstance(layer, _DropoutNd):
+                layer.train()
+        fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)  # torch's fused layers skip their dropout
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fast_path)

@@ -1,0 +1,117 @@
+"""The ensembles that come from a stored posterior: its draws, and the iterates behind it.
+
+Each rank maps only its 1/W of the snapshot. It computes that part of W members at a time, and the
+ranks then exchange parts, so that each ends with one whole member.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from swag_dist.distributed.mesh import Axis
+from swag_dist.distributed.ownership import Ownership
+from swag_dist.inference.ensemble import Ensemble
+from swag_dist.library.posterior import choose_chains
+from swag_dist.posterior.draws import draw_into
+from swag_dist.posterior.gaussian import Gaussian
+from swag_dist.posterior.layout import FlatWeights
+from swag_dist.posterior.state import check_fit, load_tensors
+from swag_dist.posterior.vector import Vector
+from swag_dist.store.predictor import Recipe
+from swag_dist.store.snapshot import Snapshot
+
+
+class ShardedPosterior:
+    """This rank's part of a snapshot, and the model that it belongs to."""
+
+    def __init__(self, snapshot: Snapshot, model: nn.Module, world: Axis) -> None:
+        self.snapshot, self.model, self.world = snapshot, model, world
+        self.ownership = Ownership(snapshot.layout, world)
+        self.chains = len(snapshot.counts)
+        span = self.ownership.span
+        # A chain's files are mapped and verified when it is first used.
+        self.state = cache(lambda chain: snapshot.chain(chain, span))
+        self.rest = cache(snapshot.rest)
+        rest = {name: tensor.shape for name, tensor in self.rest(0).items()}
+        check_fit(model, snapshot.layout.shapes | rest, str(snapshot.folder))
+        self.weights = FlatWeights(model, snapshot.layout)
+
+    def gaussian(self, rank: int | None = None, chain: int | None = None) -> Gaussian:
+        """That of one chain if named, else of all forked chains or the first independent one."""
+        chosen = choose_chains(self.chains, self.snapshot.independent, chain, pool=False)
+        return Gaussian([self.state(index) for index in chosen], rank)
+
+
+class PosteriorEnsemble(Ensemble):
+    """Members whose weights are computed from a snapshot, part by part on all ranks."""
+
+    def __init__(self, posterior: ShardedPosterior, size: int) -> None:
+        super().__init__(posterior.model, size, posterior.world)
+        self.posterior = posterior
+
+    @abstractmethod
+    def fill(self, members: Sequence[int], parts: Tensor) -> None:
+        """Write this rank's part of each member to its row of `parts` (members, length)."""
+
+    def chain_of(self, member: int) -> int:
+        """The chain whose buffers and uncovered weights a member has."""
+        return 0
+
+    def write_weights(self, members: Sequence[int]) -> None:
+        posterior = self.posterior
+        shape = len(members), posterior.ownership.length
+        parts = torch.empty(shape, dtype=posterior.snapshot.dtype, device=posterior.weights.device)
+        self.fill(members, parts)
+        whole = posterior.ownership.assemble(parts)
+        if whole is not None:
+            posterior.weights.write(whole)
+            load_tensors(self.model, posterior.rest(self.chain_of(members[self.world.rank])))
+
+
+class PosteriorDraws(PosteriorEnsemble):
+    """SWAG's draws: from the whole posterior, from one `chain`, or from each chain in turn."""
+
+    def __init__(self, posterior: ShardedPosterior, recipe: Recipe, chain: int | None = None):
+        super().__init__(posterior, recipe.draws)
+        self._recipe = recipe
+        self._sources = list(range(posterior.chains)) if recipe.mixture else [chain]
+        self._gaussians = [posterior.gaussian(recipe.rank, source) for source in self._sources]
+        self.chains = sum(len(gaussian.chains) for gaussian in self._gaussians)
+        self.recipe = recipe if chain is None else None
+
+    def chain_of(self, member: int) -> int:
+        return self._sources[member % len(self._sources)] or 0
+
+    def fill(self, members: Sequence[int], parts: Tensor) -> None:
+        span, recipe = self.posterior.ownership.span, self._recipe
+        for turn, gaussian in enumerate(self._gaussians):
+            rows = [i for i, member in enumerate(members) if member % len(self._sources) == turn]
+            targets = [Vector(span[0], [parts[row]]) for row in rows]
+            draws = [members[row] for row in rows]
+            draw_into(targets, gaussian, draws, span, seed=recipe.seed, scale=recipe.scale)
+
+
+class CollectedIterates(PosteriorEnsemble):
+    """The SGD iterates that the deviation columns still describe, newest first.
+
+    θ_i = μ_i + D_i, and μ_{i−1} = μ_i − D_i / (i − 1).
+    """
+
+    def __init__(self, posterior: ShardedPosterior) -> None:
+        super().__init__(posterior, posterior.snapshot.held * posterior.chains)
+        self.chains = posterior.chains
+
+    def chain_of(self, member: int) -> int:
+        return member % self.chains
+
+    def fill(self, members: Sequence[int], parts: Tensor) -> None:
+        span = self.posterior.ownership.span
+        for member, part in zip(members, parts, strict=True):
+            age, state = member // self.chains, self.posterior.state(self.chain_of(member))
+            part.copy_(state.mean.read(*span))
+            for back in range(age + 1):
+                weight = 1 if back == age else -1 / (state.count - back - 1)
+                part.add_(state.columns[-1 - back].read(*span).to(part.device), alpha=weight)

@@ -1,0 +1,120 @@
+"""`Scorer`: averages an ensemble's predictions over a block of examples.
+
+Evaluation, sweeps, `predict` and the served model all predict through it. The result is the same on
+any number of ranks, up to rounding.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from swag_dist.data.batch import Batch
+from swag_dist.inference.ensemble import Ensemble, Refresh
+from swag_dist.posterior.vector import chunks
+from swag_dist.tasks.base import Task
+from swag_dist.user_code import wrap_user_errors
+
+
+class Block:
+    """Some examples that every member passes over.
+
+    They are read once and kept if they fit in `keep_bytes`, and else read again for each member.
+    `key` names the block, for ensembles that seed their randomness by it.
+    """
+
+    def __init__(
+        self,
+        read: Callable[[], Iterable[Batch]],
+        key: tuple[str | int, ...] = (),
+        keep_bytes: float = float("inf"),
+    ) -> None:
+        self._read, self.key, self._keep_bytes = read, key, keep_bytes
+        self._kept: list[Batch] | None = None
+        self._targets: list[Tensor] | None = None
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._kept is not None:
+            yield from self._kept
+            return
+        kept: list[Batch] = []
+        targets, size = [], 0
+        for batch in self._read():
+            size += sum(values.nbytes for values in batch.values())
+            kept = [*kept, batch] if size <= self._keep_bytes else []
+            if "y" in batch:
+                targets.append(batch["y"].clone())
+            yield batch
+        self._kept, self._targets = kept or None, targets
+
+    @property
+    def targets(self) -> Tensor:
+        """(n, …), on the CPU."""
+        if self._targets is None:
+            return torch.cat([batch["y"] for batch in self]).cpu()
+        return torch.cat(self._targets).cpu()
+
+
+class Scorer:
+    """Runs a task's models. `refresh` gives BatchNorm statistics to members that have none yet."""
+
+    def __init__(self, task: Task, refresh: Refresh | None = None) -> None:
+        self.task, self.refresh = task, refresh
+        self.progress: Callable[[float], None] = lambda share_done: None
+
+    @torch.no_grad()
+    def statistics(self, model: nn.Module, batch: Batch) -> Tensor:
+        """One model's statistics of a batch: (n, m), in float64 on the model's device."""
+        # Copies, because a model may change its input in place, and the next member needs it too.
+        inputs = {name: values.clone() for name, values in batch.items()}
+        return self.task.statistics(self.task.forward(model, inputs)).double()
+
+    def average(
+        self,
+        ensemble: Ensemble,
+        blocks: Sequence[Block],
+        counts: Collection[int] = (),
+        on_count: Callable[[int, Tensor], None] = lambda count, averaged: None,
+    ) -> list[Tensor]:
+        """Return each block's statistics, averaged over the members: (n, m), float64 on the CPU.
+
+        For each of `counts`, `on_count` gets the first block's average over that many members.
+        Call on every rank. An error on one rank is raised on all.
+        """
+        world = ensemble.world
+        sums: list[Tensor] = []  # over this rank's members
+        for first, end in chunks(0, ensemble.size, world.size):
+            self.progress(first / ensemble.size)
+            members = range(first, end)
+            due = sorted(count for count in counts if first < count <= end)
+            earlier = sums[0].clone() if sums and due and due[0] < end else None
+            shapes = world.each(partial(self._add_member, ensemble, members, blocks, sums))[0]
+            if not sums:  # there are more ranks than members
+                sums = [torch.zeros(shape, dtype=torch.float64) for shape in shapes]
+            for count in due:
+                own = sums[0]
+                if count <= first + world.rank < end:  # this rank's newest member doesn't count
+                    own = torch.zeros_like(own) if earlier is None else earlier
+                on_count(count, world.sum(own).cpu().div_(count))
+        return [world.sum(own).cpu().div_(ensemble.size) for own in sums]
+
+    def _add_member(
+        self, ensemble: Ensemble, members: range, blocks: Sequence[Block], sums: list[Tensor]
+    ) -> list[Sequence[int]]:
+        """Add this rank's member of the round to `sums`, and return their shapes."""
+        ensemble.load(members, self.refresh)
+        member = ensemble.own_member(members)
+        if member is None:
+            return []
+        for index, block in enumerate(blocks):
+            with wrap_user_errors("The model"), ensemble.predicting(member, block.key):
+                parts = (self.statistics(ensemble.model, batch) for batch in block)
+                if index == len(sums):
+                    sums.append(torch.cat(list(parts)))
+                    continue
+                start = 0
+                for part in parts:
+                    sums[index][start : start + len(part)] += part
+                    start += len(part)
+        return [own.shape for own in sums]

@@ -1,0 +1,1 @@
+"""Methods that run only if `baselines.methods` names their file."""

@@ -1,0 +1,22 @@
+"""A deep ensemble (Lakshminarayanan, Pritzel and Blundell 2017)."""
+
+from swag_dist.keys import derive_seed
+from swag_dist.methods.base import Fitted, Method, Training
+from swag_dist.methods.baselines.sgd import ANNEALED
+from swag_dist.methods.context import FitContext
+
+
+class DeepEnsemble(Method):
+    """Annealed networks from different seeds, of which the first is the `sgd` baseline."""
+
+    name, position, also_runs = "deep_ensemble", 160, ("sgd",)
+
+    def trainings(self) -> list[Training]:
+        members = [ANNEALED]
+        for index in range(1, self.config.baselines.ensemble_size):
+            seed = derive_seed(self.config.run.seed, f"member_{index}")
+            members.append(Training(f"member_{index}", {**ANNEALED.changes, "run.seed": seed}))
+        return members
+
+    def fit(self, context: FitContext) -> Fitted:
+        return Fitted(context.last_weights([context.folder_of(t) for t in self.trainings()]))

@@ -1,0 +1,109 @@
+"""The KFAC Laplace baseline (Ritter, Botev and Barber 2018), from laplace-torch."""
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swag_dist.data.index import Dataset
+from swag_dist.data.loader import Loader
+from swag_dist.errors import UsageError
+from swag_dist.inference.ensemble import Ensemble
+from swag_dist.keys import derive_seed
+from swag_dist.methods.base import Fitted, Method, Training
+from swag_dist.methods.baselines.sgd import ANNEALED
+from swag_dist.methods.context import FitContext
+from swag_dist.posterior.layout import FlatWeights, Layout
+from swag_dist.posterior.noise import seed_global_generator
+from swag_dist.tasks.base import Task
+from swag_dist.user_code import wrap_user_errors
+
+
+class _Pairs:
+    """A split as laplace-torch wants it: (x, y) batches, and a `dataset` with a length."""
+
+    def __init__(self, loader: Loader, batch_size: int) -> None:
+        self._loader, self._batch_size = loader, batch_size
+        self.dataset = range(loader.examples)
+
+    def __len__(self) -> int:
+        return -(-len(self.dataset) // self._batch_size)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((batch["x"], batch["y"]) for batch in self._loader.in_order(self._batch_size))
+
+
+def fit_laplace(model: nn.Module, pairs: Any) -> Any:
+    """Fit around the model's weights. KFAC covers linear and convolutional layers only."""
+    from laplace import Laplace
+
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad &= isinstance(module, nn.Linear | nn.Conv2d)
+    approximation = Laplace(
+        model.eval(), "classification", subset_of_weights="all", hessian_structure="kron"
+    )
+    approximation.fit(pairs)
+    return approximation
+
+
+class LaplaceDraws(Ensemble):
+    """Seeded draws from a fitted approximation, at one prior precision."""
+
+    def __init__(self, context: FitContext, model: nn.Module, approximation: Any, prior: float):
+        super().__init__(model, context.settings.num_samples, context.world)
+        self._approximation, self._prior, self._seed = approximation, prior, context.settings.seed
+        self._weights = FlatWeights(model, Layout.of(model))
+
+    def write_weights(self, members: Sequence[int]) -> None:
+        if (member := self.own_member(members)) is not None:
+            self._approximation.prior_precision = self._prior
+            seed_global_generator(derive_seed(self._seed, "laplace", member), self._weights.device)
+            with wrap_user_errors("Drawing from the Laplace approximation"):
+                self._weights.write(self._approximation.sample(1)[0].detach())
+
+
+class Laplace(Method):
+    """Draws around the annealed SGD solution, with the prior precision chosen on validation data."""
+
+    name, position, predicts, also_runs = "laplace", 140, False, ("sgd",)
+
+    def trainings(self) -> list[Training]:
+        return [ANNEALED]
+
+    def check(self, dataset: Dataset, task: Task) -> None:
+        if importlib.util.find_spec("laplace") is None:
+            raise UsageError(
+                "The laplace baseline needs laplace-torch: install the extra `laplace`."
+            )
+        spec = dataset.spec
+        if spec.classes is None or spec.kind == "fields" or "validation" not in dataset.splits:
+            raise UsageError(
+                "The laplace baseline needs classes, one input tensor and validation data."
+            )
+
+    def fit(self, context: FitContext) -> Fitted:
+        model = context.build_model(self.config.model)
+        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        network = context.last_weights([context.folder_of(ANNEALED)], model)
+        network.load([0] * context.world.size, refresh=None)
+        context.announce("fitting laplace")
+        seed_global_generator(derive_seed(context.settings.seed, "laplace"), context.data.device)
+        pairs, draws = _Pairs(context.data.loader("train"), context.settings.batch_size), {}
+
+        def fit_on_this_rank() -> None:
+            with wrap_user_errors("Fitting the Laplace approximation"):
+                approximation = fit_laplace(model, pairs)
+            for prior in self.config.baselines.laplace_priors:
+                draws[prior] = LaplaceDraws(context, model, approximation, prior)
+
+        def nll(prior: float) -> float:
+            context.announce(f"evaluating laplace at prior {prior:g}")
+            losses = context.task.nll(*context.fitting_examples(draws[prior]))
+            return float(losses.mean().nan_to_num(torch.inf))
+
+        context.world.each(fit_on_this_rank)
+        prior = context.agree(min(draws, key=nll))
+        return Fitted(draws[prior], chosen={"prior_precision": prior})

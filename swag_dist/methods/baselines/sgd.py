@@ -1,0 +1,29 @@
+"""Ordinary training: as many epochs as the run, with the rate annealed as in the paper."""
+
+from swag_dist.methods.base import Fitted, Method, Training
+from swag_dist.methods.context import FitContext
+
+ANNEALED = Training("sgd", {"train.schedule": "annealed"})
+
+
+class Sgd(Method):
+    """One annealed network."""
+
+    name, position = "sgd", 100
+    cheap_baseline, plotted = True, True
+
+    def trainings(self) -> list[Training]:
+        return [ANNEALED]
+
+    def fit(self, context: FitContext) -> Fitted:
+        return Fitted(context.last_weights([context.folder_of(ANNEALED)]))
+
+
+class SgdTemperature(Sgd):
+    """The same network with temperature scaling (Guo et al. 2017)."""
+
+    name, position = "sgd_temperature", 101
+    needs_validation, plotted = True, False
+
+    def fit(self, context: FitContext) -> Fitted:
+        return context.tempered(super().fit(context).ensemble)

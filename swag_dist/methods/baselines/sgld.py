@@ -1,0 +1,28 @@
+"""Stochastic gradient Langevin dynamics (Welling and Teh 2011)."""
+
+from swag_dist.inference.posterior import CollectedIterates, ShardedPosterior
+from swag_dist.methods.base import Fitted, Training
+from swag_dist.methods.baselines.sgd_iterates import SgdIterates
+from swag_dist.methods.context import FitContext
+from swag_dist.store.snapshot import Snapshot
+
+
+class Sgld(SgdIterates):
+    """The last K iterates of SGLD at a constant rate, collected on the run's own plan."""
+
+    name, position = "sgld", 130
+
+    def trainings(self) -> list[Training]:
+        rate = self.config.baselines.sgld_lr or self.config.train.lr
+        changes = {
+            "train.optimizer": "sgld",
+            "train.schedule": "constant",
+            "train.lr": rate,
+            "swag.lr": rate,
+        }
+        return [Training(self.name, changes, collects=True)]
+
+    def fit(self, context: FitContext) -> Fitted:
+        (training,) = self.trainings()
+        snapshot = Snapshot.open(context.folder_of(training).posterior)
+        return Fitted(CollectedIterates(ShardedPosterior(snapshot, context.model, context.world)))

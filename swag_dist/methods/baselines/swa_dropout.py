@@ -1,0 +1,25 @@
+"""SWA-Dropout, from the SWAG paper."""
+
+from swag_dist.inference.ensemble import DropoutMasks
+from swag_dist.inference.posterior import PosteriorDraws, ShardedPosterior
+from swag_dist.methods.base import Fitted, Training
+from swag_dist.methods.baselines.mc_dropout import McDropout
+from swag_dist.methods.context import FitContext
+from swag_dist.store.snapshot import Snapshot
+
+
+class SwaDropout(McDropout):
+    """S passes with dropout on, of the SWA mean of a training with dropout."""
+
+    name, position = "swa_dropout", 120
+
+    def trainings(self) -> list[Training]:
+        dropout = {"model.dropout": self.config.baselines.dropout}
+        return [Training(self.name, dropout, collects=True)]
+
+    def fit(self, context: FitContext) -> Fitted:
+        (training,) = self.trainings()
+        model = context.build_model(training.config(self.config).model)
+        snapshot = Snapshot.open(context.folder_of(training).posterior)
+        mean = PosteriorDraws(ShardedPosterior(snapshot, model, context.world), context.recipe(0))
+        return Fitted(DropoutMasks(mean, context.settings.num_samples, context.settings.seed))

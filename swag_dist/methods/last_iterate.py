@@ -1,0 +1,14 @@
+"""The weights that training ended with, still at the high learning rate."""
+
+from swag_dist.methods.base import Fitted, Method
+from swag_dist.methods.context import FitContext
+
+
+class LastIterate(Method):
+    """What one would have without SWAG, and without annealing."""
+
+    name, position = "last_iterate", 10
+    essential, cheap_baseline, plotted, predicts = True, True, True, False
+
+    def fit(self, context: FitContext) -> Fitted:
+        return Fitted(context.last_weights([context.run]))

@@ -1,0 +1,36 @@
+"""Stochastic weight averaging (Izmailov et al. 2018): the posterior's mean, in one forward pass."""
+
+from statistics import fmean
+
+from swag_dist.inference.posterior import PosteriorDraws
+from swag_dist.methods.base import Fitted, Method
+from swag_dist.methods.context import FitContext
+
+
+class Swa(Method):
+    """The mean. For forked chains it also checks that pooling them did no harm."""
+
+    name, position = "swa", 20
+    essential, cheap_baseline = True, True
+
+    def fit(self, context: FitContext) -> Fitted:
+        mean, posterior = context.draws(scale=0), context.posterior
+        if not context.has_validation or mean.chains == 1:
+            return Fitted(mean)
+        context.splits.sample(mean, final=True)
+        own_means = [PosteriorDraws(posterior, context.recipe(0), c) for c in range(mean.chains)]
+        diagnostics = {
+            "pooled_swa_nll": context.validation_nll(mean),
+            "chains_swa_nll": fmean(map(context.validation_nll, own_means)),
+        }
+        return Fitted(mean, diagnostics=diagnostics)
+
+
+class SwaTemperature(Method):
+    """The mean with a temperature, which is usually the cheap baseline to beat."""
+
+    name, position = "swa_temperature", 21
+    essential, cheap_baseline, needs_validation = True, True, True
+
+    def fit(self, context: FitContext) -> Fitted:
+        return context.tempered(context.draws(scale=0))

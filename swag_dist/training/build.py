@@ -1,0 +1,88 @@
+"""Puts a `Trainer` together from a config."""
+
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from swag_dist.config.schedule import Schedule
+from swag_dist.config.schema import Config
+from swag_dist.data.batch import Batch
+from swag_dist.data.index import fingerprint
+from swag_dist.data.run_data import RunData
+from swag_dist.distributed.aggregator import ShardedMomentAggregator
+from swag_dist.distributed.mesh import Mesh
+from swag_dist.models.build import build_model, initial_seed, load_pretrained
+from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder
+from swag_dist.tasks.base import Task
+from swag_dist.training.checkpoints import Checkpointer
+from swag_dist.training.data_parallel import Loss
+from swag_dist.training.hooks import Collect, ReportProgress, Validate
+from swag_dist.training.optimizers import build_optimizer
+from swag_dist.training.reporter import Reporter
+from swag_dist.training.resuming import Checkpoint, ExportBurnIn, ImportBurnIn
+from swag_dist.training.trainer import Hook, Trainer
+
+
+def task_loss(task: Task, data: RunData) -> Loss:
+    """The task's own loss, with the forward pass in the training precision."""
+
+    def loss(model: nn.Module, batch: Batch) -> Tensor:
+        dtype = data.autocast_dtype
+        with torch.autocast(data.device.type, dtype) if dtype else nullcontext():
+            output = task.forward(model, batch)
+        return task.loss(output, batch)
+
+    return loss
+
+
+def build_trainer(
+    config: Config,
+    data: RunData,
+    task: Task,
+    mesh: Mesh,
+    run: RunFolder,
+    reporter: Reporter,
+    *,
+    stage: str = "training",
+    collects: bool = True,
+    burn_in: Location | None = None,
+) -> Trainer:
+    """Call on every rank of the mesh.
+
+    Without `collects` it trains a plain network. `burn_in` is a folder through which trainings
+    with the same burn-in share it.
+    """
+    loader, swag = data.loader("train"), config.swag
+    schedule = Schedule.of(config, loader.examples)
+    model = build_model(config.model, task, initial_seed(config, mesh.chain))
+    load_pretrained(model, config.model)
+    model.to(data.device, torch.float32)
+
+    hooks: list[Hook] = []
+    aggregator = None
+    if collects:
+        aggregator = ShardedMomentAggregator(
+            model,
+            swag.max_rank,
+            mesh=mesh,
+            parameters=swag.parameters,
+            independent=config.independent,
+            offload=swag.offload,
+        )
+        hooks.append(Collect(aggregator))
+    hooks.append(ReportProgress(reporter))
+    if config.train.validate_every and "validation" in data.dataset.splits:
+        mean_from = aggregator if swag.validate_mean else None
+        hooks.append(Validate(data, task, config.train.validate_every, mean_from))
+    files = Checkpointer(run, mesh, data.device, aggregator, config.checkpoint, reporter)
+    checkpoint = Checkpoint(files, fingerprint(data.dataset), config.checkpoint.every_steps)
+    if burn_in is None:
+        hooks.append(checkpoint)
+    else:
+        hooks += [ImportBurnIn(files, burn_in), checkpoint, ExportBurnIn(files, burn_in)]
+
+    optimizer = build_optimizer(model, config.train, loader.examples)
+    loss = task_loss(task, data)
+    return Trainer(model, optimizer, loader.epoch, loss, schedule, mesh, hooks, stage)

@@ -1,0 +1,89 @@
+"""The gradient of one global batch, shared among replicas by DDP and split by accumulation."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from swag_dist.config.schema import TrainConfig
+from swag_dist.data.batch import Batch
+from swag_dist.distributed.mesh import Axis
+from swag_dist.posterior.noise import seed_global_generator
+from swag_dist.posterior.state import is_writable, load_tensors, model_state
+from swag_dist.posterior.vector import share
+
+Loss = Callable[[nn.Module, Batch], Tensor]  # runs the model, and returns the batch's mean loss
+
+
+class DataParallel:
+    """A model and the replicas that train it together. Call every method on every replica."""
+
+    def __init__(self, model: nn.Module, loss: Loss, settings: TrainConfig) -> None:
+        self._model, self._loss, self._settings = model, loss, settings
+        self._device = next(model.parameters()).device
+        self._wrapped = model
+        self.replicas = Axis()
+
+    def regroup(self, replicas: Axis) -> None:
+        """Leave the present replicas for these. With more than one, call `wrap` next."""
+        self.share_buffers()
+        self.replicas = replicas
+        for layer in self._model.modules():
+            if isinstance(layer, nn.SyncBatchNorm):  # by default it spans all chains
+                layer.process_group = replicas.group
+        self._wrapped = self._model.train()  # which also drops the former DDP's hooks
+
+    def wrap(self, batch: Batch, seed: int) -> None:
+        """Put the model in DDP. It is tried on `batch`, which changes nothing."""
+        has_unused = self._warm_up(batch, seed)
+        unwritable = [name for name, b in self._model.named_buffers() if not is_writable(b)]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self._model, unwritable)
+        self._wrapped = DistributedDataParallel(
+            self._model,
+            process_group=self.replicas.group,
+            find_unused_parameters=has_unused or self._settings.find_unused_parameters,
+            gradient_as_bucket_view=True,
+        )
+        # DDP regroups its buckets after its first step, which changes the order of the sums. A
+        # resumed run would otherwise round differently from an unbroken one.
+        self._warm_up(batch, seed)
+
+    def _warm_up(self, batch: Batch, seed: int) -> bool:
+        """Take a step and undo it. Return whether any parameter had no gradient."""
+        model, state = self._model, model_state(self._model)
+        before = {name: t.clone() for name, t in state.items() if not isinstance(t, nn.Parameter)}
+        buffers = [(buffer, buffer.clone()) for buffer in filter(is_writable, model.buffers())]
+        self.backward({name: values.clone() for name, values in batch.items()}, seed)
+        has_unused = any(p.requires_grad and p.grad is None for p in model.parameters())
+        model.zero_grad()
+        for buffer, value in buffers:
+            buffer.copy_(value)
+        load_tensors(model, before)
+        return any(self.replicas.gather(has_unused))
+
+    def backward(self, batch: Batch, seed: int) -> Tensor:
+        """Backpropagate this replica's part of the global batch, and return its loss.
+
+        The mean of that over the replicas is the global batch's mean loss.
+        """
+        seed_global_generator(seed, self._device)
+        model, size, losses = self._wrapped, len(batch["y"]), []
+        parts = min(self._settings.accumulate, size)
+        for index in range(parts):
+            start, stop = share(0, size, index, parts)
+            part = batch if parts == 1 else {name: v[start:stop] for name, v in batch.items()}
+            defers_sync = isinstance(model, DistributedDataParallel) and index < parts - 1
+            with model.no_sync() if defers_sync else nullcontext():  # type: ignore[operator]
+                loss = self._loss(model, part)
+                # DDP takes the plain mean over ranks, whose parts may differ in size.
+                weight = (stop - start) * self.replicas.size / self._settings.batch_size
+                loss = loss if weight == 1 else loss * weight
+                loss.backward()
+            losses.append(loss.detach())
+        return sum(losses[1:], losses[0])
+
+    def share_buffers(self) -> None:
+        """Give every replica the first one's buffers, such as its BatchNorm statistics."""
+        for buffer in filter(is_writable, self._model.buffers()):
+            self.replicas.broadcast(buffer, 0)

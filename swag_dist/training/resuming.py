@@ -1,0 +1,116 @@
+"""The hooks that let a training go on where it, or another with the same burn-in, stopped."""
+
+import time
+
+from swag_dist.distributed.diagnostics import diagnose
+from swag_dist.errors import UsageError
+from swag_dist.posterior.state import check_fit, load_tensors, model_state
+from swag_dist.store import checkpoint as stored
+from swag_dist.store.location import Location
+from swag_dist.training.checkpoints import Checkpointer
+from swag_dist.training.optimizers import load_optimizer, optimizer_tensors
+from swag_dist.training.trainer import POLL_STEPS, Hook, Trainer
+
+
+class Checkpoint(Hook):
+    """Resumes from the newest checkpoint, and writes one after each epoch and `every_steps`.
+
+    It must come after the hooks that change the model, the posterior or the history.
+    `data_fingerprint` ties the checkpoints to the training examples.
+    """
+
+    def __init__(self, files: Checkpointer, data_fingerprint: str, every_steps: int | None) -> None:
+        self.files, self._data_fingerprint, self._every_steps = files, data_fingerprint, every_steps
+        self._seconds, self._clock = 0.0, 0.0
+
+    def before_training(self, trainer: Trainer) -> None:
+        if (state := self.files.restore()) is not None:
+            last, run = self.files.last, self.files.run
+            if last["data"] != self._data_fingerprint:
+                raise UsageError(
+                    f"The training data has changed since {run.root} was started. "
+                    "Restore it, or set another run.name."
+                )
+            shapes = {name: tensor.shape for name, tensor in state["model"].items()}
+            check_fit(trainer.model, shapes, str(run.checkpoints))
+            load_tensors(trainer.model, state["model"])
+            load_optimizer(trainer.model, trainer.optimizer, state["optimizer"])
+            trainer.step, trainer.history = last["step"], list(last["history"])
+            trainer.loss_sum.fill_(last["loss_sum"])
+            self._seconds = last["seconds"]
+            self.files.republish()
+        self._clock = time.perf_counter()
+
+    def after_step(self, trainer: Trainer) -> None:
+        if trainer.step % POLL_STEPS == 0:
+            self.files.finish_if_written()
+        due = self._every_steps and trainer.step % self._every_steps == 0
+        if due and trainer.step % trainer.schedule.epoch_steps:
+            self._save(trainer)
+
+    def after_epoch(self, trainer: Trainer) -> None:
+        self._save(trainer)
+        trainer.stop_requested = self.files.stop_requested
+
+    def after_training(self, trainer: Trainer) -> None:
+        self.files.finish()
+        # A sweep's winner is a copy of a finished training with fewer columns, and no diagnostics.
+        finished = trainer.step == trainer.schedule.steps
+        if finished and self.files.aggregator and self.files.last["diagnostics"] is None:
+            self._save(trainer)
+            self.files.finish()
+
+    def _save(self, trainer: Trainer) -> None:
+        tensors = None
+        if trainer.parallel.replicas.rank == 0:
+            optimizer = optimizer_tensors(trainer.model, trainer.optimizer)
+            tensors = {f"model/{name}": t for name, t in model_state(trainer.model).items()}
+            tensors |= {f"optimizer/{name}": t for name, t in optimizer.items()}
+        now, aggregator = time.perf_counter(), self.files.aggregator
+        self._seconds, self._clock = self._seconds + now - self._clock, now
+        finished = trainer.step == trainer.schedule.steps
+        state: stored.TrainingState = {
+            "step": trainer.step,
+            "steps": trainer.schedule.steps,
+            "data": self._data_fingerprint,
+            "loss_sum": trainer.mean_loss_sum(),
+            "seconds": self._seconds,
+            "history": list(trainer.history),
+            "diagnostics": diagnose(aggregator) if aggregator and finished else None,
+        }
+        self.files.save(state, tensors)
+
+
+class ImportBurnIn(Hook):
+    """Starts a new training from the burn-in that another left in `shared`.
+
+    It must come before `Checkpoint`, which then resumes from it.
+    """
+
+    def __init__(self, files: Checkpointer, shared: Location) -> None:
+        self._own, self._shared = files.run.checkpoints, shared
+
+    def before_training(self, trainer: Trainer) -> None:
+        def copy() -> None:
+            if stored.newest_first(self._shared) and not stored.newest_first(self._own):
+                checkpoint = stored.read_last(self._shared)
+                checkpoint["steps"] = trainer.schedule.steps
+                stored.copy_states(checkpoint, self._shared, self._own)
+
+        trainer.mesh.world.first(copy)
+
+
+class ExportBurnIn(Hook):
+    """Copies the checkpoint at the end of the burn-in to `shared`. It must follow `Checkpoint`."""
+
+    def __init__(self, files: Checkpointer, shared: Location) -> None:
+        self._files, self._shared = files, shared
+
+    def after_epoch(self, trainer: Trainer) -> None:
+        if trainer.step == trainer.schedule.burn_in:
+            files = self._files
+            files.finish()
+            trainer.stop_requested = files.stop_requested
+            trainer.mesh.world.first(
+                lambda: stored.copy_states(files.last, files.run.checkpoints, self._shared)
+            )

@@ -1,0 +1,153 @@
+"""`Trainer`: the training loop. Everything else that happens during training is a `Hook`.
+
+A step depends only on the weights, the optimiser's state and its own index: data order, dropout
+and the learning rate are all keyed by it. That is why a resumed run ends as an unbroken one does.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from swag_dist.config.schedule import Schedule
+from swag_dist.data.batch import Batch
+from swag_dist.distributed.mesh import Mesh
+from swag_dist.errors import DivergedError
+from swag_dist.keys import derive_seed
+from swag_dist.training.data_parallel import DataParallel, Loss
+from swag_dist.training.optimizers import SGLD
+
+# One replica's batches of an epoch, given (the seed of the order, the global batch size, the
+# replica, the number of replicas, the first step). `Loader.epoch` is one.
+Batches = Callable[[int, int, int, int, int], Iterator[Batch]]
+
+POLL_STEPS = 50  # between looks at the loss, each of which makes the host wait for a GPU
+
+
+class Hook:
+    """Does one job during training. Each method is called on every rank, in the hooks' order."""
+
+    def before_training(self, trainer: "Trainer") -> None:
+        """Called once. A hook may move the trainer to a later step here."""
+
+    def before_wrapping(self, trainer: "Trainer") -> None:
+        """Called before the model is wrapped in DDP: at the start, and when the burn-in ends."""
+
+    def after_step(self, trainer: "Trainer") -> None:
+        """`trainer.step` already counts the step."""
+
+    def after_epoch(self, trainer: "Trainer") -> None:
+        """The epoch's row is `trainer.history[-1]`, to which a hook may add."""
+
+    def after_training(self, trainer: "Trainer") -> None:
+        """Called once, also after a request to stop."""
+
+
+@dataclass
+class Trainer:
+    """Trains a model with DDP. Create it, and call `run`, on every rank of the mesh.
+
+    The schedule's config gives the batch size, the clipping and the seed. `stage` names the
+    training in messages.
+    """
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    batches: Batches
+    loss: Loss
+    schedule: Schedule
+    mesh: Mesh
+    hooks: Sequence[Hook] = ()
+    stage: str = "training"
+
+    def __post_init__(self) -> None:
+        self.config = self.schedule.config
+        self.step = 0
+        self.history: list[dict[str, float]] = []  # one row an epoch
+        self.stop_requested = False  # a hook sets it, to end after the epoch
+        device = next(self.model.parameters()).device
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=device)  # of this epoch
+        self.parallel = DataParallel(self.model, self.loss, self.config.train)
+        self._chain = self.mesh.chain  # whose data order this rank follows
+
+    def run(self) -> bool:
+        """Train to the end and return True, or return False after a request to stop."""
+        for hook in self.hooks:
+            hook.before_training(self)
+        first_step = self.step
+        while self.step < self.schedule.steps and not self.stop_requested:
+            if self.step in (first_step, self.schedule.burn_in):
+                self._wrap_model()
+            for batch in self._rest_of_epoch():
+                self._train_step(batch)
+                for hook in self.hooks:
+                    hook.after_step(self)
+            self._end_epoch()
+        for hook in self.hooks:
+            hook.after_training(self)
+        return self.step == self.schedule.steps
+
+    def mean_loss_sum(self) -> float:
+        """The epoch's summed loss so far, averaged over the ranks. Call on every rank."""
+        loss = float(self.mesh.world.sum(self.loss_sum)) / self.mesh.world.size
+        if not math.isfinite(loss):
+            raise DivergedError(
+                f"The loss diverged by step {self.step} of {self.stage}, at a learning rate of "
+                f"{self.schedule.rate(self.step - 1):g}. Lower train.lr or swag.lr, or set "
+                "train.clip_norm."
+            )
+        return loss
+
+    def _wrap_model(self) -> None:
+        """Forked chains share their burn-in, on all ranks. After it, each has its own replicas."""
+        for hook in self.hooks:
+            hook.before_wrapping(self)
+        if self.step < self.schedule.burn_in and not self.config.independent:
+            self.parallel.regroup(self.mesh.world)
+            self._chain = 0
+        else:
+            self.parallel.regroup(self.mesh.replicas)
+            self._chain = self.mesh.chain
+        if self.parallel.replicas.size > 1:
+            self.parallel.wrap(next(self._rest_of_epoch()), self._dropout_seed())
+
+    def _rest_of_epoch(self) -> Iterator[Batch]:
+        epoch, done = divmod(self.step, self.schedule.epoch_steps)
+        order = derive_seed(self.config.run.seed, "epoch", self._chain, epoch)
+        replicas = self.parallel.replicas
+        return self.batches(order, self.config.train.batch_size, replicas.rank, replicas.size, done)
+
+    def _dropout_seed(self) -> int:
+        replica = self.parallel.replicas.rank
+        return derive_seed(self.config.run.seed, "dropout", self._chain, replica, self.step)
+
+    def _train_step(self, batch: Batch) -> None:
+        group = self.optimizer.param_groups[0]
+        group["lr"] = self.schedule.rate(self.step)
+        self.loss_sum += self.parallel.backward(batch, self._dropout_seed())
+        if clip := self.config.train.clip_norm:
+            nn.utils.clip_grad_norm_(group["params"], clip)
+        if isinstance(self.optimizer, SGLD):
+            seed = derive_seed(self.config.run.seed, self._chain, self.step)
+            self.optimizer.noise.manual_seed(seed)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.step += 1
+        if self.step % POLL_STEPS == 0:
+            self.mean_loss_sum()  # stops a training that has diverged
+
+    def _end_epoch(self) -> None:
+        self.history.append(
+            {
+                "epoch": self.step // self.schedule.epoch_steps,
+                "step": self.step,
+                "lr": self.schedule.rate(self.step - 1),
+                "train_loss": self.mean_loss_sum() / self.schedule.epoch_steps,
+                "collections": 0,
+            }
+        )
+        self.loss_sum.zero_()
+        for hook in self.hooks:
+            hook.after_epoch(self)

@@ -1,0 +1,1 @@
+"""What each worker of a job does, under Ray, under torchrun or alone."""

@@ -1,0 +1,66 @@
+"""Runs the extra trainings that a run's methods need, side by side on groups of workers."""
+
+import torch
+import torch.distributed as dist
+
+from swag_dist.config.load import change
+from swag_dist.data.run_data import RunData
+from swag_dist.distributed.mesh import Axis, Mesh
+from swag_dist.errors import DivergedError
+from swag_dist.methods.base import Training
+from swag_dist.methods.registry import trainings_for
+from swag_dist.store.checkpoint import is_finished
+from swag_dist.store.documents import write_json
+from swag_dist.store.run import RunFolder
+from swag_dist.tasks.base import Task
+from swag_dist.training.build import build_trainer
+from swag_dist.training.reporter import Reporter
+
+
+def train_baselines(
+    data: RunData, task: Task, run: RunFolder, world: Axis, reporter: Reporter
+) -> None:
+    """Call on every rank. A training that diverges or runs out of memory is recorded as failed."""
+    trainings = {training.name: training for training in trainings_for(data.config)}
+    due = world.first(lambda: [name for name in trainings if _is_due(trainings[name], run)])
+    while due:
+        groups = max(count for count in range(1, len(due) + 1) if world.size % count == 0)
+        mesh = Mesh.create(groups)
+        training = trainings[due[mesh.chain]]
+        config = training.config(data.config)
+        if data.device.type == "cuda":  # fewer GPUs share the batch, but have no more memory
+            more = max(1, groups // data.config.swag.chains)
+            config = change(config, {"train.accumulate": config.train.accumulate * more})
+        try:
+            build_trainer(
+                config,
+                data,
+                task,
+                Mesh.single(mesh.replicas),
+                run.baseline(training.name, training.changes),
+                reporter,
+                stage="baseline " + ", ".join(due[:groups]),
+                collects=training.collects,
+            ).run()
+        except Exception as error:
+            if not isinstance(error, DivergedError) and not _is_out_of_memory(error):
+                raise
+            message = f"Its training failed: {error}"
+            write_json(run.pending.failure(training.name), {"message": message})
+            if _is_out_of_memory(error) and mesh.replicas.size > 1:
+                # The other replicas may be waiting in a collective, so all must start again.
+                raise dist.DistError(f"The baseline {training.name} ran out of memory.") from error
+        world.gather(None)  # every group has finished
+        due = due[groups:]
+
+
+def _is_due(training: Training, run: RunFolder) -> bool:
+    run.claim_baseline(training.name, training.changes)
+    finished = is_finished(run.baseline(training.name, training.changes).checkpoints)
+    return not finished and not run.pending.failure(training.name).exists()
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError.
+    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return typed or "can't allocate memory" in str(error)
