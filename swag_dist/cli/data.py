@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from swag_dist.cli.options import RunName, TrustCode, terminal
+from swag_dist.cli.options import Decimal, RunName, TrustCode, terminal
 from swag_dist.errors import UsageError, listing
 
 
@@ -15,11 +15,6 @@ class TaskName(StrEnum):
 
     classification = "classification"
     regression = "regression"
-
-
-Decimal = Annotated[
-    str | None, typer.Option(help="A table's decimal mark, . or , where it is in doubt.")
-]
 
 
 def _size(text: str, option: str) -> int | float:
@@ -134,6 +129,18 @@ def predict(
         int, typer.Option(min=0, help="Spread the work over this many Ray Data actors.")
     ] = 0,
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
+    max_error: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE",
+            help="Add the column `review`, so that at most this share of the other rows is wrong. "
+            "For regression it is a distance in the target's units.",
+        ),
+    ] = None,
+    memory_mb: Annotated[
+        float | None,
+        typer.Option(min=0, help="The memory that may hold the draws; by default a quarter."),
+    ] = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Predict with uncertainty. It needs neither the training data nor Ray."""
@@ -150,5 +157,7 @@ def predict(
         method=method,
         workers=workers,
         device=device,
+        max_error=max_error,
+        memory_mb=memory_mb,
         trust_code=trust_code,
     )

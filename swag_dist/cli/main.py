@@ -28,6 +28,7 @@ for command in (
     cluster.sweep,
     cluster.submit,
     runs.inspect,
+    runs.compare,
     runs.ui,
     runs.sync,
 ):

@@ -17,6 +17,9 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[key=value ...]", help="Settings, such as train.epochs=10."),
 ]
+Decimal = Annotated[
+    str | None, typer.Option(help="A table's decimal mark, . or , where it is in doubt.")
+]
 NoRay = Annotated[bool, typer.Option("--no-ray", help="Work in this process, or under torchrun.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's log and what workers print.")]
 TrustCode = Annotated[

@@ -19,6 +19,20 @@ def inspect(run: RunName) -> None:
     inspect_run(*open_run(run), terminal())
 
 
+def compare(
+    runs: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN RUN...", help="The later ones are measured against the first."),
+    ],
+) -> None:
+    """Set runs side by side: the settings that differ, the metrics and the costs."""
+    if len(runs) < 2:
+        raise UsageError("Name at least two runs to compare.")
+    from swag_dist.report.compare import show_comparison
+
+    show_comparison(terminal(), runs)
+
+
 def ui(
     storage: Annotated[Path, typer.Option(help="The run.storage that holds mlflow.db.")] = Path(
         "runs"

@@ -8,6 +8,7 @@ import typer
 
 from swag_dist.cli.options import (
     ConfigName,
+    Decimal,
     NoRay,
     Overrides,
     RunName,
@@ -69,17 +70,40 @@ def evaluate(
     replace: Annotated[
         bool, typer.Option("--replace", help="Make this the run's results, and what predict uses.")
     ] = False,
+    data: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Score on this labelled data, in any form that predict reads."
+        ),
+    ] = None,
+    recalibrate: Annotated[
+        bool,
+        typer.Option(
+            "--recalibrate", help="Calibrate again on half of --data, and score on the other half."
+        ),
+    ] = False,
+    decimal: Decimal = None,
     no_ray: NoRay = False,
     trust_code: TrustCode = False,
     verbose: Verbose = False,
 ) -> None:
-    """Evaluate a stored run with other settings, into RUN/evaluations/."""
+    """Evaluate a stored run with other settings or on new data, into RUN/evaluations/."""
     from swag_dist.config.load import change, own_modules, parse_overrides, resolve_paths
     from swag_dist.config.stored import AFTER_TRAINING, OPERATIONAL, open_run, settings_of
     from swag_dist.jobs.launch import Launcher
     from swag_dist.user_code import require_trust
 
+    if data is None and (recalibrate or decimal):
+        raise UsageError(
+            "--recalibrate and --decimal need labelled examples: name them with --data."
+        )
+    if data is not None and replace and not recalibrate:
+        raise UsageError(
+            "With --data, --replace needs --recalibrate: nothing else changes predict."
+        )
     folder, stored = open_run(run)
+    if folder.trained != folder:
+        raise UsageError(f"{folder.root} is an evaluation. Name its run, {folder.trained.root}.")
     if stored.sweep is not None:
         raise UsageError(f"{folder.root} is a sweep. Its winner is the run {folder.root / 'best'}.")
     require_trust(own_modules(stored), trust_code)
@@ -97,6 +121,20 @@ def evaluate(
         raise UsageError(
             f"{fixed[0]} was fixed by training. Only evaluate.*, scaling.* and the like can change."
         )
+    if data is not None:
+        from swag_dist.jobs.new_data import evaluate_on_new_data
+
+        evaluate_on_new_data(
+            folder,
+            stored,
+            changed,
+            data,
+            decimal,
+            terminal(),
+            recalibrate=recalibrate,
+            replace=replace,
+        )
+        return
     launcher = Launcher(
         resolve_paths(changed, Path()), terminal(), not no_ray, verbose, trains=False
     )

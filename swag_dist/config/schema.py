@@ -256,6 +256,9 @@ class EvaluateConfig(Section):
     conformal: Literal["marginal", "per_class", "adaptive"] = "marginal"
     """`marginal` covers on average over all examples. Use `per_class` if rare classes matter, or
     `adaptive` for sets that are never empty. See [calibration](method.md#calibration)."""
+    max_passes: Annotated[float, Field(ge=1)] | None = None
+    """Adds the method `swag_cascade`, which spends draws only on unsure examples, and at most this
+    many forward passes an example on average. Try 7 if all the draws are too slow to serve."""
     ood: str | None = None
     """A second data set, whose test split is scored as out of domain. It shows whether uncertainty
     notices unfamiliar inputs."""
@@ -274,6 +277,17 @@ class EvaluateConfig(Section):
     @classmethod
     def _ranks(cls, ranks: list[int]) -> list[int]:
         return [rank for rank in sorted(set(ranks)) if _check_rank(rank) is not None]
+
+
+class DistillConfig(Section):
+    """Teaching the averaged prediction to one network, for serving at the cost of one pass."""
+
+    epochs: Natural = 0
+    """Adds the method `swag_distilled`, trained for this many epochs; 0 is off. A quarter of
+    `train.epochs` is a good start."""
+    lr: Positive | None = None
+    """The student's first learning rate, which falls to 0; by default `swag.lr`. Lower it if the
+    student is worse than `swa_temperature`."""
 
 
 class BaselinesConfig(Section):
@@ -378,6 +392,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     swag: SwagConfig = SwagConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
+    distill: DistillConfig = DistillConfig()
     baselines: BaselinesConfig = BaselinesConfig()
     scaling: ScalingConfig = ScalingConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

@@ -27,7 +27,7 @@ OPERATIONAL = (
     "tracking.",
     "sweep.max_concurrent",
 )
-AFTER_TRAINING = ("evaluate.", "baselines.")
+AFTER_TRAINING = ("evaluate.", "distill.", "baselines.")
 
 
 def folder_of(config: Config) -> RunFolder:

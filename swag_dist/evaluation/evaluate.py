@@ -4,12 +4,13 @@ from functools import partial
 
 from swag_dist.errors import StorageError, SwagError
 from swag_dist.evaluation.geometry import loss_along_directions
-from swag_dist.evaluation.progress import has_result, save_result
-from swag_dist.evaluation.results import write_results
-from swag_dist.evaluation.scoring import MethodScoring
-from swag_dist.methods.base import Method
+from swag_dist.evaluation.progress import MethodResult, has_result, save_result
+from swag_dist.evaluation.results import method_record, write_results
+from swag_dist.evaluation.scoring import MethodScoring, temperature_warnings
+from swag_dist.methods.base import Fitted, Method
 from swag_dist.methods.context import FitContext
 from swag_dist.methods.registry import methods_for
+from swag_dist.store.checkpoint import read_last
 from swag_dist.store.run import read_if_present
 
 
@@ -39,8 +40,61 @@ def _evaluate_method(context: FitContext, method: Method) -> None:
         if failure := read_if_present(context.run.pending.failure(training.name)):
             raise SwagError(failure["message"])
     context.announce(f"evaluating {method.name}")
-    fitted = method.fit(context)
+    fitted, splits = context.fitted(method), context.splits
     context.announce(f"evaluating {method.name}")
-    result, losses = MethodScoring(context, method, fitted).run()
-    context.world.first(context.reporter.check_ownership)
-    context.world.first(partial(save_result, context.run, method.name, result, losses))
+    scored = MethodScoring(
+        splits, context.settings, fitted.ensemble, fitted.temperature, guarantees=method.predicts
+    ).run()
+
+    entries = scored.entries | {
+        "cost": _training_cost(context, method, fitted) | scored.entries["cost"]
+    }
+    chosen, losses, warnings = dict(fitted.chosen), {"judged": scored.losses}, []
+    if fitted.calibration:
+        chosen["temperature"], losses["fit"] = fitted.temperature, fitted.calibration.losses
+        if method.preference:  # only the default method's warnings are shown
+            warnings = temperature_warnings(splits, fitted.ensemble, fitted.temperature)
+    if chosen:
+        entries["fitted"] = chosen
+    members = context.store(fitted.ensemble) if method.predicts else None
+
+    def save() -> None:
+        context.reporter.check_ownership()
+        record = None
+        if members:
+            record = method_record(
+                splits,
+                scored,
+                context.run.pending.predictor,
+                context.settings.conformal_level,
+                ensemble=members,
+                temperature=fitted.temperature,
+                caveats=list(fitted.caveats),
+                splits_uncertainty=fitted.splits_uncertainty,
+            )
+        result = MethodResult(
+            metrics=scored.metrics,
+            entries=entries,
+            curves=fitted.curves,
+            diagnostics=fitted.diagnostics,
+            warnings=[*warnings, *scored.warnings, *fitted.caveats],
+            keeps_draws=fitted.keeps_draws,
+            objective=fitted.calibration.objective if fitted.calibration else None,
+            predictor=record,
+        )
+        save_result(context.run, method.name, result, losses)
+
+    context.world.first(save)
+
+
+def _training_cost(context: FitContext, method: Method, fitted: Fitted) -> dict[str, float]:
+    """`epochs` counts passes over the training data, those of all chains and members together."""
+    config = context.config
+    runs = [context.folder_of(training) for training in method.trainings()] or [context.run]
+    shared_epochs = 0 if config.independent else config.start_epoch
+    of_other_chains = (fitted.ensemble.chains - 1) * (config.train.epochs - shared_epochs)
+    seconds = sum(read_last(run.checkpoints)["seconds"] for run in runs)
+    return {
+        "epochs": config.train.epochs * len(runs) + of_other_chains + fitted.extra_epochs,
+        "training_seconds": seconds + fitted.extra_seconds,
+    }

@@ -3,6 +3,7 @@
 import zlib
 from typing import Any
 
+from pydantic import Field
 from torch import Tensor
 
 from swag_dist import __version__
@@ -26,11 +27,11 @@ class MethodResult(Record):
     metrics: dict[str, dict[str, Any]]  # by split
     # Its entries in the tables of `results.json` that have one for each method, by table.
     entries: dict[str, dict[str, Any]]
-    curves: dict[str, dict[str, list[dict[str, Any]]]]
-    diagnostics: dict[str, float]
-    warnings: list[str]  # shown if it is the default
-    keeps_draws: bool
-    objective: float | None  # of its calibration, if it has one
+    curves: dict[str, dict[str, list[dict[str, Any]]]] = Field(default_factory=dict)
+    diagnostics: dict[str, float] = Field(default_factory=dict)
+    warnings: list[str] = Field(default_factory=list)  # shown if it is the default
+    keeps_draws: bool = True
+    objective: float | None = None  # of its calibration, if it has one
     predictor: MethodRecord | None
     losses: File = None  # each example's NLL: `judged` for the verdict, `fit` for the default
 

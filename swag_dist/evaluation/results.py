@@ -1,24 +1,39 @@
 """Joins the methods' results into `results.json` and `predictor.json` (docs/formats.md)."""
 
 import math
+import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from swag_dist.evaluation.coverage import validation_size_warning
 from swag_dist.evaluation.health import warnings_from
 from swag_dist.evaluation.progress import MethodResult, read_result
+from swag_dist.evaluation.scoring import Scored
 from swag_dist.evaluation.verdict import verdict
 from swag_dist.inference.calibration import TemperatureFit, choose_posterior
+from swag_dist.inference.columns import output_columns
+from swag_dist.inference.splits import SplitScorer
+from swag_dist.keys import tag
 from swag_dist.methods.base import Method
 from swag_dist.methods.context import SHIFT, FitContext
 from swag_dist.models.build import initial_seed
 from swag_dist.redaction import redact_tree
+from swag_dist.store.arrow import write_tensors
 from swag_dist.store.checkpoint import read_last
 from swag_dist.store.documents import write_json
-from swag_dist.store.predictor import PredictorRecord, posterior_tag, write_predictor
-from swag_dist.store.run import RESULTS_VERSION
+from swag_dist.store.location import Location
+from swag_dist.store.predictor import (
+    ConformalRecord,
+    MethodRecord,
+    PredictorRecord,
+    posterior_tag,
+    write_predictor,
+)
+from swag_dist.store.run import RESULTS_VERSION, RunFolder
 
 # These have an entry for each method, except `shift`, which has such a table for each noise level.
 _TABLES = (
@@ -31,6 +46,7 @@ _TABLES = (
     "ood",
     "shift",
     "reliability",
+    "risk_coverage",
 )
 
 
@@ -48,21 +64,24 @@ def write_results(
     default = _choose_default(methods, results, losses)
     write_predictor(run.pending.predictor, _predictor_record(context, results, default))
 
-    document = _tables(results)
+    document = method_tables(results)
     diagnostics = dict(read_last(run.checkpoints)["diagnostics"] or {})
     for result in results.values():
         diagnostics |= result.diagnostics
     examples = {name: shards.examples for name, shards in context.data.dataset.splits.items()}
-    # With no validation data to choose by, the verdict takes the first that `predict` could use.
-    cheap = sorted((m for m in methods if m.cheap_baseline), key=lambda m: not m.predicts)
+    judged = context.data.dataset.splits[context.splits.judged]
+    shards = [(shard["crc32"], shard.get("keep")) for shard in judged.records]
     document |= {
         "default_method": default,
         "verdict": verdict(
             {name: own["judged"].numpy() for name, own in losses.items()},
             {name: own["nll"] for name, own in document["validation"].items()},
             default=default,
-            cheap=[method.name for method in cheap],
-            split=context.judged_split,
+            cheap=cheap_baselines(methods),
+            split=context.splits.judged,
+        ),
+        "losses": write_losses(
+            run.pending, losses[default]["judged"], tag(shards, judged.labels, task.spec.classes)
         ),
         "failures": failures,
         "plotted": [method.name for method in methods if method.plotted],
@@ -89,6 +108,41 @@ def write_results(
     write_json(run.pending.results, without_nan({"format_version": RESULTS_VERSION} | document))
 
 
+def cheap_baselines(methods: Sequence[Method]) -> list[str]:
+    """With no validation data to choose by, the verdict takes the first: one that can predict."""
+    cheap = [method for method in methods if method.cheap_baseline]
+    return [method.name for method in sorted(cheap, key=lambda method: not method.predicts)]
+
+
+def write_losses(out: RunFolder, losses: Tensor, examples_tag: str) -> dict[str, Any]:
+    """Keep the default method's NLL of each example, for `compare`. The tag says which they are."""
+    return {
+        "examples": examples_tag,
+        "file": write_tensors(out.root, out.losses.name, {"nll": losses}),
+    }
+
+
+def method_record(
+    splits: SplitScorer, scored: Scored, folder: Location, level: float | None, **fields: Any
+) -> MethodRecord:
+    """What `predict` needs of a scored method. `fields` are those that scoring doesn't give."""
+    conformal, outcomes = scored.conformal, None
+    columns = output_columns(
+        splits.scorer.task,
+        splits.one_example,
+        conformal,
+        splits_uncertainty=fields["splits_uncertainty"],
+    )
+    if scored.outcomes:
+        outcomes = write_tensors(folder, f"outcomes-{uuid.uuid4().hex[:12]}.arrow", scored.outcomes)
+    return MethodRecord(
+        conformal=ConformalRecord(**asdict(conformal), level=level) if conformal else None,
+        outputs=[(name, np.asarray(values).dtype.kind in "OU") for name, values in columns.items()],
+        outcomes=outcomes,
+        **fields,
+    )
+
+
 def _choose_default(
     methods: Sequence[Method],
     results: Mapping[str, MethodResult],
@@ -109,7 +163,7 @@ def _choose_default(
     return choose_posterior(with_draws, without_draws) if with_draws or without_draws else names[0]
 
 
-def _tables(results: Mapping[str, MethodResult]) -> dict[str, Any]:
+def method_tables(results: Mapping[str, MethodResult]) -> dict[str, Any]:
     tables: dict[str, Any] = {table: {} for table in (*_TABLES, "curves")}
     for name, result in results.items():
         for split, metrics in result.metrics.items():

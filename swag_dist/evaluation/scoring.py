@@ -2,82 +2,97 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from swag_dist.config.schema import EvaluateConfig
 from swag_dist.evaluation import coverage
 from swag_dist.evaluation.out_of_domain import separation
-from swag_dist.evaluation.progress import MethodResult
 from swag_dist.inference.calibration import evidence_ratio
-from swag_dist.inference.columns import output_columns
 from swag_dist.inference.conformal import Conformal, conformal_scores, tie_breakers
+from swag_dist.inference.ensemble import Ensemble
 from swag_dist.inference.scores import Scores
-from swag_dist.methods.base import Fitted, Method
-from swag_dist.methods.context import FitContext
-from swag_dist.store.checkpoint import read_last
-from swag_dist.store.predictor import ConformalRecord, MethodRecord
+from swag_dist.inference.splits import SplitScorer
 from swag_dist.tasks.base import Task
+from swag_dist.tasks.risk import risk_by_coverage
 
 # Further numbers to keep of a block, from its rows, averaged statistics (n, m) and targets.
 _Extra = Callable[[slice, Tensor, Tensor], dict[str, Tensor]]
+_CURVE_POINTS = 50
+
+
+@dataclass(frozen=True)
+class Scored:
+    """What scoring a method has found."""
+
+    metrics: dict[str, dict[str, float]]  # by split
+    entries: dict[str, dict[str, Any]]  # by table of `results.json`
+    warnings: list[str]
+    conformal: Conformal | None
+    losses: Tensor  # (n,): the NLL of each example of the judged split
+    outcomes: dict[str, Tensor]  # for `--max-error`, if there are held-out examples
+
+
+def temperature_warnings(splits: SplitScorer, ensemble: Ensemble, temperature: float) -> list[str]:
+    """Say if there were too few examples for the temperature that was fitted."""
+    task = splits.scorer.task
+    if type(task).temper is Task.temper:
+        return []
+    ratio = evidence_ratio(task, *splits.fitting_examples(ensemble), temperature)
+    return coverage.weak_temperature_warning(ratio, splits.splits["validation"].examples)
 
 
 class MethodScoring:
     """Create it, and call `run`, on every rank.
 
-    Validation data comes first, as it gives the conformal thresholds that the test set then checks.
+    With `guarantees`, held-out validation data gives conformal thresholds, which the test set then
+    checks. Without validation data, `conformal` can bring thresholds that were fitted earlier.
     """
 
-    def __init__(self, context: FitContext, method: Method, fitted: Fitted) -> None:
-        self._context, self._method, self._fitted = context, method, fitted
-        self._task, self._settings = context.task, context.settings
-        self._conformal: Conformal | None = None
+    def __init__(
+        self,
+        splits: SplitScorer,
+        settings: EvaluateConfig,
+        ensemble: Ensemble,
+        temperature: float,
+        *,
+        guarantees: bool,
+        conformal: Conformal | None = None,
+    ) -> None:
+        self._splits, self._settings, self._task = splits, settings, splits.scorer.task
+        self._ensemble, self._temperature, self._conformal = ensemble, temperature, conformal
+        self._guarantees = guarantees and len(splits.held_out_rows) > 0
         self._warnings: list[str] = []
 
-    def run(self) -> tuple[MethodResult, dict[str, Tensor]]:
-        """Return the result, and the per-example losses that go with it."""
-        context, fitted = self._context, self._fitted
-        context.splits.prefetch(fitted.ensemble)
+    def run(self) -> Scored:
+        splits, outcomes = self._splits, {}
+        splits.prefetch(self._ensemble)
         scores: dict[str, Scores] = {}
-        if context.has_validation:
-            self._check_temperature()
+        if splits.has_validation:
             scores["validation"] = self._score("validation", self._conformal_columns)
-            self._fit_conformal(scores["validation"])
-        judged = context.judged_split
-        scores[judged] = self._score(judged, self._judging_columns)
+            if self._guarantees:
+                self._fit_conformal(scores["validation"])
+                outcomes = self._outcomes(scores["validation"])
+        judged = scores[splits.judged] = self._score(splits.judged, self._judging_columns)
         metrics = {name: own.metrics() for name, own in scores.items()}
-        for name in context.splits.splits:
+        for name in splits.splits:
             if name not in scores and name != "ood":
                 metrics[name] = self._score(name, lambda *_: {}).metrics()
-
-        entries = self._judged_entries(scores[judged]) if scores[judged].finite else {}
-        entries["cost"] = self._cost()
-        losses = {"judged": scores[judged].columns["nll"]}
-        chosen = dict(fitted.chosen)
-        if fitted.calibration:
-            chosen["temperature"], losses["fit"] = fitted.temperature, fitted.calibration.losses
-        if chosen:
-            entries["fitted"] = chosen
-        result = MethodResult(
-            metrics=metrics,
-            entries=entries,
-            curves=fitted.curves,
-            diagnostics=fitted.diagnostics,
-            warnings=[*self._warnings, *fitted.caveats],
-            keeps_draws=fitted.keeps_draws,
-            objective=fitted.calibration.objective if fitted.calibration else None,
-            predictor=self._store() if self._method.predicts else None,
-        )
-        return result, losses
+        entries = self._judged_entries(judged) if judged.finite else {}
+        entries["cost"] = {
+            "forward_passes": self._ensemble.passes_on(splits.judged),
+            "prediction_seconds": splits.seconds[self._ensemble],
+        }
+        losses = judged.columns["nll"]
+        return Scored(metrics, entries, self._warnings, self._conformal, losses, outcomes)
 
     def _score(self, split: str, extra: _Extra) -> Scores:
-        splits, temperature = self._context.splits, self._fitted.temperature
+        splits, temperature = self._splits, self._temperature
         scores = Scores(self._task, splits.splits[split].examples)
-        for rows, averaged, targets in splits.blocks(self._fitted.ensemble, split):
+        for rows, averaged, targets in splits.blocks(self._ensemble, split):
             if temperature != 1:
                 averaged = self._task.temper(averaged, temperature)
             # The labels of out-of-domain examples aren't the model's classes.
@@ -92,9 +107,9 @@ class MethodScoring:
     def _conformal_columns(
         self, rows: slice, averaged: Tensor, targets: Tensor
     ) -> dict[str, Tensor]:
-        if not self._method.predicts or not len(self._context.held_out_rows):
+        if not self._guarantees:
             return {}
-        examples = self._context.splits.splits["validation"].examples
+        examples = self._splits.splits["validation"].examples
         uniform = tie_breakers(examples, self._settings.seed)[rows]
         found = conformal_scores(self._settings.conformal, self._task, averaged, targets, uniform)
         return {} if found is None else {"conformal_score": found} | self._labels(targets)
@@ -103,7 +118,7 @@ class MethodScoring:
         kind, level = self._settings.conformal, self._settings.conformal_level
         if level is None or "conformal_score" not in validation.columns:
             return
-        rows = self._context.held_out_rows
+        rows = self._splits.held_out_rows
         scores = validation.columns["conformal_score"][rows]
         labels = validation.columns["label"][rows] if kind == "per_class" else torch.empty(0)
         if scores.isfinite().all():
@@ -114,19 +129,19 @@ class MethodScoring:
                 labels, validation.examples, level, classes
             )
 
-    def _check_temperature(self) -> None:
-        fitted, context = self._fitted, self._context
-        has_temperature = fitted.calibration and type(self._task).temper is not Task.temper
-        if has_temperature and self._method.preference:
-            examples = context.fitting_examples(fitted.ensemble)
-            ratio = evidence_ratio(self._task, *examples, fitted.temperature)
-            size = context.splits.splits["validation"].examples
-            self._warnings += coverage.weak_temperature_warning(ratio, size)
+    def _outcomes(self, validation: Scores) -> dict[str, Tensor]:
+        if not validation.finite or not {"doubt", "error"} <= validation.columns.keys():
+            return {}
+        held_out = torch.zeros(validation.examples, dtype=torch.bool)
+        held_out[self._splits.held_out_rows] = True
+        return {name: validation.columns[name] for name in ("doubt", "error")} | {
+            "held_out": held_out
+        }
 
     def _uncertainty_column(
         self, rows: slice, averaged: Tensor, targets: Tensor
     ) -> dict[str, Tensor]:
-        parts = self._task.uncertainty(averaged) if "ood" in self._context.splits.splits else None
+        parts = self._task.uncertainty(averaged) if "ood" in self._splits.splits else None
         return {} if parts is None else {"uncertainty": parts[0] + parts[1]}
 
     def _judging_columns(self, rows: slice, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -136,11 +151,20 @@ class MethodScoring:
         return columns
 
     def _judged_entries(self, scores: Scores) -> dict[str, dict[str, Any]]:
-        """Reliability, conformal coverage and out-of-domain detection."""
+        """Reliability, risk, conformal coverage and out-of-domain detection."""
         entries: dict[str, dict[str, Any]] = {}
         classes, level = self._task.spec.classes, self._settings.conformal_level
         if points := scores.reliability():
             entries["reliability"] = {"stated": points[0].tolist(), "observed": points[1].tolist()}
+        if {"doubt", "error"} <= scores.columns.keys():
+            risk = risk_by_coverage(scores.columns["doubt"], scores.columns["error"])
+            kept = (
+                (torch.arange(1, _CURVE_POINTS + 1) * len(risk) // _CURVE_POINTS)
+                .clamp_min(1)
+                .unique()
+            )
+            shares = [count / len(risk) for count in kept.tolist()]
+            entries["risk_coverage"] = {"coverage": shares, "risk": risk[kept - 1].tolist()}
         if self._conformal and level:
             entries["conformal"] = coverage.coverage_figures(
                 self._conformal, level, scores.columns, sets=bool(classes)
@@ -157,30 +181,3 @@ class MethodScoring:
             top = math.log(len(classes)) if classes else None
             entries["ood"] = separation(scores.columns["uncertainty"].numpy(), outside.numpy(), top)
         return entries
-
-    def _cost(self) -> dict[str, float]:
-        """`epochs` counts passes over the training data, those of all chains and members together."""
-        context, ensemble = self._context, self._fitted.ensemble
-        config = context.config
-        runs = [context.folder_of(training) for training in self._method.trainings()]
-        shared_epochs = 0 if config.independent else config.start_epoch
-        of_other_chains = (ensemble.chains - 1) * (config.train.epochs - shared_epochs)
-        return {
-            "epochs": config.train.epochs * max(1, len(runs)) + of_other_chains,
-            "training_seconds": sum(
-                read_last(r.checkpoints)["seconds"] for r in runs or [context.run]
-            ),
-            "forward_passes": ensemble.size,
-            "prediction_seconds": context.splits.seconds[ensemble],
-        }
-
-    def _store(self) -> MethodRecord:
-        context, fitted, conformal = self._context, self._fitted, self._conformal
-        columns = output_columns(self._task, context.splits.one_example, conformal)
-        return MethodRecord(
-            ensemble=context.store(fitted.ensemble),
-            temperature=fitted.temperature,
-            conformal=ConformalRecord(**asdict(conformal)) if conformal else None,
-            outputs=[(name, np.asarray(v).dtype.kind in "OU") for name, v in columns.items()],
-            caveats=list(fitted.caveats),
-        )

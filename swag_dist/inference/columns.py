@@ -13,7 +13,7 @@ from swag_dist.tasks.classification import set_column
 
 
 def output_columns(
-    task: Task, averaged: Tensor, conformal: Conformal | None
+    task: Task, averaged: Tensor, conformal: Conformal | None, *, splits_uncertainty: bool = True
 ) -> dict[str, NDArray[Any]]:
     """`averaged` is (n, m), and each column (n,)."""
     if conformal is None or conformal.kind == "marginal":
@@ -23,11 +23,9 @@ def output_columns(
         columns = task.columns(averaged, None) | {"conformal_set": sets}
     if uncertainty := task.uncertainty(averaged):
         data, model = (part.numpy() for part in uncertainty)
-        columns = columns | {
-            "total_uncertainty": data + model,
-            "data_uncertainty": data,
-            "model_uncertainty": model,
-        }
+        columns = columns | {"total_uncertainty": data + model}
+        if splits_uncertainty:
+            columns |= {"data_uncertainty": data, "model_uncertainty": model}
     return _flattened(columns, len(averaged))
 
 

@@ -61,6 +61,10 @@ class Ensemble(ABC):
             statistics = batchnorm_statistics(self.model).items()
             self.batchnorm[member] = {name: t.to("cpu", copy=True) for name, t in statistics}
 
+    def passes_on(self, split: str) -> float:
+        """The forward passes that an example of this split has taken, on average."""
+        return self.size
+
     @contextmanager
     def predicting(self, member: int, block_key: tuple[str | int, ...]) -> Iterator[None]:
         """Surrounds a member's forward passes over one block of examples."""
@@ -84,6 +88,20 @@ class TrainedNetworks(Ensemble):
     def write_weights(self, members: Sequence[int]) -> None:
         if (member := self.own_member(members)) is not None:
             load_tensors(self.model, self._readers[member]())
+
+
+class SomeMembers(Ensemble):
+    """A range of another ensemble's members."""
+
+    def __init__(self, whole: Ensemble, members: range) -> None:
+        super().__init__(whole.model, len(members), whole.world)
+        self._whole, self._members = whole, members
+
+    def write_weights(self, members: Sequence[int]) -> None:
+        self._whole.write_weights([self._members[member] for member in members])
+
+    def load(self, members: Sequence[int], refresh: Refresh | None) -> None:
+        self._whole.load([self._members[member] for member in members], refresh)
 
 
 class DropoutMasks(Ensemble):

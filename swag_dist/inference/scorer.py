@@ -4,13 +4,14 @@ Evaluation, sweeps, `predict` and the served model all predict through it. The r
 any number of ranks, up to rounding.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from swag_dist.data.batch import Batch
+from swag_dist.data.batch import Batch, batch_length, select_rows
 from swag_dist.inference.ensemble import Ensemble, Refresh
 from swag_dist.posterior.vector import chunks
 from swag_dist.tasks.base import Task
@@ -48,6 +49,10 @@ class Block:
             yield batch
         self._kept, self._targets = kept or None, targets
 
+    def only(self, chosen: Tensor) -> "Block":
+        """The examples that the mask `chosen` (n,) marks."""
+        return Block(lambda: chosen_rows(self, chosen), self.key, self._keep_bytes)
+
     @property
     def targets(self) -> Tensor:
         """(n, …), on the CPU."""
@@ -56,19 +61,53 @@ class Block:
         return torch.cat(self._targets).cpu()
 
 
+def chosen_rows(batches: Iterable[Batch], chosen: Tensor) -> Iterator[Batch]:
+    """The examples that the mask `chosen` (n,) marks, in batches as large as the first one."""
+    held: Batch = {}
+    start = size = 0
+    for batch in batches:
+        size = size or batch_length(batch)
+        part = select_rows(batch, chosen[start : (start := start + batch_length(batch))])
+        held = {name: torch.cat([held[name], part[name]]) for name in part} if held else part
+        if batch_length(held) >= size:
+            yield select_rows(held, slice(size))
+            held = select_rows(held, slice(size, None))
+    if held and batch_length(held):
+        yield held
+
+
+class SelfAveraging(Ensemble):
+    """An ensemble with a way of its own to average, instead of loading its members in turn."""
+
+    @abstractmethod
+    def average(self, scorer: "Scorer", block: Block) -> Tensor:
+        """The block's statistics: (n, m), float64 on the CPU. Call on every rank."""
+
+    def write_weights(self, members: Sequence[int]) -> None:
+        raise TypeError(f"The members of a {type(self).__name__} can't be loaded one by one.")
+
+
 class Scorer:
     """Runs a task's models. `refresh` gives BatchNorm statistics to members that have none yet."""
 
     def __init__(self, task: Task, refresh: Refresh | None = None) -> None:
         self.task, self.refresh = task, refresh
         self.progress: Callable[[float], None] = lambda share_done: None
+        self._changes_inputs: dict[nn.Module, bool] = {}  # learned from each model's first batch
 
     @torch.no_grad()
     def statistics(self, model: nn.Module, batch: Batch) -> Tensor:
         """One model's statistics of a batch: (n, m), in float64 on the model's device."""
-        # Copies, because a model may change its input in place, and the next member needs it too.
-        inputs = {name: values.clone() for name, values in batch.items()}
-        return self.task.statistics(self.task.forward(model, inputs)).double()
+        inputs = batch
+        if self._changes_inputs.get(model, True):  # the next member needs them as they are
+            inputs = {name: values.clone() for name, values in batch.items()}
+        statistics = self.task.statistics(self.task.forward(model, inputs)).double()
+        if model not in self._changes_inputs:
+            self._changes_inputs[model] = inputs.keys() != batch.keys() or any(
+                inputs[name]._version or not torch.equal(inputs[name], batch[name])
+                for name in batch
+            )
+        return statistics
 
     def average(
         self,
@@ -82,6 +121,8 @@ class Scorer:
         For each of `counts`, `on_count` gets the first block's average over that many members.
         Call on every rank. An error on one rank is raised on all.
         """
+        if isinstance(ensemble, SelfAveraging):
+            return [ensemble.average(self, block) for block in blocks]
         world = ensemble.world
         sums: list[Tensor] = []  # over this rank's members
         for first, end in chunks(0, ensemble.size, world.size):

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from swag_dist.data.batch import Batch
 from swag_dist.inference.ensemble import Ensemble
-from swag_dist.inference.scorer import Block, Scorer
+from swag_dist.inference.scorer import Block, Scorer, chosen_rows
 from swag_dist.inference.scores import Scores
 from swag_dist.posterior.vector import chunks
 from swag_dist.user_code import wrap_user_errors
@@ -55,7 +55,8 @@ class SplitScorer:
     Args:
         scorer: what runs the models.
         splits: by name. The first, which is the validation set if there is one, gives the sample.
-        fit_rows: the rows of that split on which things may be fitted, in a seeded random order.
+        rows: that split's rows that things may be fitted on, in a seeded random order, and its rows
+            that are held out for guarantees.
         model: any model of the right form, to learn how wide the statistics are.
         memory_bytes: the budget.
     """
@@ -64,7 +65,7 @@ class SplitScorer:
         self,
         scorer: Scorer,
         splits: Mapping[str, Split],
-        fit_rows: Tensor,
+        rows: tuple[Tensor, Tensor],
         model: nn.Module,
         memory_bytes: float,
     ) -> None:
@@ -73,6 +74,9 @@ class SplitScorer:
         self.seconds: dict[Ensemble, float] = {}  # spent on each ensemble so far
         self._cache: OrderedDict[tuple[Ensemble, str], Averaged] = OrderedDict()
         self._first = next(iter(splits))
+        fit_rows, self.held_out_rows = rows
+        self.has_validation = "validation" in splits
+        self.judged = "test" if "test" in splits else "validation"  # the split that is reported on
         with wrap_user_errors("The model"):
             self.one_example = scorer.statistics(
                 model.eval(), next(splits[self._first].batches(0, 1))
@@ -99,12 +103,9 @@ class SplitScorer:
         return Block(read, (name, start) if start else (name,), share * self._memory_bytes / 4)
 
     def _read_sample(self) -> Iterator[Batch]:
-        split, start = self.splits[self._first], 0
+        split = self.splits[self._first]
         chosen = torch.zeros(split.examples, dtype=torch.bool).index_fill_(0, self._rows(), True)
-        for batch in split.batches(0, split.examples):
-            rows = chosen[start : (start := start + len(batch["y"]))]
-            if rows.any():
-                yield {name: values[rows.to(values.device)] for name, values in batch.items()}
+        return chosen_rows(split.batches(0, split.examples), chosen)
 
     def _rows(self) -> Tensor:
         assert self._sampled_rows is not None
@@ -158,6 +159,11 @@ class SplitScorer:
             self._fill_cache(ensemble, [self._sample_name])
         self._cache.move_to_end(key)
         return self._cache[key]
+
+    def fitting_examples(self, ensemble: Ensemble) -> tuple[Tensor, Tensor]:
+        """The averaged statistics (n, m) and the targets of the examples that may be fitted on."""
+        sample = self.sample(ensemble)
+        return sample.statistics[self.fit_rows], sample.targets[self.fit_rows]
 
     def prefetch(self, ensemble: Ensemble, first: Sequence[str] = ()) -> None:
         """Average as many whole splits as fit in one block."""

@@ -1,7 +1,8 @@
 """Stores an ensemble for `predict`, and opens it again.
 
-Draws are stored as their recipe and their BatchNorm statistics. Any other ensemble is stored as
-each member's whole state, so a new kind needs no code here.
+Draws are stored as their recipe and their BatchNorm statistics. A cascade is stored as its
+stages and its two parts. Any other ensemble is stored as each member's whole state, so a new kind
+needs no code here.
 """
 
 import uuid
@@ -11,6 +12,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from swag_dist.distributed.mesh import Axis
+from swag_dist.inference.cascade import Cascade
 from swag_dist.inference.ensemble import Ensemble, Refresh, TrainedNetworks
 from swag_dist.inference.posterior import PosteriorDraws, ShardedPosterior
 from swag_dist.posterior.state import check_fit, model_state
@@ -29,6 +31,9 @@ def store_ensemble(ensemble: Ensemble, folder: Location, refresh: Refresh | None
         path = f"{kind}-{uuid.uuid4().hex[:12]}.arrow"
         return write_tensors(folder, path, tensors) if tensors else None
 
+    if isinstance(ensemble, Cascade):
+        parts = [store_ensemble(part, folder, refresh) for part in (ensemble.mean, ensemble.draws)]
+        return EnsembleRecord(stages=list(ensemble.stages), parts=parts)
     if ensemble.recipe is not None:
         statistics = {
             f"{member}/{name}": tensor
@@ -52,6 +57,9 @@ def open_ensemble(
     posterior: Callable[[], ShardedPosterior],
 ) -> Ensemble:
     """Verify and open it in this process alone. `posterior` is called only if it is needed."""
+    if record.stages:
+        mean, drawn = (open_ensemble(part, folder, model, posterior) for part in record.parts)
+        return Cascade(mean, drawn, record.stages)
     if record.recipe is None:
         states = [read_tensors(folder, file) for file in record.weights]
         check_fit(model, {name: tensor.shape for name, tensor in states[0].items()}, str(folder))

@@ -25,7 +25,7 @@ def inspect_run(run: RunFolder, config: Config, terminal: Terminal) -> None:
                 f"  {describe(outcome['settings'])}: {outcome['status']}, epoch {outcome['epochs']}"
             )
         return
-    evaluation = current_evaluation(run)
+    evaluation, run = current_evaluation(run), run.trained
     train, finished = config.train, evaluation.results.exists()
     epochs = len(read_if_present(run.history, []))
     state = "finished" if finished else f"unfinished, after epoch {epochs} of {train.epochs}"

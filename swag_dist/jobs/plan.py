@@ -8,7 +8,7 @@ import torch
 
 from swag_dist.config.machine import memory_bytes
 from swag_dist.config.schedule import Schedule
-from swag_dist.config.schema import Config
+from swag_dist.config.schema import Config, EvaluateConfig
 from swag_dist.data.index import Dataset
 from swag_dist.errors import UsageError
 from swag_dist.evaluation.coverage import validation_size_warning
@@ -16,6 +16,7 @@ from swag_dist.methods.registry import methods_for
 from swag_dist.models.build import build_skeleton, load_pretrained
 from swag_dist.posterior.layout import Layout
 from swag_dist.store.location import Location
+from swag_dist.tasks.base import Task
 from swag_dist.tasks.choose import build_task
 from swag_dist.tasks.classification import Classification
 
@@ -112,6 +113,14 @@ class Plan:
         return files + [Location.of(uri) for uri in [self.config.model.weights] if uri]
 
 
+def check_conformal_kind(settings: EvaluateConfig, task: Task) -> None:
+    if settings.conformal != "marginal" and not isinstance(task, Classification):
+        raise UsageError(
+            f"evaluate.conformal={settings.conformal} makes sets of classes, so it needs a "
+            "classification. Conformal intervals already widen with each prediction's std."
+        )
+
+
 def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
     schedule = Schedule.of(config, dataset.splits["train"].examples)
     task, settings = build_task(config.task, dataset.spec), config.evaluate
@@ -133,11 +142,7 @@ def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
         raise UsageError(
             "evaluate.shift adds noise to the test inputs, so it needs some that are numbers."
         )
-    if settings.conformal != "marginal" and not isinstance(task, Classification):
-        raise UsageError(
-            f"evaluate.conformal={settings.conformal} makes sets of classes, so it needs a "
-            "classification. Conformal intervals already widen with each prediction's std."
-        )
+    check_conformal_kind(settings, task)
     for method in methods_for(config, has_validation="validation" in dataset.splits):
         method.check(dataset, task)
     weights = Layout.of(model, config.swag.parameters).size

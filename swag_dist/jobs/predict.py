@@ -1,5 +1,6 @@
 """`swag-dist predict`."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -9,7 +10,7 @@ import pandas as pd
 from swag_dist.config.machine import cpu_count
 from swag_dist.prediction.inputs import InputOptions
 from swag_dist.prediction.output import check_output, write_predictions
-from swag_dist.prediction.predictor import Predictor
+from swag_dist.prediction.predictor import Predictor, default_memory_mb
 from swag_dist.runtime.cluster import cluster_address, connected
 from swag_dist.store.location import Location
 from swag_dist.terminal import Terminal
@@ -23,29 +24,42 @@ def predict_to_file(
     terminal: Terminal,
     *,
     workers: int,
+    max_error: float | None = None,
     **options: Any,
 ) -> None:
     """`options` are those of Predictor. Without `workers`, Ray isn't imported."""
     file, uri = Location.of(out), Location.of(run).uri
     check_output(file, Location.of(source))
-    predictor = Predictor(uri, **(options | {"device": "cpu"} if workers else options))
-    for caveat in predictor.caveats:
-        terminal.warn(caveat)
+    if workers and options["memory_mb"] is None and options["device"] == "cpu":
+        options["memory_mb"] = default_memory_mb("cpu") / workers  # they may share a machine
+    with warnings.catch_warnings(record=True) as caught:
+        # With workers this one only reads, and learns whether theirs will keep the draws.
+        predictor = Predictor(uri, **(options | {"device": "cpu"} if workers else options))
+    for message in (*predictor.caveats, *(str(warning.message) for warning in caught)):
+        terminal.warn(message)
+    rule = None if max_error is None else predictor.review_rule(max_error)
+    flagged = 0
     blocks = predictor.blocks(source, inputs)
 
     def counted(frames: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
+        nonlocal flagged
         done = 0
         for frame in frames:
+            flagged += int(frame["review"].sum()) if rule else 0
             terminal.progress("predicting", detail=f"{(done := done + len(frame)):,} examples")
             yield frame
 
     with ExitStack() as stack:
-        frames: Iterable[pd.DataFrame] = map(predictor.predict_block, blocks)
+        frames: Iterable[pd.DataFrame] = (
+            predictor.predict_block(block, max_error=max_error) for block in blocks
+        )
         if workers:
             stack.enter_context(connected(cluster_address(None), cpu_count(), verbose=False))
             from swag_dist.runtime.data import predict_on_ray
 
-            frames = predict_on_ray(blocks, uri, options, workers)
+            frames = predict_on_ray(blocks, uri, options, workers, max_error)
         rows = write_predictions(counted(frames), file)
     terminal.end_progress()
     terminal.say(f"Wrote {rows:,} predictions of {predictor.method} to {file}")
+    if rule:
+        terminal.explain(f"{flagged:,} of them ({flagged / rows:.1%}) are flagged. {rule.promise}")

@@ -46,8 +46,12 @@ def damage_of(run: RunFolder) -> str | None:
     return None
 
 
-def publish_evaluation(run: RunFolder, out: RunFolder, config: Config) -> None:
+def publish_evaluation(
+    run: RunFolder, out: RunFolder, config: Config, *, replaces: bool = False
+) -> None:
     """Add the report to what the workers left pending, and put it all in `out`."""
+    if replaces and not run.first_config.exists():
+        run.config.copy_to(run.first_config, durable=True)
     run.pending.config.write_bytes(config_text(config).encode())
     write_report(run, run.pending, config)
     publish(run, out)

@@ -112,10 +112,7 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
         if fingerprint(plan.dataset) != last["data"]:
             raise UsageError(f"{config.data.source} isn't the data that {run.root} was trained on.")
         with holding(run) as token:
-            taken = [int(name) for name in (run.root / "evaluations").children() if name.isdigit()]
-            out = (
-                run if replace else RunFolder(run.root / f"evaluations/{max(taken, default=0) + 1}")
-            )
+            out = run if replace else run.next_evaluation()
             with (
                 launcher.cluster(plan, [run.config]) as cuda,
                 watching(run, config.train.epochs, terminal, lambda: None),
@@ -124,9 +121,7 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
                     Job(config, plan.dataset, run, token, cuda, trains=False, evaluates=True),
                     terminal.warn,
                 )
-            if replace and not run.first_config.exists():
-                run.config.copy_to(run.first_config, durable=True)
-            publish_evaluation(run, out, config)
+            publish_evaluation(run, out, config, replaces=replace)
             with tracked(run, config, terminal, evaluation=out):
                 pass  # an evaluation is sent whole, as the context ends
         show_results(terminal, run, out, config)

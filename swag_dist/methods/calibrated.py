@@ -50,3 +50,13 @@ class MultiSwagCalibrated(SwagCalibrated):
 
     def applies(self) -> bool:
         return self.config.swag.chains > 1
+
+
+def best_calibrated(context: FitContext) -> Fitted:
+    """The calibrated SWAG that `predict` uses by default, for methods that make it cheaper."""
+    methods = (kind(context.config) for kind in (SwagCalibrated, MultiSwagCalibrated))
+    fitted = {method.name: context.fitted(method) for method in methods if method.applies()}
+    fits = {name: own.calibration for name, own in fitted.items() if own.calibration}
+    with_draws = {name: fit for name, fit in fits.items() if fitted[name].keeps_draws}
+    without_draws = {name: fit for name, fit in fits.items() if name not in with_draws}
+    return fitted[context.agree(choose_posterior(with_draws, without_draws))]

@@ -18,7 +18,7 @@ from swag_dist.inference.posterior import PosteriorDraws, ShardedPosterior
 from swag_dist.inference.scorer import Scorer
 from swag_dist.inference.splits import Split, SplitScorer
 from swag_dist.inference.stored import store_ensemble
-from swag_dist.methods.base import Fitted, Training
+from swag_dist.methods.base import Fitted, Method, Training
 from swag_dist.models.build import build_model, initial_seed
 from swag_dist.store.checkpoint import read_last, read_state
 from swag_dist.store.predictor import EnsembleRecord, Recipe
@@ -39,9 +39,7 @@ class FitContext:
     Attributes:
         model: the run's network, which all ensembles of that form share.
         posterior: the run's stored posterior.
-        splits: scores an ensemble. A method may fit only on `splits.sample`, which is validation
-            data.
-        held_out_rows: the validation rows that nothing is fitted on, for conformal thresholds.
+        splits: scores an ensemble. A method may fit only on `splits.fitting_examples`.
     """
 
     def __init__(
@@ -52,7 +50,6 @@ class FitContext:
         self.model = self.build_model(self.config.model)
         self.posterior = ShardedPosterior(Snapshot.open(run.posterior), self.model, world)
         self.has_validation = "validation" in data.dataset.splits
-        self.judged_split = "test" if "test" in data.dataset.splits else "validation"
 
         splits: dict[str, Split] = {}
         for name in ("validation", "test", "ood"):
@@ -61,15 +58,16 @@ class FitContext:
         for size in self.settings.shift if "test" in splits else ():
             splits[f"{SHIFT}{size:g}"] = data.ordered("test", noise_std=size)
         level = self.settings.conformal_level if self.has_validation else None
-        fit_rows, self.held_out_rows = split_validation(
+        rows = split_validation(
             next(iter(splits.values())).examples,
             least_examples(level) if level else None,
             self.settings.seed,
         )
         self.scorer = Scorer(task, partial(data.refresh_batchnorm, forward=task.forward))
         memory_bytes = self.settings.memory_mb * 2**20
-        self.splits = SplitScorer(self.scorer, splits, fit_rows, self.model, memory_bytes)
+        self.splits = SplitScorer(self.scorer, splits, rows, self.model, memory_bytes)
         self._ensembles: dict[object, Ensemble] = {}
+        self._fitted: dict[str, Fitted] = {}
         self._stored: dict[Ensemble, EnsembleRecord] = {}
 
     def announce(self, stage: str) -> None:
@@ -125,6 +123,12 @@ class FitContext:
         make = partial(TrainedNetworks, self.model if model is None else model, readers, self.world)
         return self._shared((*runs, model), make)
 
+    def fitted(self, method: Method) -> Fitted:
+        """Fit a method, once however many others build on it."""
+        if method.name not in self._fitted:
+            self._fitted[method.name] = method.fit(self)
+        return self._fitted[method.name]
+
     def store(self, ensemble: Ensemble) -> EnsembleRecord:
         """Write it for `predict`, once however many methods use it."""
         if ensemble not in self._stored:
@@ -137,13 +141,8 @@ class FitContext:
         tempered = self.task.temper(sample.statistics, temperature)
         return float(self.task.nll(tempered, sample.targets).mean())
 
-    def fitting_examples(self, ensemble: Ensemble) -> tuple[Tensor, Tensor]:
-        """The averaged statistics (n, m) and the targets of the examples that may be fitted on."""
-        sample, rows = self.splits.sample(ensemble), self.splits.fit_rows
-        return sample.statistics[rows], sample.targets[rows]
-
     def fit_temperature(self, ensemble: Ensemble) -> TemperatureFit:
-        fit = fit_temperature(self.task, *self.fitting_examples(ensemble))
+        fit = fit_temperature(self.task, *self.splits.fitting_examples(ensemble))
         return replace(fit, temperature=self.agree(fit.temperature))
 
     def tempered(self, ensemble: Ensemble) -> Fitted:

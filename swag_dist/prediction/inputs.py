@@ -15,18 +15,20 @@ import torch
 from PIL import Image
 
 from swag_dist.data.images import open_image, to_array
-from swag_dist.data.index import INDEX, Dataset, Examples, Spec
+from swag_dist.data.index import INDEX, Column, Dataset, Examples, Spec
 from swag_dist.data.shards import read_shard
 from swag_dist.data.sources import arrays, cells
 from swag_dist.data.sources.choose import kind_of
-from swag_dist.data.sources.image_folder import image_files, read_file
+from swag_dist.data.sources.image_folder import class_folders, image_files, read_file
 from swag_dist.data.sources.table_file import TableRows, fold, name_columns, open_table
 from swag_dist.errors import UsageError, listing
+from swag_dist.prediction.labels import target_array, targets_of
 from swag_dist.store.location import Location
 
 COPIED = "copied:"  # a field with this prefix goes to the output as it is
 ROW = "input:row"  # each example's number in the input, counted from 1
 _IMAGES_AT_A_TIME = 256
+_FEW_ROWS = 64  # up to which a DataFrame is quicker to read whole than by column
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class InputOptions:
     split: str = "test"
     keep: Sequence[str] = ()
     decimal: str | None = None
+    labelled: bool = False  # the target is read too, as `y`
 
 
 def read_inputs(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Examples]:
@@ -61,7 +64,7 @@ def read_inputs(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Exam
 
 def _from_path(location: Location, spec: Spec, options: InputOptions) -> Iterator[Examples]:
     if location.size() is None and (location / INDEX).exists():
-        return _from_packed(location, spec, options.split)
+        return _from_packed(location, spec, options)
     if not location.is_local:
         raise UsageError(
             f"{location} isn't packed data, which is all that is read from an object store."
@@ -71,7 +74,12 @@ def _from_path(location: Location, spec: Spec, options: InputOptions) -> Iterato
     if kind == "table" and spec.columns:
         return _from_table(path, spec, options)
     if kind == "arrays" and not spec.columns:
-        return _from_arrays(arrays.open_arrays(path), spec)
+        given = arrays.open_arrays(path)
+        return _from_arrays(
+            given, spec, target_array(given, spec, path) if options.labelled else None
+        )
+    if kind == "images" and spec.kind == "image" and options.labelled:
+        return _from_class_folders(path, spec)
     if kind == "images" and spec.kind == "image":
         return _from_images(image_files(path) if path.is_dir() else iter([path]), spec)
     takes = "a table" if spec.columns else "images or arrays" if spec.kind == "image" else "arrays"
@@ -80,9 +88,9 @@ def _from_path(location: Location, spec: Spec, options: InputOptions) -> Iterato
     )
 
 
-def _from_packed(folder: Location, spec: Spec, split: str) -> Iterator[Examples]:
+def _from_packed(folder: Location, spec: Spec, options: InputOptions) -> Iterator[Examples]:
     dataset = Dataset.open(folder)
-    theirs = dataset.spec
+    theirs, split = dataset.spec, options.split
     if split not in dataset.splits:
         raise UsageError(f"{folder} has no split {split!r}, only {listing(dataset.splits)}.")
     if not (spec.encoded and theirs.encoded) and (theirs.inputs, theirs.columns) != (
@@ -96,11 +104,15 @@ def _from_packed(folder: Location, spec: Spec, split: str) -> Iterator[Examples]
         examples = read_shard(dataset.splits[split], record, theirs)
         y = examples.pop("y")
         target = np.array(theirs.classes, dtype=object)[y] if theirs.classes else y
+        if options.labelled:
+            examples["y"] = targets_of(target, spec, str(folder))
         yield examples | ({f"{COPIED}target": target} if y.ndim == 1 else {})
 
 
 def _from_table(path: Path, spec: Spec, options: InputOptions) -> Iterator[Examples]:
     columns = spec.columns or []
+    if options.labelled:
+        columns = [*columns, Column(name=spec.target, categories=spec.classes)]
     table = open_table(path, [*(column.name for column in columns), *options.keep])
     surveys, _ = cells.survey(
         table.blocks(), {fold(c.name): c.name for c in columns if not c.categories}
@@ -115,31 +127,66 @@ def _encoded(block: TableRows, spec: Spec, options: InputOptions, mark: str) -> 
         COPIED + n: np.array(cells.texts(block.columns[fold(n)]), dtype=object)
         for n in options.keep
     }
-    return {"x": cells.encode(block, spec.columns or [], mark)} | kept
+    examples: Examples = {"x": cells.encode(block, spec.columns or [], mark)} | kept
+    if options.labelled and spec.classes:
+        examples["y"] = cells.codes(block, spec.target, spec.classes)
+    elif options.labelled:
+        examples["y"] = cells.numbers(block, spec.target, mark)
+    return examples
 
 
 def _from_frame(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Examples]:
     wanted = [column.name for column in spec.columns or []]
     if isinstance(inputs, np.ndarray):
         raise UsageError(f"This run takes a table with named columns: {listing(wanted, 20)}.")
-    frame = inputs.to_pandas() if isinstance(inputs, pa.Table) else pd.DataFrame(inputs)
-    name_columns([str(name) for name in frame.columns], wanted, "The table")
-    columns = {
-        fold(str(name)): pa.array(values.to_numpy())
-        if isinstance(values.dtype, np.dtype) and values.dtype.kind in "iuf"
-        else [
-            "" if absent else str(v).strip()
-            for v, absent in zip(values, values.isna(), strict=True)
-        ]
-        for name, values in frame.items()
-    }
-    if len(frame):
+    given = _named_columns(inputs)
+    name_columns([str(name) for name, _ in given], wanted, "The table")
+    used = set(map(fold, wanted))
+    columns = {key: _cells(values) for name, values in given if (key := fold(str(name))) in used}
+    if rows := len(given[0][1]):
         yield _encoded(
-            TableRows("Row", range(len(frame)), columns), spec, options, options.decimal or "."
+            TableRows("Row", range(rows), columns), spec, options, options.decimal or "."
         )
 
 
-def _from_arrays(given: Mapping[str, arrays.StoredArray], spec: Spec) -> Iterator[Examples]:
+def _named_columns(table: Any) -> list[tuple[Any, Any]]:
+    """Plain lists skip pandas, which would take most of the time of a one-row request."""
+    if isinstance(table, list) and table and all(isinstance(row, dict) for row in table):
+        names = dict.fromkeys(name for row in table for name in row)
+        return [(name, [row.get(name) for row in table]) for name in names]
+    if isinstance(table, dict) and all(isinstance(values, list) for values in table.values()):
+        if len(set(map(len, table.values()))) > 1:
+            raise UsageError("The table's columns differ in length.")
+        return list(table.items())
+    frame = table.to_pandas() if isinstance(table, pa.Table) else table
+    if not isinstance(frame, pd.DataFrame):
+        try:
+            frame = pd.DataFrame(frame)
+        except (ValueError, TypeError) as error:
+            raise UsageError(
+                f"The input isn't a table of columns or a list of rows: {error}."
+            ) from None
+    if len(frame) <= _FEW_ROWS:
+        return list(zip(frame.columns, frame.to_numpy(object).T.tolist(), strict=True))
+    return list(frame.items())
+
+
+def _cells(values: Any) -> Any:
+    """A column as numbers in an array, or else as stripped text."""
+    if isinstance(values, list):
+        if (
+            all(type(value) in (int, float) for value in values)
+            and (numbers := np.array(values)).dtype.kind in "if"
+        ):
+            return numbers
+    elif isinstance(values.dtype, np.dtype) and values.dtype.kind in "iuf":
+        return values.to_numpy()
+    return [str(v).strip() if isinstance(v, str) or pd.isna(v) is not True else "" for v in values]
+
+
+def _from_arrays(
+    given: Mapping[str, arrays.StoredArray], spec: Spec, target: arrays.StoredArray | None = None
+) -> Iterator[Examples]:
     given = {"x" if name == "X" else name: array for name, array in given.items()}
     for name, field in spec.inputs.items():
         if name not in given:
@@ -165,7 +212,21 @@ def _from_arrays(given: Mapping[str, arrays.StoredArray], spec: Spec) -> Iterato
             raise UsageError(
                 f"{given['x'].name} is {own}, but this run was trained on {stored}{scale}, unnormalised."
             )
-    return arrays.blocks({name: given[name] for name in spec.inputs})
+    inputs = {name: given[name] for name in spec.inputs}
+    if target is None:
+        return arrays.blocks(inputs)
+    blocks = arrays.blocks(inputs | {"y": target})
+    return (block | {"y": targets_of(block["y"], spec, target.name)} for block in blocks)
+
+
+def _from_class_folders(folder: Path, spec: Spec) -> Iterator[Examples]:
+    classes = class_folders(folder)
+    if not classes:
+        raise UsageError(f"{folder} should hold a folder of images for each class.")
+    labels = targets_of(np.array(list(classes), dtype=object), spec, str(folder))
+    for label, files in zip(labels, classes.values(), strict=True):
+        for block in _from_images(iter(files), spec):
+            yield block | {"y": np.full(len(block["x"]), label)}
 
 
 def _from_images(images: Iterator[Any], spec: Spec) -> Iterator[Examples]:

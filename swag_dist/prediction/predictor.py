@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,39 +11,42 @@ import numpy as np
 import pandas as pd
 import torch
 
-from swag_dist.config.schema import ModelConfig
-from swag_dist.data.index import Examples, Spec, count, rebatch
-from swag_dist.data.preprocess import Preprocessor
-from swag_dist.distributed.mesh import Axis
-from swag_dist.errors import UsageError, listing, suggest
+from swag_dist.config.machine import memory_bytes
+from swag_dist.data.index import Examples, count, rebatch
+from swag_dist.errors import UsageError
+from swag_dist.inference.cascade import Cascade
 from swag_dist.inference.columns import output_columns
-from swag_dist.inference.conformal import Conformal
-from swag_dist.inference.posterior import ShardedPosterior
+from swag_dist.inference.ensemble import Ensemble
+from swag_dist.inference.kept import NotKeptError, keep_members
 from swag_dist.inference.scorer import Block, Scorer
-from swag_dist.inference.stored import open_ensemble
-from swag_dist.models.build import build_model
 from swag_dist.prediction.checks import refuse_non_finite_predictions, refuse_overflowing_inputs
 from swag_dist.prediction.inputs import COPIED, ROW, InputOptions, read_inputs
-from swag_dist.store.documents import interpreting
-from swag_dist.store.location import Location
-from swag_dist.store.predictor import open_snapshot, read_predictor
-from swag_dist.store.publishing import current_evaluation
-from swag_dist.store.run import PREDICTOR_FILE, RunFolder
-from swag_dist.tasks.choose import build_task
-from swag_dist.user_code import require_trust, use_code, wrap_user_errors
+from swag_dist.prediction.opened import OpenedRun
+from swag_dist.prediction.review import ReviewRule, review_rule
+from swag_dist.store.arrow import read_tensors
 
-_OUTPUT_COPIES = 4  # of a block's predictions, while they are tempered and made into columns
 _BLOCK_BYTES, _BLOCK_EXAMPLES = 128 << 20, 8192
+_OUTPUT_COPIES = 4  # of a block's predictions, while they are tempered and made into columns
+_RULES_KEPT = 64
+
+
+def default_memory_mb(device: str | torch.device) -> float:
+    """A quarter of the device's memory."""
+    if torch.device(device).type == "cuda":
+        return float(torch.cuda.get_device_properties(device).total_memory / 4 / 2**20)
+    return memory_bytes() / 4 / 2**20
 
 
 class Predictor:
     """Averages the same draws, with the same BatchNorm statistics, as the run's evaluation did.
 
     Args:
-        run: a run's folder or URI.
-        method: `swag`, `swa`, `multiswag` and so on; by default the calibrated SWAG.
+        run: a run's folder or URI, or that of one of its later evaluations.
+        method: `swag`, `swa`, `swag_cascade` and so on; by default the calibrated SWAG.
         trust_code: allow a model or task that isn't built in, whose code then runs.
         device: where to compute.
+        memory_mb: how much of the device's memory may hold the draws; by default a quarter. If
+            they need more, it warns, and makes them again for each block of examples.
     """
 
     def __init__(
@@ -52,74 +56,89 @@ class Predictor:
         method: str | None = None,
         trust_code: bool = False,
         device: str | torch.device = "cpu",
+        memory_mb: float | None = None,
     ) -> None:
-        folder = RunFolder(Location.of(run))
-        directory = current_evaluation(folder).predictor
-        file = directory / PREDICTOR_FILE
-        if not file.exists():
-            raise UsageError(f"{folder.root} isn't a finished run: {file} is missing.")
-        record = read_predictor(directory)
-        self.method: str = method or record.default
-        if self.method not in record.methods:
-            raise UsageError(
-                f"This run can predict with {listing(record.methods, 20)}, not {method}."
-                + suggest(self.method, record.methods)
-            )
-        settings = record.methods[self.method]
-        with interpreting(file):
-            self.spec = Spec.model_validate(record.spec)
-            model_settings = ModelConfig.model_validate(record.model)
-        self.caveats: list[str] = settings.caveats
-        self._batch_size, self._temperature = record.batch_size, settings.temperature
-        self._conformal = Conformal(**dict(settings.conformal)) if settings.conformal else None
-
-        own_code = [name for name in (model_settings.name, record.task or "") if ":" in name]
-        require_trust(own_code, trust_code)
-        use_code(folder.code, [name.split(":")[0].split(".")[0] for name in own_code])
-        self._task = build_task(record.task, self.spec)
-        with wrap_user_errors(f"The device {device}"):
-            self._preprocess = Preprocessor(self.spec, torch.device(device))
-        model = build_model(model_settings, self._task, record.seed).to(device, torch.float32)
-
-        def posterior() -> ShardedPosterior:
-            return ShardedPosterior(open_snapshot(folder, record), model, Axis())
-
-        self._ensemble = open_ensemble(settings.ensemble, directory, model, posterior)
-        self.forward_passes: int = self._ensemble.size
+        if memory_mb is not None and not memory_mb >= 0:
+            raise UsageError(f"The memory for the draws can't be {memory_mb} MB.")
+        self._run = opened = OpenedRun(run, trust_code=trust_code, device=device)
+        self.method: str = method or opened.record.default
+        self._record, self._conformal = opened.method(self.method), opened.conformal(self.method)
+        self.spec = spec = opened.spec
+        self.caveats: list[str] = list(self._record.caveats)
+        self._scorer, self._ensemble = Scorer(opened.task), opened.ensemble(self.method)
+        self.forward_passes: int = self._ensemble.size  # the most that an example takes
+        input_values = max(spec.example_bytes, math.prod(spec.input_shape))
+        example_bytes = 4 * input_values + 8 * _OUTPUT_COPIES * opened.task.outputs
+        self._block_examples = max(1, min(_BLOCK_EXAMPLES, _BLOCK_BYTES // example_bytes))
+        self._rules: dict[float, ReviewRule] = {}
         self._lock = threading.Lock()  # all members go through the one model
+        budget = default_memory_mb(device) if memory_mb is None else memory_mb
+        try:
+            self._ensemble = self._kept(self._ensemble, budget * 2**20)
+        except NotKeptError as reason:
+            warnings.warn(str(reason), stacklevel=2)
 
-    def predict(self, inputs: Any) -> pd.DataFrame:
+    def _kept(self, ensemble: Ensemble, budget: float) -> Ensemble:
+        batch_size = self._run.record.batch_size
+        if not isinstance(ensemble, Cascade):
+            return keep_members([ensemble], budget, batch_size)[0]
+        ensemble.members = keep_members(ensemble.members, budget, batch_size)
+        return ensemble
+
+    def predict(self, inputs: Any, *, max_error: float | None = None) -> pd.DataFrame:
         """Return one row for each example. Several threads may call it at once.
 
         `inputs` is a path as for `swag-dist predict`, a table (DataFrame, dict of columns or list
         of rows), an array or dict of arrays, or a list of images (paths, bytes or PIL images).
+        `max_error` adds the column `review`, and `review_rule` says what that promises.
         """
-        frames = [self.predict_block(block) for block in self.blocks(inputs)]
-        return pd.concat(frames, ignore_index=True)
+        frames = [self.predict_block(block, max_error=max_error) for block in self.blocks(inputs)]
+        return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
+
+    def review_rule(self, max_error: float) -> ReviewRule:
+        """Which rows to flag so that the others keep to `max_error`, or UsageError if none do."""
+        if (rule := self._rules.get(max_error)) is not None:
+            return rule
+        record = self._record
+        if record.outcomes is None:
+            raise UsageError(
+                "--max-error needs held-out validation examples and a task that defines `doubt`, "
+                "and this run has stored none. If an older release evaluated it, or it has no "
+                f"evaluate.conformal_level, run: swag-dist evaluate {self._run.folder.root} --replace"
+            )
+        share_within = None
+        if not self.spec.classes:
+            share_within = (record.conformal and record.conformal.level) or 0.9
+        rule = review_rule(read_tensors(self._run.files, record.outcomes), max_error, share_within)
+        if len(self._rules) < _RULES_KEPT:
+            self._rules[max_error] = rule
+        return rule
 
     def blocks(self, inputs: Any, options: InputOptions | None = None) -> Iterator[Examples]:
         """Read the inputs in blocks of bounded size, for `predict_block`."""
-        input_values = max(self.spec.example_bytes, math.prod(self.spec.input_shape))
-        example_bytes = 4 * input_values + 8 * _OUTPUT_COPIES * self._task.outputs
-        size = max(1, min(_BLOCK_EXAMPLES, _BLOCK_BYTES // example_bytes))
-        done = 0
-        for block in rebatch(read_inputs(inputs, self.spec, options or InputOptions()), size):
+        done, parts = 0, read_inputs(inputs, self.spec, options or InputOptions())
+        for block in rebatch(parts, self._block_examples):
             yield block | {ROW: np.arange(done + 1, (done := done + count(block)) + 1)}
         if not done:
             raise UsageError("The input holds no examples.")
 
     @torch.no_grad()
-    def predict_block(self, block: Examples) -> pd.DataFrame:
+    def predict_block(self, block: Examples, *, max_error: float | None = None) -> pd.DataFrame:
+        run, task, record = self._run, self._run.task, self._record
+        rule = None if max_error is None else self.review_rule(max_error)
         examples = {name: block[name] for name in self.spec.inputs}
-        batches = [self._preprocess(part) for part in rebatch([examples], self._batch_size)]
-        task = self._task
+        batches = [run.preprocess(part) for part in rebatch([examples], run.record.batch_size)]
         refuse_overflowing_inputs(block, batches, self.spec)
         with self._lock:
-            (averaged,) = Scorer(task).average(self._ensemble, [Block(lambda: batches)])
+            (averaged,) = self._scorer.average(self._ensemble, [Block(lambda: batches)])
         refuse_non_finite_predictions(block, averaged)
-        if self._temperature != 1:
-            averaged = task.temper(averaged, self._temperature)
-        columns = output_columns(task, averaged, self._conformal)
+        if record.temperature != 1:
+            averaged = task.temper(averaged, record.temperature)
+        columns = output_columns(
+            task, averaged, self._conformal, splits_uncertainty=record.splits_uncertainty
+        )
+        if rule and (doubt := task.doubt(averaged)) is not None:
+            columns["review"] = (doubt > rule.threshold).numpy()
         copied = {
             name.removeprefix(COPIED): v for name, v in block.items() if name.startswith(COPIED)
         }

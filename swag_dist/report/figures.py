@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
+
+from swag_dist.report.tables import judged_split
 
 Results = dict[str, Any]
 
@@ -71,6 +73,43 @@ def _reliability(results: Results) -> Figure | None:
     plain.set(xlabel=stated, ylabel=observed)
     gap.set(xlabel=stated, ylabel="overconfidence")
     plain.legend()
+    return figure
+
+
+def _cost(results: Results) -> Figure | None:
+    split = judged_split(results)
+    scored = {name: own["nll"] for name, own in results[split].items() if own["nll"] is not None}
+    if not scored:
+        return None
+    figure, (axis,) = panels(1)
+    figure.set_size_inches(7.5, 3.6)
+    # A few poor methods would squeeze the interesting ones together.
+    best, middle = min(scored.values()), float(np.median(list(scored.values())))
+    for index, name in enumerate(sorted(scored, key=scored.__getitem__)):
+        beyond = scored[name] > best + 3 * (middle - best)
+        x, y = results["cost"][name]["forward_passes"], np.nan if beyond else scored[name]
+        label = f"{name} ({scored[name]:.3f}, off the top)" if beyond else name
+        axis.plot(x, y, "osD^v"[index % 5], color=f"C{index}", label=label, alpha=0.85)
+    axis.set(xscale="log", xlabel="forward passes an example", ylabel=f"{split} NLL")
+    axis.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+    axis.xaxis.set_major_formatter("{x:g}")
+    axis.minorticks_off()
+    axis.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small", frameon=False)
+    return figure
+
+
+def _risk(results: Results) -> Figure | None:
+    curves = results.get("risk_coverage")
+    if not curves:
+        return None
+    figure, (axis,) = panels(1)
+    figure.set_size_inches(5.5, 3.3)
+    for name in _shown(results, curves):
+        axis.plot(curves[name]["coverage"], curves[name]["risk"], label=name)
+    error = "error rate" if results["data"]["classes"] else "mean absolute error"
+    axis.set(xlabel="share of examples kept, surest first", ylabel=f"{error} among them")
+    axis.set_ylim(bottom=0)
+    axis.legend()
     return figure
 
 
@@ -158,6 +197,16 @@ def run_figures(
 ) -> Iterator[tuple[str, str, bytes]]:
     """Yield the name, caption and PNG of each figure that these results allow."""
     makers: list[tuple[str, str, Callable[[Results], Figure | None]]] = [
+        (
+            "cost",
+            "Quality against the cost of a prediction. Lower and further left is better.",
+            _cost,
+        ),
+        (
+            "risk",
+            "Risk and coverage: the error that is left if the unsure examples are reviewed.",
+            _risk,
+        ),
         ("reliability", "Reliability. A calibrated method follows the dotted line.", _reliability),
         ("settings", "What the settings of prediction change, on validation data.", _settings),
         ("out-of-domain", "Uncertainty on the test set and out of domain.", _out_of_domain),

@@ -84,6 +84,8 @@ def write_report(run: RunFolder, out: RunFolder, config: Config) -> None:
         + ".",
         "The interval resamples examples. It doesn't show how much another seed would change.",
     ]
+    if "new_data" in results:
+        notes.insert(0, f"Scored on {results['new_data']['source']}.")
     if data["classes"]:
         notes.append(
             f"Classes: {', '.join(data['classes'][:30])}{' …' * (len(data['classes']) > 30)}"
@@ -92,7 +94,9 @@ def write_report(run: RunFolder, out: RunFolder, config: Config) -> None:
         out,
         config,
         title=run.root.name,
-        verdict=results["verdict"]["sentence"],
+        verdict=" ".join(
+            results[key]["sentence"] for key in ("new_data", "verdict") if key in results
+        ),
         notes=notes,
         warnings=results["warnings"],
         tables=tables,

@@ -2,7 +2,7 @@
 
 from swag_dist.config.schema import Config
 from swag_dist.redaction import redact
-from swag_dist.report.tables import judged_split, metrics_table
+from swag_dist.report.tables import judged_split, metrics_table, passes
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.terminal import Terminal
 
@@ -17,12 +17,19 @@ def show_mlflow(terminal: Terminal, run: RunFolder) -> None:
 def show_results(terminal: Terminal, run: RunFolder, out: RunFolder, config: Config) -> None:
     results = out.read_results()
     split = judged_split(results)
-    header, rows = metrics_table(results[split], skip=("ece_equal_mass",))
+    scores = {
+        name: metrics | {"passes": passes(results["cost"][name])}
+        for name, metrics in results[split].items()
+    }
+    header, rows = metrics_table(scores, skip=("ece_equal_mass",))
     terminal.end_progress()
     terminal.say("")
     terminal.table([f"{split} set", *header[1:]], rows, bold=results["default_method"])
     terminal.say("")
     terminal.explain(results["verdict"]["sentence"], "bold")
+    if "new_data" in results:
+        terminal.say("")
+        terminal.explain(results["new_data"]["sentence"], "bold")
     for warning in results["warnings"]:
         terminal.warn(warning)
     terminal.say("")

@@ -5,7 +5,9 @@ from typing import Any
 DisplayTable = tuple[list[str], list[list[str]]]
 
 
-def number(value: float | None, metric: str = "") -> str:
+def number(value: float | str | None, metric: str = "") -> str:
+    if isinstance(value, str):
+        return value
     if value is None:
         return "n/a"
     if isinstance(value, int):
@@ -13,6 +15,11 @@ def number(value: float | None, metric: str = "") -> str:
     if metric in ("accuracy", "coverage_95", "coverage", "fpr_at_95_tpr", "level", "empty_share"):
         return f"{value:.2%}"
     return f"{value:.4f}" if 1e-4 <= abs(value) < 1e4 or not value else f"{value:.3g}"
+
+
+def passes(cost: dict[str, Any]) -> str:
+    """A cascade's are an average, and so needn't be whole."""
+    return f"{round(cost['forward_passes'], 1):g}"
 
 
 def judged_split(results: dict[str, Any]) -> str:
@@ -33,7 +40,7 @@ def cost_table(results: dict[str, Any]) -> DisplayTable:
             name,
             str(cost["epochs"]),
             f"{cost['training_seconds']:.1f}",
-            str(cost["forward_passes"]),
+            passes(cost),
             f"{cost['prediction_seconds']:.2f}",
             ", ".join(
                 f"{key} {value:.3g}" for key, value in results["fitted"].get(name, {}).items()

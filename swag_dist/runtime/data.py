@@ -19,12 +19,16 @@ _WAVE_SHARE = 0.3  # of the driver's node's object store, which holds the input 
 class _Actor:
     """A row of the dataset is the number of a block, which the actor fetches itself."""
 
-    def __init__(self, run: str, options: dict[str, Any], blocks: list[Any]) -> None:
+    def __init__(
+        self, run: str, options: dict[str, Any], blocks: list[Any], max_error: float | None
+    ) -> None:
         restore_home()
         self._predictor, self._blocks = Predictor(run, **options), blocks
+        self._max_error = max_error
 
     def __call__(self, batch: dict[str, Any]) -> pd.DataFrame:
-        return self._predictor.predict_block(ray.get(self._blocks[batch["block"][0]]))
+        block = ray.get(self._blocks[batch["block"][0]])
+        return self._predictor.predict_block(block, max_error=self._max_error)
 
 
 def _waves(blocks: Iterator[Examples]) -> Iterator[list[Any]]:
@@ -42,7 +46,11 @@ def _waves(blocks: Iterator[Examples]) -> Iterator[list[Any]]:
 
 
 def predict_on_ray(
-    blocks: Iterator[Examples], run: str, options: dict[str, Any], workers: int
+    blocks: Iterator[Examples],
+    run: str,
+    options: dict[str, Any],
+    workers: int,
+    max_error: float | None,
 ) -> Iterator[pd.DataFrame]:
     """Yield predictions in the input's order. The driver reads, so only it needs the input."""
     unit = "GPU" if str(options["device"]).startswith("cuda") else "CPU"
@@ -58,7 +66,7 @@ def predict_on_ray(
         )
         predictions = numbers.map_batches(
             _Actor,
-            fn_constructor_args=(run, options, wave),
+            fn_constructor_args=(run, options, wave, max_error),
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(size=min(workers, len(wave))),
             num_cpus=1,

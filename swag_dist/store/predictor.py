@@ -33,12 +33,26 @@ class Recipe(Record):
     seed: int
 
 
+class StageRecord(Record):
+    """One stage of a cascade."""
+
+    draws: int  # that an example has had after it, besides the mean
+    threshold: float | None  # an example goes on if its uncertainty is above this
+    temperature: float  # for the examples that end here
+
+
 class EnsembleRecord(Record):
-    """Either a recipe with its draws' BatchNorm statistics, or each member's whole state."""
+    """A recipe with its draws' BatchNorm statistics, or each member's whole state, or a cascade."""
 
     recipe: Recipe | None = None
     batchnorm: list[File] = []  # tensors named `draw/buffer`
     weights: list[File] = []  # one file a member
+    stages: list[StageRecord] = []
+    parts: list["EnsembleRecord"] = []  # a cascade's mean, and its draws
+
+    @property
+    def files(self) -> list[File]:
+        return [*self.batchnorm, *self.weights, *(f for part in self.parts for f in part.files)]
 
 
 class ConformalRecord(Record):
@@ -46,6 +60,7 @@ class ConformalRecord(Record):
 
     kind: Literal["marginal", "per_class", "adaptive"]
     thresholds: list[float]
+    level: float | None = None  # version 1 didn't record it
 
 
 class MethodRecord(Record):
@@ -56,10 +71,13 @@ class MethodRecord(Record):
     conformal: ConformalRecord | None
     outputs: list[tuple[str, bool]]  # each column's name, and whether it is text
     caveats: list[str] = []  # what `predict` warns of
+    splits_uncertainty: bool = True
+    # Each validation example's `doubt` and `error`, and whether it is `held_out`, for `--max-error`.
+    outcomes: File = None
 
     @property
     def files(self) -> list[File]:
-        return [*self.ensemble.batchnorm, *self.ensemble.weights]
+        return self.ensemble.files + ([self.outcomes] if self.outcomes else [])
 
 
 class PredictorRecord(Record):

@@ -47,6 +47,7 @@ def finish_publishing(run: RunFolder) -> None:
         stale.delete()
     (pending.predictor / PREDICTOR_FILE).copy_to(out.predictor / PREDICTOR_FILE, durable=True)
     pending.config.copy_to(out.config, durable=True)
+    pending.losses.copy_to(out.losses, durable=True)
     pending.figures.copy_tree(out.figures)
     pending.report.copy_to(out.report, durable=True)
     pending.results.copy_to(out.results, durable=True)

@@ -53,6 +53,21 @@ class RunFolder:
         return self.root / "results.json"
 
     @property
+    def losses(self) -> Location:
+        """The default method's NLL of each test example."""
+        return self.root / "losses.arrow"
+
+    @property
+    def trained(self) -> "RunFolder":
+        """The run itself, also if this is the folder of one of its later evaluations."""
+        is_evaluation = self.root.parent.name == "evaluations" and not self.posterior.exists()
+        return RunFolder(self.root.parent.parent) if is_evaluation else self
+
+    def next_evaluation(self) -> "RunFolder":
+        taken = [int(name) for name in (self.root / "evaluations").children() if name.isdigit()]
+        return RunFolder(self.root / f"evaluations/{max(taken, default=0) + 1}")
+
+    @property
     def report(self) -> Location:
         return self.root / "report.html"
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from swag_dist.data.batch import Batch
 from swag_dist.data.index import Spec
+from swag_dist.errors import UsageError
 
 
 class Task(ABC):
@@ -73,6 +74,14 @@ class Task(ABC):
     def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor] | None:
         """The data and the model uncertainty, which add up to the total: (n,) each."""
         return None
+
+    def doubt(self, averaged: Tensor) -> Tensor | None:
+        """Ranks predictions for review: (n,), high where the `error` of `example_scores` is likely."""
+        return None
+
+    def distillation_loss(self, output: Any, taught: Tensor) -> Tensor:
+        """The mean loss of a student against one draw's `statistics` (n, m), linear in the latter."""
+        raise UsageError(f"The task {type(self).__name__} defines no distillation_loss.")
 
     def nonconformity(self, averaged: Tensor, targets: Tensor) -> Tensor | None:
         """The score for conformal prediction: (n,), high where the target was unexpected."""

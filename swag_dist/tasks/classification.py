@@ -15,6 +15,7 @@ from swag_dist.data.batch import Batch
 from swag_dist.data.index import Spec
 from swag_dist.errors import UsageError
 from swag_dist.tasks.base import Task
+from swag_dist.tasks.risk import aurc
 
 WIDTH_BINS, MASS_BINS = 15, 20
 _TINY = 1e-300
@@ -76,12 +77,13 @@ class Classification(Task):
         of_target = probabilities.gather(1, targets[:, None])[:, 0]
         return super().example_scores(averaged, targets) | {
             "confidence": confidence,
-            "correct": predicted == targets,
+            "error": predicted != targets,
+            "doubt": self.doubt(averaged),
             "brier": torch.linalg.vector_norm(probabilities, dim=1).square() - 2 * of_target + 1,
         }
 
     def metrics_from_scores(self, scores: Mapping[str, Tensor]) -> dict[str, float]:
-        confidence, correct = scores["confidence"], scores["correct"]
+        confidence, correct = scores["confidence"], ~scores["error"]
 
         def ece(equal_mass: bool) -> float:
             share, stated, observed = calibration_bins(confidence, correct, equal_mass=equal_mass)
@@ -92,6 +94,7 @@ class Classification(Task):
             "ece": ece(equal_mass=False),
             "ece_equal_mass": ece(equal_mass=True),
             "brier": float(scores["brier"].mean()),
+            "aurc": aurc(scores["doubt"], scores["error"]),
         }
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:
@@ -106,6 +109,12 @@ class Classification(Task):
         data = averaged[:, -1]
         return data, (entr(averaged[:, :-1]).sum(1) - data).clamp_min(0)
 
+    def doubt(self, averaged: Tensor) -> Tensor:
+        return 1 - averaged[:, :-1].amax(1)
+
+    def distillation_loss(self, output: Any, taught: Tensor) -> Tensor:
+        return functional.cross_entropy(self._logits(output), taught[:, :-1].float())
+
     def nonconformity(self, averaged: Tensor, targets: Tensor) -> Tensor:
         return 1 - averaged.gather(1, targets[:, None])[:, 0]
 
@@ -113,7 +122,7 @@ class Classification(Task):
         return (1 - averaged[:, :-1] <= threshold).sum(1).double()
 
     def reliability_from_scores(self, scores: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        bins = calibration_bins(scores["confidence"], scores["correct"], equal_mass=True)
+        bins = calibration_bins(scores["confidence"], ~scores["error"], equal_mass=True)
         return bins[1], bins[2]
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:

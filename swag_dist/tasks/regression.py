@@ -12,6 +12,7 @@ from swag_dist.data.batch import Batch
 from swag_dist.data.index import Spec
 from swag_dist.errors import UsageError
 from swag_dist.tasks.base import Task
+from swag_dist.tasks.risk import aurc
 
 Z_95 = 1.959963984540054
 _MIN_VARIANCE = 1e-6  # of the standardised target
@@ -63,6 +64,18 @@ class Regression(Task):
         data, model = self.uncertainty(averaged)
         return averaged[:, 0] * self.spec.target_std + self.spec.target_mean, (data + model).sqrt()
 
+    def doubt(self, averaged: Tensor) -> Tensor:
+        return self._predictive(averaged)[1]
+
+    def distillation_loss(self, output: Any, taught: Tensor) -> Tensor:
+        """The student's expected NLL of a target from the teacher's Gaussian."""
+        mean, variance = self._gaussian(output)
+        centre, square, noise = taught.unbind(1)
+        spread = (square - centre.square() + noise).float()
+        return (
+            0.5 * (variance.log() + ((centre.float() - mean).square() + spread) / variance).mean()
+        )
+
     def nonconformity(self, averaged: Tensor, targets: Tensor) -> Tensor:
         mean, std = self._predictive(averaged)
         return (targets - mean).abs() / std
@@ -75,6 +88,7 @@ class Regression(Task):
         mean, _ = self._predictive(averaged)
         return super().example_scores(averaged, targets) | {
             "error": (targets - mean).abs(),
+            "doubt": self.doubt(averaged),
             "standardised_error": self.nonconformity(averaged, targets),
         }
 
@@ -82,6 +96,7 @@ class Regression(Task):
         return super().metrics_from_scores(scores) | {
             "rmse": float(scores["error"].square().mean().sqrt()),
             "coverage_95": float((scores["standardised_error"] <= Z_95).double().mean()),
+            "aurc": aurc(scores["doubt"], scores["error"]),
         }
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:

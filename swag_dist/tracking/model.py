@@ -1,8 +1,10 @@
 """A run as an MLflow model. MLflow loads it through this module by name, so it holds no pickle."""
 
 import base64
+import logging
 import os
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,10 +24,10 @@ from swag_dist.tracking.client import TrackedRun
 
 import mlflow  # isort: skip  (after the client has set its defaults)
 from mlflow.exceptions import MlflowException  # isort: skip
-from mlflow.types import ColSpec, Schema, TensorSpec  # isort: skip
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec  # isort: skip
 from mlflow.types.schema import AnyType  # isort: skip
 
-TRUST = "SWAG_DIST_TRUST_CODE"
+TRUST, METHOD, MEMORY = "SWAG_DIST_TRUST_CODE", "SWAG_DIST_METHOD", "SWAG_DIST_MEMORY_MB"
 
 
 @contextmanager
@@ -40,27 +42,56 @@ def _tracking_at(uri: str) -> Iterator[None]:
 
 
 class _Served:
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor = predictor
+    """Opens a `Predictor` for each method that requests ask for."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self._default = self._open(os.environ.get(METHOD))
+        self._predictors = {self._default.method: self._default}
+
+    def _open(self, method: str | None) -> Predictor:
+        try:
+            memory_mb = float(os.environ[MEMORY]) if os.environ.get(MEMORY) else None
+        except ValueError:
+            raise UsageError(f"{MEMORY} should be a number, not {os.environ[MEMORY]!r}.") from None
+        try:
+            predictor = Predictor(
+                self._path,
+                method=method,
+                trust_code=os.environ.get(TRUST) == "1",
+                memory_mb=memory_mb,
+            )
+        except UsageError as error:
+            raise UsageError(str(error).replace("pass --trust-code", f"set {TRUST}=1")) from None
+        for caveat in predictor.caveats:
+            logging.getLogger(__name__).warning(caveat)
+        return predictor
+
+    def _predictor(self, method: str | None) -> Predictor:
+        if not method:
+            return self._default
+        with self._lock:
+            if method not in self._predictors:
+                self._predictors[method] = self._open(method)
+        return self._predictors[method]
 
     def predict(self, inputs: Any, params: Any = None) -> pd.DataFrame:
-        if self._predictor.spec.encoded:  # never as text, which the predictor would take for a path
+        params = params or {}
+        if self._default.spec.encoded:  # never as text, which the predictor would take for a path
             inputs = [
                 bytes(v) if not isinstance(v, str) else base64.b64decode(v) for v in inputs["image"]
             ]
         elif isinstance(inputs, str):
             raise MlflowException.invalid_parameter_value("The input should be a table or arrays.")
         try:
-            return self._predictor.predict(inputs)
+            predictor = self._predictor(params.get("method"))
+            return predictor.predict(inputs, max_error=params.get("max_error") or None)
         except UsageError as error:  # the client's fault, so HTTP 400
             raise MlflowException.invalid_parameter_value(str(error)) from None
 
 
 def _load_pyfunc(path: str) -> _Served:
-    try:
-        return _Served(Predictor(path, trust_code=os.environ.get(TRUST) == "1"))
-    except UsageError as error:
-        raise UsageError(str(error).replace("pass --trust-code", f"set {TRUST}=1")) from None
+    return _Served(path)
 
 
 def _input_schema(spec: Spec) -> Any:
@@ -92,6 +123,7 @@ def log_model(tracked: TrackedRun, run: RunFolder) -> None:
         signature = mlflow.models.ModelSignature(
             _input_schema(Spec.model_validate(record.spec)),
             Schema([ColSpec("string" if text else "double", name) for name, text in outputs]),
+            ParamSchema([ParamSpec("method", "string", ""), ParamSpec("max_error", "double", 0.0)]),
         )
         with _tracking_at(tracked.store.uri), mlflow.start_run(tracked.id):
             mlflow.pyfunc.log_model(

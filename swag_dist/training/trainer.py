@@ -61,6 +61,7 @@ class Trainer:
     mesh: Mesh
     hooks: Sequence[Hook] = ()
     stage: str = "training"
+    rate_keys: str = "train.lr or swag.lr"  # what to lower if it diverges
 
     def __post_init__(self) -> None:
         self.config = self.schedule.config
@@ -95,7 +96,7 @@ class Trainer:
         if not math.isfinite(loss):
             raise DivergedError(
                 f"The loss diverged by step {self.step} of {self.stage}, at a learning rate of "
-                f"{self.schedule.rate(self.step - 1):g}. Lower train.lr or swag.lr, or set "
+                f"{self.schedule.rate(self.step - 1):g}. Lower {self.rate_keys}, or set "
                 "train.clip_norm."
             )
         return loss

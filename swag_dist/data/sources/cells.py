@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,8 @@ _QUANTITY = re.compile(
 
 def is_numeric(values: Any) -> bool:
     """Whether a block's column is numbers already."""
+    if isinstance(values, np.ndarray):
+        return True
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
     return isinstance(values, pa.Array) and any(is_kind(values.type) for is_kind in kinds)
 
@@ -46,7 +49,8 @@ def is_numeric(values: Any) -> bool:
 def texts(values: Any) -> list[str]:
     if isinstance(values, list):
         return values
-    return ["" if v is None or v != v else str(v).strip() for v in values.to_pylist()]
+    plain = values.tolist() if isinstance(values, np.ndarray) else values.to_pylist()
+    return ["" if v is None or v != v else str(v).strip() for v in plain]
 
 
 def category_key(text: str) -> str:
@@ -140,7 +144,9 @@ def _missing(block: TableRows, row: int, name: str) -> UsageError:
 
 def numbers(block: TableRows, name: str, mark: str) -> NDArray[np.float64]:
     values = block.columns[fold(name)]
-    if is_numeric(values):
+    if isinstance(values, np.ndarray):
+        parsed = values.astype(np.float64)
+    elif is_numeric(values):
         parsed = np.array(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
     else:
         cells, pattern, table = texts(values), _NUMBER[mark], _TO_PYTHON[mark]
@@ -153,6 +159,8 @@ def numbers(block: TableRows, name: str, mark: str) -> NDArray[np.float64]:
                     f"mark {mark!r}. Mend it, or pack with --categorical {name!r} or --drop {name!r}."
                 )
         parsed = np.array([float(cell.translate(table)) for cell in cells])
+    if np.abs(parsed).max(initial=0) <= LARGEST_VALUE:
+        return parsed
     for row in np.flatnonzero(~np.isfinite(parsed))[:1].tolist():
         if np.isnan(parsed[row]):
             raise _missing(block, row, name)
@@ -162,9 +170,14 @@ def numbers(block: TableRows, name: str, mark: str) -> NDArray[np.float64]:
     return parsed
 
 
+@lru_cache(maxsize=1024)
+def _codes_by_key(categories: tuple[str, ...]) -> dict[str, int]:
+    return {category_key(category): code for code, category in enumerate(categories)}
+
+
 def codes(block: TableRows, name: str, categories: Sequence[str]) -> NDArray[np.int64]:
     cells = texts(block.columns[fold(name)])
-    known = {category_key(category): code for code, category in enumerate(categories)}
+    known = _codes_by_key(tuple(categories))
     found = {cell: known.get(category_key(cell)) for cell in dict.fromkeys(cells)}
     for cell in (cell for cell, code in found.items() if code is None):
         if not cell:

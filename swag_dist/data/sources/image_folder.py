@@ -57,7 +57,8 @@ def read_file(path: str) -> bytes:
         raise UsageError(f"{path} can't be read: {error.strerror}.") from None
 
 
-def _classes(folder: Path) -> dict[str, list[str]]:
+def class_folders(folder: Path) -> dict[str, list[str]]:
+    """The image files of each class."""
     if not folder.is_dir():
         raise UsageError(f"{folder} should be a folder, with a folder of images for each class.")
     entries = _visible(folder)
@@ -92,7 +93,8 @@ def read_image_folder(
                 "and test. Name the training folder itself, and the test folder with --test."
             )
     splits = {
-        name: _classes(path) for name, path in (folders | ({"test": test} if test else {})).items()
+        name: class_folders(path)
+        for name, path in (folders | ({"test": test} if test else {})).items()
     }
     names = list(splits["train"])
     labels = {name.casefold(): label for label, name in enumerate(names)}

@@ -28,7 +28,7 @@ def fold(text: str) -> str:
 
 @dataclass(frozen=True)
 class TableRows:
-    """Columns by folded name: each a list of stripped text, or an Arrow array."""
+    """Columns by folded name: each a list of stripped text, or an Arrow or NumPy array."""
 
     origin: str  # such as "data.csv, line"
     positions: Sequence[int]

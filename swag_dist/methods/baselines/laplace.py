@@ -101,7 +101,7 @@ class Laplace(Method):
 
         def nll(prior: float) -> float:
             context.announce(f"evaluating laplace at prior {prior:g}")
-            losses = context.task.nll(*context.fitting_examples(draws[prior]))
+            losses = context.task.nll(*context.splits.fitting_examples(draws[prior]))
             return float(losses.mean().nan_to_num(torch.inf))
 
         context.world.each(fit_on_this_rank)

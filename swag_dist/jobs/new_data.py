@@ -1,0 +1,63 @@
+"""`swag-dist evaluate --data`. Like `predict`, it needs neither the training data nor Ray."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from swag_dist.config.schema import Config
+from swag_dist.config.stored import OPERATIONAL, settings_of
+from swag_dist.errors import UsageError
+from swag_dist.jobs.plan import check_conformal_kind
+from swag_dist.jobs.stored_run import holding, publish_evaluation
+from swag_dist.prediction.inputs import InputOptions
+from swag_dist.prediction.opened import OpenedRun
+from swag_dist.prediction.rescoring import Rescoring
+from swag_dist.prediction.spilled import spill
+from swag_dist.report.summary import show_results
+from swag_dist.store.run import RunFolder
+from swag_dist.terminal import Terminal
+from swag_dist.tracking.tracker import tracked
+
+
+def evaluate_on_new_data(
+    run: RunFolder,
+    stored: Config,
+    config: Config,
+    source: str,
+    decimal: str | None,
+    terminal: Terminal,
+    *,
+    recalibrate: bool,
+    replace: bool,
+) -> None:
+    """`config` is the `stored` one with the user's changes. The run's code must be trusted."""
+    free = (*OPERATIONAL, "evaluate.batch_size", *(["evaluate.conformal"] if recalibrate else []))
+    before, after = settings_of(stored, free), settings_of(config, free)
+    if fixed := [key for key in after if before.get(key) != after[key]]:
+        raise UsageError(
+            f"--data scores the methods as the run stored them, so {fixed[0]} can't change with it."
+        )
+    wanted, settings = config.scaling.device, config.evaluate
+    device = "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
+    with holding(run), tempfile.TemporaryDirectory(prefix="swag-dist-data-") as scratch:
+        opened = OpenedRun(run.root.uri, trust_code=True, device=device)
+        check_conformal_kind(settings, opened.task)
+        terminal.progress("reading the data")
+        data = spill(
+            opened,
+            source,
+            InputOptions(decimal=decimal, labelled=True),
+            Path(scratch),
+            batch_size=settings.batch_size,
+            halving_seed=settings.seed if recalibrate else None,
+        )
+        run.pending.root.delete()
+        Rescoring(opened, config, run.read_results(), data, terminal.progress).write(source)
+        out = run if replace else run.next_evaluation()
+        publish_evaluation(run, out, config, replaces=replace)
+        with tracked(run, config, terminal, evaluation=out):
+            pass  # an evaluation is sent whole, as the context ends
+    show_results(terminal, run, out, config)
+    if recalibrate and not replace:
+        terminal.say(f"To predict with the new calibration, name {out.root} as the run.")

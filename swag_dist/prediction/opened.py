@@ -1,0 +1,73 @@
+"""`OpenedRun`: a finished run's model, task and stored methods, without its data or its config."""
+
+import os
+from functools import cache
+
+import torch
+
+from swag_dist.config.schema import ModelConfig
+from swag_dist.data.index import Spec
+from swag_dist.data.preprocess import Preprocessor
+from swag_dist.distributed.mesh import Axis
+from swag_dist.errors import UsageError, listing, suggest
+from swag_dist.inference.conformal import Conformal
+from swag_dist.inference.ensemble import Ensemble
+from swag_dist.inference.posterior import ShardedPosterior
+from swag_dist.inference.stored import open_ensemble
+from swag_dist.models.build import build_model
+from swag_dist.store.documents import interpreting
+from swag_dist.store.location import Location
+from swag_dist.store.predictor import MethodRecord, open_snapshot, read_predictor
+from swag_dist.store.publishing import current_evaluation
+from swag_dist.store.run import PREDICTOR_FILE, RunFolder
+from swag_dist.tasks.choose import build_task
+from swag_dist.user_code import require_trust, use_code, wrap_user_errors
+
+
+class OpenedRun:
+    """`files` is the predictor's folder, and `record` what describes it."""
+
+    def __init__(
+        self, run: str | os.PathLike[str], *, trust_code: bool, device: str | torch.device
+    ) -> None:
+        named = RunFolder(Location.of(run))
+        self.folder, self.files = named.trained, current_evaluation(named).predictor
+        file = self.files / PREDICTOR_FILE
+        if not file.exists():
+            raise UsageError(f"{named.root} isn't a finished run: {file} is missing.")
+        self.record = record = read_predictor(self.files)
+        with interpreting(file):
+            self.spec = Spec.model_validate(record.spec)
+            model = ModelConfig.model_validate(record.model)
+
+        own_code = [name for name in (model.name, record.task or "") if ":" in name]
+        require_trust(own_code, trust_code)
+        use_code(self.folder.code, [name.split(":")[0].split(".")[0] for name in own_code])
+        self.task = build_task(record.task, self.spec)
+        with wrap_user_errors(f"The device {device}"):
+            self.preprocess = Preprocessor(self.spec, torch.device(device))
+        self.model = build_model(model, self.task, record.seed).to(device, torch.float32)
+        self._posterior = cache(
+            lambda: ShardedPosterior(open_snapshot(self.folder, record), self.model, Axis())
+        )
+        self._ensembles: dict[str, Ensemble] = {}
+
+    def method(self, name: str) -> MethodRecord:
+        known = self.record.methods
+        if name not in known:
+            raise UsageError(
+                f"This run can predict with {listing(known, 20)}, not {name}.{suggest(name, known)}"
+            )
+        return known[name]
+
+    def conformal(self, name: str) -> Conformal | None:
+        stored = self.method(name).conformal
+        return Conformal(stored.kind, stored.thresholds) if stored else None
+
+    def ensemble(self, name: str) -> Ensemble:
+        """Methods with the same members get the same object. All share the one model."""
+        record = self.method(name).ensemble
+        key = record.model_dump_json()
+        if key not in self._ensembles:
+            self._ensembles[key] = open_ensemble(record, self.files, self.model, self._posterior)
+        return self._ensembles[key]

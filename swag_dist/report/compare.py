@@ -1,0 +1,129 @@
+"""`swag-dist compare`: runs side by side, each by the method that its `predict` uses."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swag_dist.config.stored import OPERATIONAL, open_run, settings_of
+from swag_dist.errors import UsageError
+from swag_dist.evaluation.verdict import LEAST_EXAMPLES, difference_in_words, paired_interval
+from swag_dist.redaction import redact
+from swag_dist.report.tables import judged_split, number, passes
+from swag_dist.store.arrow import read_tensors
+from swag_dist.store.publishing import current_evaluation
+from swag_dist.store.run import RunFolder
+from swag_dist.terminal import Terminal
+
+
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    evaluation: RunFolder
+    settings: Mapping[str, Any]
+    results: Mapping[str, Any]
+
+    @classmethod
+    def open(cls, uri: str, name: str) -> "_Run":
+        folder, config = open_run(uri)
+        if config.sweep is not None:
+            raise UsageError(
+                f"{folder.root} is a sweep. Its winner is the run {folder.root / 'best'}."
+            )
+        evaluation = current_evaluation(folder)
+        if not evaluation.results.exists():
+            raise UsageError(f"{folder.root} hasn't finished. Its `train` command resumes it.")
+        results, settings = evaluation.read_results(), settings_of(config, OPERATIONAL)
+        if "new_data" in results:
+            settings["--data"] = results["new_data"]["source"]
+        return cls(name, evaluation, settings, results)
+
+    def figures(self) -> dict[str, str]:
+        results, method = self.results, self.results["default_method"]
+        split, cost = judged_split(dict(results)), results["cost"][method]
+        shown = {"method": method, "scored on": f"{results['data']['examples'][split]:,} {split}"}
+        shown |= {metric: number(value, metric) for metric, value in results[split][method].items()}
+        if method in results["conformal"]:
+            shown["conformal coverage"] = number(
+                results["conformal"][method]["coverage"], "coverage"
+            )
+        if method in results["ood"]:
+            shown["out-of-domain auroc"] = number(results["ood"][method]["auroc"])
+        return shown | {
+            "epochs": str(cost["epochs"]),
+            "training seconds": f"{cost['training_seconds']:,.1f}",
+            "forward passes": passes(cost),
+        }
+
+    def losses(self) -> NDArray[Any]:
+        return read_tensors(self.evaluation.root, self.results["losses"]["file"])["nll"].numpy()
+
+
+def _short_names(uris: Sequence[str]) -> list[str]:
+    """The fewest last parts of each path that tell the runs apart."""
+    paths = [redact(uri).partition("?")[0].rstrip("/").split("/") for uri in uris]
+
+    def shortest(path: list[str]) -> str:
+        for length in range(3 if path[-2:-1] == ["evaluations"] else 1, len(path)):
+            if all(other == path or other[-length:] != path[-length:] for other in paths):
+                return "/".join(path[-length:])
+        return "/".join(path)
+
+    return list(map(shortest, paths))
+
+
+def _against(run: _Run, first: _Run) -> str:
+    for own in (first, run):
+        if "losses" not in own.results:
+            return (
+                f"{run.name} has no interval against {first.name}, as an older release evaluated "
+                f"{own.name}. To get one, run: swag-dist evaluate {own.evaluation.root} --replace"
+            )
+    if run.results["losses"]["examples"] != first.results["losses"]["examples"]:
+        return (
+            f"{run.name} and {first.name} were scored on different examples, so their metrics can't "
+            "be compared. `evaluate --data` scores both on the same."
+        )
+    gains = first.losses() - run.losses()
+    if not np.isfinite(gains).all():
+        return f"{run.name} can't be compared with {first.name}: some predictions aren't finite."
+    if not gains.any():
+        return f"{run.name} predicts exactly as {first.name} does."
+    interval = paired_interval(gains)
+    if interval is None:
+        outcome = f"can't be judged on fewer than {LEAST_EXAMPLES} examples"
+    elif interval[0] <= 0 <= interval[1]:
+        outcome = "isn't clearly different"
+    else:
+        outcome = "is better" if interval[0] > 0 else "is worse"
+    difference = difference_in_words(float(gains.mean()), interval, first.name)
+    return f"{run.name} {outcome}: its NLL is {difference}."
+
+
+def show_comparison(terminal: Terminal, uris: Sequence[str]) -> None:
+    runs = [_Run.open(uri, name) for uri, name in zip(uris, _short_names(uris), strict=True)]
+    names = [run.name for run in runs]
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    rows = [[key, *(_setting(run.settings.get(key)) for run in runs)] for key in keys]
+    if differing := [row for row in rows if len(set(row[1:])) > 1]:
+        terminal.table(["setting", *names], differing)
+    else:
+        terminal.say("The runs have the same settings.")
+    terminal.say("")
+    figures = [run.figures() for run in runs]
+    labels = dict.fromkeys(label for own in figures for label in own)
+    terminal.table(
+        ["result", *names], [[label, *(own.get(label, "") for own in figures)] for label in labels]
+    )
+    terminal.say("")
+    for run in runs[1:]:
+        terminal.explain(_against(run, runs[0]), "bold")
+    terminal.explain(
+        "Intervals resample examples. They don't show how much another seed would change."
+    )
+
+
+def _setting(value: Any) -> str:
+    return "unset" if value is None else str(value)
