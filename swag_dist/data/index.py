@@ -170,8 +170,8 @@ def rebatch(parts: Iterable[Examples], size: int) -> Iterator[Examples]:
         while length - at >= missing:
             yield join([*held, select(part, slice(at, at + missing))])
             held, at, missing = [], at + missing, size
-        if at < length:  # a copy, so that the remainder doesn't keep the whole part alive
-            held.append(select(part, np.arange(at, length)))
+        if at < length:  # a remainder is copied, so that it doesn't keep the whole part alive
+            held.append(select(part, np.arange(at, length)) if at else part)
             missing -= length - at
     if held:
         yield join(held)

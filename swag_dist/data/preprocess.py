@@ -1,6 +1,7 @@
 """Stored examples to a model's batch. Training and prediction share this one path."""
 
 import math
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,7 +15,7 @@ from swag_dist.config.schema import AugmentConfig
 from swag_dist.data import augment
 from swag_dist.data.batch import Batch
 from swag_dist.data.images import open_image, to_array
-from swag_dist.data.index import Examples, Spec
+from swag_dist.data.index import Column, Examples, Spec
 
 
 class Preprocessor:
@@ -38,6 +39,9 @@ class Preprocessor:
         # The model never learned what a change in a constant input means, so it sees none.
         divisors = [std or math.inf for std in spec.std]
         self._std = torch.tensor(divisors or [1], dtype=self._dtype, device=device).view(shape)
+        columns = spec.columns or []
+        has_categories = any(column.categories for column in columns)
+        self._one_hot = _OneHot(columns, device) if has_categories else None
 
     def decode(self, examples: Examples, uniforms: NDArray[Any] | None = None) -> Examples:
         """Turn any image files into arrays. With `uniforms`, a resized crop is cut from the original."""
@@ -68,7 +72,7 @@ class Preprocessor:
         if self.spec.kind == "image":
             x = x[:, None] if x.ndim == 3 else x.movedim(-1, 1) if self.spec.channels_last else x
         values = x.to(self._dtype, copy=True).sub_(self._mean).div_(self._std).float()
-        if self.spec.columns and any(column.categories for column in self.spec.columns):
+        if self._one_hot:
             values = self._one_hot(x, values)
         if self.spec.image_size:
             size = self.spec.input_shape[1:]
@@ -85,11 +89,22 @@ class Preprocessor:
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor
 
-    def _one_hot(self, stored: Tensor, normalised: Tensor) -> Tensor:
-        parts = [
-            functional.one_hot(stored[:, i].long(), len(column.categories)).float()
-            if column.categories
-            else normalised[:, i, None]
-            for i, column in enumerate(self.spec.columns or ())
-        ]
-        return torch.cat(parts, 1)
+
+class _OneHot:
+    """Replaces each categorical column by one indicator for each of its categories."""
+
+    def __init__(self, columns: Sequence[Column], device: torch.device) -> None:
+        # For each output, the column that it comes from and the category that it marks, or -1.
+        sources, codes = [], []
+        for index, column in enumerate(columns):
+            own = range(len(column.categories)) if column.categories else [-1]
+            sources += [index] * len(own)
+            codes += own
+        self._sources = torch.tensor(sources, device=device)
+        self._codes = torch.tensor(codes, dtype=torch.float32, device=device)
+        self._is_number = self._codes < 0
+
+    def __call__(self, stored: Tensor, normalised: Tensor) -> Tensor:
+        """From (n, columns) each, to (n, outputs)."""
+        marks = stored.float().index_select(1, self._sources) == self._codes
+        return normalised.index_select(1, self._sources).where(self._is_number, marks)

@@ -4,24 +4,21 @@ Only the tensors that differ between members are kept, each stacked as (members,
 ways to run them:
 
     loop    Point the model's tensors at each member's in turn. Nothing is copied.
-    map     One call of `vmap(functional_call)`. Layers before the first tensor that differs then
-            run once, and a small model pays Python's overhead once.
+    map     All members in one call, where that is faster (`mapped.py`).
 
 Models can hold state that neither reaches, such as weights cached in a plain attribute. So on the
 first examples both are checked against loading the members in the ordinary way.
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from swag_dist.data.batch import Batch, batch_length, select_rows
 from swag_dist.inference.ensemble import Ensemble
+from swag_dist.inference.mapped import MappedModel
 from swag_dist.inference.scorer import Block, Scorer, SelfAveraging
 from swag_dist.posterior.packed import is_dense
 from swag_dist.posterior.state import is_writable, model_state
@@ -30,9 +27,6 @@ from swag_dist.user_code import wrap_user_errors
 
 STREAMS = "so they are made again for each block of examples, which is slow for small inputs."
 
-# Mapping pays if this share of the activations is the same for all members, or if a call is so
-# small, in activations and in varying weights, that its time is Python's.
-_SHARED_ENOUGH, _FEW_ACTIVATIONS, _FEW_WEIGHTS = 0.1, 1 << 16, 1 << 19
 _PROBE_EXAMPLES = 2
 
 
@@ -45,7 +39,7 @@ def keep_members(
 ) -> list["KeptMembers"]:
     """Return a faster equal of each ensemble. They must share one model, in this process alone.
 
-    A mapped call holds no larger activations than a plain one with `batch_size` examples.
+    `batch_size` is the most examples whose activations are known to fit in memory.
     """
     stacks, kept, first = _Stacks(ensembles, memory_bytes, batch_size), [], 0
     for ensemble in ensembles:
@@ -68,15 +62,6 @@ class KeptMembers(SelfAveraging):
         return scorer.average(self._source, [block])[0]
 
 
-@dataclass(frozen=True)
-class _Mapping:
-    """What a trial showed about mapping a model. Activations are counted for one example."""
-
-    shared_share: float
-    activations: int
-    examples_at_once: float  # for one member
-
-
 def _dense_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Buffers that aren't persistent are among them, as they may be derived from the weights."""
     tensors = {**dict(model.named_parameters()), **dict(model.named_buffers())}
@@ -96,7 +81,7 @@ class _Stacks:
         self._members = [(ensemble, i) for ensemble in ensembles for i in range(ensemble.size)]
         self._stacks: dict[str, Tensor] = {}
         self._works: bool | None = None  # unknown until there are examples to try
-        self._mapping: _Mapping | None = None
+        self._mapped: MappedModel | None = None
         self._load(0)
         if len(self._members) == 1:
             self._works = True
@@ -105,7 +90,6 @@ class _Stacks:
         self._rows = [
             [stack[row] for stack in self._stacks.values()] for row in range(len(self._members))
         ]
-        self._weights = sum(stack[0].numel() for stack in self._stacks.values())
 
     def _load(self, row: int) -> None:
         ensemble, member = self._members[row]
@@ -118,9 +102,8 @@ class _Stacks:
         for row in range(1, count):
             self._load(row)
             tensors = _dense_tensors(model)
-            if {n: t.shape for n, t in tensors.items()} != forms or _other_state(
-                model
-            ) != other_state:
+            same_forms = {name: t.shape for name, t in tensors.items()} == forms
+            if not same_forms or _other_state(model) != other_state:
                 raise NotKeptError(
                     f"The members differ in more than their tensors' values, {STREAMS}"
                 )
@@ -156,23 +139,23 @@ class _Stacks:
                 message = f"The model has state that can't be kept with the draws, {STREAMS}"
                 warnings.warn(message, stacklevel=2)
             elif self._stacks:
-                self._mapping = self._try_mapping(scorer, probe)
+                self._mapped = self._try_mapping(scorer, probe)
         return self._works
 
     def sum(self, scorer: Scorer, batch: Batch, rows: range) -> Tensor:
         """The statistics of a batch, summed over these members: (n, m)."""
         if not self._stacks:
             return scorer.statistics(self._model, batch) * len(rows)
-        mapping, size = self._mapping, batch_length(batch)
-        if mapping and len(rows) > 1:
-            small = size * mapping.activations <= _FEW_ACTIVATIONS and self._weights <= _FEW_WEIGHTS
-            step = size if small else int(mapping.examples_at_once / len(rows))
-            if step and (small or mapping.shared_share >= _SHARED_ENOUGH):
+        mapped, size = self._mapped, batch_length(batch)
+        step = mapped.examples_at_once(size, len(rows), self._batch_size) if mapped else 0
+        if mapped and step and len(rows) > 1:
+            try:
+                if step >= size:
+                    return mapped.sum(scorer, batch, rows)
                 parts = [select_rows(batch, slice(*span)) for span in chunks(0, size, step)]
-                try:
-                    return torch.cat([self._map(scorer, part, rows) for part in parts])
-                except RuntimeError:  # these examples take a path that can't be mapped
-                    self._mapping = None
+                return torch.cat([mapped.sum(scorer, part, rows) for part in parts])
+            except RuntimeError:  # these examples take a path that can't be mapped
+                self._mapped = None
         return self._loop(scorer, batch, rows)
 
     def _loop(self, scorer: Scorer, batch: Batch, rows: range) -> Tensor:
@@ -189,65 +172,14 @@ class _Stacks:
         assert total is not None
         return total
 
-    @torch.no_grad()
-    def _map(self, scorer: Scorer, batch: Batch, rows: range) -> Tensor:
-        call = _Statistics(scorer, self._model)
-        stacks = {f"model.{name}": s[rows.start : rows.stop] for name, s in self._stacks.items()}
-        mapped = torch.vmap(lambda member: torch.func.functional_call(call, member, (batch,)))
-        total: Tensor = mapped(stacks).sum(0)
-        return total
-
-    def _try_mapping(self, scorer: Scorer, probe: Batch) -> _Mapping | None:
-        rows = range(2)
+    def _try_mapping(self, scorer: Scorer, probe: Batch) -> MappedModel | None:
+        stacks, rows = list(self._stacks.values()), range(2)
         try:
-            with warnings.catch_warnings():
-                # torch warns of an operation that it can only map by a slow loop of its own.
-                warnings.filterwarnings("error", "There is a performance drop")
-                if not _agree(self._map(scorer, probe, rows), self._loop(scorer, probe, rows)):
-                    return None
-                with _recording_activations(self._model) as (shared, varying):
-                    self._map(scorer, probe, rows)
-        except (
-            Exception
-        ):  # whatever keeps a model from being mapped, the loop has been seen to work
+            mapped = MappedModel(self._model, self._targets, stacks, scorer, probe)
+        except Exception:  # whatever the cause, the loop has been seen to work
             return None
-        if not varying:
-            return None
-        return _Mapping(
-            shared_share=sum(shared) / (sum(shared) + sum(varying)),
-            activations=(sum(shared) + sum(varying)) // batch_length(probe),
-            examples_at_once=self._batch_size * max(shared + varying) / max(varying),
-        )
-
-
-class _Statistics(nn.Module):
-    """The task's whole use of a model, as the module that `functional_call` needs."""
-
-    def __init__(self, scorer: Scorer, model: nn.Module) -> None:
-        super().__init__()
-        self.scorer, self.model = scorer, model
-
-    def forward(self, batch: Batch) -> Tensor:
-        return self.scorer.statistics(self.model, batch)
-
-
-@contextmanager
-def _recording_activations(model: nn.Module) -> Iterator[tuple[list[int], list[int]]]:
-    """Under vmap, give the sizes of the modules' outputs: those that are shared, and the others."""
-    shared: list[int] = []
-    varying: list[int] = []
-
-    def record(module: nn.Module, inputs: Any, output: Any) -> None:
-        if isinstance(output, Tensor):
-            is_mapped = torch.func.debug_unwrap(output).ndim > output.ndim
-            (varying if is_mapped else shared).append(output.numel())
-
-    hooks = [module.register_forward_hook(record) for module in model.modules()]
-    try:
-        yield shared, varying
-    finally:
-        for hook in hooks:
-            hook.remove()
+        agrees = _agree(mapped.sum(scorer, probe, rows), self._loop(scorer, probe, rows))
+        return mapped if agrees else None
 
 
 def _stack_like(tensor: Tensor, count: int) -> Tensor:

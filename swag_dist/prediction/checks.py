@@ -1,5 +1,6 @@
 """Refuses an example whose prediction would mean nothing, and says which one it is."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,8 +14,8 @@ from swag_dist.prediction.inputs import COPIED, ROW
 
 
 def _first_bad_row(values: Tensor) -> int | None:
-    if not values.is_floating_point() or values.isfinite().all():
-        return None
+    if not values.is_floating_point() or math.isfinite(values.sum()) or values.isfinite().all():
+        return None  # the sum is far quicker, but can overflow by itself
     return int(values.isfinite().reshape(len(values), -1).all(1).byte().argmin())
 
 
@@ -27,9 +28,10 @@ def _name(block: Examples, row: int) -> str:
 def refuse_overflowing_inputs(block: Examples, batches: Sequence[Batch], spec: Spec) -> None:
     """`batches` are the block as the model gets it: normalised, and in float32."""
     for field in spec.inputs:
-        row = _first_bad_row(torch.cat([batch[field] for batch in batches]))
-        if row is None:
+        if all(_first_bad_row(batch[field]) is None for batch in batches):
             continue
+        row = _first_bad_row(torch.cat([batch[field] for batch in batches]))
+        assert row is not None
         what = f"a value in {field}"
         if spec.columns:
             stored = block[field][row]

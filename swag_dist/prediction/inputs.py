@@ -181,7 +181,7 @@ def _cells(values: Any) -> Any:
             return numbers
     elif isinstance(values.dtype, np.dtype) and values.dtype.kind in "iuf":
         return values.to_numpy()
-    return [str(v).strip() if isinstance(v, str) or pd.isna(v) is not True else "" for v in values]
+    return ["" if pd.isna(value) is True else str(value).strip() for value in values]
 
 
 def _from_arrays(

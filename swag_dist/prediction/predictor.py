@@ -12,14 +12,16 @@ import pandas as pd
 import torch
 
 from swag_dist.config.machine import memory_bytes
-from swag_dist.data.index import Examples, count, rebatch
+from swag_dist.data.index import Examples, count, rebatch, select
 from swag_dist.errors import UsageError
 from swag_dist.inference.cascade import Cascade
 from swag_dist.inference.columns import output_columns
 from swag_dist.inference.ensemble import Ensemble
 from swag_dist.inference.kept import NotKeptError, keep_members
 from swag_dist.inference.scorer import Block, Scorer
+from swag_dist.posterior.vector import chunks
 from swag_dist.prediction.checks import refuse_non_finite_predictions, refuse_overflowing_inputs
+from swag_dist.prediction.frames import frame_of
 from swag_dist.prediction.inputs import COPIED, ROW, InputOptions, read_inputs
 from swag_dist.prediction.opened import OpenedRun
 from swag_dist.prediction.review import ReviewRule, review_rule
@@ -127,7 +129,8 @@ class Predictor:
         run, task, record = self._run, self._run.task, self._record
         rule = None if max_error is None else self.review_rule(max_error)
         examples = {name: block[name] for name in self.spec.inputs}
-        batches = [run.preprocess(part) for part in rebatch([examples], run.record.batch_size)]
+        spans = chunks(0, count(block), run.record.batch_size)
+        batches = [run.preprocess(select(examples, slice(*span))) for span in spans]
         refuse_overflowing_inputs(block, batches, self.spec)
         with self._lock:
             (averaged,) = self._scorer.average(self._ensemble, [Block(lambda: batches)])
@@ -142,6 +145,6 @@ class Predictor:
         copied = {
             name.removeprefix(COPIED): v for name, v in block.items() if name.startswith(COPIED)
         }
-        return pd.DataFrame(
+        return frame_of(
             {f"input_{n}" if n in columns else n: v for n, v in copied.items()} | columns
         )

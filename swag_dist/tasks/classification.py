@@ -38,7 +38,12 @@ def calibration_bins(confidence: Tensor, correct: Tensor, *, equal_mass: bool) -
 def set_column(classes: Sequence[str], inside: NDArray[np.bool_]) -> NDArray[Any]:
     """Each row of `inside` (n, classes) as a JSON list of names."""
     names = np.array(classes, dtype=object)
-    return np.array([json.dumps(names[row].tolist(), ensure_ascii=False) for row in inside], object)
+    packed = [row.tobytes() for row in np.packbits(inside, axis=1)]
+    texts = {  # most rows have one of a few sets
+        key: json.dumps(names[inside[row]].tolist(), ensure_ascii=False)
+        for key, row in dict(zip(packed, range(len(packed)), strict=True)).items()
+    }
+    return np.array([texts[key] for key in packed], dtype=object)
 
 
 class Classification(Task):

@@ -6,15 +6,16 @@ Release d832c44 wrote v1/table. Its paths were then made relative, and its pictu
 import json
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch.distributed as dist
 
-from swag_dist import Posterior, Predictor
+from swag_dist import Posterior, Predictor, SwagError
 from tests.support.ranks import on_ranks
-from tests.support.runs import command, results_of
+from tests.support.runs import command, houses, results_of
 
 V1 = Path(__file__).parent / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
@@ -92,6 +93,9 @@ def test_every_method_predicts_the_same(name, run, inputs):
     assert Predictor(V1 / run).method == expected.pop("default")
     for method, columns in expected.items():
         assert_predicts(Predictor(V1 / run, method=method).predict(V1 / inputs), columns)
+        with warnings.catch_warnings(action="ignore"):  # that the draws aren't kept
+            streaming = Predictor(V1 / run, method=method, memory_mb=0)
+        assert_predicts(streaming.predict(V1 / inputs), columns)
 
 
 def with_absolute_paths(run):
@@ -144,3 +148,14 @@ def test_a_logged_model_loads_and_predicts_the_same():
     model = mlflow.pyfunc.load_model(str(V1 / "table/mlflow-model"))
     frame = model.predict(pd.read_csv(V1 / "table/new-houses.csv"))
     assert_predicts(frame, PREDICTIONS["houses"][PREDICTIONS["houses"]["default"]])
+
+
+def test_a_run_is_scored_on_new_data_and_gains_review_flags(table, capsys):
+    with pytest.raises(SwagError, match=r"evaluate .*houses --replace"):
+        Predictor("houses").predict("new-houses.csv", max_error=100)
+    houses(400, 1).to_csv("labelled.csv", index=False)
+    command("evaluate", "houses", "--data", "labelled.csv", "--recalibrate")
+    frame = Predictor("houses/evaluations/1").predict("new-houses.csv", max_error=1000)
+    assert not frame["review"].any()
+    command("compare", "houses", "houses/evaluations/1")
+    assert "older release evaluated houses" in " ".join(capsys.readouterr().out.split())

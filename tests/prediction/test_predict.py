@@ -17,22 +17,10 @@ from scipy import stats
 from swag_dist import Predictor, SwagError
 from swag_dist.prediction.output import write_predictions
 from swag_dist.store.location import Location
-from tests.support.runs import ROOT, cli, command, results_of
+from tests.support.runs import ROOT, cli, command, houses, results_of
 from tests.support.servers import free_port, serving
 
 QUICK = ["train.epochs=8", "swag.start_epoch=4", "evaluate.num_samples=4", "--no-ray"]
-
-
-def houses(count, seed):
-    generator = np.random.default_rng(seed)
-    area, city = (
-        generator.uniform(30, 200, count).round(1),
-        generator.choice(["Oslo", "Köln"], count),
-    )
-    price = 3 * area + 100 * (city == "Oslo") + generator.normal(0, 20, count)
-    return pd.DataFrame(
-        {"id": [f"h{i}" for i in range(count)], "area": area, "city": city, "price": price}
-    )
 
 
 @pytest.fixture(scope="module")
@@ -284,15 +272,18 @@ def test_a_logged_model_takes_its_training_table_as_pandas_reads_it(tmp_path, mo
     import mlflow
 
     monkeypatch.chdir(tmp_path)
-    table = houses(200, 0).drop(columns="id")
+    table = houses(1200, 0).drop(columns="id")
     table.assign(
         rooms=table["area"].astype(int), sunny=table["area"] > 99, zone=table.index % 3
     ).to_csv("h.csv", index=False)
     command("pack", "h.csv", "--target", "price", "--categorical", "zone", "--out", "packed")
-    command("train", "tabular-regression", *QUICK)
+    command("train", "tabular-regression", "evaluate.max_passes=3", *QUICK)
     model = mlflow.pyfunc.load_model(str(next(Path("runs/mlartifacts").rglob("MLmodel")).parent))
     expected = Predictor("runs/tabular-regression").predict("h.csv")
     pd.testing.assert_frame_equal(model.predict(pd.read_csv("h.csv")), expected)
+    asked = model.predict(pd.read_csv("h.csv"), params={"method": "swag_cascade", "max_error": 500})
+    cascade = Predictor("runs/tabular-regression", method="swag_cascade")
+    pd.testing.assert_frame_equal(asked, cascade.predict("h.csv", max_error=500))
     with pytest.raises(mlflow.MlflowException, match="Row 1") as refusal:
         model.predict(pd.read_csv("h.csv").assign(area=1e41))
     assert refusal.value.get_http_status_code() == 400

@@ -48,3 +48,50 @@ class Unusual(nn.Module):
         self.steps += self.training
         hidden = (self.mixing @ self.norm(self.layer(x.flatten(1))).T).T
         return self.head(hidden) * min(1, self.steps / 10)
+
+
+class Twice(nn.Module):
+    """It uses one layer twice, and ties a second layer's weight to it."""
+
+    def __init__(self):
+        super().__init__()
+        shared, tied = nn.Linear(36, 36), nn.Linear(36, 36)
+        tied.weight = shared.weight
+        self.layers = nn.Sequential(shared, nn.Tanh(), shared, nn.Tanh(), tied, nn.Linear(36, 3))
+
+    def forward(self, x):
+        return self.layers(x.flatten(1))
+
+
+class Branching(nn.Linear):
+    """Its path depends on its output, so vmap can't map it. It also changes its input."""
+
+    def __init__(self):
+        super().__init__(36, 3)
+
+    def forward(self, x):
+        logits = super().forward(x.mul_(0.5).flatten(1))
+        return logits if logits.isfinite().all() else logits.nan_to_num()
+
+
+class Caching(nn.Linear):
+    """It predicts with a copy of its weight, which it makes when it is switched to eval mode."""
+
+    def __init__(self):
+        super().__init__(36, 3)
+
+    def train(self, mode=True):
+        self.folded = self.weight.detach().clone()
+        return super().train(mode)
+
+    def forward(self, x):
+        return x.flatten(1) @ (self.weight if self.training else self.folded).T + self.bias
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.head = nn.LSTM(6, 5, batch_first=True), nn.Linear(5, 3)
+
+    def forward(self, x):
+        return self.head(self.rows(x[:, 0])[0][:, -1])

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 
 from swag_dist.config.load import change, config_text, validate
@@ -132,3 +133,15 @@ def command(*arguments):
         assert not app([str(argument) for argument in arguments], standalone_mode=False)
     finally:
         signal.signal(signal.SIGTERM, handler)
+
+
+def houses(count, seed, noise=20):
+    generator = np.random.default_rng(seed)
+    area, city = (
+        generator.uniform(30, 200, count).round(1),
+        generator.choice(["Oslo", "Köln"], count),
+    )
+    price = 3 * area + 100 * (city == "Oslo") + generator.normal(0, noise, count)
+    return pd.DataFrame(
+        {"id": [f"h{i}" for i in range(count)], "area": area, "city": city, "price": price}
+    )

@@ -195,4 +195,4 @@ def encode(block: TableRows, columns: Sequence[Column], mark: str) -> NDArray[np
         codes(block, c.name, c.categories) if c.categories else numbers(block, c.name, mark)
         for c in columns
     ]
-    return np.stack(parts, 1).astype(np.float64)
+    return np.array(parts, dtype=np.float64).T.copy()

@@ -5,6 +5,7 @@ import csv
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ _HEADER_WITHIN = 50  # rows
 _BLOCK_CELLS = 200_000
 
 
+@lru_cache(maxsize=4096)  # a request of one row would spend much of its time here
 def fold(text: str) -> str:
     """Names and categories are the same whatever their case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
