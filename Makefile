@@ -46,6 +46,7 @@ bench: .venv/installed .venv-extras/installed
 	$(BIN)/python -m benchmarks.job
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.classes
+	$(EXTRAS)/python -m benchmarks.prediction
 
 wheel: .venv/installed
 	$(BIN)/python -m build --wheel

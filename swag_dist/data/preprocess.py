@@ -84,7 +84,7 @@ class Preprocessor:
         return batch | {"x": values}
 
     def _tensor(self, values: NDArray[Any]) -> Tensor:
-        tensor = torch.from_numpy(np.require(values, requirements=["C", "W"]))
+        tensor = torch.from_numpy(values if values.flags.carray else values.copy())
         if self.device.type == "cuda":
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor

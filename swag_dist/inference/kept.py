@@ -58,7 +58,7 @@ class KeptMembers(SelfAveraging):
         with wrap_user_errors("The model"):
             if self._stacks.check(scorer, block):
                 sums = [self._stacks.sum(scorer, batch, self._rows) for batch in block]
-                return torch.cat(sums).cpu().div_(self.size)
+                return (torch.cat(sums) if len(sums) > 1 else sums[0]).cpu() / self.size
         return scorer.average(self._source, [block])[0]
 
 

@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 from pandas.api.internals import create_dataframe_from_blocks
+
+_TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
 
 
 @lru_cache(maxsize=64)
@@ -24,7 +27,8 @@ def frame_of(columns: Mapping[str, NDArray[Any]]) -> pd.DataFrame:
         if values.dtype.kind in "biuf":
             numeric.setdefault(values.dtype, []).append(position)
         elif pd.api.types.infer_dtype(values, skipna=False) == "string":
-            blocks.append((pd.array(values, dtype="str"), np.array([position])))
+            text = pd.arrays.ArrowStringArray(pa.array(values, pa.large_string()), dtype=_TEXT)
+            blocks.append((text, np.array([position])))
         else:
             return pd.DataFrame(columns)
     for positions in numeric.values():

@@ -167,17 +167,15 @@ def _named_columns(table: Any) -> list[tuple[Any, Any]]:
                 f"The input isn't a table of columns or a list of rows: {error}."
             ) from None
     if len(frame) <= _FEW_ROWS:
-        return list(zip(frame.columns, frame.to_numpy(object).T.tolist(), strict=True))
+        return list(zip(frame.columns.tolist(), frame.to_numpy(object).T.tolist(), strict=True))
     return list(frame.items())
 
 
 def _cells(values: Any) -> Any:
     """A column as numbers in an array, or else as stripped text."""
     if isinstance(values, list):
-        if (
-            all(type(value) in (int, float) for value in values)
-            and (numbers := np.array(values)).dtype.kind in "if"
-        ):
+        only_numbers = set(map(type, values)) <= {int, float}
+        if only_numbers and (numbers := np.array(values)).dtype.kind in "if":
             return numbers
     elif isinstance(values.dtype, np.dtype) and values.dtype.kind in "iuf":
         return values.to_numpy()

@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
-from torch.special import entr
 
 from swag_dist.data.batch import Batch
 from swag_dist.data.index import Spec
@@ -19,6 +18,12 @@ from swag_dist.tasks.risk import aurc
 
 WIDTH_BINS, MASS_BINS = 15, 20
 _TINY = 1e-300
+_TO_JSON = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def _entropy(probabilities: Tensor) -> Tensor:
+    """From (n, classes) to (n,), in nats. `torch.special.entr` takes twice as long on a CPU."""
+    return 0 - (probabilities * probabilities.clamp_min(_TINY).log()).sum(1)  # never −0
 
 
 def calibration_bins(confidence: Tensor, correct: Tensor, *, equal_mass: bool) -> Tensor:
@@ -38,12 +43,11 @@ def calibration_bins(confidence: Tensor, correct: Tensor, *, equal_mass: bool) -
 def set_column(classes: Sequence[str], inside: NDArray[np.bool_]) -> NDArray[Any]:
     """Each row of `inside` (n, classes) as a JSON list of names."""
     names = np.array(classes, dtype=object)
-    packed = [row.tobytes() for row in np.packbits(inside, axis=1)]
-    texts = {  # most rows have one of a few sets
-        key: json.dumps(names[inside[row]].tolist(), ensure_ascii=False)
-        for key, row in dict(zip(packed, range(len(packed)), strict=True)).items()
-    }
-    return np.array([texts[key] for key in packed], dtype=object)
+    packed = np.ascontiguousarray(np.packbits(inside, axis=1))
+    keys = packed.view(f"S{packed.shape[1]}")[:, 0]
+    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)  # sets repeat
+    texts = [_TO_JSON(names[inside[row]].tolist()) for row in firsts]
+    return np.array(texts, dtype=object)[groups]
 
 
 class Classification(Task):
@@ -71,7 +75,7 @@ class Classification(Task):
 
     def statistics(self, output: Any) -> Tensor:
         probabilities = self._logits(output).double().softmax(1)
-        return torch.cat([probabilities, entr(probabilities).sum(1, keepdim=True)], 1)
+        return torch.cat([probabilities, _entropy(probabilities)[:, None]], 1)
 
     def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
         return -averaged.gather(1, targets[:, None])[:, 0].clamp_min(_TINY).log()
@@ -106,13 +110,13 @@ class Classification(Task):
         """softmax(log p / T) of the averaged p. The model's share of the entropy stays as it was."""
         before = averaged[:, :-1]
         after = (before.clamp_min(_TINY).log() / temperature).softmax(1)
-        data_share = (averaged[:, -1] / entr(before).sum(1)).nan_to_num(1.0).clamp(0, 1)
-        return torch.cat([after, (data_share * entr(after).sum(1))[:, None]], 1)
+        data_share = (averaged[:, -1] / _entropy(before)).nan_to_num(1.0).clamp(0, 1)
+        return torch.cat([after, (data_share * _entropy(after))[:, None]], 1)
 
     def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
         """The draws' mean entropy, and the mutual information between label and weights."""
         data = averaged[:, -1]
-        return data, (entr(averaged[:, :-1]).sum(1) - data).clamp_min(0)
+        return data, (_entropy(averaged[:, :-1]) - data).clamp_min(0)
 
     def doubt(self, averaged: Tensor) -> Tensor:
         return 1 - averaged[:, :-1].amax(1)

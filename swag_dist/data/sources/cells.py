@@ -191,8 +191,17 @@ def codes(block: TableRows, name: str, categories: Sequence[str]) -> NDArray[np.
 
 def encode(block: TableRows, columns: Sequence[Column], mark: str) -> NDArray[np.float64]:
     """The block's inputs as stored: (rows, columns)."""
-    parts = [
-        codes(block, c.name, c.categories) if c.categories else numbers(block, c.name, mark)
-        for c in columns
-    ]
-    return np.array(parts, dtype=np.float64).T.copy()
+    parts = []
+    for column in columns:
+        values = block.columns[fold(column.name)]
+        if column.categories:
+            values = codes(block, column.name, column.categories)
+        elif not isinstance(values, np.ndarray):
+            values = numbers(block, column.name, mark)
+        parts.append(values)
+    stored = np.array(parts, dtype=np.float64)
+    if not np.abs(stored).max(initial=0) <= LARGEST_VALUE:  # arrays are checked all at once
+        for column in columns:
+            if not column.categories:
+                numbers(block, column.name, mark)  # which names the first bad value
+    return stored.T.copy()
