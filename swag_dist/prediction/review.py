@@ -65,8 +65,10 @@ def review_rule(
     limit = max_error
     while (limit := _rounded(limit * 1.1)) < top:
         if threshold_for(limit) is not None:
-            advice.append(f"They do support --max-error {limit:g}.")
+            advice.append(f"These do support --max-error {limit:g}.")
             break
+    if share_within is not None:
+        advice.insert(0, "For regression, --max-error is a distance in the target's units.")
     raise UsageError(
         f"The {held_out.sum():,} held-out validation examples can't show with {CONFIDENCE:.0%} "
         f"confidence that among any group of rows {claim}. {' '.join(advice)}"
