@@ -28,7 +28,7 @@ test-extras: .venv-extras/installed
 	$(EXTRAS)/pytest -m extras tests/extras
 
 test-cluster: .venv/installed
-	$(BIN)/pytest -m cluster tests/cluster
+	$(BIN)/pytest -m cluster
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -22,7 +22,9 @@ EVERYTHING = CNN | {
 
 
 def figures(results):
-    flat = flatten({key: value for key, value in results.items() if key != "settings"})
+    flat = flatten(
+        {key: value for key, value in results.items() if key not in ("settings", "losses")}
+    )
     return {k: v for k, v in flat.items() if isinstance(v, int | float) and "seconds" not in k}
 
 

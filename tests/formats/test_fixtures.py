@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from swag_dist import Posterior, Predictor, SwagError
 from tests.support.ranks import on_ranks
-from tests.support.runs import command, houses, results_of
+from tests.support.runs import cli, command, houses, results_of
 
 V1 = Path(__file__).parent / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
@@ -159,3 +159,17 @@ def test_a_run_is_scored_on_new_data_and_gains_review_flags(table, capsys):
     assert not frame["review"].any()
     command("compare", "houses", "houses/evaluations/1")
     assert "older release evaluated houses" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.cluster
+def test_an_unfinished_sweep_goes_on_and_chooses_the_same(table):
+    with_absolute_paths("sweep")
+    before = json.loads(Path("sweep/sweep.json").read_text())
+    for name in ("sweep.json", "report.html"):
+        Path("sweep", name).unlink()
+    for folder in ("best", f"trials/{before['best']['training']}"):
+        shutil.rmtree(f"sweep/{folder}")
+    cli("sweep", "sweep/config.yaml", "tracking.enabled=false")
+    after = json.loads(Path("sweep/sweep.json").read_text())
+    assert after["best"]["training"] == before["best"]["training"]
+    assert after["best"]["nll"] == pytest.approx(before["best"]["nll"], abs=1e-4)

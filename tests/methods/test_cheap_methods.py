@@ -154,7 +154,7 @@ def test_both_can_be_added_to_a_finished_regression(tmp_path, monkeypatch):
 
 def test_they_are_refused_without_validation_data_before_training(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    np.savez("a.npz", x=X, y=Y)
+    np.savez("a.npz", x=X.reshape(-1, 36), y=Y + 0.5)
     command("pack", "a.npz", "--validation-size", 0, "--out", "packed")
     for setting in ("evaluate.max_passes=5", "distill.epochs=3"):
         with pytest.raises(SwagError, match="needs validation data"):

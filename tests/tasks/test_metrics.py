@@ -18,6 +18,7 @@ def test_classification_metrics_match_independent_libraries():
     observed, stated = calibration.calibration_curve(
         predicted == y, confidence, n_bins=20, strategy="quantile"
     )
+    wrong = (predicted != y)[confidence.argsort(descending=True)].numpy()
     assert CLASSIFY.metrics(averaged, y) == pytest.approx(
         {
             "nll": metrics.log_loss(y, p),
@@ -25,6 +26,7 @@ def test_classification_metrics_match_independent_libraries():
             "brier": metrics.brier_score_loss(y, p),
             "ece": multiclass_calibration_error(p, y, 4, n_bins=15).item(),
             "ece_equal_mass": np.abs(observed - stated).mean(),
+            "aurc": np.mean([wrong[:kept].mean() for kept in range(1, len(y) + 1)]),
         },
         abs=1e-6,
     )
@@ -46,7 +48,7 @@ def test_regression_is_scored_in_the_target_s_units():
     averaged = REGRESS.statistics(torch.tensor([[0.6, raw], [1.4, raw]])).mean(0).expand(2, 3)
     y = torch.tensor([113.0, 121.0], dtype=torch.float64)  # the prediction is N(110, 9 + 16)
     expected = {"nll": -stats.norm(110, 5).logpdf(y).mean(), "rmse": 65**0.5, "coverage_95": 0.5}
-    assert REGRESS.metrics(averaged, y) == pytest.approx(expected, rel=1e-4)
+    assert REGRESS.metrics(averaged, y) == pytest.approx(expected | {"aurc": 7}, rel=1e-4)
     assert REGRESS.columns(REGRESS.temper(averaged, 4), None)["std"] == pytest.approx(10, rel=1e-4)
 
 
