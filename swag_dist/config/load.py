@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -178,6 +179,16 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     return resolve_paths(validate(tree), path.parent)
 
 
+def _absolute(path: str, beside: Path) -> str:
+    """`path` may be a pattern of shards."""
+    path = os.path.expanduser(path)
+    start, *patterned = re.split(r"[{*?\[]", path)
+    is_literal = not patterned or os.path.exists(path) or (beside / path).exists()
+    fixed = path if is_literal else os.path.dirname(start)
+    moved = not os.path.exists(fixed or ".") and (beside / fixed).exists()
+    return os.path.abspath(beside / path if moved else path)
+
+
 def resolve_paths(config: Config, beside: Path) -> Config:
     """Make paths absolute, as workers have another working directory.
 
@@ -187,14 +198,10 @@ def resolve_paths(config: Config, beside: Path) -> Config:
     for key in ("run.storage", *_PATHS):
         value = flat[key]
         built_in = key in ("data.source", "evaluate.ood") and value in BUILT_IN_DATA
-        if not isinstance(value, str) or built_in or "://" in value or value.startswith("pipe:"):
+        if not isinstance(value, str) or built_in or re.search("://|(^|::)pipe:", value):
             continue
-        value = os.path.expanduser(value)
-        fixed = os.path.dirname(value.split("{")[0]) if "{" in value else value
-        moved = (
-            key != "run.storage" and not os.path.exists(fixed or ".") and (beside / fixed).exists()
-        )
-        changes[key] = os.path.abspath(beside / value if moved else value)
+        elsewhere = Path() if key == "run.storage" else beside
+        changes[key] = "::".join(_absolute(part, elsewhere) for part in value.split("::"))
     if config.run.code is None:
         for module in own_modules(config):
             for folder in (Path(), beside):
@@ -207,12 +214,13 @@ def resolve_paths(config: Config, beside: Path) -> Config:
 
 
 def own_modules(config: Config) -> list[str]:
-    """The top-level modules of the model and the task, where they aren't built in."""
+    """The top-level modules of the model, the task and the callbacks, where they aren't built in."""
     swept = flatten(config.sweep.space).items() if config.sweep else ()
     lists = [v for k, v in swept if k.startswith(("model.name", "task")) and isinstance(v, list)]
     paths = [
         config.model.name,
         config.task or "",
+        *config.tracking.callbacks,
         *(str(item) for items in lists for item in items),
     ]
     return [path.split(":")[0].split(".")[0] for path in paths if ":" in path]

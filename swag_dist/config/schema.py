@@ -98,7 +98,13 @@ class DataConfig(Section):
 
     source: Annotated[str, Field(min_length=1)]
     """`digits`, `fashion-mnist`, `cifar10`, `cifar100`, a folder made by `swag-dist pack`, or a
-    pattern of WebDataset shards."""
+    pattern of WebDataset shards, with braces or `*`."""
+    label: Annotated[str, Field(min_length=1)] | None = None
+    """Where a WebDataset sample's label is: an extension such as `txt`, or a path into JSON such as
+    `json.label`. By default it is the `.cls` file."""
+    input: Annotated[str, Field(min_length=1)] | None = None
+    """The extension of a WebDataset sample's input, such as `left.png`. Set it if a sample has
+    several images or arrays."""
     folder: str | None = None
     """Where a built-in set's raw files are, for machines that can't download them. Fashion-MNIST is
     also found in Debian's `dataset-fashion-mnist`."""
@@ -176,6 +182,12 @@ class TrainConfig(Section):
     precision: Literal["fp32", "bf16"] = "fp32"
     """`bf16` autocasts training and the BatchNorm refresh, which is faster on recent GPUs. Weights
     and predictions stay in float32."""
+    channels_last: bool = False
+    """Trains with images and convolution weights in the channels-last memory format. With `bf16`,
+    that is often faster for convolutional networks on recent GPUs."""
+    compile: bool = False
+    """Trains through `torch.compile`. The first step takes longer, and later ones are often faster.
+    Evaluation and `predict` don't use it."""
     clip_norm: Positive | None = None
     """Clips the gradient to this norm. Set it if the loss has spikes."""
     accumulate: Count = 1
@@ -314,17 +326,22 @@ class ScalingConfig(Section):
     workers: Count = 1
     """Ray Train workers, each with one GPU if there are GPUs. `--no-ray` ignores it."""
     min_workers: Count | None = None
-    """After a node is lost, go on with as few workers as this. By default the job waits for all."""
+    """Start, or go on after a lost node, with as few workers as this, and grow when nodes arrive.
+    By default the job waits for all."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`cpu` uses gloo, and `cuda` uses NCCL. `auto` takes GPUs if there are any now, so set `cuda`
-    on a cluster that scales from zero."""
+    """`cpu` uses gloo, and `cuda` uses NCCL. `auto` takes GPUs if there are any, or if the
+    cluster's autoscaler starts one when asked."""
     cpus_per_worker: Positive = 1
     """The CPUs that each worker reserves, and so its torch threads. It may be a fraction."""
     address: str | None = None
     """A Ray cluster's `host:port`; by default `RAY_ADDRESS`. Without one, Ray is started on this
     machine."""
     max_failures: Natural = 3
-    """How often lost workers are replaced before the job gives up. Raise it on spot instances."""
+    """How many restarts in a row may fail before the job gives up. Each new checkpoint starts the
+    count again."""
+    stall_seconds: Annotated[float, Field(ge=5)] | None = 600
+    """Restarts the job if a worker gives no sign of life, or a training step doesn't end, for this
+    long. Raise it if compiling takes longer. `null` turns it off, as a debugger needs."""
     wait_seconds: NonNegative = 300
     """How long to wait for a cluster to have enough nodes. Raise it if nodes start slowly."""
 
@@ -343,7 +360,7 @@ class CheckpointConfig(Section):
 
 
 class TrackingConfig(Section):
-    """What is sent to MLflow."""
+    """What is sent to MLflow, and to Ray Train's callbacks."""
 
     enabled: bool = True
     """Set it to `false` to leave MLflow out. The run's folder holds everything either way."""
@@ -355,6 +372,9 @@ class TrackingConfig(Section):
     log_model: bool = True
     """Logs a model that MLflow can serve. It is a second copy of the posterior, so turn it off for
     large ones."""
+    callbacks: list[Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]] = []
+    """Subclasses of `ray.train.UserCallback`, each as `module:Class`. They get the metrics and
+    checkpoints that the workers report to Ray Train. `--no-ray` ignores them."""
 
 
 class SweepConfig(Section):

@@ -20,6 +20,8 @@ OPERATIONAL = (
     "data.memory_mb",
     "data.loader_threads",
     "train.find_unused_parameters",
+    "train.channels_last",
+    "train.compile",
     "swag.offload",
     "evaluate.memory_mb",
     "scaling.",

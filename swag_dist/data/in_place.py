@@ -1,67 +1,32 @@
 """Indexes over shards that stay where they are: someone's own, or some classes of a packed set."""
 
-import os
-import posixpath
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from functools import partial
 
 import numpy as np
-from braceexpand import braceexpand
-from numpy.typing import NDArray
 
-from swag_dist.data.images import open_image
-from swag_dist.data.index import Dataset, Examples, ShardRecord, Shards, Spec, count, select
+from swag_dist.data.index import (
+    Dataset,
+    Label,
+    SampleFields,
+    ShardRecord,
+    Shards,
+    Spec,
+    count,
+    select,
+)
 from swag_dist.data.packing import ProgressCallback, Splitter
-from swag_dist.data.shards import fetch, keeping, kept_rows, parse_shard, read_whole
-from swag_dist.data.sources.arrays import StoredArray, input_spec
+from swag_dist.data.patterns import Listed
+from swag_dist.data.shards import keeping, kept_rows, read_shard, read_whole
 from swag_dist.data.sources.image_folder import image_spec
 from swag_dist.data.statistics import LabelCounts, Statistics
+from swag_dist.data.survey import Spread, Survey, survey_shard
 from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.store.location import Location
 
-MAX_SHARDS = 200_000
-TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
-
-Listed = tuple[Location, list[str]]  # a folder, and the paths of shards in it
-
-
-def expand(pattern: str) -> Listed:
-    """Return the folder and the shards' paths, of a brace pattern, one tar or a folder of them."""
-    location = Location.of(pattern)
-    if "{" not in location.base and not location.name.endswith(TAR_SUFFIXES):
-        names = [n for n in location.children() if n.endswith(TAR_SUFFIXES) and n[0] != "."]
-        if not names:
-            raise UsageError(f"{location} holds no .tar shards.")
-        return location, names
-    root = posixpath.dirname(location.base.split("{")[0])
-    try:
-        paths = list(islice(braceexpand(location.base[len(root) :].lstrip("/")), MAX_SHARDS + 1))
-    except ValueError:
-        raise UsageError(f"The braces in {location} don't pair up.") from None
-    if len(paths) > MAX_SHARDS:
-        raise UsageError(f"{location} names more than {MAX_SHARDS:,} shards.")
-    return Location(root, location.query), paths
-
-
-def without_overlap(splits: Mapping[str, Listed]) -> dict[str, Listed]:
-    """Take the shards of the held-out splits out of `train`, and list no shard twice."""
-    owners: dict[str, str] = {}
-    kept: dict[str, list[str]] = {name: [] for name in splits}
-    for name in sorted(splits, key=lambda name: name == "train"):
-        root, paths = splits[name]
-        for path in paths:
-            file = root / path
-            identity = os.path.realpath(file.base) if file.is_local else file.base
-            if identity not in owners:
-                owners[identity] = name
-                kept[name].append(path)
-            elif name not in ("train", owners[identity]):
-                raise UsageError(f"{file} is in both data.{owners[identity]} and data.{name}.")
-    if not kept["train"]:
-        raise UsageError("data.validation and data.test take every shard of data.source.")
-    return {name: (root, kept[name]) for name, (root, _) in splits.items()}
+_MAX_CLASSES = 1_000_000
+_STATISTICS_SHARDS = 16
 
 
 def _refuse_copies(splits: Mapping[str, Listed], records: Mapping[str, list[ShardRecord]]) -> None:
@@ -77,71 +42,101 @@ def _refuse_copies(splits: Mapping[str, Listed], records: Mapping[str, list[Shar
                 )
 
 
-def _describe(file: Location, examples: Examples, keys: list[str]) -> Spec:
-    if not keys:
-        raise UsageError(f"{file} is packed data: name its folder, which must have its index.json.")
-    x = examples["x"]
-    if x.dtype == object:
-        images = (open_image(c, f"{key} in {file}") for key, c in zip(keys, x, strict=True))
-        return image_spec({image.size for image in images}, [])
-    if x.dtype.kind == "f" and not np.isfinite(x).all():
-        key = keys[np.argwhere(~np.isfinite(x))[0, 0]]
-        raise UsageError(f"{key}.npy in {file} has a missing or infinite value.")
-    return Spec(**input_spec({"x": StoredArray.of(str(file), x)}), classes=[])
+def _common_spec(surveys: Mapping[Location, Survey]) -> Spec:
+    spec = next(iter(surveys.values())).spec
+    for file, survey in surveys.items():
+        if survey.spec != spec:
+            if not (survey.spec.encoded and spec.encoded):
+                raise UsageError(f"{file} holds examples of another shape than the first shard.")
+            spec = image_spec(set(), [])
+    return spec
+
+
+def _interpreted(
+    fields: SampleFields, surveys: Mapping[Location, Survey]
+) -> tuple[SampleFields, list[str] | None]:
+    """Decide from all labels what they mean, and return the classes too."""
+    places: dict[Label, Location] = {}
+    for file, survey in surveys.items():
+        places |= dict.fromkeys(survey.labels, file)
+    names = [label for label in places if isinstance(label, str)]
+    if names and fields.numeric:
+        raise UsageError(f"A regression needs numbers, but {places[names[0]]} has {names[0]!r}.")
+    if names:
+        classes = sorted({str(label) for survey in surveys.values() for label in survey.labels})
+        return fields.model_copy(update={"names": classes}), classes
+    if fields.numeric or any(float(label) % 1 for label in places):
+        return fields.model_copy(update={"numeric": True}), None
+    for label, file in places.items():
+        if not 0 <= float(label) < _MAX_CLASSES:
+            raise UsageError(
+                f"{file} has the label {label}, but classes are numbered from 0 to "
+                f"{_MAX_CLASSES - 1:,}. If the labels are numbers to predict, set task=regression."
+            )
+    return fields, [str(label) for label in range(int(max(map(float, places))) + 1)]
+
+
+def _normalised(train: Shards, spec: Spec) -> tuple[Spec, list[str]]:
+    statistics = Statistics(spec)
+    for record in train.records:
+        if not statistics.has_enough:
+            statistics.add(read_shard(train, record, spec))
+    return statistics.spec(), statistics.warnings()
 
 
 def scan(
     splits: Mapping[str, Listed],
     held_out: dict[str, int | float],
     seed: int,
+    fields: SampleFields,
+    *,
+    surveys_in: Location,
+    spread: Spread,
     progress: ProgressCallback,
 ) -> Dataset:
-    """Read every shard once, to count and check it. The held-out splits are rows of `train`."""
+    """Have every shard read once, to count and check it. The held-out splits are rows of `train`."""
+    files = [root / path for root, paths in splits.values() for path in paths]
+    surveys: dict[Location, Survey] = {}
+    results = spread(partial(survey_shard, fields=fields, kept_in=surveys_in), files)
+    for file, survey in zip(files, results, strict=True):
+        surveys[file] = survey
+        progress(len(surveys), len(files))
+    fields, classes = _interpreted(fields, surveys)
+    spec = _common_spec(surveys).model_copy(update={"classes": classes})
+
     records: dict[str, list[ShardRecord]] = {name: [] for name in splits}
-    labels: list[tuple[str, NDArray[np.int64]]] = []
-    spec, classes, total = None, 0, sum(len(paths) for _, paths in splits.values())
+    counts = LabelCounts(spec)
     for name, (root, paths) in splits.items():
         for path in paths:
-            content = fetch(root / path)
-            examples, keys = parse_shard(root / path, content)
-            own = _describe(root / path, examples, keys)
-            spec = spec or own
-            if own != spec:
-                if not (own.encoded and spec.encoded):
-                    raise UsageError(
-                        f"{root / path} holds examples of another shape than the first shard."
-                    )
-                spec = image_spec(set(), [])
-            classes = max(classes, int(examples["y"].max()) + 1)
-            labels.append((name, examples["y"]))
+            own = surveys[root / path]
+            counts.add(name, fields.targets(own.labels))
             records[name].append(
                 {
                     "path": path,
-                    "bytes": len(content),
-                    "crc32": zlib.crc32(content),
-                    "examples": len(keys),
+                    "bytes": own.size,
+                    "crc32": own.checksum,
+                    "examples": len(own.labels),
                 }
             )
-            progress(sum(map(len, records.values())), total)
-    assert spec is not None
-    spec = spec.model_copy(update={"classes": [str(label) for label in range(classes)]})
     _refuse_copies(splits, records)
-    counts = LabelCounts(spec)
-    for name, values in labels:
-        counts.add(name, values)
     warnings = counts.check(given=splits)
 
-    whole = Shards(splits["train"][0], records["train"])
-    splitter, statistics = Splitter(whole.examples, held_out, seed), Statistics(spec)
+    whole = records["train"]
+    splitter = Splitter(sum(record["examples"] for record in whole), held_out, seed)
     records |= {name: [] for name in ("train", *held_out)}
-    for index, record in enumerate(whole.records):
+    for record in whole:
         for name, rows in splitter.deal(record["examples"]):
             records[name].append(keeping(record, rows))
-            if name == "train" and index % -(-len(whole.records) // 16) == 0:  # 16 shards suffice
-                statistics.add(select(read_whole(whole, record), rows))
-    roots = {name: splits.get(name, splits["train"])[0] for name in records}
-    shards = {name: Shards(roots[name], own) for name, own in records.items() if own}
-    return Dataset(statistics.spec(), shards, [*warnings, *statistics.warnings()])
+    shards = {
+        name: Shards(splits.get(name, splits["train"])[0], own, fields=fields)
+        for name, own in records.items()
+        if own
+    }
+    some = {record["path"] for record in whole[:: -(-len(whole) // _STATISTICS_SHARDS)]}
+    sampled = [record for record in records["train"] if record["path"] in some]
+    measured = replace(shards["train"], records=sampled or records["train"][:1])
+    ((spec, doubts),) = spread(partial(_normalised, spec=spec), [measured])
+    return Dataset(spec, shards, [*warnings, *doubts])
 
 
 def narrow(dataset: Dataset, chosen: Sequence[int | str]) -> Dataset:

@@ -1,7 +1,7 @@
 """The index of a data set (docs/formats.md): what an example is, and which shards hold them."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired
 
 import numpy as np
@@ -84,6 +84,26 @@ class ShardRecord(FileRecord):
     keep: NotRequired[str]  # which are in use, if not all: a bit for each, in base64
 
 
+Label = int | float | str
+
+
+class SampleFields(BaseModel):
+    """Where a WebDataset sample has its input and its label, and what the labels mean."""
+
+    model_config = ConfigDict(frozen=True)
+
+    label: str | None = None  # as `data.label` and `data.input`
+    input: str | None = None
+    names: list[str] | None = None  # the classes, if labels are names and not numbers from 0
+    numeric: bool = False  # labels are numbers to predict
+
+    def targets(self, labels: Iterable[Label]) -> NDArray[Any]:
+        if self.names is not None:
+            positions = {name: position for position, name in enumerate(self.names)}
+            labels = (positions[str(label)] for label in labels)
+        return np.fromiter(labels, np.float64 if self.numeric else np.int64)
+
+
 @dataclass(frozen=True)
 class Shards:
     """One split: shards whose paths start from `root`."""
@@ -91,6 +111,16 @@ class Shards:
     root: Location
     records: list[ShardRecord]
     labels: list[int] | None = None  # each stored label's class, if they were renumbered
+    fields: SampleFields = field(default_factory=SampleFields)
+
+    def described(self) -> dict[str, Any]:
+        """Its entry in an index."""
+        return {
+            "examples": self.examples,
+            "labels": self.labels,
+            "fields": self.fields.model_dump(exclude_defaults=True),
+            "shards": self.records,
+        }
 
     @property
     def examples(self) -> int:
@@ -114,17 +144,19 @@ class Dataset:
             return cls(
                 Spec.model_validate(body["spec"]),
                 {
-                    name: Shards(roots[name] if roots else folder, split["shards"], split["labels"])
+                    name: Shards(
+                        roots[name] if roots else folder,
+                        split["shards"],
+                        split["labels"],
+                        SampleFields.model_validate(split.get("fields", {})),
+                    )
                     for name, split in body["splits"].items()
                 },
                 body.get("warnings", ()),
             )
 
     def write_index(self, folder: Location) -> None:
-        splits = {
-            name: {"examples": shards.examples, "labels": shards.labels, "shards": shards.records}
-            for name, shards in self.splits.items()
-        }
+        splits = {name: shards.described() for name, shards in self.splits.items()}
         body = {"spec": self.spec.model_dump(), "splits": splits, "warnings": list(self.warnings)}
         FORMAT.write(folder / INDEX, body)
 

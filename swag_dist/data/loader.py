@@ -1,10 +1,14 @@
 """Batches from one split: held decoded in memory if it fits, and streamed if not."""
 
 import math
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,11 +16,13 @@ from numpy.typing import NDArray
 
 from swag_dist.data.augment import UNIFORMS_PER_EXAMPLE
 from swag_dist.data.batch import Batch
+from swag_dist.data.held_out import copy_rows
 from swag_dist.data.index import Examples, Shards, count, join, rebatch, select
 from swag_dist.data.preprocess import Preprocessor
-from swag_dist.data.shards import read_shard
+from swag_dist.data.shards import keeping, read_shard
 from swag_dist.keys import derive_seed
 from swag_dist.posterior.vector import chunks, share
+from swag_dist.store.location import Location
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -86,6 +92,19 @@ class Loader:
             if first < stop and start < self._starts[shard + 1]
         )
         return map(self.preprocess, rebatch(pieces, batch_size))
+
+    def only(self, chosen: NDArray[np.bool_]) -> "Loader":
+        """A loader of the examples that the mask marks. They are copied to a temporary folder."""
+        records = []
+        for record, span in zip(self.shards.records, pairwise(self._starts), strict=True):
+            assert "keep" not in record, "Evaluated splits have shards of their own."
+            if (rows := chosen[slice(*span)]).any():
+                records.append(keeping(record, rows))
+        folder = tempfile.mkdtemp(prefix="swag-dist-sample-")
+        copies = copy_rows({"sample": replace(self.shards, records=records)}, Location(folder))
+        loader = Loader(copies["sample"], self.preprocess, memory_bytes=0)
+        weakref.finalize(loader, shutil.rmtree, folder, ignore_errors=True)
+        return loader
 
     def subset(self, size: int, seed: int) -> Examples:
         """A seeded sample in random order. It is the same on every rank, streamed or not."""

@@ -1,15 +1,20 @@
 """From a config's `data` section to a Dataset, packing or indexing it on first use."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from swag_dist.config.load import BUILT_IN_DATA
 from swag_dist.config.schema import AugmentConfig, Config, DataConfig
-from swag_dist.data.in_place import TAR_SUFFIXES, expand, narrow, scan, without_overlap
-from swag_dist.data.index import INDEX, Dataset, Field, Spec
+from swag_dist.data.held_out import with_held_out_copied
+from swag_dist.data.in_place import narrow, scan
+from swag_dist.data.index import INDEX, Dataset, Field, SampleFields, Spec
 from swag_dist.data.packing import ProgressCallback, pack
+from swag_dist.data.patterns import TAR_SUFFIXES, expand, is_pattern, without_overlap
 from swag_dist.data.sources.built_in import built_in
+from swag_dist.data.survey import Spread, in_threads
 from swag_dist.errors import UsageError, suggest
 from swag_dist.keys import tag
 from swag_dist.store.location import Location
@@ -17,20 +22,32 @@ from swag_dist.store.location import Location
 CACHE = "_data"  # under run.storage, which every node reaches
 
 
-def prepare_data(config: Config, progress: ProgressCallback = lambda done, total: None) -> Dataset:
+def prepare_data(
+    config: Config,
+    progress: ProgressCallback = lambda done, total: None,
+    spread: Spread = in_threads,
+) -> Dataset:
+    """`spread` runs the work on each shard, if there is any left to do."""
     cache, settings = Location.of(config.run.storage) / CACHE, config.data
-    dataset = _open(settings, cache, progress)
+    fields = SampleFields(
+        label=settings.label, input=settings.input, numeric=config.task == "regression"
+    )
+    dataset = _open(settings, fields, cache, progress, spread)
     dataset.check_present()
     if settings.classes is not None:
         whole = dataset
-        classes = tag(settings.classes, [shards.records for shards in whole.splits.values()])
+        classes = tag(
+            settings.classes, [shards.records for shards in whole.splits.values()], *_custom(fields)
+        )
         roots = {name: shards.root for name, shards in whole.splits.items()}
         roots |= {"ood": roots["test"]} if "test" in roots else {}
         dataset = _indexed(
             cache / f"classes-{classes}", roots, lambda: narrow(whole, settings.classes or [])
         )
     if config.evaluate.ood is not None:
-        dataset = _with_ood(dataset, _open(DataConfig(source=config.evaluate.ood), cache, progress))
+        other = _open(DataConfig(source=config.evaluate.ood), fields, cache, progress, spread)
+        dataset = _with_ood(dataset, other)
+    dataset = with_held_out_copied(dataset, cache, spread, progress)
     warnings = list(dataset.warnings)
     if len(dataset.spec.target_shape) == 1 and settings.augment != AugmentConfig():
         warnings.append(
@@ -40,19 +57,30 @@ def prepare_data(config: Config, progress: ProgressCallback = lambda done, total
     return replace(dataset, spec=_adjusted(dataset.spec, settings), warnings=warnings)
 
 
+def _custom(fields: SampleFields) -> list[dict[str, Any]]:
+    """The part of a cache key for these fields: none by default, as in the keys of version 1."""
+    return [] if fields == SampleFields() else [fields.model_dump()]
+
+
 def _indexed(folder: Location, roots: dict[str, Location], make: Callable[[], Dataset]) -> Dataset:
     if not (folder / INDEX).exists():
         make().write_index(folder)
     return Dataset.open(folder, roots)
 
 
-def _open(settings: DataConfig, cache: Location, progress: ProgressCallback) -> Dataset:
+def _open(
+    settings: DataConfig,
+    fields: SampleFields,
+    cache: Location,
+    progress: ProgressCallback,
+    spread: Spread,
+) -> Dataset:
     source = settings.source
     given = {"validation": settings.validation, "test": settings.test}
     patterns = {name: value for name, value in given.items() if isinstance(value, str)}
     held_out = {n: 0.1 if v is None else v for n, v in given.items() if not isinstance(v, str)}
     for text in (source, *patterns.values()):
-        if text.startswith("pipe:"):
+        if re.search(r"(^|::)pipe:", text):
             raise UsageError("`pipe:` would run a command, so it is refused. Use a path or s3://.")
 
     if source in BUILT_IN_DATA:
@@ -77,7 +105,7 @@ def _open(settings: DataConfig, cache: Location, progress: ProgressCallback) -> 
         return Dataset.open(folder)
 
     location = Location.of(source)
-    if "{" not in source and not location.name.endswith(TAR_SUFFIXES):
+    if not is_pattern(source):
         folder = location.parent if location.name == INDEX else location
         if folder.size() is None and (folder / INDEX).exists():
             if any(value is not None for value in given.values()):
@@ -102,11 +130,9 @@ def _open(settings: DataConfig, cache: Location, progress: ProgressCallback) -> 
         [(str(root / p), (root / p).version()) for p in paths] for root, paths in splits.values()
     ]
     roots = {name: splits.get(name, splits["train"])[0] for name in ("train", *given)}
-    return _indexed(
-        cache / f"shards-{tag(versions, held_out, settings.seed)}",
-        roots,
-        lambda: scan(splits, held_out, settings.seed, progress),
-    )
+    key = tag(versions, held_out, settings.seed, *_custom(fields))
+    make = partial(scan, splits, held_out, settings.seed, fields, surveys_in=cache / "surveys")
+    return _indexed(cache / f"shards-{key}", roots, partial(make, spread=spread, progress=progress))
 
 
 def _with_ood(dataset: Dataset, other: Dataset) -> Dataset:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from swag_dist.config.schema import Config
-from swag_dist.data.batch import Batch
+from swag_dist.data.batch import Batch, chosen_rows
 from swag_dist.data.index import Dataset, rebatch
 from swag_dist.data.loader import Loader
 from swag_dist.data.preprocess import Preprocessor
@@ -30,6 +30,12 @@ class OrderedSplit:
     @property
     def examples(self) -> int:
         return self.loader.examples
+
+    def only(self, chosen: Tensor) -> Callable[[], Iterator[Batch]]:
+        """A reader of the examples that the mask (n,) marks, which doesn't read all the others."""
+        if not self.loader.streams or self.noise_std:
+            return lambda: chosen_rows(self.batches(0, self.examples), chosen)
+        return partial(self.loader.only(chosen.numpy()).in_order, self.batch_size)
 
     def batches(self, start: int, stop: int) -> Iterator[Batch]:
         for batch in self.loader.in_order(self.batch_size, start, stop):

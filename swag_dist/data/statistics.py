@@ -65,6 +65,11 @@ class Statistics:
         elif spec.kind == "features":
             self._inputs.add(examples["x"])
 
+    @property
+    def has_enough(self) -> bool:
+        """Whether further examples would change nothing."""
+        return self._images >= _STATISTICS_IMAGES and self._spec.classes is not None
+
     def spec(self) -> Spec:
         update: dict[str, Any] = {}
         if self._inputs.count:

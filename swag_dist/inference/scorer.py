@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from swag_dist.data.batch import Batch, batch_length, select_rows
+from swag_dist.data.batch import Batch, chosen_rows
 from swag_dist.inference.ensemble import Ensemble, Refresh
 from swag_dist.posterior.vector import chunks
 from swag_dist.tasks.base import Task
@@ -59,21 +59,6 @@ class Block:
         if self._targets is None:
             return torch.cat([batch["y"] for batch in self]).cpu()
         return torch.cat(self._targets).cpu()
-
-
-def chosen_rows(batches: Iterable[Batch], chosen: Tensor) -> Iterator[Batch]:
-    """The examples that the mask `chosen` (n,) marks, in batches as large as the first one."""
-    held: Batch = {}
-    start = size = 0
-    for batch in batches:
-        size = size or batch_length(batch)
-        part = select_rows(batch, chosen[start : (start := start + batch_length(batch))])
-        held = {name: torch.cat([held[name], part[name]]) for name in part} if held else part
-        if batch_length(held) >= size:
-            yield select_rows(held, slice(size))
-            held = select_rows(held, slice(size, None))
-    if held and batch_length(held):
-        yield held
 
 
 class SelfAveraging(Ensemble):

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from swag_dist.data.batch import Batch
 from swag_dist.inference.ensemble import Ensemble
-from swag_dist.inference.scorer import Block, Scorer, chosen_rows
+from swag_dist.inference.scorer import Block, Scorer
 from swag_dist.inference.scores import Scores
 from swag_dist.posterior.vector import chunks
 from swag_dist.user_code import wrap_user_errors
@@ -38,6 +38,9 @@ class Split(Protocol):
     def examples(self) -> int: ...
 
     def batches(self, start: int, stop: int) -> Iterator[Batch]: ...
+
+    def only(self, chosen: Tensor) -> Callable[[], Iterator[Batch]]:
+        """A reader of the examples that the mask (n,) marks."""
 
 
 @dataclass(frozen=True)
@@ -102,10 +105,11 @@ class SplitScorer:
         )
         return Block(read, (name, start) if start else (name,), share * self._memory_bytes / 4)
 
-    def _read_sample(self) -> Iterator[Batch]:
+    @cached_property
+    def _read_sample(self) -> Callable[[], Iterator[Batch]]:
         split = self.splits[self._first]
         chosen = torch.zeros(split.examples, dtype=torch.bool).index_fill_(0, self._rows(), True)
-        return chosen_rows(split.batches(0, split.examples), chosen)
+        return split.only(chosen)
 
     def _rows(self) -> Tensor:
         assert self._sampled_rows is not None

@@ -1,12 +1,13 @@
 """New labelled data as splits that can be read again and again, however large it is."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
-from swag_dist.data.batch import Batch
+from swag_dist.data.batch import Batch, chosen_rows
 from swag_dist.data.index import Examples, count, rebatch, select
 from swag_dist.errors import UsageError
 from swag_dist.keys import derive_seed, tag
@@ -42,6 +43,9 @@ class SpilledSplit:
 
     def batches(self, start: int, stop: int) -> Iterator[Batch]:
         return map(self._run.preprocess, rebatch(self._parts(start, stop), self._batch_size))
+
+    def only(self, chosen: Tensor) -> Callable[[], Iterator[Batch]]:
+        return lambda: chosen_rows(self.batches(0, self.examples), chosen)
 
     def _parts(self, start: int, stop: int) -> Iterator[Examples]:
         for first, end in self._spans:

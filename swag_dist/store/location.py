@@ -88,7 +88,7 @@ class Location:
         parts = urlsplit(self.base)
         root = f"{parts.scheme}://{parts.netloc}"
         filesystem, bucket = _remote(Location(root, self.query).uri)
-        return filesystem, bucket + self.base[len(root) :]
+        return filesystem, (bucket + self.base[len(root) :]).lstrip("/")
 
     def _attempt(self, verb: str, action: Callable[[Any, str], T]) -> T:
         """Run `action(filesystem, path)`. A missing file raises FileNotFoundError at once."""
@@ -194,8 +194,9 @@ class Location:
                 staged.seek(0)
                 with fs.open_output_stream(path + suffix, compression=None) as sink:
                     shutil.copyfileobj(staged, sink, _BUFFER)
-                if suffix:
-                    fs.move(path + suffix, path)
+                if suffix:  # not `move`, which Azure's plain blob stores lack
+                    fs.copy_file(path + suffix, path)
+                    fs.delete_file(path + suffix)
 
             self._attempt("write", upload)
         return result

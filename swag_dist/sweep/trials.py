@@ -36,6 +36,9 @@ def burn_in_key(schedule: Schedule) -> str | None:
     if not schedule.burn_in:
         return None
     settings = settings_of(schedule.config, (*OPERATIONAL, *AFTER_TRAINING, *_NOT_IN_BURN_IN))
+    for key in ("data.label", "data.input"):  # sweeps of version 1 have keys without these
+        if settings[key] is None:
+            del settings[key]
     return tag(settings, [schedule.rate(step) for step in range(schedule.burn_in)])
 
 

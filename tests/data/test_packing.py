@@ -196,7 +196,7 @@ def test_existing_shards_are_used_in_place_with_dots_in_their_keys(tmp_path, kin
     ]
     assert sorted(values) == list(range(20))
     assert [value % 10 % 3 for value in values] == examples["y"].tolist()
-    assert not list((tmp_path / "runs").rglob("*.tar"))
+    assert not list((tmp_path / "runs").rglob("train*.tar"))
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,10 @@ def test_existing_shards_are_used_in_place_with_dots_in_their_keys(tmp_path, kin
             r"s-01\.tar is cut",
         ),
         (lambda f: write_tar(f, [("a.pyd", b"x"), ("a.cls", b"1")]), "pickle"),
-        (lambda f: write_tar(f, [("a.png", b"x"), ("a.cls", b"1")]), r"a in .*s-01\.tar is broken"),
+        (
+            lambda f: write_tar(f, [("a.png", b"x"), ("a.cls", b"1")]),
+            r"a\.png in .*s-01\.tar is broken",
+        ),
         (lambda f: write_tar(f, [("a.png", b"x")]), "needs one .cls"),
         (lambda f: f.unlink(), r"s-01\.tar is missing"),
     ],

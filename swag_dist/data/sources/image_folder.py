@@ -8,10 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from swag_dist.data.images import open_image
+from swag_dist.data.images import IMAGE_SUFFIXES, open_image
 from swag_dist.data.index import Examples, Field, Spec
 from swag_dist.data.packing import ProgressCallback, Source, Stream
-from swag_dist.data.shards import IMAGE_SUFFIXES
 from swag_dist.errors import UsageError, listing
 from swag_dist.keys import derive_seed
 
