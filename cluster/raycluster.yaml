@@ -1,13 +1,15 @@
-# A KubeRay cluster of two 8-GPU nodes. Build docker/Dockerfile, set `image`, and create the secret:
-#   kubectl create secret generic swag-dist --from-literal=RAY_AUTH_TOKEN=... \
-#     --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=... \
-#     --from-literal=MLFLOW_TRACKING_URI=...
+# A KubeRay cluster (1.6 or later) that scales from no GPU nodes to eight. docs/operations.md has the
+# steps, among them the two secrets. Put your registry in place of REGISTRY.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
   name: swag-dist
 spec:
   rayVersion: "2.61.0"
+  # The operator then gives the token to the containers that it adds, and uses it itself.
+  authOptions: {mode: token, secretName: swag-dist-token}
+  enableInTreeAutoscaling: true
+  autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
   headGroupSpec:
     rayStartParams:
       num-cpus: "0"  # the head runs drivers, not workers
@@ -16,22 +18,24 @@ spec:
         securityContext: {runAsNonRoot: true, runAsUser: 1000}
         containers:
           - name: head
-            image: swag-dist:cuda
+            image: REGISTRY/swag-dist:cuda
+            env: [{name: NVIDIA_VISIBLE_DEVICES, value: void}]  # should it land on a GPU node
             envFrom: [{secretRef: {name: swag-dist}}]
             resources:
               limits: {cpu: "4", memory: 16Gi}
   workerGroupSpecs:
     - groupName: gpu
-      replicas: 2
-      minReplicas: 1
+      replicas: 0
+      minReplicas: 0
       maxReplicas: 8
       rayStartParams: {}
       template:
         spec:
           securityContext: {runAsNonRoot: true, runAsUser: 1000}
+          tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
           containers:
             - name: worker
-              image: swag-dist:cuda
+              image: REGISTRY/swag-dist:cuda
               envFrom: [{secretRef: {name: swag-dist}}]
               resources:
                 limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: "8"}

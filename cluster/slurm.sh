@@ -24,7 +24,9 @@ for _ in $(seq 60); do
 done
 if ((SLURM_JOB_NUM_NODES > 1)); then
     others=$((SLURM_JOB_NUM_NODES - 1))
+    # In Slurm 22.05 to 23.11, srun doesn't inherit --cpus-per-task, and would confine Ray to one CPU.
     srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" \
+        --cpus-per-task="$SLURM_CPUS_PER_TASK" \
         ray start --address="$head:$port" "${size[@]}" &
 fi
 

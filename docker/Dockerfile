@@ -17,13 +17,19 @@ RUN pip install --no-cache-dir --constraint constraints.txt torch \
 COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
 COPY swag_dist swag_dist
-# The other packages serve the MLflow server of compose.yaml.
+COPY docker/restart-ray /usr/local/bin/
+# boto3 is for the AWS autoscaler. The others serve the MLflow server of compose.yaml.
 RUN pip install --no-cache-dir --constraint constraints.txt ".[optuna]" "mlflow[auth]" boto3 psycopg2-binary
 
 RUN useradd --create-home --uid 1000 swag
 USER 1000
 WORKDIR /home/swag
-ENV RAY_AUTH_MODE=token \
+# The cluster launcher mounts the token in ~/.ray, and takes ~ to be /root unless HOME is set here.
+RUN mkdir .ray
+ENV HOME=/home/swag \
+    NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=disabled: \
     MLFLOW_DISABLE_TELEMETRY=true \

@@ -1,6 +1,7 @@
 """Errors that name their cause. The command line prints them without a traceback."""
 
 import difflib
+import socket
 from collections.abc import Iterable
 
 
@@ -26,6 +27,59 @@ class DivergedError(SwagError, ValueError):
 
 class StorageError(SwagError):
     """The storage can't be reached or written."""
+
+
+class StorageRefusedError(StorageError):
+    """The storage is full or read-only, so trying again won't help."""
+
+
+class LostWorkerError(SwagError):
+    """A worker died, stalled or was cut off."""
+
+
+class HardwareError(SwagError):
+    """A GPU failed. Another start may get a sound one."""
+
+
+class ConnectError(SwagError):
+    """The workers couldn't set up their communication."""
+
+    @classmethod
+    def because(cls, reason: str) -> "ConnectError":
+        return cls(
+            f"The workers can't connect to one another: {reason}\nCheck that the nodes reach each "
+            "other on all ports, and that NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME name the right "
+            "interface. NCCL_DEBUG=INFO with --verbose shows more."
+        )
+
+
+# The `cudaError_t` values that blame the device and not the program: devices unavailable, no
+# device, uncorrectable ECC and NVLink errors, launch failure, system not ready, and unknown.
+_CUDA_HARDWARE_CODES = (46, 100, 214, 220, 719, 802, 999)
+
+
+def hardware_fault(error: BaseException) -> HardwareError | None:
+    """Recognises `torch.AcceleratorError` by its name, as this module mustn't import torch."""
+    is_cuda = type(error).__name__ == "AcceleratorError"
+    if is_cuda and getattr(error, "error_code", None) in _CUDA_HARDWARE_CODES:
+        return HardwareError(
+            f"A GPU on {socket.gethostname()} failed: {str(error).splitlines()[0]}."
+        )
+    return None
+
+
+def may_pass(error: SwagError) -> bool:
+    """Whether starting the workers again could help."""
+    passing = isinstance(error, LostWorkerError | HardwareError | StorageError)
+    return passing and not isinstance(error, StorageRefusedError)
+
+
+def error_named(kind: str, message: str) -> SwagError:
+    """Make an error again from the name of its class, as it travels between processes."""
+    found = globals().get(kind)
+    is_ours = isinstance(found, type) and issubclass(found, SwagError)
+    error: SwagError = found(message) if found and is_ours else SwagError(message)
+    return error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

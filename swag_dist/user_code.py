@@ -11,23 +11,28 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from swag_dist.errors import SwagError, UsageError, suggest
+from swag_dist.errors import SwagError, UsageError, hardware_fault, suggest
 from swag_dist.store.location import Location
 
 _LIBRARIES = (
     str(Path(__file__).parent),
     sysconfig.get_path("purelib"),
     sysconfig.get_path("stdlib"),
+    sysconfig.get_path("scripts"),
 )
 _downloads: list[tempfile.TemporaryDirectory[str]] = []  # kept until the process ends
 
 
+def own_place(places: Sequence[tuple[str, int | None]]) -> str | None:
+    """Of a stack's files and lines, from the outside in, the last that is in the user's own code."""
+    own = [(file, line) for file, line in places if not file.startswith((*_LIBRARIES, "<"))]
+    return f"{Path(own[-1][0]).name}, line {own[-1][1]}" if own else None
+
+
 def describe(error: BaseException) -> str:
     """One line for an exception, with the last place in the user's own files that it passed."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if not f.filename.startswith((*_LIBRARIES, "<"))]
-    where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{where}"
+    place = own_place([(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)])
+    return f"{type(error).__name__}: {error}" + (f" ({place})" if place else "")
 
 
 @contextmanager
@@ -37,7 +42,9 @@ def wrap_user_errors(what: str) -> Iterator[None]:
     except SwagError:
         raise
     except Exception as error:
-        raise UsageError(f"{what} failed with {describe(error)}") from error
+        raise hardware_fault(error) or UsageError(
+            f"{what} failed with {describe(error)}"
+        ) from error
 
 
 def require_trust(modules: Sequence[str], trusted: bool) -> None:
@@ -62,6 +69,17 @@ def import_object(path: str) -> Any:
     return found
 
 
+def imported_modules(file: Path) -> Iterator[str]:
+    """The top-level modules that a source file imports by name."""
+    with wrap_user_errors(f"Reading {file}"):
+        tree = ast.parse(file.read_bytes(), str(file))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.split(".")[0]
+
+
 def source_files(folder: Path, modules: Iterable[str]) -> list[Path]:
     """The modules in `folder`, and whatever they import from there. Packages count whole."""
     pending, seen, files = list(modules), set(), list[Path]()
@@ -72,13 +90,7 @@ def source_files(folder: Path, modules: Iterable[str]) -> list[Path]:
         seen.add(module)
         for file in sorted([*folder.glob(f"{module}.py"), *(folder / module).rglob("*.py")]):
             files.append(file)
-            with wrap_user_errors(f"Reading {file}"):
-                tree = ast.parse(file.read_bytes(), str(file))
-            for node in ast.walk(tree):
-                if isinstance(node, ast.Import):
-                    pending += [alias.name.split(".")[0] for alias in node.names]
-                elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                    pending.append(node.module.split(".")[0])
+            pending += imported_modules(file)
     return files
 
 

@@ -128,6 +128,10 @@ def predict(
     workers: Annotated[
         int, typer.Option(min=0, help="Spread the work over this many Ray Data actors.")
     ] = 0,
+    wait_seconds: Annotated[
+        float,
+        typer.Option(min=0, help="How long to wait for a cluster to have room for --workers."),
+    ] = 300,
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
     max_error: Annotated[
         float | None,
@@ -156,6 +160,7 @@ def predict(
         terminal(),
         method=method,
         workers=workers,
+        wait_seconds=wait_seconds,
         device=device,
         max_error=max_error,
         memory_mb=memory_mb,

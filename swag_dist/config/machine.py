@@ -42,6 +42,11 @@ def check_workers(config: Config, workers: int) -> None:
         )
 
 
+def workers_for_gpus(workers: int, chains: int, gpus: int) -> int:
+    """One a GPU, in whole chains. With more chains than GPUs, the chains share them."""
+    return max(chains, min(workers, gpus) // chains * chains)
+
+
 def check_cores(config: Config) -> None:
     scaling = config.scaling
     least = scaling.min_workers or scaling.workers

@@ -341,7 +341,7 @@ class ScalingConfig(Section):
     count again."""
     stall_seconds: Annotated[float, Field(ge=5)] | None = 600
     """Restarts the job if a worker gives no sign of life, or a training step doesn't end, for this
-    long. Raise it if compiling takes longer. `null` turns it off, as a debugger needs."""
+    long. Saving and evaluating may take longer. `null` turns it off, as a debugger needs."""
     wait_seconds: NonNegative = 300
     """How long to wait for a cluster to have enough nodes. Raise it if nodes start slowly."""
 

@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from swag_dist.config.schema import AugmentConfig
+from swag_dist.data.transfer import to_device
 
 UNIFORMS_PER_EXAMPLE = (
     7  # uniform numbers an example: four for the resized crop, two for the crop, one to flip
@@ -32,7 +32,11 @@ def resized_crop(images: Tensor, uniforms: NDArray[Any]) -> Tensor:
     aspect = images.shape[3] / images.shape[2]
     boxes = [resized_crop_box(row, aspect) for row in uniforms]
     maps = [[[r - x, 0, x + r - 1], [0, b - y, y + b - 1]] for x, y, r, b in boxes]
-    grid = functional.affine_grid(images.new_tensor(maps), list(images.shape), align_corners=False)
+    grid = functional.affine_grid(
+        to_device(np.array(maps, np.float32), images.device),
+        list(images.shape),
+        align_corners=False,
+    )
     return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
@@ -47,4 +51,4 @@ def crop_and_flip(images: Tensor, uniforms: NDArray[Any], settings: AugmentConfi
         columns = np.where(uniforms[:, 6:] < 0.5, columns[:, ::-1], columns)
     indices = (np.arange(n)[:, None, None], rows[:, :, None], columns[:, None, :])
     padded = functional.pad(images, [settings.crop] * 4).permute(0, 2, 3, 1)
-    return padded[tuple(torch.from_numpy(i).to(images.device) for i in indices)].permute(0, 3, 1, 2)
+    return padded[tuple(to_device(i, images.device) for i in indices)].permute(0, 3, 1, 2)

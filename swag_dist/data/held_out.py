@@ -33,7 +33,7 @@ def copy_rows(
     sources: dict[Location, _Source] = {}
     for name, shards in splits.items():
         for record in shards.records:
-            source = replace(shards, records=[]), {}
+            source: _Source = (replace(shards, records=[]), {})
             sources.setdefault(shards.root / record["path"], source)[1][name] = record
     copies = {}
     results = spread(partial(_copy, folder=folder), list(sources.values()))

@@ -16,6 +16,7 @@ from swag_dist.data import augment
 from swag_dist.data.batch import Batch
 from swag_dist.data.images import open_image, to_array
 from swag_dist.data.index import Column, Examples, Spec
+from swag_dist.data.transfer import to_device
 
 
 class Preprocessor:
@@ -61,7 +62,8 @@ class Preprocessor:
     def __call__(self, examples: Examples, uniforms: NDArray[Any] | None = None) -> Batch:
         """`uniforms` (n, augment.UNIFORMS_PER_EXAMPLE) turns augmentation on."""
         batch = {
-            name: self._tensor(values) for name, values in self.decode(examples, uniforms).items()
+            name: to_device(values, self.device)
+            for name, values in self.decode(examples, uniforms).items()
         }
         if self.spec.kind == "fields":
             return {
@@ -83,19 +85,14 @@ class Preprocessor:
             values = augment.crop_and_flip(values, uniforms, self.augmentation)
         return batch | {"x": values}
 
-    def _tensor(self, values: NDArray[Any]) -> Tensor:
-        tensor = torch.from_numpy(values if values.flags.carray else values.copy())
-        if self.device.type == "cuda":
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor
-
 
 class _OneHot:
     """Replaces each categorical column by one indicator for each of its categories."""
 
     def __init__(self, columns: Sequence[Column], device: torch.device) -> None:
         # For each output, the column that it comes from and the category that it marks, or -1.
-        sources, codes = [], []
+        sources: list[int] = []
+        codes: list[int] = []
         for index, column in enumerate(columns):
             own = range(len(column.categories)) if column.categories else [-1]
             sources += [index] * len(own)

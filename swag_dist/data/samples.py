@@ -39,7 +39,7 @@ def check_whole(file: Location, content: bytes) -> None:
             tar.getmembers()
             assert tar.fileobj is not None
             tar.fileobj.seek(tar.offset)
-            if tar.fileobj.read()[:1024] != bytes(1024):  # which also reaches gzip's checksum
+            if tar.fileobj.read(-1)[:1024] != bytes(1024):  # to the end, where gzip's checksum is
                 raise tarfile.ReadError("it has no end marker")
     except _TAR_ERRORS as error:
         raise _damaged(file, error) from None

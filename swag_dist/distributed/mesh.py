@@ -11,12 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from swag_dist import errors
-from swag_dist.errors import SwagError, UsageError
+from swag_dist.errors import SwagError, UsageError, error_named
 
 T = TypeVar("T")
 
-# Ranks wait for one that scans data or evaluates alone. A dead rank is noticed without a timeout.
+# Ranks wait for one that scans data or evaluates alone. Stalls are found by `worker/stalls.py`.
 COLLECTIVE_TIMEOUT = timedelta(hours=12)
 GPU_BACKENDS = "cpu:gloo,cuda:nccl"
 
@@ -37,7 +36,8 @@ class Axis:
         """Where a tensor must be to travel.
 
         A job on GPUs has gloo beside NCCL. Host tensors, which carry control messages and the long
-        waits, then go by gloo, and leave the GPU idle.
+        waits, then go by gloo, and leave the GPU idle. So in each collective, all ranks must pass
+        tensors on the same kind of device.
         """
         backends = dist.get_backend_config(self.group)
         if "cpu:" in backends and not (tensor.is_cuda and "cuda:nccl" in backends):
@@ -109,7 +109,7 @@ class Axis:
             outcome = {"error": type(error).__name__, "message": str(error)}
         outcomes = self.gather(outcome)
         for failed in (outcome for outcome in outcomes if "error" in outcome):
-            raise getattr(errors, failed["error"], SwagError)(failed["message"])
+            raise error_named(failed["error"], failed["message"])
         return [outcome["value"] for outcome in outcomes]
 
     def first(self, action: Callable[[], T]) -> T:

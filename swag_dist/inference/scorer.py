@@ -117,7 +117,8 @@ class Scorer:
             earlier = sums[0].clone() if sums and due and due[0] < end else None
             shapes = world.each(partial(self._add_member, ensemble, members, blocks, sums))[0]
             if not sums:  # there are more ranks than members
-                sums = [torch.zeros(shape, dtype=torch.float64) for shape in shapes]
+                device = next(ensemble.model.parameters()).device  # which decides the backend
+                sums = [torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes]
             for count in due:
                 own = sums[0]
                 if count <= first + world.rank < end:  # this rank's newest member doesn't count

@@ -1,10 +1,11 @@
 """Starts a job's workers: on Ray, or in this process, which may be one of torchrun's."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from swag_dist.config.machine import check_cores, check_workers, cpu_count
 from swag_dist.config.schema import Config
@@ -14,8 +15,12 @@ from swag_dist.terminal import Terminal
 
 if TYPE_CHECKING:
     from swag_dist.jobs.plan import Plan
+    from swag_dist.runtime.capacity import Request
     from swag_dist.store.location import Location
     from swag_dist.worker.job import Job
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Launcher:
         if self.address:
             return None
         local = self.workers if self.use_ray else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return plan.check_this_machine(self.workers, local)
+        return plan.check_this_machine(self.workers, local, may_shrink=self.use_ray)
 
     @contextmanager
     def cluster(self, plan: "Plan", shared: Sequence["Location"]) -> Iterator[bool]:
@@ -64,29 +69,67 @@ class Launcher:
         with connected(self.address, cpu_count(), self.verbose):
             if cuda is None:
                 cuda = self._check_cluster(plan, shared)
+            self._check_callbacks()
             yield cuda
+
+    def spread(self, function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
+        """Map over the shards of a data set: on the workers' nodes, if a cluster is named."""
+        if not self.address:
+            from swag_dist.data.survey import in_threads
+
+            yield from in_threads(function, items)
+            return
+        with connected(self.address, cpu_count(), self.verbose):
+            from swag_dist.runtime.spread import on_ray
+
+            with self._room() as (_, room):
+                cpus = max(1, int(room.granted * self.config.scaling.cpus_per_worker))
+            yield from on_ray(function, items, cpus)
+
+    @contextmanager
+    def _room(self) -> Iterator[tuple[bool, "Request"]]:
+        """Wait for room for the workers. Give whether they use GPUs, and the room."""
+        from swag_dist.runtime.capacity import Needs, finds_gpus, gpu_count, room_for
+
+        config, say, device = self.config, self.terminal.say, self.config.scaling.device
+        deadline = time.monotonic() + config.scaling.wait_seconds
+
+        def room(cuda: bool) -> AbstractContextManager["Request"]:
+            seconds = max(0, deadline - time.monotonic())
+            return room_for(Needs.of(config, cuda, self.trains), seconds, say)
+
+        cuda = device == "cuda"
+        if device == "auto":
+            cuda = finds_gpus(config, config.scaling.wait_seconds, say)
+        if not cuda:
+            with room(cuda=False) as granted:
+                if device == "cpu" or not gpu_count():  # the nodes that came may have some
+                    yield False, granted
+                    return
+        with room(cuda=True) as granted:
+            yield True, granted
+
+    def _check_callbacks(self) -> None:
+        from swag_dist.runtime.reporting import make_callback
+
+        for name in self.config.tracking.callbacks:
+            make_callback(name)
 
     def _check_cluster(self, plan: "Plan", shared: Sequence["Location"]) -> bool:
         from swag_dist.runtime import nodes
+        from swag_dist.runtime.capacity import Needs
         from swag_dist.tracking.settings import tracking_uri
 
         config = self.config
-        cuda = config.scaling.device == "cuda" or (
-            config.scaling.device == "auto" and nodes.has_gpus()
-        )
-        if nodes.capacity(config, cuda) < (config.scaling.min_workers or self.workers):
-            self.terminal.say(
-                f"The cluster is too small. Waiting {config.scaling.wait_seconds:g} s for nodes."
-            )
-        workers = nodes.choose_workers(config, cuda, self.trains)
-        if cuda:
-            plan.check_memory(workers, nodes.gpu_memory(), "on its GPU", gpu=True)
-        else:
-            plan.check_memory(workers, nodes.memory_per_worker(config, cuda), "on its node")
+        with self._room() as (cuda, room):
+            workers, memory = room.granted, nodes.memory_per_worker(Needs.of(config, cuda))
+            if cuda:
+                plan.check_memory(workers, nodes.gpu_memory(room), "on its GPU", gpu=True)
+                plan.check_host_memory(workers, memory, "on its node")
+            else:
+                plan.check_memory(workers, memory, "on its node")
         if not cuda and config.scaling.device == "auto":
-            self.terminal.say(
-                "The cluster has no GPU now, so CPUs are used. scaling.device=cuda waits for GPUs."
-            )
+            self.terminal.say("The cluster has no GPU, so CPUs are used.")
         if "/working_dir_files/" in config.run.storage:
             raise UsageError(
                 f"run.storage is {config.run.storage}, inside the job's temporary folder, which Ray "
@@ -95,7 +138,7 @@ class Launcher:
         nodes.check_reach([*shared, *plan.needed_files()])
         if (
             config.tracking.enabled
-            and nodes.node_count() > 1
+            and len(nodes.node_ids()) > 1
             and tracking_uri(config).startswith("sqlite")
         ):
             self.terminal.warn(
@@ -109,8 +152,8 @@ class Launcher:
             from swag_dist.runtime.train import run_on_ray
 
             self.terminal.progress("starting the workers")
-            run_on_ray(job, warn)
+            run_on_ray(job, warn, self.terminal.say)
         else:
             from swag_dist.jobs.torchrun import lead
 
-            lead(job)
+            lead(job, self.terminal)

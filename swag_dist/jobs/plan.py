@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from swag_dist.config.machine import memory_bytes
+from swag_dist.config.machine import memory_bytes, workers_for_gpus
 from swag_dist.config.schedule import Schedule
 from swag_dist.config.schema import Config, EvaluateConfig
 from swag_dist.data.index import Dataset
@@ -90,21 +90,40 @@ class Plan:
                 "evaluate.batch_size."
             )
 
-    def check_this_machine(self, workers: int, local_workers: int) -> bool:
-        """Return whether the workers use GPUs."""
+    def check_host_memory(self, workers: int, available: float, where: str) -> None:
+        """Raise unless the host has room for what a worker on a GPU keeps there."""
+        config, swag = self.config, self.config.swag
+        vector = self.state_bytes(workers) // (swag.max_rank + 2)
+        columns = (swag.max_rank + 1) * vector if swag.offload else 0
+        # A checkpoint is written from a copy: the moments, a new column, the weights, the optimiser.
+        copy = 3 * vector + 4 * self.parameters * (3 if config.train.optimizer == "adamw" else 2)
+        sizes = [s.examples * self.dataset.spec.example_bytes for s in self.dataset.splits.values()]
+        data = sum(min(size, config.data.memory_mb * 2**20) for size in sizes)
+        needed = columns + data + (0 if config.checkpoint.background is False else copy)
+        if needed > available:
+            raise UsageError(
+                f"Each worker needs {needed / 1e9:,.1f} GB of host memory, {columns / 1e9:,.1f} GB of "
+                f"it for swag.offload and {data / 1e9:,.1f} GB for data, but has "
+                f"{available / 1e9:,.1f} GB {where}. Lower swag.max_rank or data.memory_mb, or set "
+                "checkpoint.background=false."
+            )
+
+    def check_this_machine(self, workers: int, local_workers: int, *, may_shrink: bool) -> bool:
+        """Return whether the workers use GPUs. With `may_shrink`, fewer may be started."""
         device, gpus = self.config.scaling.device, torch.cuda.device_count()
-        cuda = device == "cuda" or (device == "auto" and gpus > 0)
-        if not cuda:
+        if device == "cpu" or (device == "auto" and not gpus):
             self.check_memory(workers, memory_bytes() / local_workers, "on this machine")
             return False
-        if local_workers > gpus:
+        if device == "cuda" and local_workers > gpus:
             raise UsageError(
                 f"The job needs {local_workers} GPUs, one a worker, but this machine has {gpus}. "
-                "Lower scaling.workers, or set scaling.device=cpu."
+                "Lower scaling.workers, or set scaling.device=auto."
             )
-        self.check_memory(
-            workers, torch.cuda.get_device_properties(0).total_memory, "on its GPU", gpu=True
-        )
+        if may_shrink:
+            workers = local_workers = workers_for_gpus(workers, self.config.swag.chains, gpus)
+        share = torch.cuda.get_device_properties(0).total_memory / math.ceil(local_workers / gpus)
+        self.check_memory(workers, share, "on its GPU", gpu=True)
+        self.check_host_memory(workers, memory_bytes() / local_workers, "on this machine")
         return True
 
     def needed_files(self) -> Sequence[Location]:

@@ -25,6 +25,7 @@ def predict_to_file(
     *,
     workers: int,
     max_error: float | None = None,
+    wait_seconds: float = 300,
     **options: Any,
 ) -> None:
     """`options` are those of Predictor. Without `workers`, Ray isn't imported."""
@@ -57,7 +58,9 @@ def predict_to_file(
             stack.enter_context(connected(cluster_address(None), cpu_count(), verbose=False))
             from swag_dist.runtime.data import predict_on_ray
 
-            frames = predict_on_ray(blocks, uri, options, workers, max_error)
+            frames = predict_on_ray(
+                blocks, uri, options, workers, max_error, wait_seconds, terminal.say
+            )
         rows = write_predictions(counted(frames), file)
     terminal.end_progress()
     terminal.say(f"Wrote {rows:,} predictions of {predictor.method} to {file}")

@@ -37,7 +37,7 @@ def _plan(space: Space, folder: RunFolder, launcher: Launcher) -> list[Plan]:
     if optuna and importlib.util.find_spec("optuna") is None:
         raise UsageError("sweep.search: optuna needs Optuna: install the extra `optuna`.")
     trials = [Trial(folder.root, settings) for settings in space.trainings()]
-    plans = [prepare(trial.config(space), terminal) for trial in trials]
+    plans = [prepare(trial.config(space), launcher) for trial in trials]
     for plan in plans:
         launcher.check(plan)
         if "validation" not in plan.dataset.splits:
@@ -158,7 +158,7 @@ def _finish_winner(
     with holding(run) as token:
         claim(run, config)
         if not run.results.exists():
-            dataset = prepare(config, terminal).dataset
+            dataset = prepare(config, launcher).dataset
             adopt(
                 RunFolder(folder.root / "trials" / summary["best"]["training"]),
                 run,

@@ -1,8 +1,12 @@
 """Jobs without Ray. Under torchrun, rank 0 is the driver as well as a worker."""
 
+import atexit
 import os
+import sys
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,10 +16,13 @@ from swag_dist.config.load import validate
 from swag_dist.config.schema import Config
 from swag_dist.data.prepare import prepare_data
 from swag_dist.distributed.mesh import COLLECTIVE_TIMEOUT, GPU_BACKENDS, Mesh
-from swag_dist.errors import SwagError
+from swag_dist.errors import ConnectError, LostWorkerError, SwagError, error_named
 from swag_dist.store.location import Location
-from swag_dist.store.run import RunFolder
+from swag_dist.store.run import RunFolder, read_if_present
+from swag_dist.terminal import Terminal
+from swag_dist.user_code import describe
 from swag_dist.worker.job import Job, work
+from swag_dist.worker.stalls import StallWatch, interval, repeating
 
 
 @contextmanager
@@ -24,30 +31,71 @@ def process_group(config: Config) -> Iterator[int]:
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Mesh.create().world.rank
         return
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    cuda = config.scaling.device != "cpu" and torch.cuda.device_count() >= local
-    if cuda:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    dist.init_process_group(GPU_BACKENDS if cuda else "gloo", timeout=COLLECTIVE_TIMEOUT)
+    gpus = 0 if config.scaling.device == "cpu" else torch.cuda.device_count()
+    if gpus:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+    has_one_each = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # NCCL can't share a GPU
+    try:
+        dist.init_process_group(
+            GPU_BACKENDS if has_one_each else "gloo", timeout=COLLECTIVE_TIMEOUT
+        )
+    except RuntimeError as error:
+        raise ConnectError.because(describe(error)) from error
     try:
         yield dist.get_rank()
-    finally:
-        dist.destroy_process_group()
+    except BaseException as error:
+        # Destroying the group, now or as Python ends, deadlocks while a peer is in a collective.
+        atexit.register(_end_process, 130 if isinstance(error, KeyboardInterrupt) else 1)
+        raise
+    dist.destroy_process_group()
 
 
-def lead(job: Job) -> None:
+def _end_process(status: int) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _work(job: Job, terminal: Terminal) -> None:
+    """There is no driver to watch for stalls, so the first two ranks do. One may be the stalled one."""
+    world, seconds = Mesh.create().world, job.config.scaling.stall_seconds
+    say = terminal.say if world.rank == 0 else lambda message: None
+    watch = StallWatch(job.run, job.attempt, world.size, seconds, say)
+
+    def look() -> None:
+        if stall := watch.look():
+            terminal.fail(
+                f"Error: The job has stalled. {stall} The same command resumes, and torchrun's "
+                "--max-restarts repeats it by itself."
+            )
+            _end_process(1)
+
+    watches = world.size > 1 and world.rank < 2
+    try:
+        with repeating(look, interval(seconds)) if watches else nullcontext():
+            work(job)
+    except LostWorkerError:
+        if cause := read_if_present(job.run.error):
+            raise error_named(cause["kind"], cause["message"]) from None
+        raise
+
+
+def lead(job: Job, terminal: Terminal) -> None:
     """Tell the other ranks what the job is, and work with them."""
+    job = replace(job, attempt=uuid.uuid4().hex)
+    fields = ("token", "cuda", "trains", "evaluates", "attempt")
     orders = {
         "config": job.config.model_dump(),
         "run": job.run.root.uri,
-        "fields": {name: getattr(job, name) for name in ("token", "cuda", "trains", "evaluates")},
+        "fields": {name: getattr(job, name) for name in fields},
     }
-    Mesh.create().world.gather(orders)
     job.run.error.delete()
-    work(job)
+    job.run.pause.delete()
+    Mesh.create().world.gather(orders)
+    _work(job, terminal)
 
 
-def follow() -> None:
+def follow(terminal: Terminal) -> None:
     """Wait for rank 0 to check the plan and prepare the data. Rank 0 reports what goes wrong there."""
     try:
         orders: dict[str, Any] = Mesh.create().world.gather({})[0]
@@ -55,7 +103,7 @@ def follow() -> None:
         raise SwagError("Rank 0 ended before the job started.") from None
     if orders:
         config, run = validate(orders["config"]), RunFolder(Location.of(orders["run"]))
-        work(Job(config, prepare_data(config), run, **orders["fields"]))
+        _work(Job(config, prepare_data(config), run, **orders["fields"]), terminal)
 
 
 def dismiss() -> None:

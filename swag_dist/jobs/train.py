@@ -27,17 +27,18 @@ from swag_dist.user_code import store_code, use_code
 from swag_dist.worker.job import Job
 
 
-def prepare(config: Config, terminal: Terminal, *, trains: bool = True) -> Plan:
+def prepare(config: Config, launcher: Launcher, *, trains: bool = True) -> Plan:
     if trains and config.run.code:
         use_code(Location.of(config.run.code), own_modules(config))
-    dataset = prepare_data(config, partial(terminal.progress, "preparing the data"))
+    progress = partial(launcher.terminal.progress, "preparing the data")
+    dataset = prepare_data(config, progress, launcher.spread)
     return make_plan(config, dataset, trains=trains)
 
 
 def _as_driver(launcher: Launcher, drive: Callable[[], None]) -> None:
     with ExitStack() as stack:
         if not launcher.use_ray and stack.enter_context(torchrun.process_group(launcher.config)):
-            torchrun.follow()
+            torchrun.follow(launcher.terminal)
         else:
             drive()
 
@@ -47,7 +48,7 @@ def train(launcher: Launcher) -> None:
     config, terminal, run = launcher.config, launcher.terminal, folder_of(launcher.config)
 
     def drive() -> None:
-        plan = prepare(config, terminal)
+        plan = prepare(config, launcher)
         launcher.check(plan)
         with holding(run) as token:
             settings = claim(run, config)
@@ -59,7 +60,7 @@ def train(launcher: Launcher) -> None:
                         write_report(run, run, settings)
                 else:
                     if settings != config:
-                        plan = prepare(settings, terminal)
+                        plan = prepare(settings, launcher)
                     store_code(config.run.code, own_modules(config), run.code)
                     _announce(plan, launcher, run)
                     job = Job(settings, plan.dataset, run, token, False, evaluates=True)
@@ -108,7 +109,7 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
                 f"{run.root} hasn't finished training. Its `train` command resumes it."
             )
         use_code(run.code, own_modules(config))
-        plan = prepare(config, terminal, trains=False)
+        plan = prepare(config, launcher, trains=False)
         if fingerprint(plan.dataset) != last["data"]:
             raise UsageError(f"{config.data.source} isn't the data that {run.root} was trained on.")
         with holding(run) as token:

@@ -6,6 +6,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +36,15 @@ def column_coefficients(gaussian: Gaussian, draws: Sequence[int], seed: int) -> 
         }
         rows.append([float(z[c.chain][c.collection]) * c.weight for c in gaussian.columns])
     return torch.tensor(rows, dtype=torch.float64)
+
+
+def _rounds_products(device: torch.device) -> bool:
+    """Whether the user has let float32 matrix products use TF32 or bfloat16, as training often does.
+
+    A draw would then depend on the device and on the draws that are made with it.
+    """
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision not in ("none", "ieee")
 
 
 def draw_into(
@@ -76,7 +86,9 @@ def draw_into(
             stacked = torch.stack(block.columns) if block.columns and single is None else None
             for first, last in chunks(0, len(draws), _GROUP):
                 rows = scratch[: (last - first) * (stop - start)].view(last - first, -1)
-                if stacked is not None:
+                if stacked is not None and _rounds_products(device):
+                    rows.copy_(coefficients[first:last].double() @ stacked.double())
+                elif stacked is not None:
                     torch.mm(coefficients[first:last], stacked, out=rows)
                 else:
                     rows.zero_()

@@ -19,6 +19,7 @@ from swag_dist.posterior.vector import Vector, allocate, chunks
 
 CPU_CHUNK = 1 << 16  # four such chunks stay in a core's cache between the passes of an update
 DEVICE_CHUNK = 1 << 23
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
 
 
 def check_rank(rank: int, name: str = "rank") -> None:
@@ -49,6 +50,24 @@ class ChainState:
         return range(self.count - len(self.columns) + 1, self.count + 1)
 
 
+def _pin(tensor: Tensor, device: torch.device, owner: object) -> None:
+    """Pin it in place while the owner lives. `pin_memory` would round it up to a power of two."""
+    runtime = torch.cuda.cudart()
+    with torch.cuda.device(device):
+        status = int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _PORTABLE))
+    if status:
+        raise UsageError(
+            f"{tensor.nbytes / 1e9:,.1f} GB of host memory can't be pinned for the offloaded "
+            f"columns (CUDA error {status}). Lower the rank."
+        )
+
+    def unpin() -> None:
+        torch.cuda.synchronize(device)  # a column may still be on its way
+        runtime.cudaHostUnregister(tensor.data_ptr())
+
+    weakref.finalize(owner, unpin).atexit = False
+
+
 class RunningMoments:
     """μ, M2 and a ring of the last K columns for [start, stop): (K + 2) · (stop − start) floats.
 
@@ -74,7 +93,9 @@ class RunningMoments:
         self.m2 = allocate((stop - start,), dtype, device).zero_()
         shape = (max_rank + self.offload, stop - start)
         if self.offload:
-            self.ring = torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+            self.ring = torch.empty(shape, dtype=dtype)
+            if device.type == "cuda" and self.ring.numel():
+                _pin(self.ring, device, owner=self)
         else:
             self.ring = allocate(shape, dtype, device)
         self._lent: weakref.WeakSet[Vector] = weakref.WeakSet()

@@ -17,6 +17,7 @@ from swag_dist.errors import UsageError
 from swag_dist.redaction import redact
 
 REAL_HOME = "SWAG_DIST_HOME"
+EMBEDDED = "swag_dist_embedded"  # a resource that marks a cluster which a job has started itself
 _QUIET = {
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
@@ -91,6 +92,7 @@ def _start_embedded(home: str, cpus: int, verbose: bool) -> None:
         ray.init(
             address="local",
             num_cpus=cpus,
+            resources={EMBEDDED: 1},
             include_dashboard=False,
             object_store_memory=512 << 20,
             log_to_driver=verbose,

@@ -1,7 +1,7 @@
 """Spreads prediction over a cluster with Ray Data."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pandas as pd
@@ -9,8 +9,9 @@ import ray
 import ray.data
 
 from swag_dist.data.index import Examples
-from swag_dist.errors import SwagError, UsageError
+from swag_dist.errors import SwagError
 from swag_dist.prediction.predictor import Predictor
+from swag_dist.runtime.capacity import Needs, is_embedded, room_for
 from swag_dist.runtime.cluster import restore_home
 
 _WAVE_SHARE = 0.3  # of the driver's node's object store, which holds the input that is in work
@@ -51,11 +52,15 @@ def predict_on_ray(
     options: dict[str, Any],
     workers: int,
     max_error: float | None,
+    wait_seconds: float,
+    say: Callable[[str], None],
 ) -> Iterator[pd.DataFrame]:
     """Yield predictions in the input's order. The driver reads, so only it needs the input."""
-    unit = "GPU" if str(options["device"]).startswith("cuda") else "CPU"
-    if workers > (room := ray.cluster_resources().get(unit, 0)):
-        raise UsageError(f"--workers is {workers}, but the cluster has {room:g} {unit}s.")
+    uses_gpu = str(options["device"]).startswith("cuda")
+    advice = "Lower --workers, or wait longer with --wait-seconds."
+    needs = Needs({"CPU": 1} | ({"GPU": 1} if uses_gpu else {}), workers, workers, advice=advice)
+    with room_for(needs, 0 if is_embedded() else wait_seconds, say):
+        pass  # Ray Data would wait for ever, and in silence
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
@@ -70,7 +75,7 @@ def predict_on_ray(
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(size=min(workers, len(wave))),
             num_cpus=1,
-            num_gpus=int(unit == "GPU"),
+            num_gpus=int(uses_gpu),
         )
         try:
             yield from predictions.iter_batches(batch_size=None, batch_format="pandas")

@@ -1,92 +1,63 @@
-"""What the connected cluster offers, and whether each node reaches what a job needs."""
+"""Whether the connected cluster's nodes have the memory, the GPUs and the files that a job needs."""
 
+import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
-from swag_dist.config.schema import Config
 from swag_dist.errors import SwagError, UsageError
+from swag_dist.runtime.capacity import Needs, Request, alive_nodes
 from swag_dist.runtime.cluster import restore_home
 from swag_dist.store.location import Location
 
 
-def _alive() -> list[dict[str, Any]]:
-    return [node for node in ray.nodes() if node["Alive"]]
+def node_ids() -> set[str]:
+    return {node["NodeID"] for node in alive_nodes()}
 
 
-def node_count() -> int:
-    return len(_alive())
-
-
-def has_gpus() -> bool:
-    return bool(ray.cluster_resources().get("GPU"))
-
-
-def worker_resources(config: Config, cuda: bool) -> dict[str, float]:
-    return {"CPU": config.scaling.cpus_per_worker} | ({"GPU": 1} if cuda else {})
-
-
-def _places(node: dict[str, Any], needs: dict[str, float]) -> int:
-    return min(
-        int(node["Resources"].get(name, 0) / amount + 1e-9) for name, amount in needs.items()
-    )
-
-
-def capacity(config: Config, cuda: bool) -> int:
-    """How many workers the living nodes have room for."""
-    return sum(_places(node, worker_resources(config, cuda)) for node in _alive())
-
-
-def memory_per_worker(config: Config, cuda: bool) -> float:
-    """The least memory that a worker may find, when as many as fit share a node."""
-    needs = worker_resources(config, cuda)
+def memory_per_worker(needs: Needs) -> float:
+    """The least host memory that a worker may find, when as many as fit share a node."""
     shares = [
         (node["Resources"].get("memory", 0) + node["Resources"].get("object_store_memory", 0))
-        / min(_places(node, needs), config.scaling.workers)
-        for node in _alive()
-        if _places(node, needs)
+        / min(needs.places_on(node), needs.most)
+        for node in alive_nodes()
+        if needs.places_on(node)
     ]
     return float(min(shares, default=float("inf")))
 
 
-def _gpu_memory() -> int:
+def _gpu_memory() -> int | str:
     import torch
 
-    return int(torch.cuda.get_device_properties(0).total_memory)
-
-
-def gpu_memory() -> float:
-    """That of one free GPU, or no limit if none comes free in time."""
-    answer = ray.remote(num_cpus=0, num_gpus=1)(_gpu_memory).remote()
     try:
-        return float(ray.get(answer, timeout=60))
-    except ray.exceptions.RayError:
-        ray.cancel(answer)
-        return float("inf")
+        return int(torch.cuda.get_device_properties(0).total_memory)
+    except (AssertionError, RuntimeError) as error:  # torch asserts that it was built with CUDA
+        return f"On {socket.gethostname()}, torch can't use the GPU that Ray offers: {error}"
 
 
-def choose_workers(config: Config, cuda: bool, trains: bool) -> int:
-    """As many as fit, from scaling.min_workers up, in whole chains. Waits for nodes if too few do."""
-    scaling, chains = config.scaling, config.swag.chains if trains else 1
-    least, asked = scaling.min_workers or scaling.workers, None
-    deadline = time.monotonic() + scaling.wait_seconds
-    while (workers := min(capacity(config, cuda), scaling.workers) // chains * chains) < least:
-        if time.monotonic() >= deadline:
-            raise UsageError(
-                f"The job needs {least} workers with {worker_resources(config, cuda)} each, but the "
-                f"cluster has room for {capacity(config, cuda)}. Lower scaling.workers, set "
-                "scaling.min_workers, or wait longer for new nodes with scaling.wait_seconds."
-            )
-        if not asked:  # a waiting placement group is what makes an autoscaler add nodes
-            asked = ray.util.placement_group([worker_resources(config, cuda)] * scaling.workers)
-        time.sleep(1)
-    if asked:
-        ray.util.remove_placement_group(asked)
-    return workers
+def gpu_memory(room: Request) -> float:
+    """That of one of the GPUs that the request holds. Raises if torch can't use it."""
+    inside = PlacementGroupSchedulingStrategy(room.groups[0], 0)
+    task = ray.remote(num_cpus=0, num_gpus=1, scheduling_strategy=inside)(_gpu_memory)
+    try:
+        answer = ray.get(task.remote())
+    except ray.exceptions.RayError as error:
+        raise UsageError(
+            f"swag-dist can't run on a GPU node: {str(error).splitlines()[-1]}"
+        ) from None
+    if isinstance(answer, str):
+        raise UsageError(
+            f"{answer}\nThe nodes need a CUDA build of torch and a driver, and a container needs "
+            "NVIDIA's runtime and NVIDIA_VISIBLE_DEVICES. To use CPUs, set scaling.device=cpu."
+        )
+    return float(answer)
 
 
 def _unreachable(files: Sequence[Location]) -> str | None:
@@ -110,7 +81,7 @@ def _ask_nodes(files: Sequence[Location]) -> list[tuple[dict[str, Any], Any]]:
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
             ).remote(files),
         )
-        for node in _alive()
+        for node in alive_nodes()
         if node["Resources"].get("CPU")
     ]
 
@@ -119,7 +90,7 @@ def wait_for_node_status() -> None:
     """Wait until each node has answered or is known to be dead, which takes Ray a while."""
     deadline = time.monotonic() + 120
     for node, answer in _ask_nodes([]):
-        while node["NodeID"] in {n["NodeID"] for n in _alive()} and time.monotonic() < deadline:
+        while node["NodeID"] in node_ids() and time.monotonic() < deadline:
             with suppress(ray.exceptions.RayError):
                 ray.get(answer, timeout=1)
                 break

@@ -1,86 +1,96 @@
-"""Runs a job's workers with Ray Train, and starts them again after a failure."""
+"""Runs a job's workers with Ray Train, and starts them again after a fault that may pass."""
 
-import os
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
 
 import ray.train
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
-from swag_dist import errors
-from swag_dist.distributed.mesh import COLLECTIVE_TIMEOUT, GPU_BACKENDS
-from swag_dist.errors import SwagError
+from swag_dist.errors import ConnectError, LostWorkerError, SwagError, error_named, may_pass
 from swag_dist.redaction import redact
 from swag_dist.runtime import nodes
-from swag_dist.runtime.cluster import restore_home
-from swag_dist.store.run import read_if_present
-from swag_dist.worker.job import Job, work
+from swag_dist.runtime.attempt import Attempt
+from swag_dist.runtime.capacity import Needs, room_for
+from swag_dist.store.checkpoint import is_finished, newest_first
+from swag_dist.store.run import RunFolder, read_if_present
+from swag_dist.worker.job import Job
 
 
-def _worker(arguments: dict[str, Any]) -> None:
-    restore_home()
-    work(arguments["job"])
-
-
-def _fit(job: Job, workers: int) -> None:
-    # Ray's own retries would repeat a user's error, and its elastic sizes needn't be whole chains.
-    # Its checkpoints aren't used either: ours share columns, and it deletes whole folders.
-    scratch = job.run.root / "ray"
-    filesystem, path = scratch.filesystem()
-    os.environ.setdefault(
-        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", str(max(60, job.config.scaling.wait_seconds))
-    )
-    trainer = TorchTrainer(
-        _worker,
-        train_loop_config={"job": job},
-        torch_config=TorchConfig(
-            backend=GPU_BACKENDS if job.cuda else "gloo",
-            timeout_s=int(COLLECTIVE_TIMEOUT.total_seconds()),
-        ),
-        scaling_config=ray.train.ScalingConfig(
-            num_workers=workers,
-            use_gpu=job.cuda,
-            resources_per_worker=nodes.worker_resources(job.config, job.cuda),
-        ),
-        run_config=ray.train.RunConfig(
-            name=f"{job.run.root.name}-{uuid.uuid4().hex[:8]}",
-            storage_path=path,
-            storage_filesystem=filesystem,
-            failure_config=ray.train.FailureConfig(
-                max_failures=0, controller_failure_limit=0, max_preemption_failures=0
-            ),
-        ),
-    )
-    try:
-        trainer.fit()
-    finally:
-        with suppress(SwagError):
-            scratch.delete()
-
-
-def run_on_ray(job: Job, warn: Callable[[str], None]) -> None:
-    """Workers that die are replaced, and resume from the last checkpoint. An error isn't retried."""
-    scaling = job.config.scaling
-    for failures in range(scaling.max_failures + 1):
-        job.run.error.delete()
-        workers = nodes.choose_workers(job.config, job.cuda, job.trains)
+def run_on_ray(
+    job: Job, warn: Callable[[str], None], say: Callable[[str], None], *, queues: bool = False
+) -> None:
+    """Each start resumes from the last checkpoint. `queues` waits for other jobs without a limit."""
+    run, scaling = job.run, job.config.scaling
+    needs = Needs.of(job.config, job.cuda, job.trains)
+    failures, saved = 0, _saved_work(run)
+    while True:
+        with room_for(needs, scaling.wait_seconds, say, queues=queues) as room:
+            workers = room.granted
         if workers < scaling.workers:
             warn(
                 f"Going on with {workers} of {scaling.workers} workers, and the same global batch."
             )
+        attempt, started_on = Attempt(job, needs, workers, say), nodes.node_ids()
         try:
-            _fit(job, workers)
-            return
-        except (ray.train.TrainingFailedError, ray.exceptions.RayError) as error:
-            if failure := read_if_present(job.run.error):
-                raise getattr(errors, failure["kind"], SwagError)(failure["message"]) from None
-            lines = [line.strip() for line in redact(str(error)).splitlines() if line.strip()]
-            if failures == scaling.max_failures:
+            attempt.run()
+        except (ray.train.TrainingFailedError, ray.exceptions.RayError, SwagError) as error:
+            if queues and any(isinstance(e, WorkerGroupStartupTimeoutError) for e in _chain(error)):
+                continue  # another trial took the room
+            cause = _cause(error, attempt, run, started_on)
+            if not may_pass(cause):
+                raise cause from None
+            with suppress(SwagError):  # the storage may be what failed
+                if saved != (saved := _saved_work(run)):
+                    failures = 0
+            failures += not isinstance(error, ray.train.PreemptionError)
+            if failures > scaling.max_failures:
                 raise SwagError(
-                    f"The workers failed {failures + 1} times, which is more than "
-                    f"scaling.max_failures. The same command resumes. Ray reported: {lines[-1]}"
+                    f"The job failed {failures} time{'s' * (failures > 1)} in a row, which is more "
+                    f"than scaling.max_failures. The same command resumes. The last cause: {cause}"
                 ) from None
-        warn("A worker or its node was lost. Resuming from the last checkpoint.")
+            warn(f"{cause} Resuming from the last checkpoint.")
+            nodes.wait_for_node_status()
+            continue
+        paused = run.pause.exists() and not run.stop.exists() and not is_finished(run.checkpoints)
+        run.pause.delete()
+        if not paused:
+            return
+        say("The cluster has room for more workers. Restarting with them from the checkpoint.")
+
+
+def _saved_work(run: RunFolder) -> list[object]:
+    """Changes with each new checkpoint, a baseline's too, and with each method that is evaluated."""
+    trainings = [run, *(run.baseline(name) for name in (run.root / "baselines").children())]
+    newest = [newest_first(training.checkpoints)[:1] for training in trainings]
+    return [newest, (run.pending.root / "methods").children()]
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """An exception, and those that Ray has wrapped in it."""
+    while error is not None:
+        yield error
+        error = (
+            getattr(error, "controller_failure", None)
+            or getattr(error, "cause", None)
+            or error.__cause__
+        )
+
+
+def _cause(error: Exception, attempt: Attempt, run: RunFolder, started_on: set[str]) -> SwagError:
+    """What ended an attempt. The ranks that only lost touch with a failed one record nothing."""
+    if attempt.stall:
+        return LostWorkerError(f"The job has stalled. {attempt.stall}")
+    last_line = redact(str(error)).strip().rpartition("\n")[2].strip()
+    raised = [*_chain(error), *getattr(error, "worker_failures", {}).values()]
+    cause = next((own for own in raised if isinstance(own, SwagError)), None)
+    with suppress(SwagError):
+        if recorded := read_if_present(run.error):
+            cause = error_named(recorded["kind"], recorded["message"])
+    if cause is None and any(isinstance(own, ray.exceptions.RayTaskError) for own in raised):
+        cause = ConnectError.because(last_line)  # the only task before ours is torch's rendezvous
+    if isinstance(cause, ConnectError):
         nodes.wait_for_node_status()
+        cause = cause if started_on <= nodes.node_ids() else None
+    if cause is None or isinstance(cause, LostWorkerError):
+        return LostWorkerError(f"A worker or its node was lost ({str(cause or last_line)[:300]}).")
+    return cause

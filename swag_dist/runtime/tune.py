@@ -16,7 +16,7 @@ from swag_dist.config.load import config_text
 from swag_dist.config.schedule import Schedule
 from swag_dist.data.prepare import prepare_data
 from swag_dist.errors import BusyError, DivergedError, SwagError
-from swag_dist.runtime import nodes
+from swag_dist.runtime.capacity import Needs, is_embedded
 from swag_dist.runtime.cluster import restore_home
 from swag_dist.runtime.train import run_on_ray
 from swag_dist.store.checkpoint import newest_first
@@ -37,6 +37,10 @@ _DEFAULTS = {
     "TUNE_FORCE_TRIAL_CLEANUP_S": "86400",  # a stopped trial ends at its next checkpoint
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "86400",
 }
+
+
+def _ignore(message: str) -> None:
+    """A trial's driver has no terminal."""
 
 
 def _settings(space: Space, chosen: dict[str, Any]) -> Settings:
@@ -137,7 +141,7 @@ class _Training(tune.Trainable):  # type: ignore[misc]
                     stack.enter_context(self._turn(shared, lambda: bool(newest_first(shared))))
                 if not self._stopping.is_set():
                     job = Job(config, dataset, trial.run, token, self._cuda, burn_in=shared)
-                    run_on_ray(job, lambda message: None)
+                    run_on_ray(job, _ignore, _ignore, queues=True)
 
 
 class _OnEnd(tune.Callback):  # type: ignore[misc]
@@ -154,8 +158,27 @@ class _OnEnd(tune.Callback):  # type: ignore[misc]
         return tune.Callback, ()  # Tune pickles callbacks for a restore that isn't used
 
 
+class _FollowCluster(tune.Callback):  # type: ignore[misc]
+    """Keeps as many trials going as the cluster has room for now.
+
+    Unless it is embedded, as many again wait for room, which makes an autoscaler add nodes.
+    """
+
+    def __init__(self, searcher: Any, needs: Needs) -> None:
+        self._searcher, self._needs, self._due = searcher, needs, 0.0
+
+    def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        if time.monotonic() >= self._due:
+            room = max(1, self._needs.capacity() // self._needs.most)
+            self._searcher.max_concurrent = room if is_embedded() else 2 * room
+            self._due = time.monotonic() + 2
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tune.Callback, ()
+
+
 def _fit(
-    folder: Location, trainable: Any, space: Any, ended: _OnEnd, retries: int, **options: Any
+    folder: Location, trainable: Any, space: Any, callbacks: list[Any], retries: int, **options: Any
 ) -> Any:
     """Tune's own state is thrown away: the sweep's folder says what is done."""
     for name, value in _DEFAULTS.items():
@@ -177,7 +200,7 @@ def _fit(
                 name=f"{folder.name}-{uuid.uuid4().hex[:8]}",
                 storage_path=path,
                 storage_filesystem=filesystem,
-                callbacks=[ended],
+                callbacks=callbacks,
                 verbose=0,
                 failure_config=tune.FailureConfig(max_failures=retries),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
@@ -252,16 +275,23 @@ def run_trainings(
             trial.record(*(("stopped", None) if completed else ("failed", "Its driver was lost.")))
         ended(trial)
 
+    limit = settings.max_concurrent or 1
+    searcher = options["search_alg"] = (
+        tune.search.ConcurrencyLimiter(options["search_alg"], limit)
+        if grid is None
+        else tune.search.BasicVariantGenerator(max_concurrent=limit)
+    )
+    callbacks: list[Any] = [_OnEnd(on_end)]
+    if settings.max_concurrent is None:
+        callbacks.append(_FollowCluster(searcher, Needs.of(space.base, cuda)))
     # A driver that held a CPU would keep its own workers from starting on a full machine.
     trainable = tune.with_parameters(_Training, space=space, folder=folder, cuda=cuda)
-    room = max(1, nodes.capacity(space.base, cuda) // space.base.scaling.workers)
     _fit(
         folder,
         tune.with_resources(trainable, {"memory": 1 << 20}),
         grid,
-        _OnEnd(on_end),
+        callbacks,
         space.base.scaling.max_failures,
-        max_concurrent_trials=settings.max_concurrent or room,
         **options,
     )
 
@@ -284,9 +314,9 @@ def run_scorings(
     trainable = tune.with_parameters(_scoring_trial, pending=pending, cuda=cuda)
     results = _fit(
         folder,
-        tune.with_resources(trainable, nodes.worker_resources(space.base, cuda) | {"CPU": 1}),
+        tune.with_resources(trainable, Needs.of(space.base, cuda).bundle | {"CPU": 1}),
         {"index": tune.grid_search(list(range(len(pending))))},
-        _OnEnd(lambda *_: ended()),
+        [_OnEnd(lambda *_: ended())],
         retries=1,
     )
     if results.errors:

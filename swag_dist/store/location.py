@@ -1,5 +1,6 @@
 """A file or folder on disk or in an object store. All storage goes through this class."""
 
+import errno
 import fcntl
 import os
 import posixpath
@@ -19,13 +20,14 @@ from urllib.parse import urlsplit
 import pyarrow as pa
 from pyarrow import fs as arrow_fs
 
-from swag_dist.errors import StorageError, UsageError
+from swag_dist.errors import StorageError, StorageRefusedError, UsageError
 from swag_dist.redaction import redact
 
 T = TypeVar("T")
 
 ATTEMPTS = 4  # for remote storage, with waits of 0.5, 1 and 2 seconds
 _LARGEST_COPY = 4 << 30  # S3 copies no more than 5 GB in one step
+_REFUSALS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG)
 _BUFFER = 8 << 20  # a small buffer turns one read of a shard into hundreds of requests
 
 
@@ -99,12 +101,15 @@ class Location:
             except FileNotFoundError:
                 if verb != "write":
                     raise
-                raise StorageError(f"Can't write {self}: its folder or bucket is gone.") from None
+                raise StorageRefusedError(
+                    f"Can't write {self}: its folder or bucket is gone."
+                ) from None
             except OSError as error:
                 attempt += 1
                 if self.is_local or attempt == ATTEMPTS:
                     reason = os.strerror(error.errno) if error.errno else str(error)
-                    raise StorageError(redact(f"Can't {verb} {self}: {reason}")) from error
+                    kind = StorageRefusedError if error.errno in _REFUSALS else StorageError
+                    raise kind(redact(f"Can't {verb} {self}: {reason}")) from error
                 time.sleep(0.25 * 2**attempt)
 
     def _info(self) -> Any:

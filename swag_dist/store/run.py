@@ -94,6 +94,31 @@ class RunFolder:
         return self.root / "stop"
 
     @property
+    def pause(self) -> Location:
+        """The same, for a job that will go on at once with more workers."""
+        return self.root / "pause"
+
+    @property
+    def speed(self) -> Location:
+        """One row for each epoch: the throughput, the wait for data and the GPU memory."""
+        return self.root / "speed.json"
+
+    @property
+    def ray(self) -> Location:
+        """Ray Train's own record of the last start."""
+        return self.root / "ray"
+
+    @property
+    def logs(self) -> Location:
+        return self.root / "logs"
+
+    def log(self, rank: int) -> Location:
+        return self.logs / f"rank-{rank}.log"
+
+    def heartbeat(self, rank: int) -> Location:
+        return self.logs / f"rank-{rank}.json"
+
+    @property
     def first_config(self) -> Location:
         """The config that the run was trained with, once `evaluate --replace` has replaced it."""
         return self.root / "config-trained.yaml"

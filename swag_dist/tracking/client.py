@@ -55,11 +55,19 @@ class Store:
 
     def _open(self, name: str, artifacts: str | None) -> None:
         self.client: Any = MlflowClient(self.uri)
-        if self.client.get_experiment_by_name(name) is None:
-            with suppress(MlflowException):  # another job may have been quicker
-                kind = {"mlflow.experimentKind": "custom_model_development"}
-                self.client.create_experiment(name, artifacts, kind)
-        self.experiment: str = self.client.get_experiment_by_name(name).experiment_id
+        found = self.client.get_experiment_by_name(name)
+        try:
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            own = (
+                found.experiment_id
+                if found
+                else self.client.create_experiment(name, artifacts, kind)
+            )
+        except MlflowException:
+            if (found := self.client.get_experiment_by_name(name)) is None:
+                raise
+            own = found.experiment_id  # another job was quicker
+        self.experiment: str = own
 
     def run(self, key: str, name: str, parent: "TrackedRun | None" = None) -> "TrackedRun":
         """Find the run by its key, which also finds one whose creation went unanswered."""

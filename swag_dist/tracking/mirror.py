@@ -13,6 +13,7 @@ from swag_dist.config.stored import settings_of
 from swag_dist.keys import tag
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.tracking.client import Store, TrackedRun
+from swag_dist.tracking.settings import uploading
 
 
 def versions() -> dict[str, str]:
@@ -28,6 +29,9 @@ def history_points(run: RunFolder) -> Iterator[tuple[str, float, int]]:
     for row in read_if_present(run.history, []):
         for name in row.keys() - {"epoch", "step"}:
             yield f"epoch/{name}", row[name], row["epoch"]
+    for row in read_if_present(run.speed, []):
+        for name in row.keys() - {"epoch"}:
+            yield f"speed/{name}", row[name], row["epoch"]
 
 
 def _result_points(results: dict[str, Any]) -> Iterator[tuple[str, float, int]]:
@@ -74,11 +78,12 @@ class RunMirror:
     def _send_results(self, tracked: TrackedRun, out: RunFolder) -> None:
         results = out.read_results()
         tracked.log(_result_points(results))
-        tracked.attach([out.config, out.results, out.report, out.figures])
-        if self._config.tracking.log_model and out == self._run:
-            from swag_dist.tracking.model import log_model
+        with uploading():
+            tracked.attach([out.config, out.results, out.report, out.figures])
+            if self._config.tracking.log_model and out == self._run:
+                from swag_dist.tracking.model import log_model
 
-            log_model(tracked, out)
+                log_model(tracked, out)
         note = "\n\n".join([results["verdict"]["sentence"], *results["warnings"]])
         tracked.describe(
             {}, {"mlflow.note.content": note, "swag_dist.verdict": results["verdict"]["sentence"]}

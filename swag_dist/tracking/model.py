@@ -3,16 +3,17 @@
 import base64
 import logging
 import os
+import shutil
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from swag_dist import __version__
 from swag_dist.data.index import Spec
 from swag_dist.errors import UsageError
 from swag_dist.prediction.predictor import Predictor
@@ -21,6 +22,7 @@ from swag_dist.store.predictor import read_predictor
 from swag_dist.store.run import RunFolder
 from swag_dist.store.snapshot import Snapshot
 from swag_dist.tracking.client import TrackedRun
+from swag_dist.tracking.requirements import pip_requirements
 
 import mlflow  # isort: skip  (after the client has set its defaults)
 from mlflow.exceptions import MlflowException  # isort: skip
@@ -112,12 +114,14 @@ def _input_schema(spec: Spec) -> Any:
 
 
 def log_model(tracked: TrackedRun, run: RunFolder) -> None:
-    """Log the posterior, the predictor and any code of the user's, as `runs:/<id>/model`."""
+    """Log the posterior, the predictor, this package and any code of the user's, as `runs:/<id>/model`."""
     with tempfile.TemporaryDirectory() as staging:
         copy = RunFolder(Location(staging) / "run")
         Snapshot.open(run.posterior).copy_to(copy.posterior)
         run.predictor.copy_tree(copy.predictor)
         run.code.copy_tree(copy.code)
+        package, source = Path(staging, "swag_dist"), Path(__file__).parents[1]
+        shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
         record = read_predictor(copy.predictor)
         outputs = record.methods[record.default].outputs
         signature = mlflow.models.ModelSignature(
@@ -131,5 +135,6 @@ def log_model(tracked: TrackedRun, run: RunFolder) -> None:
                 loader_module=__name__,
                 data_path=copy.root.base,
                 signature=signature,
-                pip_requirements=[f"swag-dist=={__version__}"],
+                code_paths=[str(package)],
+                pip_requirements=pip_requirements(record, Path(copy.code.base)),
             )

@@ -1,6 +1,8 @@
 """Where MLflow's store is, and the settings that keep MLflow quiet and off the network."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from swag_dist.config.schema import Config
 from swag_dist.store.location import Location
@@ -17,12 +19,25 @@ DEFAULTS = {
     "MLFLOW_RECORD_ENV_VARS_IN_MODEL_LOGGING": "false",
     "MLFLOW_UV_AUTO_DETECT": "false",
 }
+_UPLOAD_SECONDS = "900"
 
 
 def apply_defaults() -> None:
     """Call before importing MLflow. The user's own settings stay."""
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
+
+
+@contextmanager
+def uploading() -> Iterator[None]:
+    """MLflow has one timeout, and a server answers an upload only once it has stored the file."""
+    name = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+    before = os.environ.get(name, DEFAULTS[name])
+    os.environ[name] = _UPLOAD_SECONDS if before == DEFAULTS[name] else before
+    try:
+        yield
+    finally:
+        os.environ[name] = before
 
 
 def tracking_uri(config: Config) -> str:

@@ -62,7 +62,7 @@ class Tracker:
                 problem = redact(f"{type(error).__name__}: {error}".splitlines()[0])[:200]
                 if not self._problem and not status:
                     self._warn(
-                        f"MLflow can't be reached ({problem}). The job goes on; it will catch up."
+                        f"MLflow can't be updated ({problem}). The job goes on; it will catch up."
                     )
                 mirror, self._problem = None, problem  # connect anew, to learn what has arrived
             if status:

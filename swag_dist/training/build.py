@@ -17,8 +17,8 @@ from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 from swag_dist.tasks.base import Task
 from swag_dist.training.checkpoints import Checkpointer
-from swag_dist.training.data_parallel import Loss
-from swag_dist.training.hooks import Collect, ReportProgress, Validate
+from swag_dist.training.data_parallel import Loss, channels_last
+from swag_dist.training.hooks import Collect, ReportProgress, ReportSpeed, Validate
 from swag_dist.training.optimizers import build_optimizer
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.resuming import Checkpoint, ExportBurnIn, ImportBurnIn
@@ -59,8 +59,10 @@ def build_trainer(
     model = build_model(config.model, task, initial_seed(config, mesh.chain))
     load_pretrained(model, config.model)
     model.to(data.device, torch.float32)
+    for parameter in model.parameters() if config.train.channels_last else ():
+        parameter.data = channels_last(parameter.data)
 
-    hooks: list[Hook] = []
+    hooks: list[Hook] = [ReportSpeed(reporter, data.device)] if stage == "training" else []
     aggregator = None
     if collects:
         aggregator = ShardedMomentAggregator(

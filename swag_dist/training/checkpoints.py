@@ -100,9 +100,10 @@ class Checkpointer:
             file = self.run.checkpoints / stored.file_name(checkpoint["step"])
             stored.FORMAT.write(file, checkpoint)
             self._publish()
-            return self.run.stop.exists()
+            return self.run.stop.exists() or self.run.pause.exists()
 
         self.stop_requested = self._world.first(commit)
+        self._reporter.committed(self.run, checkpoint)
 
     def restore(self) -> dict[str, dict[str, Tensor]] | None:
         """Load the newest checkpoint that is whole; return this chain's model and optimiser."""

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import cast
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -16,13 +18,18 @@ from swag_dist.posterior.vector import share
 Loss = Callable[[nn.Module, Batch], Tensor]  # runs the model, and returns the batch's mean loss
 
 
+def channels_last(tensor: Tensor) -> Tensor:
+    """A batch of images or a convolution's weight in that memory format. Others are left alone."""
+    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
 class DataParallel:
     """A model and the replicas that train it together. Call every method on every replica."""
 
     def __init__(self, model: nn.Module, loss: Loss, settings: TrainConfig) -> None:
         self._model, self._loss, self._settings = model, loss, settings
         self._device = next(model.parameters()).device
-        self._wrapped = model
+        self._wrapped = self._called = model  # perhaps in DDP, and that perhaps compiled
         self.replicas = Axis()
 
     def regroup(self, replicas: Axis) -> None:
@@ -32,22 +39,33 @@ class DataParallel:
         for layer in self._model.modules():
             if isinstance(layer, nn.SyncBatchNorm):  # by default it spans all chains
                 layer.process_group = replicas.group
-        self._wrapped = self._model.train()  # which also drops the former DDP's hooks
+        self._use(self._model.train())  # which also drops the former DDP's hooks
+
+    def _use(self, wrapped: nn.Module) -> None:
+        self._wrapped = self._called = wrapped
+        if self._settings.compile:
+            self._called = cast(nn.Module, torch.compile(wrapped))
 
     def wrap(self, batch: Batch, seed: int) -> None:
         """Put the model in DDP. It is tried on `batch`, which changes nothing."""
-        has_unused = self._warm_up(batch, seed)
+        has_unused = any(self.replicas.gather(self.try_alone(batch, seed)))
         unwritable = [name for name, b in self._model.named_buffers() if not is_writable(b)]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self._model, unwritable)
-        self._wrapped = DistributedDataParallel(
+        parallel = DistributedDataParallel(
             self._model,
             process_group=self.replicas.group,
             find_unused_parameters=has_unused or self._settings.find_unused_parameters,
             gradient_as_bucket_view=True,
         )
+        self._use(parallel)
         # DDP regroups its buckets after its first step, which changes the order of the sums. A
         # resumed run would otherwise round differently from an unbroken one.
         self._warm_up(batch, seed)
+
+    def try_alone(self, batch: Batch, seed: int) -> bool:
+        """Warm up without DDP and uncompiled, so that any error is plainly the model's own."""
+        self._called = self._model
+        return self._warm_up(batch, seed)
 
     def _warm_up(self, batch: Batch, seed: int) -> bool:
         """Take a step and undo it. Return whether any parameter had no gradient."""
@@ -60,7 +78,7 @@ class DataParallel:
         for buffer, value in buffers:
             buffer.copy_(value)
         load_tensors(model, before)
-        return any(self.replicas.gather(has_unused))
+        return has_unused
 
     def backward(self, batch: Batch, seed: int) -> Tensor:
         """Backpropagate this replica's part of the global batch, and return its loss.
@@ -68,6 +86,8 @@ class DataParallel:
         The mean of that over the replicas is the global batch's mean loss.
         """
         seed_global_generator(seed, self._device)
+        if self._settings.channels_last and "x" in batch:
+            batch = batch | {"x": channels_last(batch["x"])}
         model, size, losses = self._wrapped, len(batch["y"]), []
         parts = min(self._settings.accumulate, size)
         for index in range(parts):
@@ -75,7 +95,7 @@ class DataParallel:
             part = batch if parts == 1 else {name: v[start:stop] for name, v in batch.items()}
             defers_sync = isinstance(model, DistributedDataParallel) and index < parts - 1
             with model.no_sync() if defers_sync else nullcontext():  # type: ignore[operator]
-                loss = self._loss(model, part)
+                loss = self._loss(self._called, part)
                 # DDP takes the plain mean over ranks, whose parts may differ in size.
                 weight = (stop - start) * self.replicas.size / self._settings.batch_size
                 loss = loss if weight == 1 else loss * weight

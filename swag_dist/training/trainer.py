@@ -5,6 +5,7 @@ and the learning rate are all keyed by it. That is why a resumed run ends as an 
 """
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 from swag_dist.config.schedule import Schedule
-from swag_dist.data.batch import Batch
+from swag_dist.data.batch import Batch, batch_length
 from swag_dist.distributed.mesh import Mesh
 from swag_dist.errors import DivergedError
 from swag_dist.keys import derive_seed
@@ -24,6 +25,21 @@ from swag_dist.training.optimizers import SGLD
 Batches = Callable[[int, int, int, int, int], Iterator[Batch]]
 
 POLL_STEPS = 50  # between looks at the loss, each of which makes the host wait for a GPU
+
+
+class EpochTiming:
+    """This rank's examples in the present epoch, and how long it has waited for them."""
+
+    def __init__(self) -> None:
+        self.started, self.examples, self.data_seconds = time.perf_counter(), 0, 0.0
+
+    def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        asked = self.started
+        for batch in batches:
+            self.data_seconds += time.perf_counter() - asked
+            self.examples += batch_length(batch)
+            yield batch
+            asked = time.perf_counter()
 
 
 class Hook:
@@ -71,6 +87,7 @@ class Trainer:
         device = next(self.model.parameters()).device
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=device)  # of this epoch
         self.parallel = DataParallel(self.model, self.loss, self.config.train)
+        self.timing = EpochTiming()
         self._chain = self.mesh.chain  # whose data order this rank follows
 
     def run(self) -> bool:
@@ -81,8 +98,9 @@ class Trainer:
         while self.step < self.schedule.steps and not self.stop_requested:
             if self.step in (first_step, self.schedule.burn_in):
                 self._wrap_model()
-            for batch in self._rest_of_epoch():
-                self._train_step(batch)
+            self.timing = EpochTiming()
+            for batch in self.timing.timed(self._rest_of_epoch()):
+                self.train_step(batch)
                 for hook in self.hooks:
                     hook.after_step(self)
             self._end_epoch()
@@ -124,7 +142,7 @@ class Trainer:
         replica = self.parallel.replicas.rank
         return derive_seed(self.config.run.seed, "dropout", self._chain, replica, self.step)
 
-    def _train_step(self, batch: Batch) -> None:
+    def train_step(self, batch: Batch) -> None:
         group = self.optimizer.param_groups[0]
         group["lr"] = self.schedule.rate(self.step)
         self.loss_sum += self.parallel.backward(batch, self._dropout_seed())

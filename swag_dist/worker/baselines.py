@@ -1,12 +1,11 @@
 """Runs the extra trainings that a run's methods need, side by side on groups of workers."""
 
 import torch
-import torch.distributed as dist
 
 from swag_dist.config.load import change
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.mesh import Axis, Mesh
-from swag_dist.errors import DivergedError
+from swag_dist.errors import DivergedError, LostWorkerError
 from swag_dist.methods.base import Training
 from swag_dist.methods.registry import trainings_for
 from swag_dist.store.checkpoint import is_finished
@@ -49,7 +48,7 @@ def train_baselines(
             write_json(run.pending.failure(training.name), {"message": message})
             if _is_out_of_memory(error) and mesh.replicas.size > 1:
                 # The other replicas may be waiting in a collective, so all must start again.
-                raise dist.DistError(f"The baseline {training.name} ran out of memory.") from error
+                raise LostWorkerError(f"The baseline {training.name} ran out of memory.") from error
         world.gather(None)  # every group has finished
         due = due[groups:]
 

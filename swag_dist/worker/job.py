@@ -1,15 +1,13 @@
 """A job from a worker's side: train, train the baselines, evaluate, and report any error."""
 
-import re
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import torch
-import torch.distributed as dist
 
-from swag_dist.config.load import own_modules
+from swag_dist.config.load import flatten, own_modules
 from swag_dist.config.schema import Config
 from swag_dist.data.index import Dataset
 from swag_dist.data.run_data import RunData
@@ -18,17 +16,18 @@ from swag_dist.errors import SwagError
 from swag_dist.evaluation.evaluate import evaluate_run
 from swag_dist.evaluation.progress import start_evaluation
 from swag_dist.methods.context import FitContext
-from swag_dist.redaction import redact
-from swag_dist.store.documents import write_json
+from swag_dist.store.checkpoint import read_last
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 from swag_dist.tasks.choose import build_task
 from swag_dist.training.build import build_trainer
-from swag_dist.training.reporter import FolderReporter, Reporter
-from swag_dist.user_code import describe, use_code
+from swag_dist.training.reporter import Reporter
+from swag_dist.user_code import use_code
+from swag_dist.worker import failures
 from swag_dist.worker.baselines import train_baselines
-
-_LOST_PEER = re.compile(r"gloo|nccl|connection (closed|reset)", re.IGNORECASE)
+from swag_dist.worker.log import RankLog
+from swag_dist.worker.reporter import FolderReporter, Listener
+from swag_dist.worker.stalls import Heart, interval, repeating, this_process
 
 
 @dataclass(frozen=True)
@@ -43,46 +42,47 @@ class Job:
     trains: bool = True
     evaluates: bool = False  # into the run's pending folder
     burn_in: Location | None = None  # where trainings with the same burn-in share it
+    attempt: str = ""  # tells this start's heartbeats from those of earlier ones
 
 
-def work(job: Job) -> None:
-    """Call on every rank. An error that a retry wouldn't cure is left in the run's error file."""
-    leads = not dist.is_initialized() or dist.get_rank() == 0
-    reporter = FolderReporter(job.run, job.token, leads=leads)
+def work(job: Job, listener: Listener | None = None, group: str | None = None) -> None:
+    """Call on every rank. The first error, unless it is a lost peer, is left in the run's error file.
+
+    `group` is the id of Ray's placement group, if there is one.
+    """
+    run, world = job.run, Mesh.create().world
+    device = torch.device("cuda", torch.cuda.current_device()) if job.cuda else torch.device("cpu")
+    log = RankLog(run.log(world.rank))
+    log.note(f"started as rank {world.rank} of {world.size}, {this_process()}, using {device}")
+    reporter = FolderReporter(run, job.token, world, log, listener)
+    heart = Heart(run, world.rank, job.attempt, group, lambda: reporter.ticks)
+
+    def keep_alive() -> None:
+        heart.beat()
+        log.flush()
+
     try:
-        _work(job, reporter)
+        with log.capturing(), repeating(keep_alive, interval(job.config.scaling.stall_seconds)):
+            failures.check_connection(world, device)
+            _work(job, device, reporter, listener)
+        log.note("ended")
     except Exception as error:
-        lost = isinstance(error, dist.DistError) or (
-            isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
-        )
-        if lost:
-            raise
-        if "find_unused_parameters" in str(error):
-            error = SwagError(
-                "Some parameters got no gradient in a step. Set train.find_unused_parameters=true."
-            )
-        own = isinstance(error, SwagError)
-        message = redact(
-            str(error)
-            if own
-            else f"The job failed with {describe(error)}\nTraceback: {job.run.error}"
-        )
-        kind = type(error) if isinstance(error, SwagError) else SwagError
+        log.note(traceback.format_exc())
+        failure = failures.classified(error, run)
         with suppress(SwagError):
             reporter.check_ownership()
-            details = redact(traceback.format_exc()).splitlines()
-            write_json(
-                job.run.error, {"kind": kind.__name__, "message": message, "traceback": details}
-            )
-        raise kind(message) from error
+            failures.record(failure, run)
+        raise failure from error
     finally:
         reporter.close()
+        with suppress(SwagError):
+            heart.beat(done=True)
+            log.flush()
 
 
-def _work(job: Job, reporter: Reporter) -> None:
+def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener | None) -> None:
     config, run = job.config, job.run
     use_code(run.code, own_modules(config))
-    device = torch.device("cuda", torch.cuda.current_device()) if job.cuda else torch.device("cpu")
     data, task = RunData(config, job.dataset, device), build_task(config.task, job.dataset.spec)
     if job.trains:
         mesh = Mesh.create(config.swag.chains)
@@ -93,3 +93,13 @@ def _work(job: Job, reporter: Reporter) -> None:
         world.first(partial(start_evaluation, run, data))
         train_baselines(data, task, run, world, reporter)
         evaluate_run(FitContext(data, task, run, world, reporter))
+        if listener:
+            metrics = world.first(partial(_final_metrics, run))
+            listener(metrics, int(metrics["step"]))
+
+
+def _final_metrics(run: RunFolder) -> dict[str, float]:
+    """The last epoch's, and the results under names such as `test.swag.nll`."""
+    results = run.pending.read_results()
+    scores = flatten({split: results[split] for split in ("validation", "test")})
+    return read_last(run.checkpoints)["history"][-1] | {k: v for k, v in scores.items() if v != {}}

@@ -13,21 +13,43 @@ from pyarrow import fs
 from tests.support.runs import ROOT
 from tests.support.servers import free_port, kill_tree, serving
 
-# Slow enough in training for a test to strike at a chosen epoch.
+# Slow enough in training for a test to strike at a chosen epoch. A test makes something happen on a
+# rank by writing Python to `orders/RANK-train` or `orders/RANK-eval`, which is run once.
 MODEL = """
 import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
 from torch import nn
 
 class Net(nn.Sequential):
-    def __init__(self, pause=0.0, fail=False):
+    def __init__(self, pause=0.0, fail=False, orders=None, pause_below=99):
         super().__init__(nn.Flatten(), nn.Linear(36, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 3))
-        self.pause, self.fail = pause, fail
+        self.pause, self.fail, self.orders, self.pause_below = pause, fail, orders, pause_below
 
     def forward(self, x):
         if self.fail:
             raise KeyError("the user's own mistake")
-        time.sleep(self.pause * self.training)
-        return super().forward(x)
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        order = Path(self.orders or "none", f"{rank}-{'train' if self.training else 'eval'}")
+        if self.orders and order.exists():
+            code = order.read_text()
+            order.unlink()
+            exec(code)
+        time.sleep(self.pause * self.training * (ranks < self.pause_below))
+        return super().forward(x.mean(1) if x.shape[1] == 3 else x)
+"""
+CALLBACK = """
+import json, os
+from ray.train import UserCallback
+
+class Note(UserCallback):
+    def after_report(self, run_context, metrics, checkpoint):
+        with checkpoint.as_directory() as folder:
+            pointer = json.load(open(f"{folder}/swag-dist.json"))
+        with open(os.path.dirname(pointer["run"]) + "/reports.jsonl", "a") as file:
+            print(json.dumps(metrics[0] | {"there": os.path.exists(pointer["checkpoint"])}), file=file)
 """
 CONFIG = """
 model: {name: "paced:Net", args: {pause: 0.03}}
@@ -55,6 +77,7 @@ def job(tmp_path_factory, images):
     """A config with the user's model beside it."""
     folder = tmp_path_factory.mktemp("job")
     (folder / "paced.py").write_text(MODEL)
+    (folder / "noting.py").write_text(CALLBACK)
     (folder / "job.yaml").write_text(f"{CONFIG}data: {{source: {images}}}\n")
     return folder / "job.yaml"
 

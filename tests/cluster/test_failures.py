@@ -4,7 +4,7 @@ import os
 import re
 import signal
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -16,37 +16,11 @@ from swag_dist import Posterior, SwagError
 from swag_dist.store import lease as leases
 from swag_dist.store import location
 from swag_dist.store.location import Location
-from swag_dist.store.run import read_if_present
+from tests.cluster.jobs import all_end, reach, started, torchrun
 from tests.support import dense
 from tests.support.runs import cli
-from tests.support.servers import free_port, kill_tree, wait_for
 
 pytestmark = pytest.mark.cluster
-
-
-@contextmanager
-def started(command, log):
-    with open(log, "a") as file:
-        process = subprocess.Popen(
-            list(map(str, command)), stdout=file, stderr=file, start_new_session=True
-        )
-    try:
-        yield process
-    finally:
-        kill_tree(process.pid)
-        process.wait()
-
-
-def reach(storage, epoch):
-    wait_for(lambda: len(read_if_present(Location.of(storage / "job/history.json"), [])) >= epoch)
-
-
-def all_end(processes):
-    def running(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != "zombie"
-
-    wait_for(lambda: not any(map(running, processes)), 60)
 
 
 def assert_same(a, b):
@@ -111,14 +85,8 @@ def test_kill_9_before_at_and_after_the_fork_ends_bit_for_bit_with_one_mlflow_ru
         "checkpoint.every_steps=5",
     ]
     for epoch in (2, 4, 5, 9, None):  # collection starts, and the chains fork, after epoch 4
-        torchrun = [
-            "torchrun",
-            "--nproc-per-node=2",
-            "--master-addr=127.0.0.1",
-            f"--master-port={free_port()}",
-        ]
         with started(
-            [*torchrun, "-m", "swag_dist", "train", job, *settings, "--no-ray"], tmp_path / "log"
+            [*torchrun(), "train", job, *settings, "--no-ray"], tmp_path / "log"
         ) as process:
             if epoch:
                 reach(tmp_path, epoch)

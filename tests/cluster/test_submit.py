@@ -5,10 +5,11 @@ import sys
 import pytest
 from mlflow import MlflowClient
 
-from swag_dist import Posterior, Predictor
+from swag_dist import Predictor
 from swag_dist.store.documents import read_json
 from swag_dist.store.location import Location
 from swag_dist.store.run import read_if_present
+from tests.cluster.jobs import assert_each_collection_counted_once
 from tests.support.runs import cli, pack_images
 from tests.support.servers import kill_tree, wait_for
 
@@ -105,5 +106,4 @@ def test_losing_a_node_finishes_on_the_other_with_each_collection_counted_once(
         finally:
             kill_tree(driver.pid)
     assert driver.returncode == 0 and "1 of 2 workers" in output and "SQLite" in output, output
-    assert [row["collections"] for row in read_json(history)] == [0] * 4 + list(range(1, 9))
-    assert Posterior.load(tmp_path / "job/posterior").count == 8
+    assert_each_collection_counted_once(tmp_path / "job")

@@ -11,7 +11,7 @@ from swag_dist import Predictor, SwagError
 from swag_dist.config.load import change
 from swag_dist.config.stored import folder_of
 from swag_dist.inference.cascade import _within_budget, stage_draws
-from swag_dist.training.reporter import FolderReporter
+from swag_dist.worker.reporter import FolderReporter
 from tests.support.ranks import on_ranks
 from tests.support.runs import CNN, command, complete, houses, image_arrays, results_of, small
 from tests.support.tasks import CLASSIFY, REGRESS

@@ -78,7 +78,7 @@ def test_each_recipe_takes_steps_on_files_in_its_real_format(recipe, tmp_path):
     before = flatten(short.model)
     short._wrap_model()
     for batch, _ in zip(short._rest_of_epoch(), range(2), strict=False):
-        short._train_step(batch)
+        short.train_step(batch)
         short.hooks[0].aggregator.collect()
     assert short.loss_sum.isfinite() and not torch.equal(before, flatten(short.model))
     assert short.hooks[0].aggregator.moments.m2.sum() > 0

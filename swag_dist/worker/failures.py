@@ -1,0 +1,75 @@
+"""Sorts what a worker raised by its type and origin, which decides whether the job tries again."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+from swag_dist.distributed.mesh import Axis
+from swag_dist.errors import ConnectError, LostWorkerError, SwagError, hardware_fault
+from swag_dist.redaction import redact
+from swag_dist.store.documents import write_json
+from swag_dist.store.run import RunFolder
+from swag_dist.training.data_parallel import DataParallel
+from swag_dist.user_code import describe
+
+
+def passes_through(frames: Sequence[FrameType], function: Callable[..., object]) -> bool:
+    return any(frame.f_code is function.__code__ for frame in frames)
+
+
+def is_talking(frames: Sequence[FrameType]) -> bool:
+    """Whether a stack, from the outside in, ends in a collective. DDP's are inside autograd."""
+    module = str(frames[-1].f_globals.get("__name__"))
+    if passes_through(frames, DataParallel.try_alone):
+        return False
+    in_ddp = module.startswith("torch.autograd") and passes_through(frames, DataParallel.backward)
+    return in_ddp or module.startswith(("torch.distributed.", "torch.nn.parallel."))
+
+
+def check_connection(world: Axis, device: torch.device) -> None:
+    """Make the first collective, in which NCCL sets itself up. Call on every rank."""
+    try:
+        world.sum(torch.ones(1, device=device)).cpu()
+    except RuntimeError as error:
+        raise ConnectError.because(describe(error)) from error
+
+
+def _is_lost_peer(error: Exception) -> bool:
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return False
+    if isinstance(error, dist.DistError):
+        return True
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return type(error) is RuntimeError and is_talking(frames)  # gloo has no type of its own
+
+
+def classified(error: Exception, run: RunFolder) -> SwagError:
+    """The error to report for an exception, in words for the user."""
+    if isinstance(error, SwagError):
+        return type(error)(redact(str(error)))
+    if "find_unused_parameters" in str(error):  # DDP's advice, which has no type of its own
+        return SwagError(
+            "Some parameters got no gradient in a step. Set train.find_unused_parameters=true."
+        )
+    if fault := hardware_fault(error):
+        return fault
+    if _is_lost_peer(error):
+        reason = redact(describe(error).splitlines()[0])
+        return LostWorkerError(f"Rank {dist.get_rank()} lost touch with another worker. {reason}")
+    where = f" on rank {dist.get_rank()}" if dist.is_initialized() else ""
+    return SwagError(
+        redact(f"The job failed{where} with {describe(error)}\nTraceback: {run.error}")
+    )
+
+
+def record(failure: SwagError, run: RunFolder) -> None:
+    """Leave the first cause for the driver. Call while handling the exception."""
+    with suppress(SwagError):
+        if not isinstance(failure, LostWorkerError) and not run.error.exists():
+            details = redact(traceback.format_exc()).splitlines()
+            kind = type(failure).__name__
+            write_json(run.error, {"kind": kind, "message": str(failure), "traceback": details})
