@@ -1,39 +1,109 @@
-"""What can be checked of the deployment files without their platforms."""
+"""The deployment files, held to the rules of the systems that read them."""
 
+import json
+import re
 import shlex
 import subprocess
 
+import psutil
 import pytest
 import yaml
-from ray.autoscaler._private.util import validate_config
+from ray.autoscaler._private.auth_token import AUTH_TOKEN_REMOTE_PATH
+from ray.autoscaler._private.docker import docker_start_cmds
+from ray.autoscaler._private.util import prepare_config, validate_config
 
 from swag_dist.config.load import load_config
 from swag_dist.config.machine import check_workers
+from swag_dist.runtime.cluster import loopback, private_home
+from tests.cluster.jobs import all_end
 from tests.support.runs import ROOT
+from tests.support.servers import free_port, kill_tree
 
 pytestmark = pytest.mark.cluster
+
+DOCKERFILE = (ROOT / "docker/Dockerfile").read_text().replace("\\\n", " ")
+IMAGE_ENV = dict(
+    pair.split("=", 1)
+    for line in re.findall("(?m)^ENV (.*)", DOCKERFILE)
+    for pair in shlex.split(line)
+)
 
 
 def read(path):
     return yaml.safe_load((ROOT / path).read_text())
 
 
-def test_the_launcher_file_fits_ray_s_schema():
-    config = read("cluster/launcher-aws.yaml")
-    validate_config(config | {"cluster_synced_files": []})  # which `ray up` fills in
-    assert config["head_node_type"] in config["available_node_types"]
+def test_the_launcher_mounts_the_token_where_the_image_s_user_looks_and_shows_it_the_gpus():
+    config = prepare_config(read("cluster/launcher-aws.yaml"))
+    validate_config(config)
+    home, docker = IMAGE_ENV.get("HOME", "/root"), config["docker"]  # as the launcher finds it
+    options = docker["run_options"] + docker["worker_run_options"]
+    mounts = {AUTH_TOKEN_REMOTE_PATH: ""}
+    command = docker_start_cmds("ubuntu", "image", mounts, "name", options, "c", home, "docker")
+    user = re.search(r"useradd --create-home --uid 1000 (\w+)", DOCKERFILE)[1]
+    assert f":/home/{user}/.ray/auth_token " in command and "nofile=65536" in command
+    assert IMAGE_ENV["NVIDIA_VISIBLE_DEVICES"] == "all" and "--gpus=all" in command
 
 
-def test_the_slurm_script_passes_shellcheck():
-    assert subprocess.run(["shellcheck", ROOT / "cluster/slurm.sh"]).returncode == 0
+def test_each_aws_node_has_a_disk_an_image_and_a_role_that_the_head_may_pass_on():
+    nodes = read("cluster/launcher-aws.yaml")["available_node_types"]
+    for node in (kind["node_config"] for kind in nodes.values()):
+        assert node["ImageId"] and node["IamInstanceProfile"]
+        assert node["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"] >= 200
+    statements = json.loads((ROOT / "cluster/aws-head-policy.json").read_text())["Statement"]
+    (passed,) = [own["Resource"] for own in statements if own["Action"] == "iam:PassRole"]
+    assert passed.endswith("role/" + nodes["gpu"]["node_config"]["IamInstanceProfile"]["Name"])
 
 
-def test_the_rayjob_has_the_cluster_s_spec_and_a_valid_command():
+def test_the_launcher_s_start_command_can_be_run_again(tmp_path):
+    commands = read("cluster/launcher-aws.yaml")
+    assert all(
+        commands[f"{n}_start_ray_commands"][0].startswith("restart-ray ")
+        for n in ("head", "worker")
+    )
+    start = [ROOT / "docker/restart-ray", "--head", f"--port={free_port()}", "--num-cpus=0"]
+    families = []
+    try:
+        for _ in range(2):
+            with loopback(), private_home(str(tmp_path)):
+                subprocess.run([*start, "--include-dashboard=false"], check=True, timeout=200)
+            node = psutil.Process(int((tmp_path / ".ray-node.pid").read_text()))
+            families.append([node, *node.children()])
+        all_end(families[0])
+        assert {"raylet", "gcs_server"} <= {process.name() for process in families[1]}
+    finally:
+        for family in families:
+            for process in filter(psutil.Process.is_running, family):
+                kill_tree(process.pid)
+
+
+def test_kuberay_s_own_containers_get_the_token_and_the_cluster_can_scale_from_zero():
+    """KubeRay 1.6 gives its init container, autoscaler and submitter a token only by `authOptions`.
+
+    The init container copies the Ray container's `env`, but not its `envFrom`.
+    """
+    spec = read("cluster/raycluster.yaml")["spec"]
+    assert IMAGE_ENV["RAY_AUTH_MODE"] == spec["authOptions"]["mode"] == "token"
+    guide = (ROOT / "docs/operations.md").read_text()
+    assert re.search(f"secret generic {spec['authOptions']['secretName']} .*=auth_token=", guide)
+    (group,) = spec["workerGroupSpecs"]
+    assert spec["enableInTreeAutoscaling"] and group["minReplicas"] == 0 < group["maxReplicas"]
+    assert f"ray=={spec['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
+
+
+def test_the_rayjob_has_the_cluster_s_spec_and_keeps_its_gpus_busy():
     job, cluster = read("cluster/rayjob.yaml")["spec"], read("cluster/raycluster.yaml")["spec"]
     assert job["rayClusterSpec"] == cluster
-    assert f"ray=={cluster['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
     _, _, name, *overrides = shlex.split(job["entrypoint"])
-    check_workers(load_config(name, overrides), 16)
+    config = load_config(name, overrides)
+    check_workers(config, config.scaling.workers)
+    sharing = config.scaling.workers // (config.swag.chains if config.independent else 1)
+    assert config.train.batch_size // sharing >= 32 and config.scaling.device == "cuda"
+
+
+def test_the_shell_scripts_pass_shellcheck():
+    scripts = [ROOT / "cluster/slurm.sh", ROOT / "docker/restart-ray"]
+    assert subprocess.run(["shellcheck", *scripts]).returncode == 0
 
 
 def test_compose_publishes_on_loopback_only():

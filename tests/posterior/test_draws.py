@@ -107,3 +107,13 @@ def test_noise_is_normal_and_uncorrelated_within_and_between_draws():
         (a[1:] ** 2 - 1) * (a[:-1] ** 2 - 1) / 2,
     ):
         assert abs(product.mean()) < 4 / math.sqrt(n)
+
+
+def test_draws_are_exact_where_the_user_has_let_matrix_products_be_rounded():
+    posterior = fit(Bag((4096,)), 100 * walk(20, 4096)).posterior()
+    expected = posterior.sample_many(range(8))
+    torch.set_float32_matmul_precision("medium")
+    try:
+        close(posterior.sample_many(range(8)), expected, 1e-5)
+    finally:
+        torch.set_float32_matmul_precision("highest")

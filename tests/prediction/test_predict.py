@@ -3,6 +3,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,9 @@ from scipy import stats
 from swag_dist import Predictor, SwagError
 from swag_dist.prediction.output import write_predictions
 from swag_dist.store.location import Location
+from swag_dist.store.predictor import read_predictor
+from swag_dist.tracking.requirements import pip_requirements
+from tests.support import environments
 from tests.support.runs import ROOT, cli, command, houses, results_of
 from tests.support.servers import free_port, serving
 
@@ -97,22 +101,25 @@ def test_a_result_depends_on_neither_its_batch_nor_the_form_of_the_table(guide, 
     assert alone == pytest.approx(images.predict(files)["model_uncertainty"][3], rel=1e-3, abs=1e-9)
 
 
-def test_a_served_model_answers_as_predict_does(guide):
+def test_a_model_is_served_from_only_what_it_lists_and_answers_as_predict_does(
+    guide, tmp_path, monkeypatch
+):
     assert "MLFLOW_TRACKING_URI" not in os.environ  # as it was before the runs were logged
     note, port = json.loads((guide / "runs/houses/mlflow.json").read_text()), free_port()
-    env = os.environ | {
-        "MLFLOW_TRACKING_URI": note["uri"],
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    lists = {
+        f"run_id: {note['run_id']}"
+        in (file.parent / "MLmodel").read_text(): file.read_text().split()
+        for file in (guide / "runs/mlartifacts").rglob("requirements.txt")
     }
-    serve = [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "models",
-        "serve",
-        "-m",
-        f"runs:/{note['run_id']}/model",
-    ]
+    scripts = environments.only(lists[True], tmp_path / "env")
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env |= {"MLFLOW_TRACKING_URI": note["uri"], "PATH": f"{scripts}:/usr/bin:/bin"}
+    for absent in ("swag_dist", "ray"):
+        assert subprocess.run(
+            [scripts / "python", "-c", f"import {absent}"], env=env, cwd=tmp_path
+        ).returncode
+    monkeypatch.chdir(tmp_path)
+    serve = [scripts / "mlflow", "models", "serve", "-m", f"runs:/{note['run_id']}/model"]
     rows = houses(4, 3)[["city", "area"]]
     with serving(
         [*serve, "--env-manager", "local", "--port", port], f"http://127.0.0.1:{port}/ping", env
@@ -287,3 +294,17 @@ def test_a_logged_model_takes_its_training_table_as_pandas_reads_it(tmp_path, mo
     with pytest.raises(mlflow.MlflowException, match="Row 1") as refusal:
         model.predict(pd.read_csv("h.csv").assign(area=1e41))
     assert refusal.value.get_http_status_code() == 400
+
+
+def test_a_logged_model_lists_what_the_user_s_model_imports(guide, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import json, helper\nfrom torchmetrics.text import WordErrorRate"
+    )
+    (tmp_path / "helper.py").write_text("import torch, swag_dist")
+    record = read_predictor(Location.of(guide / "runs/houses/predictor"))
+    plain, own = (
+        pip_requirements(record.model_copy(update={"model": {"name": name}}), folder)
+        for name, folder in (("mlp", tmp_path / "none"), ("optuna.nets:Net", tmp_path))
+    )
+    assert [line.split("==")[0] for line in own if line not in plain] == ["optuna", "torchmetrics"]
+    assert not any("+" in line or "swag" in line for line in own)
