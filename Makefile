@@ -1,8 +1,9 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 EXTRAS := .venv-extras/bin
 
-.PHONY: install demo test test-extras test-cluster lint docs bench wheel
+.PHONY: install demo test test-extras test-cluster test-gpu lint docs bench wheel
 
 install: .venv/installed
 
@@ -29,6 +30,10 @@ test-extras: .venv-extras/installed
 
 test-cluster: .venv/installed
 	$(BIN)/pytest -m cluster
+
+# It installs nothing, so that it works offline: PYTHON needs a CUDA build of torch, and pytest.
+test-gpu:
+	$(PYTHON) -m benchmarks.gpu --device $(DEVICE)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

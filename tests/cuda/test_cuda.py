@@ -1,5 +1,6 @@
-"""The CUDA path. These need only torch, NumPy, pyarrow and pytest: pytest --noconftest tests/cuda"""
+"""The CUDA path. `make test-gpu` runs these, and the distributed tests on the GPU."""
 
+import psutil
 import pytest
 import torch
 
@@ -8,6 +9,7 @@ from swag_dist.distributed.mesh import checksum
 from tests.support import dense
 from tests.support.dense import Bag, close, fit, walk
 from tests.support.ranks import on_ranks
+from tests.support.runs import data_of, small
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -62,3 +64,35 @@ def whole_posterior_on_the_host():
 
 def test_with_offload_several_ranks_gather_the_posterior_on_the_host():
     assert on_ranks(2, whole_posterior_on_the_host) == ["cpu", "cpu"]
+
+
+def test_the_pinned_ring_takes_only_its_own_size():
+    model, process = (
+        Bag((13_500_000,)).cuda(),
+        psutil.Process(),
+    )  # five columns are just over 2²⁸ bytes
+    SWAG(Bag((5,)).cuda(), 4, offload=True).collect()  # CUDA's own start-up
+    before, swag = process.memory_info().rss, SWAG(model, 4, offload=True)
+    assert process.memory_info().rss - before < 1.2 * swag.aggregator.moments.ring.nbytes
+
+
+def test_draws_are_exact_with_tf32_switched_on():
+    posterior = fit(Bag((4096,)).cuda(), 100 * walk(20, 4096)).posterior()
+    expected = posterior.sample_many(range(8))
+    torch.set_float32_matmul_precision("high")
+    try:
+        close(posterior.sample_many(range(8)), expected, 1e-5)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_batches_arrive_whole_and_without_making_the_host_wait(images, tmp_path):
+    config = small(images, tmp_path, {"data.augment": {"crop": 1, "resized_crop": True}})
+    on_cpu, on_gpu = (data_of(config, device).loader("train") for device in ("cpu", "cuda"))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        batches = list(on_gpu.epoch(0, 32, 0, 1))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for batch, expected in zip(batches, on_cpu.epoch(0, 32, 0, 1), strict=True):
+        close(batch["x"], expected["x"], 1e-2)

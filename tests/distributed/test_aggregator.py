@@ -6,6 +6,7 @@ from torch import nn
 from swag_dist import SWAG, Posterior, SwagError
 from tests.support import dense
 from tests.support.dense import Bag, close, fit, walk
+from tests.support.devices import assert_same
 from tests.support.ranks import on_ranks
 
 SHAPES, SIZE = ((5, 7), (1,), (11,)), 47
@@ -32,12 +33,12 @@ def test_any_number_of_ranks_gives_the_same_posterior_and_draws(tmp_path, ranks,
     results = on_ranks(ranks, collect_and_save, tmp_path, shapes)
     for described in [*(described for described, _ in results), describe(Posterior.load(tmp_path))]:
         for actual, wanted in zip(described, expected, strict=True):
-            assert torch.equal(actual, wanted)
+            assert_same(actual, wanted)
     held = [held for _, held in results]
     assert sum(held) == (4 + 2) * size * 4
     assert max(held) == (4 + 2) * -(-size // ranks) * 4
     Posterior.load(tmp_path).sample_into(plain, 3, seed=5)  # saved from DDP
-    assert torch.equal(dense.flatten(plain), expected[3])
+    assert_same(dense.flatten(plain), expected[3])
 
 
 def go_on(folder):

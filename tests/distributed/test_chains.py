@@ -113,13 +113,13 @@ def quadratic(repeats, steps):
         noise = torch.Generator().manual_seed(100 * repeat + swag.mesh.chain)
         for step in range(-10, steps):
             for _ in range(5):
-                theta -= rate * (hessian @ theta + torch.randn(4, generator=noise))
+                theta -= rate * (hessian @ theta.cpu() + torch.randn(4, generator=noise)).to(theta)
             if step >= 0:
                 swag.collect()
         row = []
         for posterior in (swag.posterior(), swag.posterior(chain=0)):
-            variance = posterior.variance
-            low_rank = dense.covariance_of(posterior) - torch.diag(variance)
+            variance = posterior.variance.cpu()
+            low_rank = dense.covariance_of(posterior).cpu() - torch.diag(variance)
             row += [(low_rank - truth).norm() / truth.norm()]
             row += [(variance - truth.diag()).norm() / truth.diag().norm()]
         errors.append(torch.tensor(row))

@@ -30,7 +30,7 @@ def test_on_one_gpu_two_workers_become_one_and_two_chains_share_it(one_gpu, imag
     plan = plan_of(images, tmp_path, {"scaling.device": "auto", "scaling.workers": 2})
     assert plan.check_this_machine(2, 2, may_shrink=True)
     for name in examples():
-        config = load_config(name, ["data.source=any"])
+        config = load_config(name, ["data.source=any", "scaling.device=auto"])
         needs = capacity.Needs.of(config, cuda=True)
         assert needs.least == needs.most == config.swag.chains
         assert 0.9 < needs.most * needs.bundle["GPU"] <= 1

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from swag_dist import SWAG
+from tests.support.devices import own_device
 
 
 class Bag(nn.Module):
@@ -12,6 +13,7 @@ class Bag(nn.Module):
     def __init__(self, *shapes, dtype=torch.float32):
         super().__init__()
         self.items = nn.ParameterList([torch.zeros(shape, dtype=dtype) for shape in shapes])
+        self.to(own_device())
 
 
 def flatten(model):

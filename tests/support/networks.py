@@ -95,3 +95,8 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         return self.head(self.rows(x[:, 0])[0][:, -1])
+
+
+def convolutional():
+    layers = [nn.Conv2d(1, 4, 3), nn.Tanh(), nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(16, 3))

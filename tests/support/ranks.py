@@ -1,4 +1,4 @@
-"""Runs a function on real gloo ranks."""
+"""Runs a function on real ranks, with the device and the backend of `devices.py`."""
 
 import multiprocessing
 import os
@@ -10,6 +10,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from tests.support import devices
+
 # Ranks fork from a server that has the slow imports behind it, so a test starts in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
@@ -19,12 +21,8 @@ def _main(rank, size, folder, done, function, args):
     try:
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
         torch.set_num_threads(1)
-        dist.init_process_group(
-            None if not torch.cuda.is_available() else "gloo",  # unnamed, as users often leave it
-            init_method=f"file://{folder}/store",
-            rank=rank,
-            world_size=size,
-            timeout=timedelta(seconds=120),
+        devices.join(
+            rank, size, init_method=f"file://{folder}/store", timeout=timedelta(seconds=120)
         )
         torch.save(function(*args), f"{folder}/{rank}.pt")
         dist.barrier()
@@ -57,4 +55,6 @@ def on_ranks(size, function, *args):
             for rank in ranks:
                 rank.kill()
                 rank.join()
-        return [torch.load(f"{folder}/{rank}.pt", weights_only=False) for rank in range(size)]
+        return [
+            torch.load(f"{folder}/{rank}.pt", "cpu", weights_only=False) for rank in range(size)
+        ]

@@ -24,6 +24,7 @@ from swag_dist.tasks.choose import build_task
 from swag_dist.training.build import build_trainer
 from swag_dist.training.reporter import Reporter
 from swag_dist.worker.job import Job, work
+from tests.support.devices import own_device
 
 ROOT = Path(__file__).parents[2]
 
@@ -87,6 +88,7 @@ def trainer(config, reporter=None, device="cpu"):
 def complete(config, trains=True):
     """Train and evaluate on the current ranks, and return the results."""
     run, world = folder_of(config), Mesh.create().world
+    cuda = own_device().type == "cuda"
     with ExitStack() as stack:
         token = None
         if world.rank == 0:
@@ -95,7 +97,7 @@ def complete(config, trains=True):
             if trains:
                 claim(run, config)
         token = world.gather(token)[0]
-        work(Job(config, prepare_data(config), run, token, False, trains, evaluates=True))
+        work(Job(config, prepare_data(config), run, token, cuda, trains, evaluates=True))
         if world.rank == 0:  # published without a report, which is slow to draw
             run.pending.config.write_bytes(config_text(config).encode())
             run.pending.report.write_bytes(b"")

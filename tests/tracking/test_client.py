@@ -1,6 +1,7 @@
 import json
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -29,7 +30,8 @@ class Strict(BaseHTTPRequestHandler):
 
     def do_PUT(self):
         time.sleep(1.5)
-        self.answer(200)
+        with suppress(BrokenPipeError):  # the client may have given up
+            self.answer(200)
 
     def log_message(self, *arguments):
         pass
