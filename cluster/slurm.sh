@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # A job on Ray across SLURM nodes, from an environment that has swag-dist:
 #   sbatch cluster/slurm.sh train CONFIG run.storage=/shared/runs scaling.workers=16
-# SLURM ends the Ray processes with the job. A requeued job resumes.
+# The Ray processes end with the job. A requeued job resumes.
 #SBATCH --job-name=swag-dist
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -15,6 +15,8 @@ port=$((6380 + SLURM_JOB_ID % 1000))
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled:
 size=(--num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" --block)
+
+trap 'jobs -p | xargs -r kill; wait' EXIT  # not every Slurm finds a job's processes by itself
 
 # This script runs on the first node, so the head and the driver share it.
 ray start --head --node-ip-address="$head" --port="$port" --include-dashboard=false "${size[@]}" &

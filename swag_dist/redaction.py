@@ -9,7 +9,7 @@ _SECRET = (
     r"(?:(?:\w*[_-])?(?:secret|password|passwd|(?:access|api|secret)[_-]?key"
     r"|(?:access|api|auth|bearer|hf|hub|session)[_-]?token)|token)"
 )
-_QUERY = re.compile(rf"([?&]{_SECRET}=)[^&\s]+", re.IGNORECASE)
+_QUERY = re.compile(rf"([?&](?:{_SECRET}|sig)=)[^&\s]+", re.IGNORECASE)  # `sig` is Azure's
 HIDDEN = "***"
 
 

@@ -1,5 +1,6 @@
 """One start of a job's workers on Ray Train, watched by the driver until they end."""
 
+import logging
 import os
 import time
 import uuid
@@ -25,6 +26,7 @@ _GATHERING_SECONDS = 30  # after one new node, for the others that were asked fo
 
 def _worker(arguments: dict[str, Any]) -> None:
     restore_home()
+    logging.getLogger("ray.train").setLevel(logging.WARNING)  # it would log every report
     job, group = arguments["job"], ray.util.get_current_placement_group()
     work(job, partial(report_to_ray, job.run), group and group.id.hex())
 

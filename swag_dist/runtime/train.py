@@ -48,7 +48,7 @@ def run_on_ray(
                     f"The job failed {failures} time{'s' * (failures > 1)} in a row, which is more "
                     f"than scaling.max_failures. The same command resumes. The last cause: {cause}"
                 ) from None
-            warn(f"{cause} Resuming from the last checkpoint.")
+            warn(f"{str(cause).splitlines()[0]} Resuming from the last checkpoint.")
             nodes.wait_for_node_status()
             continue
         paused = run.pause.exists() and not run.stop.exists() and not is_finished(run.checkpoints)
@@ -92,5 +92,7 @@ def _cause(error: Exception, attempt: Attempt, run: RunFolder, started_on: set[s
         nodes.wait_for_node_status()
         cause = cause if started_on <= nodes.node_ids() else None
     if cause is None or isinstance(cause, LostWorkerError):
-        return LostWorkerError(f"A worker or its node was lost ({str(cause or last_line)[:300]}).")
+        return LostWorkerError(
+            f"A worker or its node was lost.\nRay reported: {cause or last_line}"
+        )
     return cause

@@ -12,6 +12,7 @@ import torch
 from ray.autoscaler._private.fake_multi_node.node_provider import (
     FAKE_HEAD_NODE_ID,
     FAKE_HEAD_NODE_TYPE,
+    FakeMultiNodeProvider,
 )
 
 from swag_dist.config.stored import folder_of
@@ -31,7 +32,14 @@ def autoscaling(folder, node, most, version=2):
     Ray's `AutoscalingCluster` isn't used, because it ends every Ray process on the machine.
     """
     address = f"127.0.0.1:{free_port()}"
-    provider = {"type": "fake_multinode", "gcs_address": address, "launch_multiple": True}
+    # By its class, because Ray's wheel lacks the defaults of the type `fake_multinode`.
+    module = f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"
+    provider = {
+        "type": "external",
+        "module": module,
+        "gcs_address": address,
+        "launch_multiple": True,
+    }
     provider |= dict.fromkeys(
         ["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"], True
     )
