@@ -23,13 +23,13 @@ demo: .venv/installed
 	$(BIN)/swag-dist train configs/digits.yaml
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-extras: .venv-extras/installed
 	$(EXTRAS)/pytest -m extras tests/extras
 
 test-cluster: .venv/installed
-	$(BIN)/pytest -m cluster
+	$(BIN)/pytest -m cluster -n 2 --dist loadgroup
 
 # It installs nothing, so that it works offline: PYTHON needs a CUDA build of torch, and pytest.
 test-gpu:

@@ -20,5 +20,5 @@ jobs:
       - name: Make room for two environments with torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
       - name: Install the tools that .ci/run needs root for
-        run: sudo apt-get update && sudo apt-get install -y make shellcheck strace
+        run: sudo apt-get update && sudo apt-get install -y g++ make shellcheck strace
       - run: .ci/run

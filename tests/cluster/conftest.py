@@ -61,6 +61,17 @@ tracking: {log_model: false}
 """
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two halves run side by side. Clusters that take Ray's default ports are all in one."""
+    default_ports = {"test_submit.py", "test_sweeps.py", "test_autoscaling.py", "test_files.py"}
+    for item in items:
+        if item.get_closest_marker("cluster"):
+            item.add_marker(
+                pytest.mark.xdist_group("ports" if item.path.name in default_ports else "rest")
+            )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def environment():
     with pytest.MonkeyPatch.context() as patch:
