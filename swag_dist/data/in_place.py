@@ -136,6 +136,8 @@ def scan(
     sampled = [record for record in records["train"] if record["path"] in some]
     measured = replace(shards["train"], records=sampled or records["train"][:1])
     ((spec, doubts),) = spread(partial(_normalised, spec=spec), [measured])
+    if len(measured.records) < len(records["train"]) and 0 in spec.std:  # it may vary elsewhere
+        spec, doubts = spec.model_copy(update={"std": [std or 1.0 for std in spec.std]}), []
     return Dataset(spec, shards, [*warnings, *doubts])
 
 

@@ -73,6 +73,8 @@ def _expand_one(location: Location) -> Listed:
 def _matches(root: Location, path: str, children: Callable[[Location], list[str]]) -> list[str]:
     if not _GLOB.search(path) or (root / path).exists():
         return [path]
+    if "**" in path:
+        raise UsageError(f"{root / path} has **, which isn't supported. Write a * for each level.")
     found = [""]
     for part in path.split("/"):
         folders = [f for f in found if not f or (root / f.rstrip("/")).size() is None]

@@ -36,13 +36,21 @@ def check_whole(file: Location, content: bytes) -> None:
     """tarfile, and so webdataset, takes a cut or bad header for the end. Look for the real one."""
     try:
         with tarfile.open(fileobj=io.BytesIO(content)) as tar:
-            tar.getmembers()
+            links = [member.name for member in tar if member.islnk() or member.issym()]
             assert tar.fileobj is not None
             tar.fileobj.seek(tar.offset)
-            if tar.fileobj.read(-1)[:1024] != bytes(1024):  # to the end, where gzip's checksum is
+            rest = tar.fileobj.read(-1)  # to the end, where gzip's checksum is
+            if len(rest) < 1024 or any(rest[:1024]):
                 raise tarfile.ReadError("it has no end marker")
+            if rest.count(0) < len(rest):
+                raise tarfile.ReadError("it goes on after its end, as tars joined with cat do")
     except _TAR_ERRORS as error:
         raise _damaged(file, error) from None
+    if examples := [name for name in links if _last(name) in _INPUTS]:
+        raise FormatError(
+            f"{examples[0]} in {file} is a link, which WebDataset skips. Make the tar with "
+            "--dereference and --hard-dereference."
+        )
 
 
 def _is_visible(name: str) -> bool:
@@ -79,20 +87,19 @@ def _grouped(file: Location, files: Sequence[tuple[str, str, bytes]]) -> dict[st
     return samples
 
 
-def _samples(file: Location, files: Sequence[tuple[str, str, bytes]]) -> dict[str, Sample]:
+def _samples(
+    file: Location, files: Sequence[tuple[str, str, bytes]], fields: SampleFields
+) -> dict[str, Sample]:
     """WebDataset's key ends at the first dot, which makes one sample of `img.1.jpg`, `img.2.jpg`.
 
-    They are taken apart again if each image has files of its own, such as `img.1.cls`.
+    They are taken apart again if each image has a `.cls` of its own, such as `img.1.cls`.
     """
     by_stem = [(f"{key}.{field}".rpartition(".")[0], _last(field), e) for key, field, e in files]
-    stems: dict[str, set[bool]] = {}
-    for stem, extension, _ in by_stem:
-        stems.setdefault(stem, set()).add(extension in _INPUTS)
-    by_key = [(key, field.lower(), entry) for key, field, entry in files]
-    images = [kinds for kinds in stems.values() if True in kinds]
-    keys = {key for key, field, _ in files if _last(field) in _INPUTS}
-    are_apart = len(images) > len(keys) and all(False in kinds for kinds in images)
-    return _grouped(file, by_stem if are_apart else by_key)
+    images = {stem for stem, extension, _ in by_stem if extension in _INPUTS}
+    labelled = {stem for stem, extension, _ in by_stem if extension == "cls"}
+    if images <= labelled and not (fields.label or fields.input):
+        return _grouped(file, by_stem)
+    return _grouped(file, [(key, field.lower(), entry) for key, field, entry in files])
 
 
 def _array(where: str, content: bytes) -> NDArray[Any]:
@@ -117,7 +124,7 @@ def parse_shard(file: Location, content: bytes, fields: SampleFields) -> tuple[E
     extensions = {field for _, field, _ in files}
     has_labels = fields.label or any(_last(field) == "cls" for field in extensions)
     if "y.npy" not in extensions or has_labels:
-        return _single_examples(file, _samples(file, files), fields)
+        return _single_examples(file, _samples(file, files, fields), fields)
     blocks = [
         {name.removesuffix(".npy"): _array(f"{key}.{name} in {file}", e) for name, e in own.items()}
         for key, own in _grouped(file, files).items()
@@ -146,6 +153,14 @@ def _input_fields(sample: Sample, fields: SampleFields, label_field: str | None)
     return [field for field in found if "." not in field] or found
 
 
+def _is_labelled(sample: Sample, place: tuple[str, list[str]] | None) -> bool:
+    """A stray `stats.json` has the label's extension, but not the label."""
+    try:
+        return place is not None and _label("", sample, *place) is not None
+    except FormatError:
+        return False
+
+
 def _single_examples(
     file: Location, samples: Mapping[str, Sample], fields: SampleFields
 ) -> tuple[Examples, list[str]]:
@@ -154,9 +169,10 @@ def _single_examples(
     for key, sample in samples.items():
         place = _label_place(sample, label)
         found = _input_fields(sample, fields, place[0] if place else None)
-        if not any(_last(field) in (*_INPUTS, "cls") for field in sample):
+        if not any(_last(field) in _INPUTS for field in sample) and not _is_labelled(sample, place):
             continue  # a stray file, such as a README
-        if len(found) != 1 or place is None:
+        several_labels = not fields.label and sum(_last(field) == "cls" for field in sample) > 1
+        if len(found) != 1 or place is None or several_labels:
             raise FormatError(
                 f"Sample {key!r} in {file} has {', '.join(sample)}. Each needs one .{label}, and "
                 f"one .{fields.input or 'jpg, .png or .npy'}. If they are named otherwise, set "

@@ -52,6 +52,10 @@ class Axis:
         dist.all_reduce(total, group=self.group)
         return total.to(tensor.device)
 
+    def sum_to_host(self, tensor: Tensor) -> Tensor:
+        """The same on the CPU. NCCL's calls return at once, so the wait for the others is here."""
+        return self.sum(tensor).cpu()
+
     def broadcast(self, tensor: Tensor, source: int) -> None:
         """Overwrite `tensor` on the other ranks with that of `source`."""
         if self.size > 1 and tensor.numel():

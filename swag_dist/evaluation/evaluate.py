@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from swag_dist.errors import StorageError, SwagError
+from swag_dist.errors import HardwareError, StorageError, SwagError
 from swag_dist.evaluation.geometry import loss_along_directions
 from swag_dist.evaluation.progress import MethodResult, has_result, save_result
 from swag_dist.evaluation.results import method_record, write_results
@@ -24,7 +24,7 @@ def evaluate_run(context: FitContext) -> None:
         try:
             _evaluate_method(context, method)
         except SwagError as error:
-            if method.essential or isinstance(error, StorageError):
+            if method.essential or isinstance(error, StorageError | HardwareError):
                 raise
             failures[method.name] = str(error)
     experiments = {}

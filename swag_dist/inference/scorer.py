@@ -123,8 +123,8 @@ class Scorer:
                 own = sums[0]
                 if count <= first + world.rank < end:  # this rank's newest member doesn't count
                     own = torch.zeros_like(own) if earlier is None else earlier
-                on_count(count, world.sum(own).cpu().div_(count))
-        return [world.sum(own).cpu().div_(ensemble.size) for own in sums]
+                on_count(count, world.sum_to_host(own).div_(count))
+        return [world.sum_to_host(own).div_(ensemble.size) for own in sums]
 
     def _add_member(
         self, ensemble: Ensemble, members: range, blocks: Sequence[Block], sums: list[Tensor]

@@ -59,6 +59,7 @@ def _end_process(status: int) -> None:
 def _work(job: Job, terminal: Terminal) -> None:
     """There is no driver to watch for stalls, so the first two ranks do. One may be the stalled one."""
     world, seconds = Mesh.create().world, job.config.scaling.stall_seconds
+    world.gather(None)  # each has prepared its data, which takes a while with many shards
     say = terminal.say if world.rank == 0 else lambda message: None
     watch = StallWatch(job.run, job.attempt, world.size, seconds, say)
 

@@ -99,9 +99,16 @@ class DataParallel:
                 # DDP takes the plain mean over ranks, whose parts may differ in size.
                 weight = (stop - start) * self.replicas.size / self._settings.batch_size
                 loss = loss if weight == 1 else loss * weight
-                loss.backward()
+                if isinstance(model, DistributedDataParallel):
+                    self.reduce(loss)
+                else:
+                    loss.backward()
             losses.append(loss.detach())
         return sum(losses[1:], losses[0])
+
+    def reduce(self, loss: Tensor) -> None:
+        """The backward pass under DDP. A stack that ends in here is waiting for other replicas."""
+        loss.backward()
 
     def share_buffers(self) -> None:
         """Give every replica the first one's buffers, such as its BatchNorm statistics."""

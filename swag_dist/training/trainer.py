@@ -110,7 +110,7 @@ class Trainer:
 
     def mean_loss_sum(self) -> float:
         """The epoch's summed loss so far, averaged over the ranks. Call on every rank."""
-        loss = float(self.mesh.world.sum(self.loss_sum)) / self.mesh.world.size
+        loss = float(self.mesh.world.sum_to_host(self.loss_sum)) / self.mesh.world.size
         if not math.isfinite(loss):
             raise DivergedError(
                 f"The loss diverged by step {self.step} of {self.stage}, at a learning rate of "

@@ -16,6 +16,8 @@ from swag_dist.store.run import RunFolder
 from swag_dist.training.data_parallel import DataParallel
 from swag_dist.user_code import describe
 
+_TALKING = ("torch.distributed.", "torch.nn.parallel.", "torch.cuda.streams", Axis.__module__)
+
 
 def passes_through(frames: Sequence[FrameType], function: Callable[..., object]) -> bool:
     return any(frame.f_code is function.__code__ for frame in frames)
@@ -24,18 +26,16 @@ def passes_through(frames: Sequence[FrameType], function: Callable[..., object])
 def is_talking(frames: Sequence[FrameType]) -> bool:
     """Whether a stack, from the outside in, ends in a collective. DDP's are inside autograd."""
     module = str(frames[-1].f_globals.get("__name__"))
-    if passes_through(frames, DataParallel.try_alone):
-        return False
-    in_ddp = module.startswith("torch.autograd") and passes_through(frames, DataParallel.backward)
-    return in_ddp or module.startswith(("torch.distributed.", "torch.nn.parallel."))
+    in_ddp = module.startswith("torch.autograd") and passes_through(frames, DataParallel.reduce)
+    return in_ddp or module.startswith(_TALKING)
 
 
 def check_connection(world: Axis, device: torch.device) -> None:
     """Make the first collective, in which NCCL sets itself up. Call on every rank."""
     try:
-        world.sum(torch.ones(1, device=device)).cpu()
+        world.sum_to_host(torch.ones(1, device=device))
     except RuntimeError as error:
-        raise ConnectError.because(describe(error)) from error
+        raise hardware_fault(error) or ConnectError.because(describe(error)) from error
 
 
 def _is_lost_peer(error: Exception) -> bool:

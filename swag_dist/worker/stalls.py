@@ -78,7 +78,11 @@ def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
 
 
 def _state_of(frames: Sequence[FrameType]) -> Literal["step", "waiting", "busy"]:
-    if any(frame.f_globals.get("__name__") in _COMPILERS for frame in frames):
+    # A GPU's backward pass is compiled in another thread.
+    everywhere = (
+        frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)
+    )
+    if any(frame.f_globals.get("__name__") in _COMPILERS for frame in everywhere):
         return "busy"
     if is_talking(frames):
         return "waiting"

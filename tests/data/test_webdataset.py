@@ -1,6 +1,7 @@
 """Shards as WebDataset's users have them."""
 
 import io
+import tarfile
 from collections import Counter
 
 import numpy as np
@@ -49,6 +50,12 @@ def pixels(examples):
         (lambda x, y: {"png": x, "cls": y}, {}, "012"),
         (lambda x, y: {"input.png": x, "output.cls": y}, {}, "012"),
         (lambda x, y: {"png": x, "seg.png": 0 * x, "cls": y, "txt": "note"}, {}, "012"),
+        (lambda x, y: {"png": x, "cls": y, "m.png": 0 * x, "m.json": {}}, {}, "012"),
+        (
+            lambda x, y: {"png": x, "json": y, "m.png": 0 * x, "m.json": 0},
+            {"data.label": "json"},
+            "012",
+        ),
         (lambda x, y: {"l.png": 0 * x, "r.png": x, "cls": y}, {"data.input": "r.png"}, "012"),
         (lambda x, y: {"png": x, "json": {"label": y}}, {"data.label": "json.label"}, "012"),
         (lambda x, y: {"npy": x, "y.npy": np.array([y])}, {"data.label": "y.npy"}, "012"),
@@ -99,6 +106,12 @@ def test_numbers_make_a_regression(tmp_path, offset, task):
         (lambda x, y: {"png": x, "cls": -1}, None, "has the label -1"),
         (lambda x, y: {"l.png": x, "r.png": x, "cls": y}, None, "data.input"),
         (lambda x, y: {"png": x, "cls": y, "extra.pyd": {}}, None, "pickle"),
+        (lambda x, y: {"avif": b"?", "json": {"label": y}}, "json.label", "has avif, json"),
+        (
+            lambda x, y: {"png": x, "cls": y, "1.png": x, "1.cls": y, "m.png": x},
+            None,
+            "needs one .cls",
+        ),
         (lambda x, y: {"txt": "only text"}, None, "holds no examples"),
     ],
 )
@@ -116,6 +129,24 @@ def test_a_cut_compressed_shard_is_an_error(tmp_path, lost):
         prepare_data(small(tmp_path, tmp_path))
 
 
+def test_tars_that_webdataset_would_read_only_in_part_are_refused(tmp_path):
+    written(tmp_path, lambda x, y: {"png": x, "cls": y})
+    (tmp_path / "joined.tar").write_bytes((tmp_path / "train-000.tar").read_bytes() * 2)
+    with tarfile.open(tmp_path / "train-001.tar", "a") as tar:
+        link = tarfile.TarInfo("copy.png")
+        link.type, link.linkname = tarfile.LNKTYPE, "dir/00000.png"
+        tar.addfile(link)
+    for name, message in {"joined.tar": "joined with cat", "train-001.tar": "is a link"}.items():
+        with pytest.raises(SwagError, match=message):
+            prepare_data(small(tmp_path / name, tmp_path))
+
+
+def test_a_feature_that_varies_only_in_a_few_shards_is_not_taken_for_constant(tmp_path):
+    rare = iter(np.arange(40) == 1)
+    written(tmp_path, lambda x, y: {"npy": np.array([y, next(rare)], float), "cls": y}, 40, 1)
+    assert prepare_data(small(tmp_path, tmp_path, ALL_FOR_TRAINING)).spec.std[1] > 0
+
+
 def test_patterns_name_what_webdataset_and_the_shell_would(tmp_path):
     root = tmp_path / "set [v2]"
     for name in ("a/0.tar", "a/1.tar", "a/1.json", "a/._1.tar", "b/0.tgz", "note.txt"):
@@ -130,7 +161,11 @@ def test_patterns_name_what_webdataset_and_the_shell_would(tmp_path):
     }.items():
         folder, paths = expand(f"{root}/{pattern}")
         assert [str(folder / path) for path in paths] == [f"{root}/{p}" for p in expected.split()]
-    for pattern, message in {"c-*.tar": "matches no", "{0..999999}.tar": "more than"}.items():
+    for pattern, message in {
+        "c-*.tar": "matches no",
+        "**/*.tar": "each level",
+        "{0..999999}.tar": "more than",
+    }.items():
         with pytest.raises(SwagError, match=message):
             expand(f"{root}/{pattern}")
     with pytest.raises(SwagError, match="would run a command"):

@@ -147,14 +147,14 @@ def test_iterate_ensembles_are_the_iterates_that_were_collected(compared, tmp_pa
     config, results = compared
     own = {t.name: t.config(config) for t in trainings_for(config)}.get(name, config)
     again, models = trainer(change(own, {"run.storage": str(tmp_path)})), []
-    collect = again.hooks[0].aggregator.collect
+    collect = again.hooks[1].aggregator.collect
 
     def keep():
         collect()
         models.append(build_model(config.model, task_of(config), 0))
         models[-1].load_state_dict(again.model.state_dict())
 
-    again.hooks[0].aggregator.collect = keep
+    again.hooks[1].aggregator.collect = keep
     again.run()
     assert results["test"][name]["nll"] == nll(data_of(config), models[-3:])
 

@@ -79,9 +79,9 @@ def test_each_recipe_takes_steps_on_files_in_its_real_format(recipe, tmp_path):
     short._wrap_model()
     for batch, _ in zip(short._rest_of_epoch(), range(2), strict=False):
         short.train_step(batch)
-        short.hooks[0].aggregator.collect()
+        short.hooks[1].aggregator.collect()
     assert short.loss_sum.isfinite() and not torch.equal(before, flatten(short.model))
-    assert short.hooks[0].aggregator.moments.m2.sum() > 0
+    assert short.hooks[1].aggregator.moments.m2.sum() > 0
 
 
 @pytest.mark.parametrize("file", ["w.safetensors", "w.pt"])
