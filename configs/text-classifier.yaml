@@ -1,5 +1,8 @@
-# SWAG on the last layers of a Hugging Face text classifier. Needs the extra `text`.
-#   python text_classifier.py reviews.csv reviews.npz && swag-dist pack reviews.npz --out packed
+# Fine-tunes a Hugging Face model, with SWAG on LoRA adapters. Needs the extra `text`.
+#   swag-dist pack reviews.csv --text text --target label --out packed \
+#       --tokenizer sentence-transformers/all-MiniLM-L6-v2
+# Text that was packed like that gets the settings under by_data. The others are for token ids that you
+# have made yourself, as text_classifier.py does.
 data:
   source: packed
 model:
@@ -18,3 +21,23 @@ swag:
   parameters: ["*.layer.5", "*.pooler", classifier]
 evaluate:
   batch_size: 64
+by_data:
+  - kind: text
+    set:
+      model.name: text
+      model.args: {}
+      train.epochs: 8
+      train.batch_size: 32
+      train.lr: 2e-3
+      train.clip_norm: 1
+      swag.start_epoch: 3
+      swag.every: 0.25
+      swag.parameters: null
+      evaluate.num_samples: 10
+      evaluate.scales: []
+  - kind: text
+    examples: 5000
+    set:
+      train.epochs: 3
+      swag.start_epoch: 1
+      swag.every: 0.1

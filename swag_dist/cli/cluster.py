@@ -51,7 +51,7 @@ def submit(
     from swag_dist.jobs import submit as job
     from swag_dist.sweep.space import Space
 
-    settings = load_config(config, overrides or ())
+    settings = load_config(config, overrides or (), reads_data=False)
     check_workers(settings, settings.scaling.workers)
     if command is Command.sweep:
         Space(settings)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from swag_dist import __version__
-from swag_dist.cli import cluster, data, runs, training
+from swag_dist.cli import cluster, pack, predict, runs, training
 from swag_dist.cli.options import terminal
 from swag_dist.errors import SwagError
 from swag_dist.redaction import redact
@@ -21,10 +21,10 @@ app = typer.Typer(
 )
 for command in (
     training.examples,
-    data.pack,
+    pack.pack,
     training.train,
     training.evaluate,
-    data.predict,
+    predict.predict,
     cluster.sweep,
     cluster.submit,
     runs.inspect,

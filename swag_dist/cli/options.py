@@ -20,6 +20,9 @@ Overrides = Annotated[
 Decimal = Annotated[
     str | None, typer.Option(help="A table's decimal mark, . or , where it is in doubt.")
 ]
+Encoding = Annotated[
+    str | None, typer.Option(help="A table's encoding, such as cp1250, if it is guessed wrongly.")
+]
 NoRay = Annotated[bool, typer.Option("--no-ray", help="Work in this process, or under torchrun.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's log and what workers print.")]
 TrustCode = Annotated[

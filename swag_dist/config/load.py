@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from swag_dist.config import yaml_text
+from swag_dist.config.by_data import settings_for_data, without_overridden
 from swag_dist.config.schema import Config
 from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.redaction import redact, redact_tree
@@ -165,7 +166,8 @@ def read_tree(content: bytes, origin: str) -> dict[str, Any]:
     return tree
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+def load_config(name: str, overrides: Sequence[str] = (), *, reads_data: bool = True) -> Config:
+    """Without `reads_data`, `by_data` is left for the machine that can reach the data."""
     path = find_config(name)
     try:
         with path.open("rb") as file:
@@ -176,7 +178,12 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         assign(tree, key, value)
     if isinstance(run := tree.setdefault("run", {}), dict):
         run.setdefault("name", path.stem)
-    return resolve_paths(validate(tree), path.parent)
+    config = resolve_paths(validate(tree), path.parent)
+    if config.by_data:
+        config = change(config, {"by_data": without_overridden(config, parse_overrides(overrides))})
+    if config.by_data and reads_data:
+        config = change(config, settings_for_data(config) | {"by_data": []})
+    return config
 
 
 def _absolute(path: str, beside: Path) -> str:

@@ -134,11 +134,11 @@ class ModelConfig(Section):
     """The network. `model: NAME` is short for `model.name`."""
 
     name: str = "mlp"
-    """`mlp`, `cnn`, `vgg16`, `preresnet164`, `wideresnet28x10`, `resnet152`, or your own as
-    `module:factory`."""
+    """`mlp`, `cnn`, `tabular`, `text`, `unet`, `vgg16`, `preresnet164`, `wideresnet28x10`,
+    `resnet152`, or your own as `module:factory`."""
     args: dict[str, Any] = {}
-    """Keyword arguments for the factory. `mlp` takes `hidden`, and `cnn` takes `channels` and
-    `hidden`."""
+    """Keyword arguments for the factory. `mlp` takes `hidden`, `cnn` `channels` and `hidden`,
+    `tabular` `hidden` and `bins`, `text` `lora_rank` and `layers`, and `unet` `channels`."""
     weights: str | None = None
     """A file of pretrained weights to start from, for fine-tuning."""
     reinitialize: list[str] = []
@@ -400,6 +400,16 @@ class SweepConfig(Section):
     best."""
 
 
+class ByData(BaseModel):
+    """Settings for data that `pack` made from a `table` or a `text`, with at least so many `examples`."""
+
+    model_config = Section.model_config
+
+    kind: Literal["table", "text"]
+    examples: Natural = 0
+    set: dict[str, Any]
+
+
 class Config(Section):
     """A whole config file."""
 
@@ -407,8 +417,8 @@ class Config(Section):
     data: DataConfig
     model: ModelConfig = ModelConfig()
     task: str | None = None
-    """`classification`, `regression`, or your own as `module:Class`. By default it follows from the
-    data."""
+    """`classification`, `regression`, `multilabel`, `segmentation`, or your own as `module:Class`.
+    By default it follows from the data."""
     train: TrainConfig = TrainConfig()
     swag: SwagConfig = SwagConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
@@ -418,6 +428,10 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     tracking: TrackingConfig = TrackingConfig()
     sweep: SweepConfig | None = None
+    by_data: list[ByData] = []
+    """Settings that depend on the data, as in `[{kind: table, examples: 5000, set: {train.epochs:
+    30}}]`. An entry applies to a packed `table` or `text` with at least that many training examples.
+    Later entries win over earlier ones, and the command line over all."""
 
     @property
     def start_epoch(self) -> int:

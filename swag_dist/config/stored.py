@@ -28,6 +28,7 @@ OPERATIONAL = (
     "checkpoint.",
     "tracking.",
     "sweep.max_concurrent",
+    "by_data",
 )
 AFTER_TRAINING = ("evaluate.", "distill.", "baselines.")
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from swag_dist.config.schema import AugmentConfig
+from swag_dist.data.index import IGNORED
 from swag_dist.data.transfer import to_device
 
 UNIFORMS_PER_EXAMPLE = (
@@ -27,7 +28,7 @@ def resized_crop_box(uniforms: NDArray[Any], aspect: float) -> tuple[float, floa
     return left, top, min(1, left + width), min(1, top + height)
 
 
-def resized_crop(images: Tensor, uniforms: NDArray[Any]) -> Tensor:
+def resized_crop(images: Tensor, uniforms: NDArray[Any], mode: str = "bilinear") -> Tensor:
     """Resample a random box of each of `images` (n, channels, height, width) to full size."""
     aspect = images.shape[3] / images.shape[2]
     boxes = [resized_crop_box(row, aspect) for row in uniforms]
@@ -37,7 +38,7 @@ def resized_crop(images: Tensor, uniforms: NDArray[Any]) -> Tensor:
         list(images.shape),
         align_corners=False,
     )
-    return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    return functional.grid_sample(images, grid, mode, padding_mode="border", align_corners=False)
 
 
 def crop_and_flip(images: Tensor, uniforms: NDArray[Any], settings: AugmentConfig) -> Tensor:
@@ -52,3 +53,11 @@ def crop_and_flip(images: Tensor, uniforms: NDArray[Any], settings: AugmentConfi
     indices = (np.arange(n)[:, None, None], rows[:, :, None], columns[:, None, :])
     padded = functional.pad(images, [settings.crop] * 4).permute(0, 2, 3, 1)
     return padded[tuple(to_device(i, images.device) for i in indices)].permute(0, 3, 1, 2)
+
+
+def move_masks(masks: Tensor, uniforms: NDArray[Any], settings: AugmentConfig) -> Tensor:
+    """Do to `masks` (n, height, width) what is done to their images. Pixels from outside are ignored."""
+    planes = (masks[:, None] - IGNORED).float()  # so that padding with 0 means ignored
+    if settings.resized_crop:
+        planes = resized_crop(planes, uniforms, "nearest")
+    return (crop_and_flip(planes, uniforms, settings)[:, 0] + IGNORED).to(masks.dtype)

@@ -144,8 +144,8 @@ def scan(
 def narrow(dataset: Dataset, chosen: Sequence[int | str]) -> Dataset:
     """Keep some classes. The test examples of the others become the split `ood`."""
     names = dataset.spec.classes
-    if names is None:
-        raise UsageError("data.classes needs data with classes.")
+    if names is None or dataset.spec.has_masks:
+        raise UsageError("data.classes needs data with one class an example.")
     for item in chosen:
         if item not in (names if isinstance(item, str) else range(len(names))):
             raise UsageError(

@@ -1,5 +1,6 @@
 """The index of a data set (docs/formats.md): what an example is, and which shards hold them."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired
@@ -15,16 +16,41 @@ from swag_dist.store.location import Location
 
 FORMAT = Format("data", 2)
 INDEX = "index.json"
+IGNORED = -1  # the class of a pixel without a label
 
 # Examples by field, as stored: `x` is the input and `y` the target. An encoded image is `bytes`.
 Examples = dict[str, NDArray[Any]]
 
 
 class Column(BaseModel):
-    """A table's input column. With categories, its stored values are positions in that list."""
+    """One stored input of a table. A column with gaps, or of dates, gives several of one name."""
 
     name: str
-    categories: list[str] | None = None
+    categories: list[str] | None = None  # the stored value is a position in this list, or −1
+    pooled: list[str] | None = None  # the keys of rare categories. If None, new ones are refused.
+    part: str = "value"  # or `gap`, which marks gaps, or a date's turn such as `week_sin`
+    fill: float | None = None  # the value of a gap. If None, gaps are refused.
+    knots: list[float] = []  # some quantiles
+    unit: str = ""
+    is_date: bool = False
+    date_order: str | None = None
+
+
+class TableForm(BaseModel):
+    """How the packed table was saved, which is the best guess for the tables to predict."""
+
+    encoding: str
+    headerless_columns: int | None
+
+
+class TextInput(BaseModel):
+    """A column of text, and all that turning it into a Hugging Face model's inputs needs."""
+
+    column: str
+    name: str  # of the model
+    tokenizer: str  # its JSON, compressed and in base64
+    config: dict[str, Any]
+    max_tokens: int
 
 
 class Field(BaseModel):
@@ -53,12 +79,44 @@ class Spec(BaseModel):
     classes: list[str] | None = None
     target_mean: float = 0
     target_std: float = 1
+    target_means: list[float] = []  # of each number, where a target has several
+    target_stds: list[float] = []
+    log_target: bool = False  # the model predicts the logarithm, and those moments are of it
+    targets: list[str] | None = None  # a table's target columns
+    target_units: list[str] = []
+    labels: list[str] | None = None  # for `multilabel`, whose target marks each with 0 or 1
+    ignored: int | None = None  # the value of unlabelled pixels in the files of masks
+    table: TableForm | None = None
+    text: TextInput | None = None
+
+    @property
+    def input_names(self) -> list[str]:
+        """The columns that a table needs to be predicted from."""
+        names = [self.text.column] if self.text else [column.name for column in self.columns or ()]
+        return list(dict.fromkeys(names))
+
+    @property
+    def target_names(self) -> list[str]:
+        return self.targets or [self.target]
+
+    @property
+    def has_masks(self) -> bool:
+        return self.classes is not None and len(self.target_shape) == 2
+
+    @property
+    def predicts_classes(self) -> bool:
+        return bool(self.classes or self.labels)
+
+    @property
+    def pixels(self) -> int:
+        """For how many places of an example the model predicts: 1, except for masks."""
+        return math.prod(self.target_shape) if self.has_masks else 1
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one example as the model gets it. Empty for named inputs."""
         if self.kind == "fields":
-            return ()
+            return tuple(self.inputs["x"].shape) if list(self.inputs) == ["x"] else ()
         if self.columns is not None:
             return (sum(len(c.categories) if c.categories else 1 for c in self.columns),)
         shape = self.inputs["x"].shape
@@ -74,7 +132,8 @@ class Spec(BaseModel):
     def example_bytes(self) -> int:
         """The memory of one stored example, once decoded."""
         fields = self.inputs.values()
-        return 8 + sum(np.dtype(f.dtype).itemsize * int(np.prod(f.shape)) for f in fields)
+        target = 2 * self.pixels if self.has_masks else 8
+        return target + sum(np.dtype(f.dtype).itemsize * int(np.prod(f.shape)) for f in fields)
 
 
 class ShardRecord(FileRecord):

@@ -1,7 +1,7 @@
 """Splits a stream of examples and writes it as shards with an index, in bounded memory."""
 
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ from swag_dist.errors import UsageError
 from swag_dist.keys import derive_seed
 from swag_dist.store.location import Location, locked
 
+SPLITS = ("train", "validation", "test")
 SHARD_BYTES = 32 << 20
 _BLOCK_BYTES, _BLOCK_EXAMPLES = 4 << 20, 1024
 _UNFINISHED = "unfinished-pack"  # marks the shards of an interrupted pack in an object store
@@ -47,20 +48,28 @@ class Source:
 
     spec: Spec
     streams: dict[str, Stream]
+    owners: NDArray[np.int8] | None = None  # the split of each example of `train`, if it has chosen
+    notes: Sequence[tuple[str, str]] = ()  # what became of each column
+    warnings: Sequence[str] = ()
+
+
+def held_out_sizes(total: int, held_out: Mapping[str, int | float]) -> dict[str, int]:
+    """A float in `held_out` is a fraction, and an int a number of examples."""
+    sizes = {
+        name: size if isinstance(size, int) else max(size > 0, round(size * total))
+        for name, size in held_out.items()
+    }
+    if min(sizes.values(), default=0) < 0 or sum(sizes.values()) >= total:
+        asked = " and ".join(f"{size:,} for {name}" for name, size in sizes.items())
+        raise UsageError(f"There are only {total:,} examples: too few to hold out {asked}.")
+    return sizes
 
 
 class Splitter:
     """Deals a stream of known length at random to splits of exact sizes."""
 
     def __init__(self, total: int, held_out: dict[str, int | float], seed: int) -> None:
-        """A float in `held_out` is a fraction, and an int a number of examples."""
-        sizes = {
-            name: size if isinstance(size, int) else max(size > 0, round(size * total))
-            for name, size in held_out.items()
-        }
-        if min(sizes.values(), default=0) < 0 or sum(sizes.values()) >= total:
-            asked = " and ".join(f"{size:,} for {name}" for name, size in sizes.items())
-            raise UsageError(f"There are only {total:,} examples: too few to hold out {asked}.")
+        sizes = held_out_sizes(total, held_out)
         self._names = ["train", *sizes]
         self._left = np.array([total - sum(sizes.values()), *sizes.values()])
         self._generator = np.random.default_rng(derive_seed(seed, "split"))
@@ -71,6 +80,17 @@ class Splitter:
         self._left -= shares
         owners = self._generator.permutation(np.repeat(np.arange(len(shares)), shares))
         return ((name, owners == i) for i, name in enumerate(self._names) if shares[i])
+
+
+class _Chosen:
+    """Deals examples to the splits that their source has chosen."""
+
+    def __init__(self, owners: NDArray[np.int8]) -> None:
+        self._left = owners
+
+    def deal(self, size: int) -> Iterator[tuple[str, NDArray[np.bool_]]]:
+        owners, self._left = self._left[:size], self._left[size:]
+        return ((name, owners == i) for i, name in enumerate(SPLITS) if (owners == i).any())
 
 
 class _SplitWriter:
@@ -124,9 +144,12 @@ def pack(
     check_unused(out)
     held_out = {"validation": validation, "test": test}
     held_out = {name: size for name, size in held_out.items() if name not in source.streams}
-    splitter = Splitter(source.streams["train"].examples, held_out, seed)
+    examples = source.streams["train"].examples
+    splitter = (
+        Splitter(examples, held_out, seed) if source.owners is None else _Chosen(source.owners)
+    )
     staging = out.parent / f".{out.name}.{uuid.uuid4().hex[:8]}.partial" if out.is_local else out
-    writers = {n: _SplitWriter(staging, n, shard_bytes) for n in ("train", "validation", "test")}
+    writers = {n: _SplitWriter(staging, n, shard_bytes) for n in SPLITS}
     statistics, labels = Statistics(source.spec), LabelCounts(source.spec)
     done, total = 0, sum(stream.examples for stream in source.streams.values())
     in_use = ExitStack()
@@ -149,7 +172,7 @@ def pack(
         for writer in writers.values():
             writer.flush()
         splits = {name: Shards(out, w.records) for name, w in writers.items() if w.records}
-        warnings = [*labels.check(given=source.streams), *statistics.warnings()]
+        warnings = [*source.warnings, *labels.check(given=source.streams), *statistics.warnings()]
         dataset = Dataset(statistics.spec(), splits, warnings)
         dataset.write_index(staging)
         (staging / _UNFINISHED).delete()

@@ -49,7 +49,11 @@ def prepare_data(
         dataset = _with_ood(dataset, other)
     dataset = with_held_out_copied(dataset, cache, spread, progress)
     warnings = list(dataset.warnings)
-    if len(dataset.spec.target_shape) == 1 and settings.augment != AugmentConfig():
+    if (
+        len(dataset.spec.target_shape) == 1
+        and not dataset.spec.labels
+        and settings.augment != AugmentConfig()
+    ):
         warnings.append(
             "data.augment moves the images but not their targets. If those are positions in the "
             "image, such as boxes or key points, turn it off."
@@ -138,6 +142,8 @@ def _open(
 def _with_ood(dataset: Dataset, other: Dataset) -> Dataset:
     own, theirs = dataset.spec, other.spec
     same = (own.inputs, own.columns, own.encoded) == (theirs.inputs, theirs.columns, theirs.encoded)
+    if own.text and theirs.text:  # of any length
+        same = own.text.tokenizer == theirs.text.tokenizer
     if not same and not (own.encoded and theirs.encoded):
         raise UsageError(
             f"evaluate.ood has inputs of another form than the training data: "
@@ -155,10 +161,14 @@ def _adjusted(spec: Spec, settings: DataConfig) -> Spec:
         return spec
     if spec.kind != "image" or len(spec.input_shape) != 3:
         raise UsageError("data.image_size, data.normalize and data.augment apply to images only.")
-    if len(spec.target_shape) > 1 and settings.augment != AugmentConfig():
+    if spec.has_masks and settings.image_size:
+        raise UsageError(
+            "data.image_size wouldn't resize the masks. Pack with --image-size instead."
+        )
+    if len(spec.target_shape) > 1 and not spec.has_masks and settings.augment != AugmentConfig():
         raise UsageError(
             f"data.augment moves the images but not their targets, which have shape "
-            f"{tuple(spec.target_shape)}, as masks do. Turn it off for this data."
+            f"{tuple(spec.target_shape)}, as masks do. Turn it off, or pack with --task segmentation."
         )
     update: dict[str, Any] = {}
     if (size := settings.image_size) and spec.encoded:

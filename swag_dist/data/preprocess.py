@@ -83,6 +83,8 @@ class Preprocessor:
             if self.augmentation.resized_crop and not self.spec.encoded:
                 values = augment.resized_crop(values, uniforms)
             values = augment.crop_and_flip(values, uniforms, self.augmentation)
+            if self.spec.has_masks:
+                batch["y"] = augment.move_masks(batch["y"], uniforms, self.augmentation)
         return batch | {"x": values}
 
 

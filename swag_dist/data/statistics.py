@@ -52,8 +52,8 @@ class Statistics:
 
     def add(self, examples: Examples) -> None:
         spec = self._spec
-        if spec.classes is None and not spec.target_shape:
-            self._target.add(examples["y"])
+        if not spec.predicts_classes and len(spec.target_shape) < 2:
+            self._target.add(np.log(examples["y"]) if spec.log_target else examples["y"])
         if spec.encoded:
             for content in examples["x"][: max(0, _STATISTICS_IMAGES - self._images)]:
                 self._inputs.add(to_array(open_image(content), spec.input_shape).reshape(3, -1).T)
@@ -74,7 +74,10 @@ class Statistics:
         update: dict[str, Any] = {}
         if self._inputs.count:
             update |= {"mean": self._inputs.mean.tolist(), "std": self._inputs.std.tolist()}
-        if self._target.count:
+        if self._target.count and self._spec.target_shape:
+            stds = [std or 1.0 for std in self._target.std.tolist()]
+            update |= {"target_means": self._target.mean.tolist(), "target_stds": stds}
+        elif self._target.count:
             update |= {
                 "target_mean": float(self._target.mean),
                 "target_std": float(self._target.std) or 1.0,
@@ -83,7 +86,11 @@ class Statistics:
 
     def warnings(self) -> list[str]:
         spec, found = self._spec, []
-        if self._inputs.count and (constant := np.flatnonzero(self._inputs.std == 0).tolist()):
+        if (
+            self._inputs.count
+            and not spec.table
+            and (constant := np.flatnonzero(self._inputs.std == 0).tolist())
+        ):
             kind = "channels" if spec.kind == "image" else "columns"
             names = [spec.columns[i].name for i in constant] if spec.columns else constant
             found.append(
@@ -91,6 +98,8 @@ class Statistics:
                 f"predictions: {listing(names)}."
             )
         target = self._target
+        if spec.target_shape or spec.log_target:
+            return found
         if target.count and not target.std:
             found.append(f"The target {spec.target} is {target.mean:g} in every training example.")
         elif target.count >= _LEAST_ROWS:
@@ -114,7 +123,7 @@ class LabelCounts:
 
     def add(self, split: str, labels: NDArray[Any]) -> None:
         if self._classes:
-            counts = np.bincount(labels, minlength=len(self._classes))
+            counts = np.bincount(labels[labels >= 0], minlength=len(self._classes))
             self._counts[split] = self._counts.get(split, 0) + counts
 
     def check(self, given: Collection[str]) -> list[str]:

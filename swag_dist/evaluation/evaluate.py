@@ -1,8 +1,10 @@
 """Evaluates a trained run, method by method, into its pending folder."""
 
 from functools import partial
+from typing import Any
 
 from swag_dist.errors import HardwareError, StorageError, SwagError
+from swag_dist.evaluation.examples import segmented_examples
 from swag_dist.evaluation.geometry import loss_along_directions
 from swag_dist.evaluation.progress import MethodResult, has_result, save_result
 from swag_dist.evaluation.results import method_record, write_results
@@ -27,9 +29,11 @@ def evaluate_run(context: FitContext) -> None:
             if method.essential or isinstance(error, StorageError | HardwareError):
                 raise
             failures[method.name] = str(error)
-    experiments = {}
+    experiments: dict[str, Any] = {}
     if context.settings.geometry:
         experiments["geometry"] = loss_along_directions(context, context.settings.geometry)
+    if context.task.spec.has_masks:
+        experiments["examples"] = segmented_examples(context)
     context.announce("writing results")
     finished = [method for method in methods if method.name not in failures]
     world.first(partial(write_results, context, finished, failures, experiments))

@@ -86,7 +86,7 @@ def write_results(
         "failures": failures,
         "plotted": [method.name for method in methods if method.plotted],
         "reliability_axes": task.reliability_axes,
-        "data": {"examples": examples, "classes": task.spec.classes},
+        "data": {"examples": examples, "classes": task.spec.classes or task.spec.labels},
         "posterior": {
             "weights": snapshot.layout.size,
             "collections": snapshot.counts,
@@ -99,7 +99,8 @@ def write_results(
             *context.data.dataset.warnings,
             *(f"{name} is missing from the results. {why}" for name, why in failures.items()),
             *validation_size_warning(
-                examples.get("validation", 0), context.settings.conformal_level
+                examples.get("validation", 0),
+                None if task.spec.has_masks else context.settings.conformal_level,
             ),
             *results[default].warnings,
             *warnings_from(diagnostics),

@@ -27,7 +27,7 @@ from swag_dist.user_code import wrap_user_errors
 CURVE_COUNTS = (1, 2, 3, 5, 10, 15, 20, 30, 50, 100, 200, 500)
 # A fit sees whole predictions, of at most this many numbers. It is fixed so that results don't
 # depend on the budget.
-SAMPLE_VALUES, _LEAST_SAMPLE = 1 << 23, 64
+SAMPLE_VALUES, _LEAST_SAMPLE = 1 << 23, 16
 _SAMPLE = "sample"
 
 

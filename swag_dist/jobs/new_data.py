@@ -10,8 +10,8 @@ from swag_dist.config.stored import OPERATIONAL, settings_of
 from swag_dist.errors import UsageError
 from swag_dist.jobs.plan import check_conformal_kind
 from swag_dist.jobs.stored_run import holding, publish_evaluation
-from swag_dist.prediction.inputs import InputOptions
 from swag_dist.prediction.opened import OpenedRun
+from swag_dist.prediction.options import InputOptions
 from swag_dist.prediction.rescoring import Rescoring
 from swag_dist.prediction.spilled import spill
 from swag_dist.report.summary import show_results

@@ -38,10 +38,8 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         """What the user should hear before the training starts."""
-        validation, level = (
-            self.dataset.splits.get("validation"),
-            self.config.evaluate.conformal_level,
-        )
+        validation = self.dataset.splits.get("validation")
+        level = None if self.dataset.spec.has_masks else self.config.evaluate.conformal_level
         examples = validation.examples if validation else 0
         return [*self.dataset.warnings, *validation_size_warning(examples, level)]
 
@@ -166,5 +164,10 @@ def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
         method.check(dataset, task)
     weights = Layout.of(model, config.swag.parameters).size
     return Plan(
-        config, dataset, schedule, weights, sum(p.numel() for p in model.parameters()), task.outputs
+        config,
+        dataset,
+        schedule,
+        weights,
+        sum(p.numel() for p in model.parameters()),
+        task.outputs * dataset.spec.pixels,
     )

@@ -8,7 +8,8 @@ from typing import Any
 import pandas as pd
 
 from swag_dist.config.machine import cpu_count
-from swag_dist.prediction.inputs import InputOptions
+from swag_dist.prediction.maps import maps_folder, with_maps_written
+from swag_dist.prediction.options import InputOptions
 from swag_dist.prediction.output import check_output, write_predictions
 from swag_dist.prediction.predictor import Predictor, default_memory_mb
 from swag_dist.runtime.cluster import cluster_address, connected
@@ -39,14 +40,15 @@ def predict_to_file(
     for message in (*predictor.caveats, *(str(warning.message) for warning in caught)):
         terminal.warn(message)
     rule = None if max_error is None else predictor.review_rule(max_error)
-    flagged = 0
+    flagged = unseen = 0
     blocks = predictor.blocks(source, inputs)
 
     def counted(frames: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-        nonlocal flagged
+        nonlocal flagged, unseen
         done = 0
         for frame in frames:
             flagged += int(frame["review"].sum()) if rule else 0
+            unseen += int(frame["unseen"].sum()) if "unseen" in frame else 0
             terminal.progress("predicting", detail=f"{(done := done + len(frame)):,} examples")
             yield frame
 
@@ -61,8 +63,17 @@ def predict_to_file(
             frames = predict_on_ray(
                 blocks, uri, options, workers, max_error, wait_seconds, terminal.say
             )
+        if predictor.spec.has_masks:
+            frames = with_maps_written(frames, maps_folder(file), len(predictor.spec.classes or ()))
         rows = write_predictions(counted(frames), file)
     terminal.end_progress()
     terminal.say(f"Wrote {rows:,} predictions of {predictor.method} to {file}")
+    if predictor.spec.has_masks:
+        terminal.say(f"Their masks and uncertainty maps are in {maps_folder(file)}")
+    if unseen:
+        terminal.warn(
+            f"{unseen:,} of the rows have a category, or a gap, that training never saw. The column "
+            "`unseen` marks them."
+        )
     if rule:
         terminal.explain(f"{flagged:,} of them ({flagged / rows:.1%}) are flagged. {rule.promise}")

@@ -57,7 +57,11 @@ class FitContext:
                 splits[name] = data.ordered(name)
         for size in self.settings.shift if "test" in splits else ():
             splits[f"{SHIFT}{size:g}"] = data.ordered("test", noise_std=size)
-        level = self.settings.conformal_level if self.has_validation else None
+        level = (
+            self.settings.conformal_level
+            if self.has_validation and not task.spec.has_masks
+            else None
+        )
         rows = split_validation(
             next(iter(splits.values())).examples,
             least_examples(level) if level else None,

@@ -16,6 +16,9 @@ from swag_dist.config.schema import Config, ModelConfig
 from swag_dist.errors import SwagError, UsageError, listing, suggest
 from swag_dist.keys import derive_seed
 from swag_dist.models import paper, small
+from swag_dist.models.tabular import Tabular
+from swag_dist.models.text import TextModel
+from swag_dist.models.unet import UNet
 from swag_dist.posterior.layout import matches_pattern, named_tensors, unwrap
 from swag_dist.posterior.packed import pack
 from swag_dist.posterior.state import EXTRA, check_fit, load_tensors
@@ -27,6 +30,9 @@ from swag_dist.user_code import import_object, wrap_user_errors
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "mlp": small.mlp,
     "cnn": small.cnn,
+    "tabular": Tabular,
+    "unet": UNet,
+    "text": TextModel,
     "vgg16": paper.vgg16,
     "preresnet164": paper.preresnet164,
     "wideresnet28x10": paper.wideresnet28x10,
@@ -47,7 +53,7 @@ def _factory(name: str, shape: tuple[int, ...]) -> Callable[..., Any]:
             f"model.name is {name!r}, but should be module:factory or one of "
             f"{', '.join(BUILT_IN)}.{suggest(name, BUILT_IN)}"
         )
-    if not shape or (name != "mlp" and len(shape) != 3):
+    if name != "text" and (not shape or (name not in ("mlp", "tabular") and len(shape) != 3)):
         have = f"inputs of shape {shape}" if shape else "named inputs"
         raise UsageError(f"The built-in model {name} doesn't take this data's {have}.")
     return BUILT_IN[name]
@@ -65,12 +71,14 @@ def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
     """
     shape = task.spec.input_shape
     factory = _factory(settings.name, shape)
-    offered = {
+    offered: dict[str, Any] = {
         "input_shape": shape,
         "in_features": math.prod(shape),
         "num_outputs": task.outputs,
         "num_classes": task.outputs,
     }
+    if settings.name in BUILT_IN:
+        offered["spec"] = task.spec
     with wrap_user_errors(f"The model {settings.name}"), torch.random.fork_rng(devices=[]):
         parameters = inspect.signature(factory).parameters
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
@@ -87,6 +95,11 @@ def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
         raise UsageError(
             f"{settings.name} should return a torch module, not {type(model).__name__}."
         )
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = (
+                False  # the same steps, and fused optimisers and NCCL take no sparse ones
+            )
     if settings.dropout is not None:
         if not (layers := dropout_layers(model)):
             raise UsageError(
@@ -136,6 +149,9 @@ def _read_weights(file: Location) -> dict[str, Tensor]:
 
 def load_pretrained(model: nn.Module, settings: ModelConfig) -> None:
     """Every tensor must fit, except those that `reinitialize` names, such as a new head."""
+    if isinstance(model, TextModel) and settings.weights is None and not model.head.weight.is_meta:
+        with wrap_user_errors(f"Loading {model.checkpoint}"):
+            model.load_checkpoint()
     if settings.weights is None:
         return
     file, own = Location.of(settings.weights), named_tensors(model)

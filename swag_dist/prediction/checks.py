@@ -10,7 +10,7 @@ from torch import Tensor
 from swag_dist.data.batch import Batch
 from swag_dist.data.index import Examples, Spec
 from swag_dist.errors import UsageError
-from swag_dist.prediction.inputs import COPIED, ROW
+from swag_dist.prediction.options import COPIED, ROW
 
 
 def _first_bad_row(values: Tensor) -> int | None:

@@ -2,54 +2,39 @@
 
 import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import torch
 from PIL import Image
 
-from swag_dist.data.images import open_image, to_array
-from swag_dist.data.index import INDEX, Column, Dataset, Examples, Spec
+from swag_dist.data.images import WHOLE, open_image, to_array
+from swag_dist.data.index import INDEX, Dataset, Examples, Spec
 from swag_dist.data.shards import read_shard
-from swag_dist.data.sources import arrays, cells
+from swag_dist.data.sources import arrays, masks
 from swag_dist.data.sources.choose import kind_of
 from swag_dist.data.sources.image_folder import class_folders, image_files, read_file
-from swag_dist.data.sources.table_file import TableRows, fold, name_columns, open_table
 from swag_dist.errors import UsageError, listing
+from swag_dist.prediction import tables
 from swag_dist.prediction.labels import target_array, targets_of
+from swag_dist.prediction.options import COPIED, InputOptions
 from swag_dist.store.location import Location
 
-COPIED = "copied:"  # a field with this prefix goes to the output as it is
-ROW = "input:row"  # each example's number in the input, counted from 1
 _IMAGES_AT_A_TIME = 256
-_FEW_ROWS = 64  # up to which a DataFrame is quicker to read whole than by column
-
-
-@dataclass(frozen=True)
-class InputOptions:
-    """The flags of `predict` that say how to read its input."""
-
-    split: str = "test"
-    keep: Sequence[str] = ()
-    decimal: str | None = None
-    labelled: bool = False  # the target is read too, as `y`
 
 
 def read_inputs(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Examples]:
-    if options.keep and not spec.columns:
+    if options.keep and not spec.input_names:
         raise UsageError("--keep copies a table's columns, but this run wasn't trained on a table.")
     if isinstance(inputs, str | os.PathLike):
         return _from_path(Location.of(inputs), spec, options)
     if isinstance(inputs, torch.Tensor):
         inputs = inputs.detach().cpu().numpy()
-    if spec.columns:
-        return _from_frame(inputs, spec, options)
+    if spec.input_names:
+        return tables.from_memory(inputs, spec, options)
     if (
         isinstance(inputs, list | tuple)
         and inputs
@@ -71,18 +56,23 @@ def _from_path(location: Location, spec: Spec, options: InputOptions) -> Iterato
         )
     path = Path(location.base)
     kind = kind_of(path)
-    if kind == "table" and spec.columns:
-        return _from_table(path, spec, options)
-    if kind == "arrays" and not spec.columns:
+    if kind == "table" and spec.input_names:
+        return tables.from_file(path, spec, options)
+    if kind == "arrays" and not spec.input_names:
         given = arrays.open_arrays(path)
         return _from_arrays(
             given, spec, target_array(given, spec, path) if options.labelled else None
         )
+    if kind == "images" and spec.has_masks and options.labelled:
+        pairs = masks.find_pairs(path)
+        return (masks.read_pair(pair, spec) for own in pairs.values() for pair in own)
     if kind == "images" and spec.kind == "image" and options.labelled:
         return _from_class_folders(path, spec)
     if kind == "images" and spec.kind == "image":
         return _from_images(image_files(path) if path.is_dir() else iter([path]), spec)
-    takes = "a table" if spec.columns else "images or arrays" if spec.kind == "image" else "arrays"
+    takes = (
+        "a table" if spec.input_names else "images or arrays" if spec.kind == "image" else "arrays"
+    )
     raise UsageError(
         f"This run takes {takes}, or packed data with an index, but {path} is neither."
     )
@@ -93,93 +83,30 @@ def _from_packed(folder: Location, spec: Spec, options: InputOptions) -> Iterato
     theirs, split = dataset.spec, options.split
     if split not in dataset.splits:
         raise UsageError(f"{folder} has no split {split!r}, only {listing(dataset.splits)}.")
-    if not (spec.encoded and theirs.encoded) and (theirs.inputs, theirs.columns) != (
+    if not (spec.encoded and theirs.encoded) and (theirs.inputs, theirs.columns, theirs.text) != (
         spec.inputs,
         spec.columns,
+        spec.text,
     ):
         raise UsageError(
-            f"{folder} was packed with other inputs, columns or categories than this run's data."
+            f"{folder} was packed with other inputs, columns or categories than this run's data. "
+            "Give the raw file instead."
         )
     for record in dataset.splits[split].records:
         examples = read_shard(dataset.splits[split], record, theirs)
         y = examples.pop("y")
-        target = np.array(theirs.classes, dtype=object)[y] if theirs.classes else y
-        if options.labelled:
+        target = np.array(theirs.classes, dtype=object)[y] if theirs.classes and y.ndim == 1 else y
+        if options.labelled and y.ndim > 1:
+            if (theirs.classes, theirs.labels, theirs.target_shape) != (
+                spec.classes,
+                spec.labels,
+                spec.target_shape,
+            ):
+                raise UsageError(f"{folder} was packed with other targets than this run's data.")
+            examples["y"] = y
+        elif options.labelled:
             examples["y"] = targets_of(target, spec, str(folder))
         yield examples | ({f"{COPIED}target": target} if y.ndim == 1 else {})
-
-
-def _from_table(path: Path, spec: Spec, options: InputOptions) -> Iterator[Examples]:
-    columns = spec.columns or []
-    if options.labelled:
-        columns = [*columns, Column(name=spec.target, categories=spec.classes)]
-    table = open_table(path, [*(column.name for column in columns), *options.keep])
-    surveys, _ = cells.survey(
-        table.blocks(), {fold(c.name): c.name for c in columns if not c.categories}
-    )
-    mark = cells.decimal_mark(surveys.values(), table.delimiter, options.decimal)
-    for block in table.blocks():
-        yield _encoded(block, spec, options, mark)
-
-
-def _encoded(block: TableRows, spec: Spec, options: InputOptions, mark: str) -> Examples:
-    kept = {
-        COPIED + n: np.array(cells.texts(block.columns[fold(n)]), dtype=object)
-        for n in options.keep
-    }
-    examples: Examples = {"x": cells.encode(block, spec.columns or [], mark)} | kept
-    if options.labelled and spec.classes:
-        examples["y"] = cells.codes(block, spec.target, spec.classes)
-    elif options.labelled:
-        examples["y"] = cells.numbers(block, spec.target, mark)
-    return examples
-
-
-def _from_frame(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Examples]:
-    wanted = [column.name for column in spec.columns or []]
-    if isinstance(inputs, np.ndarray):
-        raise UsageError(f"This run takes a table with named columns: {listing(wanted, 20)}.")
-    given = _named_columns(inputs)
-    name_columns([str(name) for name, _ in given], wanted, "The table")
-    used = set(map(fold, wanted))
-    columns = {key: _cells(values) for name, values in given if (key := fold(str(name))) in used}
-    if rows := len(given[0][1]):
-        yield _encoded(
-            TableRows("Row", range(rows), columns), spec, options, options.decimal or "."
-        )
-
-
-def _named_columns(table: Any) -> list[tuple[Any, Any]]:
-    """Plain lists skip pandas, which would take most of the time of a one-row request."""
-    if isinstance(table, list) and table and all(isinstance(row, dict) for row in table):
-        names = dict.fromkeys(name for row in table for name in row)
-        return [(name, [row.get(name) for row in table]) for name in names]
-    if isinstance(table, dict) and all(isinstance(values, list) for values in table.values()):
-        if len(set(map(len, table.values()))) > 1:
-            raise UsageError("The table's columns differ in length.")
-        return list(table.items())
-    frame = table.to_pandas() if isinstance(table, pa.Table) else table
-    if not isinstance(frame, pd.DataFrame):
-        try:
-            frame = pd.DataFrame(frame)
-        except (ValueError, TypeError) as error:
-            raise UsageError(
-                f"The input isn't a table of columns or a list of rows: {error}."
-            ) from None
-    if len(frame) <= _FEW_ROWS:
-        return list(zip(frame.columns.tolist(), frame.to_numpy(object).T.tolist(), strict=True))
-    return list(frame.items())
-
-
-def _cells(values: Any) -> Any:
-    """A column as numbers in an array, or else as stripped text."""
-    if isinstance(values, list):
-        only_numbers = set(map(type, values)) <= {int, float}
-        if only_numbers and (numbers := np.array(values)).dtype.kind in "if":
-            return numbers
-    elif isinstance(values.dtype, np.dtype) and values.dtype.kind in "iuf":
-        return values.to_numpy()
-    return ["" if pd.isna(value) is True else str(value).strip() for value in values]
 
 
 def _from_arrays(
@@ -248,7 +175,7 @@ def _from_images(images: Iterator[Any], spec: Spec) -> Iterator[Examples]:
             if isinstance(image, bytes)
             else open_image(read_file(image), str(image))
         )
-        array = to_array(opened, shape)
+        array = to_array(opened, shape, WHOLE if spec.has_masks else None)
         return (array.transpose(1, 2, 0) if spec.channels_last else array).reshape(
             spec.inputs["x"].shape
         )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from swag_dist.data.index import Spec
 from swag_dist.data.sources.arrays import StoredArray
-from swag_dist.data.sources.cells import category_key
+from swag_dist.data.tables.cells import category_key
 from swag_dist.errors import UsageError, listing, suggest
 
 
@@ -37,6 +37,10 @@ def targets_of(values: NDArray[Any], spec: Spec, origin: str) -> NDArray[Any]:
     if spec.classes is None:
         if values.dtype.kind not in "biuf":
             raise UsageError(f"This run predicts numbers, but the targets of {origin} are classes.")
+        if spec.log_target and values.min() <= 0:
+            raise UsageError(
+                f"This run predicts numbers above 0, but {origin} has {values.min():g}."
+            )
         return values.astype(np.float64)
     known = {category_key(name): label for label, name in enumerate(spec.classes)}
     if not any(key.lstrip("-").isdigit() for key in known):  # then a number can only be a position

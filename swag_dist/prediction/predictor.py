@@ -22,8 +22,9 @@ from swag_dist.inference.scorer import Block, Scorer
 from swag_dist.posterior.vector import chunks
 from swag_dist.prediction.checks import refuse_non_finite_predictions, refuse_overflowing_inputs
 from swag_dist.prediction.frames import frame_of
-from swag_dist.prediction.inputs import COPIED, ROW, InputOptions, read_inputs
+from swag_dist.prediction.inputs import read_inputs
 from swag_dist.prediction.opened import OpenedRun
+from swag_dist.prediction.options import COPIED, ROW, UNSEEN, InputOptions
 from swag_dist.prediction.review import ReviewRule, review_rule
 from swag_dist.store.arrow import read_tensors
 
@@ -70,7 +71,7 @@ class Predictor:
         self._scorer, self._ensemble = Scorer(opened.task), opened.ensemble(self.method)
         self.forward_passes: int = self._ensemble.size  # the most that an example takes
         input_values = max(spec.example_bytes, math.prod(spec.input_shape))
-        example_bytes = 4 * input_values + 8 * _OUTPUT_COPIES * opened.task.outputs
+        example_bytes = 4 * input_values + 8 * _OUTPUT_COPIES * opened.task.outputs * spec.pixels
         self._block_examples = max(1, min(_BLOCK_EXAMPLES, _BLOCK_BYTES // example_bytes))
         self._rules: dict[float, ReviewRule] = {}
         self._lock = threading.Lock()  # all members go through the one model
@@ -91,7 +92,8 @@ class Predictor:
         """Return one row for each example. Several threads may call it at once.
 
         `inputs` is a path as for `swag-dist predict`, a table (DataFrame, dict of columns or list
-        of rows), an array or dict of arrays, or a list of images (paths, bytes or PIL images).
+        of rows), an array or dict of arrays, a list of images (paths, bytes or PIL images), or a
+        list of texts.
         `max_error` adds the column `review`, and `review_rule` says what that promises.
         """
         frames = [self.predict_block(block, max_error=max_error) for block in self.blocks(inputs)]
@@ -109,7 +111,7 @@ class Predictor:
                 f"evaluate.conformal_level, run: swag-dist evaluate {self._run.folder.root} --replace"
             )
         share_within = None
-        if not self.spec.classes:
+        if not self.spec.predicts_classes:
             share_within = (record.conformal and record.conformal.level) or 0.9
         rule = review_rule(read_tensors(self._run.files, record.outcomes), max_error, share_within)
         if len(self._rules) < _RULES_KEPT:
@@ -142,6 +144,8 @@ class Predictor:
         )
         if rule and (doubt := task.doubt(averaged)) is not None:
             columns["review"] = (doubt > rule.threshold).numpy()
+        if UNSEEN in block:
+            columns["unseen"] = block[UNSEEN]
         copied = {
             name.removeprefix(COPIED): v for name, v in block.items() if name.startswith(COPIED)
         }

@@ -12,8 +12,9 @@ from swag_dist.data.index import Examples, count, rebatch, select
 from swag_dist.errors import UsageError
 from swag_dist.keys import derive_seed, tag
 from swag_dist.prediction.checks import refuse_overflowing_inputs
-from swag_dist.prediction.inputs import ROW, InputOptions, read_inputs
+from swag_dist.prediction.inputs import read_inputs
 from swag_dist.prediction.opened import OpenedRun
+from swag_dist.prediction.options import ROW, InputOptions
 
 _FILE_BYTES = 32 << 20
 

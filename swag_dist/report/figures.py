@@ -1,13 +1,16 @@
 """The report's figures, from `results.json` and the training history."""
 
+import base64
 import io
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
+from PIL import Image
 
 from swag_dist.report.tables import judged_split
 
@@ -192,11 +195,50 @@ def _geometry(results: Results) -> Figure | None:
     return figure
 
 
+def _examples(results: Results) -> Figure | None:
+    if not (examples := results.get("examples")):
+        return None
+    pictures = [
+        {
+            name: np.asarray(Image.open(io.BytesIO(base64.b64decode(own))))
+            for name, own in row.items()
+        }
+        for row in examples
+    ]
+    height, width = pictures[0]["truth"].shape
+    figure = Figure(
+        figsize=(10, 0.3 + 2.5 * min(2, height / width) * len(pictures)), layout="constrained"
+    )
+    colours = np.array(
+        [
+            (0, 0, 0),
+            *(colormaps["tab20"](i % 20)[:3] for i in range(len(results["data"]["classes"]))),
+        ]
+    )
+    for axes, row in zip(figure.subplots(len(pictures), 4, squeeze=False), pictures, strict=True):
+        for axis, (name, values) in zip(axes, row.items(), strict=True):
+            is_mask = name in ("truth", "prediction")
+            axis.imshow(
+                colours[values] if is_mask else values,
+                "magma",
+                vmin=0,
+                vmax=255,
+                interpolation="nearest",
+            )
+            axis.set(title=name if row is pictures[0] else "", xticks=[], yticks=[])
+    return figure
+
+
 def run_figures(
     results: Results, history: list[dict[str, Any]]
 ) -> Iterator[tuple[str, str, bytes]]:
     """Yield the name, caption and PNG of each figure that these results allow."""
     makers: list[tuple[str, str, Callable[[Results], Figure | None]]] = [
+        (
+            "examples",
+            "Some held-out images. Black has no label, and bright is uncertain.",
+            _examples,
+        ),
         (
             "cost",
             "Quality against the cost of a prediction. Lower and further left is better.",

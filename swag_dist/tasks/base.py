@@ -32,7 +32,7 @@ class Task(ABC):
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         """Call `model(x)`, or with named inputs `model(**inputs)`, and take any `logits`."""
-        if self.spec.kind == "fields":
+        if self.spec.kind == "fields" and list(self.spec.inputs) != ["x"]:
             output = model(**{name: values for name, values in batch.items() if name != "y"})
         else:
             output = model(batch["x"])

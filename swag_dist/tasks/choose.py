@@ -4,14 +4,35 @@ from swag_dist.data.index import Spec
 from swag_dist.errors import UsageError, suggest
 from swag_dist.tasks.base import Task
 from swag_dist.tasks.classification import Classification
+from swag_dist.tasks.multi_target import MultiTargetRegression
+from swag_dist.tasks.multilabel import Multilabel
 from swag_dist.tasks.regression import Regression
+from swag_dist.tasks.segmentation import Segmentation
 from swag_dist.user_code import import_object, wrap_user_errors
 
-BUILT_IN: dict[str, type[Task]] = {"classification": Classification, "regression": Regression}
+BUILT_IN: dict[str, type[Task]] = {
+    "classification": Classification,
+    "regression": Regression,
+    "multilabel": Multilabel,
+    "segmentation": Segmentation,
+}
+
+
+def _implied(spec: Spec) -> str:
+    if spec.labels:
+        return "multilabel"
+    return "segmentation" if spec.has_masks else "classification" if spec.classes else "regression"
 
 
 def build_task(name: str | None, spec: Spec) -> Task:
-    name = name or ("regression" if spec.classes is None else "classification")
+    name = name or _implied(spec)
+    if name in BUILT_IN and name != _implied(spec):
+        raise UsageError(
+            f"task is {name}, but the data was packed for {_implied(spec)}. Set task=null, or pack "
+            f"with --task {name}."
+        )
+    if name == "regression" and len(spec.target_shape) == 1:
+        return MultiTargetRegression(spec)
     if name in BUILT_IN:
         return BUILT_IN[name](spec)
     if ":" not in name:

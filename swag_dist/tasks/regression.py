@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,18 +19,28 @@ Z_95 = 1.959963984540054
 _MIN_VARIANCE = 1e-6  # of the standardised target
 
 
+def interval_reliability(standardised_errors: Tensor) -> tuple[Tensor, Tensor]:
+    """Levels from 5% to 95%, and the share of targets within each one's central interval."""
+    levels = torch.linspace(0.05, 0.95, 19, dtype=torch.float64)
+    reached = torch.erf(standardised_errors / math.sqrt(2))
+    return levels, torch.stack([(reached <= level).double().mean() for level in levels])
+
+
 class Regression(Task):
     """The model returns (batch, 2): the standardised mean, and its variance before a softplus.
 
-    The statistics are that mean, its square and the variance. Results are in the target's units.
+    The statistics are that mean, its square and the variance. Results are in the target's units,
+    also where the model predicts its logarithm.
     """
 
     reliability_axes = ("level of the central interval", "share of targets inside")
 
     def __init__(self, spec: Spec) -> None:
-        if spec.classes is not None or spec.target_shape:
+        if spec.classes is not None:
+            raise UsageError("Regression needs numbers as its target: pack with --task regression.")
+        if spec.target_shape:
             raise UsageError(
-                "Regression needs one number as its target: pack with --task regression."
+                f"Each target has the shape {spec.target_shape}, which needs a task of your own."
             )
         super().__init__(spec)
 
@@ -47,25 +58,48 @@ class Regression(Task):
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
         mean, variance = self._gaussian(output)
-        target = ((batch["y"] - self.spec.target_mean) / self.spec.target_std).float()
+        target = (
+            (self._modelled(batch["y"]) - self.spec.target_mean) / self.spec.target_std
+        ).float()
         return 0.5 * (variance.log() + (target - mean).square() / variance).mean()
 
     def statistics(self, output: Any) -> Tensor:
         mean, variance = (values.double() for values in self._gaussian(output))
         return torch.stack([mean, mean.square(), variance], 1)
 
-    def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
-        """The draws' mean variance, and the variance of their means."""
+    def _modelled(self, targets: Tensor) -> Tensor:
+        return targets.log() if self.spec.log_target else targets
+
+    def _in_units(self, modelled: Tensor) -> Tensor:
+        return modelled.exp() if self.spec.log_target else modelled
+
+    def _variances(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
         mean, square, variance = averaged.unbind(1)
         unit = self.spec.target_std**2
         return variance * unit, (square - mean.square()).clamp_min(0) * unit
 
     def _predictive(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
-        data, model = self.uncertainty(averaged)
+        """The mean and the standard deviation of the target or, with `log_target`, of its logarithm."""
+        data, model = self._variances(averaged)
         return averaged[:, 0] * self.spec.target_std + self.spec.target_mean, (data + model).sqrt()
 
+    def _moments(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+        """The same two in the target's own units."""
+        if not self.spec.log_target:
+            return mean, std
+        expected = (mean + std.square() / 2).exp()
+        return expected, expected * std.square().expm1().sqrt()
+
+    def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
+        """The draws' mean variance, and the variance of their means."""
+        data, model = self._variances(averaged)
+        if not self.spec.log_target:
+            return data, model
+        factor = self.doubt(averaged).square() / (data + model)  # the shares are the logarithm's
+        return data * factor, model * factor
+
     def doubt(self, averaged: Tensor) -> Tensor:
-        return self._predictive(averaged)[1]
+        return self._moments(*self._predictive(averaged))[1]
 
     def distillation_loss(self, output: Any, taught: Tensor) -> Tensor:
         """The student's expected NLL of a target from the teacher's Gaussian."""
@@ -78,14 +112,16 @@ class Regression(Task):
 
     def nonconformity(self, averaged: Tensor, targets: Tensor) -> Tensor:
         mean, std = self._predictive(averaged)
-        return (targets - mean).abs() / std
+        return (self._modelled(targets) - mean).abs() / std
 
     def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
         mean, std = self._predictive(averaged)
-        return 0.5 * (((targets - mean) / std).square() + math.log(2 * math.pi)) + std.log()
+        targets = self._modelled(targets)
+        nll = 0.5 * (((targets - mean) / std).square() + math.log(2 * math.pi)) + std.log()
+        return nll + targets if self.spec.log_target else nll  # the density of y, not of log y
 
     def example_scores(self, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        mean, _ = self._predictive(averaged)
+        mean, _ = self._moments(*self._predictive(averaged))
         return super().example_scores(averaged, targets) | {
             "error": (targets - mean).abs(),
             "doubt": self.doubt(averaged),
@@ -106,22 +142,20 @@ class Regression(Task):
         return torch.stack([mean, mean.square() + spread, temperature * variance], 1)
 
     def region_size(self, averaged: Tensor, threshold: float) -> Tensor:
-        return 2 * threshold * self._predictive(averaged)[1]
+        mean, std = self._predictive(averaged)
+        return self._in_units(mean + threshold * std) - self._in_units(mean - threshold * std)
 
     def reliability_from_scores(self, scores: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        levels = torch.linspace(0.05, 0.95, 19, dtype=torch.float64)
-        reached = torch.erf(scores["standardised_error"] / math.sqrt(2))
-        return levels, torch.stack([(reached <= level).double().mean() for level in levels])
+        return interval_reliability(scores["standardised_error"])
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
-        mean, std = (values.numpy() for values in self._predictive(averaged))
-        columns = {
-            "mean": mean,
-            "std": std,
-            "lower_95": mean - Z_95 * std,
-            "upper_95": mean + Z_95 * std,
-        }
+        centre, spread = self._predictive(averaged)
+        mean, std = self._moments(centre, spread)
+        steps = {"lower_95": -Z_95, "upper_95": Z_95}
         if threshold is not None:
-            columns["conformal_lower"] = mean - threshold * std
-            columns["conformal_upper"] = mean + threshold * std
-        return columns
+            steps |= {"conformal_lower": -threshold, "conformal_upper": threshold}
+        if self.spec.log_target:
+            steps["median"] = 0
+        bounds = centre.numpy() + np.outer(list(steps.values()), spread.numpy())
+        bounds = np.exp(bounds) if self.spec.log_target else bounds
+        return {"mean": mean.numpy(), "std": std.numpy()} | dict(zip(steps, bounds, strict=True))

@@ -99,10 +99,12 @@ def _load_pyfunc(path: str) -> _Served:
 def _input_schema(spec: Spec) -> Any:
     if spec.encoded:
         return Schema([ColSpec("binary", "image")])
+    if spec.text:
+        return Schema([ColSpec("string", spec.text.column)])
     if spec.columns:
         # MLflow refuses integers for a double, and booleans or numbers for a string. The predictor
         # reads them all, and names a value that it can't.
-        return Schema([ColSpec(AnyType(), column.name) for column in spec.columns])
+        return Schema([ColSpec(AnyType(), name) for name in spec.input_names])
     if spec.kind != "fields":
         return Schema([TensorSpec(np.dtype(spec.inputs["x"].dtype), (-1, *spec.inputs["x"].shape))])
     return Schema(

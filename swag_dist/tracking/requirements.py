@@ -21,6 +21,7 @@ _DISTRIBUTIONS = (
     "psutil",
     "safetensors",
     "webdataset",
+    "chardet",
 )
 
 
@@ -28,6 +29,10 @@ def _modules(record: PredictorRecord, code: Path) -> set[str]:
     """The top-level modules that the run's model and task name, or that their code imports."""
     names = [record.model["name"], record.task or ""]
     modules = {name.split(":")[0].split(".")[0] for name in names if ":" in name}
+    if record.spec.get("text"):
+        modules |= {"tokenizers"} | (
+            {"transformers", "peft"} if record.model["name"] == "text" else set()
+        )
     for file in code.rglob("*.py"):
         modules |= set(imported_modules(file))
     own = {path.stem for path in code.glob("*")}

@@ -81,8 +81,8 @@ def test_test_labels_that_training_lacks_are_refused_or_if_few_warned_of(tmp_pat
         "--out",
         tmp_path / "p",
     ]
-    table.assign(y=table["y"] + ".").to_csv(tmp_path / "test.csv", index=False)
-    with pytest.raises(SwagError, match=r"300 of the 300 test examples.*'<=50K\.'"):
+    table.assign(y=table["y"] + "?").to_csv(tmp_path / "test.csv", index=False)
+    with pytest.raises(SwagError, match=r"300 of the 300 test examples.*'<=50K\?'"):
         command(*pack)
     with pytest.raises(SwagError, match="'-1'"):
         pack_arrays(
@@ -105,11 +105,8 @@ def priced(tmp_path_factory):
     return folder
 
 
-def test_a_constant_column_has_no_effect_and_pack_says_so(priced):
-    assert (
-        "no effect on predictions: when, zero"
-        in Dataset.open(Location.of(priced / "p")).warnings[0]
-    )
+def test_a_constant_column_has_no_effect(priced):
+    assert Dataset.open(Location.of(priced / "p")).spec.input_names == ["area"]
     rows = {"area": [1.0, 1.0], "when": [1.7e9, 1.7e9 + 86_400], "zero": [0, 5]}
     same, later = Predictor(priced / "run").predict(rows)["mean"]
     assert same == later

@@ -1,6 +1,7 @@
 """The worked examples on real pretrained models, which come from huggingface.co."""
 
 import itertools
+import os
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from PIL import Image
 
 from swag_dist import Posterior, Predictor
 from swag_dist.models.paper import resnet152
-from tests.support.runs import ROOT, command, results_of
+from tests.support.runs import ROOT, cli, command, results_of
 
 pytestmark = pytest.mark.extras
 QUICK = [
@@ -97,3 +98,65 @@ def test_our_resnet152_computes_what_torchvision_s_does():
     ours.load_state_dict(theirs.state_dict())
     with torch.no_grad():
         torch.testing.assert_close(ours(x), theirs(x))
+
+
+def test_raw_text_trains_with_lora_and_is_predicted_and_served_without_the_hub(
+    tmp_path, monkeypatch
+):
+    import mlflow
+
+    monkeypatch.chdir(tmp_path)
+    words = {"good": "great lovely superb excellent", "bad": "awful boring terrible dreadful"}
+    rows = [
+        {"review": f"{'Well, you know, ' * padding}the {thing} was {word}", "label": label}
+        for label, listed in words.items()
+        for padding, thing, word in itertools.product(
+            (0, 1, 5), ("film", "meal", "trip", "book"), listed.split()
+        )
+    ]
+    pd.DataFrame(rows).to_json("reviews.jsonl", orient="records", lines=True)
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    command(
+        "pack",
+        "reviews.jsonl",
+        "--text",
+        "review",
+        "--tokenizer",
+        model,
+        "--target",
+        "label",
+        "--out",
+        "packed",
+    )
+    settings = ["train.epochs=3", "swag.start_epoch=1", "train.batch_size=8", "model.args.layers=2"]
+    command(
+        "train",
+        "text-classifier",
+        *settings,
+        "--no-ray",
+        "evaluate.num_samples=3",
+        "swag.max_rank=4",
+    )
+    run, texts = "runs/text-classifier", ["What a superb play", "A dreadful play. " * 300, "Meh."]
+    assert results_of(run)["test"]["swag"]["accuracy"] >= 0.9
+    assert Posterior.load(f"{run}/posterior").size == 2 * 8 * (4 * 768 + 2 * 1920) + 770
+
+    predictor, widths = Predictor(run), []
+    together = predictor.predict(texts)
+    assert list(together["label"][:2]) == ["good", "bad"]
+    predictor._run.model.encoder.register_forward_pre_hook(
+        lambda _, args, named: widths.append(tuple(named["input_ids"].shape)), with_kwargs=True
+    )
+    predictor.predict(texts)
+    assert set(widths) == {(2, 6), (1, 512)}  # the short ones aren't padded to the long one
+    assert predictor.predict(texts[2:])["confidence"][0] == pytest.approx(
+        together["confidence"][2], abs=1e-4
+    )
+    logged = next(tmp_path.rglob("MLmodel")).parent
+    assert "peft==" in (logged / "requirements.txt").read_text()
+    served = mlflow.pyfunc.load_model(str(logged)).predict(pd.DataFrame({"review": texts}))
+    assert list(served["label"]) == list(together["label"])
+    pd.DataFrame({"review": texts}).to_csv("new.csv")
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
+    cli("predict", run, "new.csv", "--out", "out.csv", env=offline)
+    assert list(pd.read_csv("out.csv")["label"]) == list(together["label"])

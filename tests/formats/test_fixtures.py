@@ -14,6 +14,7 @@ import pytest
 import torch.distributed as dist
 
 from swag_dist import Posterior, Predictor, SwagError
+from swag_dist.config.load import load_config
 from tests.support.ranks import on_ranks
 from tests.support.runs import cli, command, houses, results_of
 
@@ -173,3 +174,16 @@ def test_an_unfinished_sweep_goes_on_and_chooses_the_same(table):
     after = json.loads(Path("sweep/sweep.json").read_text())
     assert after["best"]["training"] == before["best"]["training"]
     assert after["best"]["nll"] == pytest.approx(before["best"]["nll"], abs=1e-4)
+
+
+def test_a_table_of_version_1_keeps_its_refusals_and_its_recipe(table):
+    with pytest.raises(SwagError, match=r"'Olso' isn't a category.*Did you mean 'Oslo'"):
+        Predictor("houses").predict({"area": [50], "city": ["Olso"]})
+    with pytest.raises(SwagError, match="'area' is missing"):
+        Predictor("houses").predict({"area": [None], "city": ["Oslo"]})
+    config = load_config("tabular-regression", ["data.source=houses-packed"])
+    assert (config.model.name, config.model.args, config.train.epochs) == (
+        "mlp",
+        {"hidden": [50]},
+        200,
+    )

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from swag_dist.data.index import Examples, Field, Spec
 from swag_dist.data.packing import Source, Stream
+from swag_dist.data.source_options import SourceOptions
 from swag_dist.data.statistics import LARGEST_VALUE, too_large
 from swag_dist.errors import UsageError, listing
 
@@ -119,7 +120,7 @@ def blocks(arrays: Mapping[str, StoredArray]) -> Iterator[Examples]:
         yield {n: p.astype(stored_dtype(p.dtype)) for n, p in zip(arrays, parts, strict=True)}
 
 
-def input_spec(inputs: Mapping[str, StoredArray]) -> dict[str, Any]:
+def input_spec(inputs: Mapping[str, StoredArray], *, as_is: bool = False) -> dict[str, Any]:
     """The parts of a Spec that describe these inputs."""
     for name, array in inputs.items():
         if array.dtype.kind not in "biuf" or not re.fullmatch(r"\w+", name):
@@ -128,7 +129,7 @@ def input_spec(inputs: Mapping[str, StoredArray]) -> dict[str, Any]:
         name: Field(dtype=stored_dtype(array.dtype).name, shape=list(array.shape[1:]))
         for name, array in inputs.items()
     }
-    if list(fields) != ["x"]:
+    if as_is or list(fields) != ["x"]:
         return {"kind": "fields", "inputs": fields}
     shape = fields["x"].shape
     if not shape:
@@ -155,27 +156,35 @@ def _named(arrays: Mapping[str, StoredArray], target: str, path: Path) -> dict[s
     return inputs | {"y": arrays[found[0]]}
 
 
-def read_arrays(path: Path, test: Path | None, target: str | None, task: str | None) -> Source:
+def read_arrays(path: Path, test: Path | None, options: SourceOptions) -> Source:
     """Names such as `x_train` and `y_test` give splits."""
+    if len(options.target) > 1:
+        raise UsageError("Arrays have one --target. For several numbers, give it the shape (n, k).")
+    target = options.target[0] if options.target else "y"
     splits: dict[str, dict[str, StoredArray]] = {"train": {}}
     for name, array in open_arrays(path).items():
         field, _, suffix = name.rpartition("_")
         split = _SPLIT_NAMES.get(suffix.lower()) if field else None
         splits.setdefault(split or "train", {})[field if split else name] = array
-    named = {n: _named(arrays, target or "y", path) for n, arrays in splits.items()}
+    named = {n: _named(arrays, target, path) for n, arrays in splits.items()}
     if test is not None:
-        named["test"] = _named(open_arrays(test), target or "y", test)
-    return array_source(named, task)
+        named["test"] = _named(open_arrays(test), target, test)
+    return array_source(named, options.task, as_is=options.as_is, log_target=options.log_target)
 
 
 def array_source(
     splits: Mapping[str, Mapping[str, StoredArray]],
     task: str | None = None,
     names: list[str] | None = None,
+    *,
+    as_is: bool = False,
+    log_target: bool = False,
 ) -> Source:
     """A target of floats makes a regression; one of integers or text, classes."""
     described = {
-        split: input_spec({name: array for name, array in arrays.items() if name != "y"})
+        split: input_spec(
+            {name: array for name, array in arrays.items() if name != "y"}, as_is=as_is
+        )
         for split, arrays in splits.items()
     }
     y = splits["train"]["y"]
@@ -190,20 +199,40 @@ def array_source(
         raise UsageError(
             f"{y.name}, of shape {y.shape} and type {y.dtype}, can't be such a target."
         )
+    if task == "segmentation" or (task == "multilabel" and len(shape) != 1):
+        raise UsageError(
+            "--task multilabel needs a target of 0s and 1s with the shape (n, labels), and "
+            "--task segmentation folders of images and masks."
+        )
+    if log_target and (classify or task == "multilabel"):
+        raise UsageError("--log-target needs --task regression.")
     values = _distinct([arrays["y"] for arrays in splits.values()]) if classify else None
 
     def stream(arrays: Mapping[str, StoredArray]) -> Iterator[Examples]:
         for block in blocks(arrays):
             target = block["y"].reshape(-1, *shape)
+            if task == "multilabel" and not np.isin(target, (0, 1)).all():
+                raise UsageError(
+                    f"For --task multilabel, {arrays['y'].name} may hold only 0 and 1."
+                )
+            if log_target and target.min() <= 0:
+                raise UsageError(f"--log-target needs targets above 0, unlike {target.min():g}.")
             labels = (
                 target.astype(np.float64) if values is None else np.searchsorted(values, target)
             )
             yield block | {"y": labels}
 
+    marks = list(map(str, range(shape[0]))) if task == "multilabel" else None
     if values is not None:
         names = names or values.astype(str).tolist()
     return Source(
-        Spec(**described["train"], classes=names, target_shape=shape),
+        Spec(
+            **described["train"],
+            classes=names,
+            labels=marks,
+            target_shape=shape,
+            log_target=log_target,
+        ),
         {name: Stream(arrays["y"].shape[0], stream(arrays)) for name, arrays in splits.items()},
     )
 

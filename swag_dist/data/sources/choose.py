@@ -1,31 +1,28 @@
 """Tells what kind of raw data a path holds."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from swag_dist.config.load import BUILT_IN_DATA
 from swag_dist.data.packing import ProgressCallback, Source
+from swag_dist.data.source_options import SourceOptions
 from swag_dist.data.sources.arrays import read_arrays
 from swag_dist.data.sources.built_in import built_in
 from swag_dist.data.sources.image_folder import read_image_folder
-from swag_dist.data.sources.table_file import PARQUET_SUFFIXES, TEXT_SUFFIXES
-from swag_dist.data.sources.tables import read_table
+from swag_dist.data.sources.masks import read_masks
+from swag_dist.data.tables.files import TABLE_SUFFIXES
+from swag_dist.data.tables.source import read_table
 from swag_dist.errors import UsageError, suggest
 
-
-@dataclass(frozen=True)
-class SourceOptions:
-    """The flags of `pack` that say how to read a source."""
-
-    test: str | None = None
-    target: str | None = None
-    task: str | None = None
-    drop: Sequence[str] = ()
-    categorical: Sequence[str] = ()
-    decimal: str | None = None
-    folder: str | None = None
-    seed: int = 0
+_TABLE_FLAGS = {"target", "task", "drop", "categorical", "numeric", "decimal", "date_order"}
+_TABLE_FLAGS |= {"encoding", "no_header", "log_target", "group", "time", "text", "tokenizer"}
+_FLAGS_OF = {
+    "a built-in set": {"folder"},
+    "table": {"test", *_TABLE_FLAGS},
+    "arrays": {"test", "target", "task", "as_is", "log_target"},
+    "images": {"test"},
+    "masks": {"test", "task", "ignore", "image_size"},
+}
+_FOR_ALL = {"seed", "validation_size", "test_size"}
 
 
 def kind_of(path: Path) -> str:
@@ -41,7 +38,7 @@ def kind_of(path: Path) -> str:
             if any(path.glob("[!.]*.npy"))
             else "images"
         )
-    if suffix in (*TEXT_SUFFIXES, *PARQUET_SUFFIXES):
+    if suffix in TABLE_SUFFIXES:
         return "table"
     return "arrays" if suffix in (".npz", ".npy") else "shards" if suffix == ".tar" else "images"
 
@@ -56,39 +53,30 @@ def open_source(
             "pack reads local files. WebDataset shards need no packing: name them in data.source."
         )
     kind = "a built-in set" if name in BUILT_IN_DATA else kind_of(path)
-    takes = {
-        "a built-in set": {"folder"},
-        "table": {"test", "target", "task", "drop", "categorical", "decimal"},
-        "arrays": {"test", "target", "task"},
-        "images": {"test"} | ({"task"} if options.task == "classification" else set()),
-    }
+    if kind == "images" and options.task == "segmentation":
+        kind = "masks"
     if kind == "shards":
         raise UsageError(
             f"{path} is WebDataset already, and is used in place: name it in data.source."
         )
     if kind == "images" and not path.is_dir():
         raise UsageError(
-            f"{path} isn't a .csv, .tsv, .parquet or .npz file, or a folder of images."
+            f"{path} isn't a .csv, .tsv, .parquet, .jsonl or .npz file, or a folder of images."
         )
+    takes = _FLAGS_OF[kind] | _FOR_ALL | ({"task"} if options.task == "classification" else set())
     for option, value in vars(options).items():
-        if value and option not in {"seed", *takes[kind]}:
-            raise UsageError(f"--{option} doesn't apply to {kind}.")
+        if value != getattr(SourceOptions, option) and value != [] and option not in takes:
+            raise UsageError(f"--{option.replace('_', '-')} doesn't apply to {kind}.")
     if test is not None and test.resolve() == path.resolve():
         raise UsageError(
             f"--test is {path} itself. Leave it out, and a part is held out for testing."
         )
     if kind == "table":
-        return read_table(
-            path,
-            test,
-            options.target,
-            options.task,
-            options.drop,
-            options.categorical,
-            options.decimal,
-        )
+        return read_table(path, test, options)
     if kind == "arrays":
-        return read_arrays(path, test, options.target, options.task)
+        return read_arrays(path, test, options)
+    if kind == "masks":
+        return read_masks(path, test, options, progress)
     if kind == "images":
         return read_image_folder(path, test, options.seed, progress)
     return built_in(name, options.folder)

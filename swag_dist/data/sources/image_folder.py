@@ -15,7 +15,7 @@ from swag_dist.errors import UsageError, listing
 from swag_dist.keys import derive_seed
 
 DEFAULT_SIZE = 224
-_SPLITS = (
+SPLIT_FOLDERS = (
     dict.fromkeys(("train", "training"), "train")
     | dict.fromkeys(("val", "valid", "validation"), "validation")
     | dict.fromkeys(("test", "testing"), "test")
@@ -83,9 +83,10 @@ def read_image_folder(
     folders = {"train": folder}
     # `train` may be a class, but not if it holds class folders itself.
     if any(
-        _SPLITS.get(p.name.lower()) == "train" and any(map(Path.is_dir, _visible(p))) for p in inner
+        SPLIT_FOLDERS.get(p.name.lower()) == "train" and any(map(Path.is_dir, _visible(p)))
+        for p in inner
     ):
-        folders = {_SPLITS.get(path.name.lower(), ""): path for path in inner}
+        folders = {SPLIT_FOLDERS.get(path.name.lower(), ""): path for path in inner}
         if "" in folders or len(folders) < len(inner):
             raise UsageError(
                 f"{folder} has {listing(path.name for path in inner)}, which aren't just train, val "

@@ -1,0 +1,152 @@
+"""`swag-dist pack`."""
+
+from enum import StrEnum
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from swag_dist.cli.options import Decimal, Encoding, terminal
+from swag_dist.errors import UsageError
+
+
+class TaskName(StrEnum):
+    """The tasks that `pack --task` takes."""
+
+    classification = "classification"
+    regression = "regression"
+    multilabel = "multilabel"
+    segmentation = "segmentation"
+
+
+class DateOrder(StrEnum):
+    """Whether the day or the month comes first."""
+
+    dmy = "dmy"
+    mdy = "mdy"
+
+
+def _for_tables(text: str, *flags: str) -> Any:
+    return typer.Option(*flags, help=text, rich_help_panel="Tables and text")
+
+
+def _for_masks(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Segmentation")
+
+
+def _size(text: str, option: str) -> int | float:
+    """A number of examples, or a fraction of them."""
+    try:
+        size = int(text) if text.isdigit() else float(text)
+    except ValueError:
+        size = -1.0
+    if isinstance(size, float) and not 0 <= size < 1:
+        raise UsageError(f"{option} is a fraction below 1 or a number of examples, not {text!r}.")
+    return size
+
+
+def pack(
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="A folder of images, a CSV, TSV, Parquet or JSONL table, NumPy arrays, or a built-in name."
+        ),
+    ],
+    out: Annotated[str, typer.Option(help="A new folder or s3:// URI.")],
+    target: Annotated[
+        list[str] | None,
+        typer.Option(help="The column or array to predict. Repeatable for columns."),
+    ] = None,
+    test: Annotated[
+        str | None, typer.Option(help="The test examples, in the form of SOURCE.")
+    ] = None,
+    validation_size: Annotated[
+        str, typer.Option(help="The fraction or number of examples to calibrate on.")
+    ] = "0.1",
+    test_size: Annotated[
+        str, typer.Option(help="The same for the test set, if none is given.")
+    ] = "0.1",
+    task: Annotated[
+        TaskName | None, typer.Option(help="By default it is guessed from the target.")
+    ] = None,
+    log_target: Annotated[
+        bool, typer.Option("--log-target", help="Model the logarithm, as suits prices and counts.")
+    ] = False,
+    drop: Annotated[list[str] | None, _for_tables("A column to leave out. Repeatable.")] = None,
+    categorical: Annotated[
+        list[str] | None, _for_tables("A column of categories. Repeatable.")
+    ] = None,
+    numeric: Annotated[
+        list[str] | None,
+        _for_tables("A column of numbers, even if it looks like an id. Repeatable."),
+    ] = None,
+    group: Annotated[
+        str | None, _for_tables("Keep the rows that share this column's value in one split.")
+    ] = None,
+    time: Annotated[str | None, _for_tables("Hold out the latest rows by this column.")] = None,
+    no_header: Annotated[
+        bool,
+        _for_tables("The first row is data. Columns are named 1, 2, 3 and so on.", "--no-header"),
+    ] = False,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    date_order: Annotated[
+        DateOrder | None,
+        _for_tables("The order of dates such as 01/02/2024, where it is in doubt."),
+    ] = None,
+    text: Annotated[str | None, _for_tables("Predict from this column of text alone.")] = None,
+    tokenizer: Annotated[str | None, _for_tables("The Hugging Face model for --text.")] = None,
+    as_is: Annotated[
+        bool, typer.Option("--as-is", help="Hand arrays to the model unchanged, as sequences need.")
+    ] = False,
+    ignore: Annotated[int | None, _for_masks("The value of pixels that have no label.")] = None,
+    image_size: Annotated[
+        str | None, _for_masks("Resize to this, such as 240x180; by default to at most 256 a side.")
+    ] = None,
+    folder: Annotated[str | None, typer.Option(help="Where a built-in set's files are.")] = None,
+    seed: Annotated[int, typer.Option(help="Seeds which examples are held out.")] = 0,
+) -> None:
+    """Write data as WebDataset shards, with an index and a seeded split."""
+    from swag_dist.data import packing
+    from swag_dist.data.source_options import SourceOptions
+    from swag_dist.data.sources.choose import open_source
+    from swag_dist.data.summary import show_packed
+    from swag_dist.store.location import Location
+
+    sizes = _size(validation_size, "--validation-size"), _size(test_size, "--test-size")
+    place = Location.of(out)
+    packing.check_unused(place)
+    options = SourceOptions(
+        test=test,
+        target=target or (),
+        task=task and task.value,
+        drop=drop or (),
+        categorical=categorical or (),
+        numeric=numeric or (),
+        decimal=decimal,
+        date_order=date_order and date_order.value,
+        encoding=encoding,
+        no_header=no_header,
+        log_target=log_target,
+        group=group,
+        time=time,
+        text=text,
+        tokenizer=tokenizer,
+        as_is=as_is,
+        ignore=ignore,
+        image_size=image_size,
+        folder=folder,
+        seed=seed,
+        validation_size=sizes[0],
+        test_size=sizes[1],
+    )
+    raw = open_source(source, options, partial(terminal().progress, "checking"))
+    packed = packing.pack(
+        raw,
+        place,
+        validation=sizes[0],
+        test=sizes[1],
+        seed=seed,
+        progress=partial(terminal().progress, "packing"),
+    )
+    show_packed(terminal(), packed, raw.notes, place)

@@ -1,0 +1,71 @@
+"""`swag-dist predict`."""
+
+from typing import Annotated
+
+import typer
+
+from swag_dist.cli.options import Decimal, Encoding, RunName, TrustCode, terminal
+
+
+def predict(
+    run: RunName,
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="INPUT", help="A table, an image or a folder of them, arrays, or packed data."
+        ),
+    ],
+    out: Annotated[str, typer.Option(help="A .parquet or .csv file.")],
+    method: Annotated[
+        str | None,
+        typer.Option(help="A row of the run's results. By default, the calibrated SWAG."),
+    ] = None,
+    split: Annotated[
+        str, typer.Option(help="The split to predict, if INPUT is packed data.")
+    ] = "test",
+    keep: Annotated[
+        list[str] | None, typer.Option(help="A column to copy to the output. Repeatable.")
+    ] = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    workers: Annotated[
+        int, typer.Option(min=0, help="Spread the work over this many Ray Data actors.")
+    ] = 0,
+    wait_seconds: Annotated[
+        float,
+        typer.Option(min=0, help="How long to wait for a cluster to have room for --workers."),
+    ] = 300,
+    device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
+    max_error: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE",
+            help="Add the column `review`, so that at most this share of the other rows is wrong. "
+            "For regression it is a distance in the target's units.",
+        ),
+    ] = None,
+    memory_mb: Annotated[
+        float | None,
+        typer.Option(min=0, help="The memory that may hold the draws; by default a quarter."),
+    ] = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Predict with uncertainty. It needs neither the training data nor Ray."""
+    from swag_dist.jobs.predict import predict_to_file
+    from swag_dist.prediction.options import InputOptions
+
+    options = InputOptions(split, keep or [], decimal, encoding=encoding)
+    predict_to_file(
+        run,
+        source,
+        out,
+        options,
+        terminal(),
+        method=method,
+        workers=workers,
+        wait_seconds=wait_seconds,
+        device=device,
+        max_error=max_error,
+        memory_mb=memory_mb,
+        trust_code=trust_code,
+    )

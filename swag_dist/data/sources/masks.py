@@ -1,0 +1,155 @@
+"""Folders of images and their masks, for segmentation."""
+
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from swag_dist.data.images import IMAGE_SUFFIXES, WHOLE, open_image, to_array
+from swag_dist.data.index import IGNORED, Examples, Field, Spec
+from swag_dist.data.packing import ProgressCallback, Source, Stream
+from swag_dist.data.source_options import SourceOptions
+from swag_dist.data.sources.image_folder import SPLIT_FOLDERS, image_files, read_file
+from swag_dist.errors import UsageError, listing
+from swag_dist.keys import derive_seed
+
+Pair = tuple[Path, Path]  # an image and its mask
+
+_LONGEST_SIDE, _MAX_CLASSES = 256, 1000
+_MASK_FOLDER = re.compile(r"mask|label|annot|(^|[\W_])(seg|gt)($|[\W_])", re.IGNORECASE)
+_MASK_ENDING = re.compile(r"[-_.](mask|label|seg|gt|L)$")
+_SPLIT_WORD = re.compile(
+    rf"(?:^|[\W_])({'|'.join(sorted(SPLIT_FOLDERS, key=len, reverse=True))})(?:$|[\W_]|annot)"
+)
+
+
+def find_pairs(folder: Path) -> dict[str, list[Pair]]:
+    """By split. The folders' names say which split a file is in, and whether it is a mask."""
+    if not folder.is_dir():
+        raise UsageError(f"{folder} should be a folder with images/ and masks/ in it.")
+    found: dict[tuple[str, str], dict[bool, Path]] = {}
+    for file in map(Path, image_files(folder)):
+        if file.suffix.lower()[1:] not in IMAGE_SUFFIXES:
+            raise UsageError(f"{file} is neither an image nor a mask.")
+        above = file.parent.relative_to(folder).as_posix().lower()
+        is_mask, split = bool(_MASK_FOLDER.search(above)), _SPLIT_WORD.search(above)
+        stem = _MASK_ENDING.sub("", file.stem) if is_mask else file.stem
+        own = found.setdefault((SPLIT_FOLDERS[split[1]] if split else "train", stem), {})
+        if own.setdefault(is_mask, file) != file:
+            raise UsageError(f"{own[is_mask]} and {file} have one name, so can't be told apart.")
+    if alone := [str(*own.values()) for own in found.values() if len(own) < 2] or (
+        [] if found else ["none"]
+    ):
+        raise UsageError(
+            f"Each image needs a mask of the same name, as in images/a.jpg and masks/a.png. In {folder} "
+            f"these have no partner: {listing(alone, 5)}."
+        )
+    pairs: dict[str, list[Pair]] = {}
+    for (split_name, _), own in found.items():
+        pairs.setdefault(split_name, []).append((own[False], own[True]))
+    return pairs
+
+
+def _open_mask(file: Path) -> NDArray[Any]:
+    """(height, width). Each pixel's value, or its index in a palette, is its class."""
+    content = read_file(str(file))
+    open_image(content, str(file))  # which names what is wrong with it
+    mask = Image.open(io.BytesIO(content))
+    values = np.asarray(mask).astype(np.int32)
+    if mask.format == "JPEG" or (
+        values.ndim == 3 and mask.mode != "LA" and np.ptp(values[..., :3], 2).any()
+    ):
+        raise UsageError(
+            f"{file} is a JPEG or has colours, but a mask needs each pixel's class as its exact value. "
+            "Save masks as grey or palette PNG files."
+        )
+    return values[..., 0] if values.ndim == 3 else values
+
+
+def read_pair(pair: Pair, spec: Spec) -> Examples:
+    """One example at the spec's size, with classes as their positions in its list."""
+    image, mask = open_image(read_file(str(pair[0])), str(pair[0])), _open_mask(pair[1])
+    if image.size != mask.shape[::-1]:
+        raise UsageError(
+            f"{pair[0]} is {image.width}×{image.height}, but its mask {mask.shape[1]}×{mask.shape[0]}."
+        )
+    rows, columns = (
+        ((np.arange(new) + 0.5) * old / new).astype(int)
+        for new, old in zip(spec.target_shape, mask.shape, strict=True)
+    )
+    values, places = np.unique(mask[rows][:, columns], return_inverse=True)
+    codes = {name: code for code, name in enumerate(spec.classes or [])} | {
+        str(spec.ignored): IGNORED
+    }
+    if unknown := [value for value in values.tolist() if str(value) not in codes]:
+        raise UsageError(
+            f"{pair[1]} has the value {unknown[0]}, but the classes are {listing(spec.classes or [])}."
+        )
+    y = np.array([codes[str(value)] for value in values.tolist()], np.int16)[places]
+    return {
+        "x": to_array(image, spec.inputs["x"].shape, WHOLE)[None],
+        "y": y.reshape(1, *spec.target_shape),
+    }
+
+
+def _size(given: str | None, sizes: Counter[tuple[int, ...]]) -> list[int]:
+    """Height and width. By default the commonest, scaled down if it is large."""
+    if given is None:
+        usual = sizes.most_common(1)[0][0]
+        return [max(1, round(side * min(1, _LONGEST_SIDE / max(usual)))) for side in usual]
+    found = re.fullmatch(r"([1-9]\d{0,3})(?:[x×]([1-9]\d{0,3}))?", given.lower())
+    if not found:
+        raise UsageError(f"--image-size is a width and a height, such as 240x180, not {given!r}.")
+    return [int(found[2] or found[1]), int(found[1])]
+
+
+def read_masks(
+    folder: Path, test: Path | None, options: SourceOptions, progress: ProgressCallback
+) -> Source:
+    pairs = find_pairs(folder)
+    if test is not None:
+        pairs["test"] = [pair for own in find_pairs(test).values() for pair in own]
+    if "train" not in pairs:
+        raise UsageError(f"{folder} has {listing(pairs)} images, but none for training.")
+    values, sizes, blank = set[int](), Counter[tuple[int, ...]](), set[Pair]()
+    everything = [pair for own in pairs.values() for pair in own]
+    for done, pair in enumerate(everything, 1):
+        mask = _open_mask(pair[1])
+        own_values = set(np.unique(mask).tolist()) - {options.ignore}
+        values, blank = values | own_values, blank if own_values else blank | {pair}
+        sizes[mask.shape] += 1
+        progress(done, len(everything))
+    if not 2 <= len(values) <= _MAX_CLASSES:
+        raise UsageError(
+            f"The masks need from 2 to {_MAX_CLASSES:,} classes, but have {len(values):,}."
+        )
+    warnings = [f"{len(blank):,} images have no labelled pixel, and are left out."] if blank else []
+    if 255 in values and len(values) > 2:
+        warnings.append(
+            "255 counts as a class. If it marks unlabelled pixels, pack with --ignore 255."
+        )
+    shape = _size(options.image_size, sizes)
+    spec = Spec(
+        kind="image",
+        inputs={"x": Field(dtype="uint8", shape=[3, *shape])},
+        target="mask",
+        target_shape=shape,
+        classes=[str(value) for value in sorted(values)],
+        ignored=options.ignore,
+    )
+
+    def stream(own: Sequence[Pair]) -> Iterator[Examples]:
+        for index in np.random.default_rng(derive_seed(options.seed, "files")).permutation(
+            len(own)
+        ):
+            yield read_pair(own[index], spec)
+
+    kept = {split: [pair for pair in own if pair not in blank] for split, own in pairs.items()}
+    streams = {split: Stream(len(own), stream(own)) for split, own in kept.items()}
+    return Source(spec, streams, warnings=warnings)

@@ -1,0 +1,1 @@
+"""From CSV, Parquet and JSONL files to the numbers that a model gets."""

@@ -1,0 +1,276 @@
+"""Reads CSV and TSV with pyarrow. The first lines say which delimiter and which header it has."""
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import chardet
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from swag_dist.data.tables.rows import TableRows, fold, name_columns
+from swag_dist.errors import UsageError
+
+UNICODE = ("utf-8", "utf-8-sig", "utf-16")
+# Other Latin code pages are left to --encoding: on a few words they would be taken for Windows-1252
+# and it for them, and that is what Excel writes in most countries.
+ENCODINGS = (*UNICODE, "cp1252", "cp1251", "cp932", "gb18030")
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 50  # rows
+_BLOCK_BYTES = 4 << 20
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
+
+_Row = tuple[int, list[str]]  # the line on which it ends, and its cells
+
+
+def _guess_encoding(path: Path, candidates: Sequence[str]) -> str:
+    """chardet is shown the first stretch of the file that isn't plain ASCII."""
+    with path.open("rb") as file:
+        stretches = iter(lambda: file.read(1 << 16) + file.readline(1 << 16), b"")
+        sample = next((stretch for stretch in stretches if not stretch.isascii()), None)
+    guess = sample and chardet.detect(sample, include_encodings=candidates)["encoding"]
+    return guess or "utf-8"
+
+
+class TextTable:
+    """The delimiter and the header are those that best show the `wanted` column names.
+
+    Args:
+        encodings: the file's encoding, or several to choose among.
+        header: whether it has one. If not, its columns are named 1, 2, 3 and so on.
+    """
+
+    def __init__(
+        self, path: Path, wanted: Collection[str], encodings: Sequence[str], *, header: bool
+    ) -> None:
+        self.path = path
+        chosen = encodings[0] if len(encodings) == 1 else _guess_encoding(path, encodings)
+        try:
+            self.encoding = codecs.lookup(chosen).name.removesuffix("-sig")
+            with path.open(encoding=self.encoding, newline="") as file:
+                start = file.read(1 << 20).removeprefix("\ufeff")
+        except LookupError:
+            raise UsageError(f"--encoding is a name such as cp1250, not {chosen!r}.") from None
+        except UnicodeError:
+            raise self._undecodable() from None
+        if "\0" in start:
+            raise UsageError(f"{path} isn't a text table. Save it as CSV in UTF-8.")
+        tried = {delimiter: _first_rows(start, delimiter) for delimiter in _DELIMITERS}
+        if not any(tried.values()):
+            raise UsageError(f"{path} is empty.")
+        if header:
+            self._find_header(tried, wanted)
+        else:
+            self.delimiter = max(tried, key=lambda own: _usual_width(tried[own], filled=True))
+            width = _usual_width(tried[self.delimiter], filled=True)
+            self._header, self._header_line = [str(n + 1) for n in range(width)], 0
+        self.names = name_columns(self._header, wanted, path)
+        below = [row for row in tried[self.delimiter] if row[0] > self._header_line]
+        self._used = [index for index, name in enumerate(self._header) if name]
+        self._width = max(_usual_width(below, filled=False), self._used[-1] + 1)
+
+    def _undecodable(self) -> UsageError:
+        return UsageError(
+            f"{self.path} isn't text in {self.encoding}. Save it as CSV in UTF-8, or name its "
+            "--encoding."
+        )
+
+    def _find_header(self, tried: dict[str, list[_Row]], wanted: Collection[str]) -> None:
+        keys = set(map(fold, wanted))
+        candidates = [
+            (len(keys & set(map(fold, cells))), sum(map(bool, cells)), -line, delimiter, cells)
+            for delimiter, rows in tried.items()
+            for line, cells in rows
+        ]
+        found, _, line, self.delimiter, self._header = max(candidates, key=lambda c: c[:3])
+        self._header_line = -line
+        if _is_data(
+            self._header, self._header_line, tried[self.delimiter], keys if found else None
+        ):
+            raise UsageError(
+                f"{self.path} seems to have no header, as line {self._header_line} looks like data: "
+                f"{self.delimiter.join(self._header)[:60]!r}. With --no-header, its columns are "
+                "named 1, 2, 3 and so on."
+            )
+
+    def blocks(self) -> Iterator[TableRows]:
+        extra_lines = 0  # from line breaks inside cells
+        try:
+            for records, columns in self._records():
+                breaks = self._line_breaks(records + extra_lines, columns)
+                lines = records + extra_lines + np.cumsum(breaks)
+                extra_lines += int(breaks.sum())
+                if len(block := self._tidied(lines, list(map(_stripped, columns)))):
+                    yield block
+        except UnicodeError:
+            raise self._undecodable() from None
+        except pa.ArrowInvalid as error:
+            if "UTF8" in str(error):
+                raise self._undecodable() from None
+            raise UsageError(
+                f"{self.path} can't be read ({error}). Is a quote left open?"
+            ) from None
+
+    def _records(self) -> Iterator[tuple[Any, list[Any]]]:
+        """Yield blocks of record numbers and columns. Rows of another width are padded or cut."""
+        odd: dict[int, str] = {}
+
+        def set_aside(row: Any) -> str:
+            odd[row.number] = row.text
+            return "skip"
+
+        names = [str(index) for index in range(self._width)]
+        with self.path.open(encoding=self.encoding, newline="") as file:
+            if not any(islice(file, self._header_line, None)):
+                return
+        reader = pyarrow.csv.open_csv(
+            self.path,
+            pyarrow.csv.ReadOptions(
+                use_threads=False,  # or odd rows wouldn't know their numbers
+                block_size=_BLOCK_BYTES,
+                skip_rows=self._header_line,
+                column_names=names,
+                encoding=self.encoding,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+        first = self._header_line + 1
+        for batch in reader:
+            numbers = np.arange(first, first + len(batch) + len(odd))
+            numbers = numbers[~np.isin(numbers, list(odd))][: len(batch)]
+            first = int(numbers[-1]) + 1 if len(numbers) else first
+            among = {number: odd.pop(number) for number in list(odd) if number < first}
+            yield self._merged(numbers, batch.columns, among)
+        if odd:
+            yield self._merged(np.empty(0, int), [pa.array([], pa.string())] * self._width, odd)
+
+    def _merged(
+        self, numbers: Any, columns: list[Any], odd: dict[int, str]
+    ) -> tuple[Any, list[Any]]:
+        if not odd:
+            return numbers, columns
+        rows = []
+        for number, text in odd.items():
+            ((_, cells),) = _first_rows(text, self.delimiter)[:1] or [(0, [])]
+            self._refuse_open_quote(number, cells)
+            if any(cells[self._width :]) or (any(cells) and len(cells) <= self._used[-1]):
+                raise self._mismatch(number, cells)
+            rows.append((cells + [""] * self._width)[: self._width])
+        numbers = np.append(numbers, list(odd))
+        order = np.argsort(numbers)
+        pairs = zip(columns, zip(*rows, strict=True), strict=True)
+        merged = [pa.concat_arrays([old, pa.array(new, pa.string())]) for old, new in pairs]
+        return numbers[order], [column.take(order) for column in merged]
+
+    def _line_breaks(self, lines: Any, columns: list[Any]) -> Any:
+        breaks = np.zeros(len(lines), int)
+        for column in columns:
+            if len(column) and b"\n" in column.buffers()[2].to_pybytes():
+                own = pc.count_substring(column, "\n").to_numpy()
+                for row in np.flatnonzero(own).tolist():
+                    self._refuse_open_quote(lines[row], [column[row].as_py()])
+                breaks += own
+        return breaks
+
+    def _refuse_open_quote(self, line: int, cells: Sequence[str]) -> None:
+        """A cell may hold line breaks, but one that holds whole rows comes from a stray quote.
+
+        With two columns, any comma in a text's later lines would look like that. There it takes two.
+        """
+        delimiters = max(1, len(self._header) - 1)
+        inner = [text.count(self.delimiter) for cell in cells for text in cell.splitlines()[1:]]
+        if len(inner) >= (1 if delimiters > 1 else 2) and min(inner) >= delimiters:
+            raise UsageError(
+                f"{self.path}, line {line}: a quote is left open, and swallows the rows after it."
+            )
+
+    def _mismatch(self, line: int, cells: Sequence[str]) -> UsageError:
+        named = f"named in line {self._header_line}" if self._header_line else "of the other lines"
+        return UsageError(
+            f"{self.path}, line {line} doesn't match the {len(self._used)} columns {named}: "
+            f"{self.delimiter.join(cells)[:80]!r}."
+        )
+
+    def _tidied(self, lines: Any, columns: list[Any]) -> TableRows:
+        """Without empty rows, or headers in the middle as in files joined end to end."""
+        filled = [pc.binary_length(column).to_numpy() > 0 for column in columns]
+        for index in set(range(1, self._width)) - set(self._used):  # pandas leaves column 0 unnamed
+            for row in np.flatnonzero(filled[index])[:1].tolist():
+                raise self._mismatch(lines[row], [column[row].as_py() for column in columns])
+        is_header = np.ones(len(lines), bool)
+        for index in self._used:
+            if is_header.any():
+                is_header &= np.asarray(pc.equal(columns[index], self._header[index]))
+        named = {fold(self._header[index]): columns[index] for index in self._used}
+        block = TableRows(f"{self.path}, line", lines, named)
+        return block.select(np.logical_or.reduce(filled) & ~(is_header & bool(self._header_line)))
+
+
+def _first_rows(text: str, delimiter: str) -> list[_Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows: list[_Row] = []
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                rows.append((reader.line_num, cells))
+            if len(rows) == _HEADER_WITHIN:
+                break
+    except csv.Error:
+        pass  # perhaps only with this delimiter. Otherwise pyarrow meets it too, and it is reported.
+    return rows
+
+
+def _usual_width(rows: Sequence[_Row], *, filled: bool) -> int:
+    """The commonest number of cells. With `filled`, up to the last that any row uses."""
+    if not rows:
+        return 0
+    width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
+    while filled and not any(any(cells[width - 1 : width]) for _, cells in rows):
+        width -= 1
+    return width
+
+
+def _is_data(cells: list[str], line: int, rows: Sequence[_Row], wanted: set[str] | None) -> bool:
+    """Whether the row that was taken for the header is none. `wanted` is None if it has none of them.
+
+    Numbers can be names, such as years or wavelengths, but those come first in the file, and in order.
+    """
+    others = [row for number, row in rows if row != cells and len(row) == len(cells)]
+    numbers = [float(cell.replace(",", ".")) for cell in cells if _NUMBER.fullmatch(cell)]
+    in_order = len(numbers) > 1 and all(a < b for a, b in pairwise(numbers))
+    if wanted is None:
+        return (
+            bool(numbers and others)
+            and not in_order
+            and all(map(_NUMBER.search, map("".join, others)))
+        )
+    for index, cell in enumerate(cells):
+        if fold(cell) in wanted and _NUMBER.fullmatch(cell):
+            is_first = not any(number < line and len(row) == len(cells) for number, row in rows)
+            if not (in_order and is_first and all(number % 1 == 0 for number in numbers)):
+                return True
+        elif fold(cell) in wanted and numbers and any(row[index] == cell for row in others):
+            return True
+    return False
+
+
+def _stripped(column: Any) -> Any:
+    """pyarrow takes a quote that follows a space for a part of the text."""
+    if len(column) and b' "' in column.buffers()[2].to_pybytes():
+        column = pc.replace_substring_regex(column, r'^ +"([^"]*)"\s*$', r"\1")
+    return pc.utf8_trim_whitespace(column)

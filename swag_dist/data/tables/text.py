@@ -1,0 +1,76 @@
+"""Text as token ids. The tokenizer is stored with the data, and so with each run."""
+
+import base64
+import zlib
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from swag_dist.data.index import Examples, Field, TextInput
+from swag_dist.errors import UsageError
+
+MAX_TOKENS = 512
+_NEEDS_EXTRA = "Text needs transformers and peft: install the extra `text`."
+
+
+def fit_text(
+    column: str, name: str, texts: Sequence[str]
+) -> tuple[TextInput, dict[str, Field], str]:
+    """Return how the column is tokenised, the arrays that it becomes, and that in words."""
+    try:
+        import transformers
+    except ImportError:
+        raise UsageError(_NEEDS_EXTRA) from None
+    transformers.logging.set_verbosity_error()
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = loaded.backend_tokenizer
+    except Exception as error:  # the hub has a different kind for each way of failing
+        raise UsageError(
+            f"--tokenizer names a Hugging Face model or its folder, but {name!r} can't be loaded: "
+            f"{str(error).splitlines()[0]}"
+        ) from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    lengths = np.array([len(own.ids) for own in tokenizer.encode_batch(list(texts))])
+    limit = min(
+        MAX_TOKENS, loaded.model_max_length, getattr(config, "max_position_embeddings", MAX_TOKENS)
+    )
+    stored = base64.b64encode(zlib.compress(tokenizer.to_str().encode())).decode()
+    text = TextInput(
+        column=column, name=name, tokenizer=stored, config=config.to_dict(), max_tokens=limit
+    )
+    shape = [int(min(limit, 2 * lengths.max()))]  # with room for the texts outside this sample
+    fields = {
+        "input_ids": Field(dtype="int32", shape=shape),
+        "attention_mask": Field(dtype="uint8", shape=shape),
+    }
+    words = f"text of {lengths.mean():.0f} tokens on average, and at most {lengths.max():,}"
+    return (
+        text,
+        fields,
+        words
+        + (f"; {(lengths > limit).mean():.1%} are cut at {limit}" if lengths.max() > limit else ""),
+    )
+
+
+@lru_cache(maxsize=4)
+def _tokenizer(stored: str, length: int) -> Any:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise UsageError(_NEEDS_EXTRA) from None
+    tokenizer = Tokenizer.from_str(zlib.decompress(base64.b64decode(stored)).decode())
+    tokenizer.enable_truncation(length)
+    return tokenizer
+
+
+def tokenise(texts: Sequence[str], text: TextInput, length: int) -> Examples:
+    """Cut or padded to `length`. The model leaves the padding out again."""
+    ids, mask = np.zeros((len(texts), length), np.int32), np.zeros((len(texts), length), np.uint8)
+    for row, own in enumerate(_tokenizer(text.tokenizer, length).encode_batch(list(texts))):
+        ids[row, : len(own.ids)], mask[row, : max(1, len(own.ids))] = own.ids, 1
+    return {"input_ids": ids, "attention_mask": mask}

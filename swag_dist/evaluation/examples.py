@@ -1,0 +1,52 @@
+"""A few segmented images for the report, small enough to keep in `results.json`."""
+
+import base64
+import io
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from swag_dist.data.index import IGNORED
+from swag_dist.inference.scorer import Block
+from swag_dist.methods.calibrated import best_calibrated
+from swag_dist.methods.context import FitContext
+
+_EXAMPLES, _WIDTH = 3, 240
+
+
+def _png(values: Any, resampling: Image.Resampling) -> str:
+    image, content = Image.fromarray(values), io.BytesIO()
+    image.thumbnail((_WIDTH, _WIDTH), resampling)
+    image.save(content, "PNG")
+    return base64.b64encode(content.getvalue()).decode()
+
+
+def segmented_examples(context: FitContext) -> list[dict[str, str]]:
+    """The first of the judged split, as base64 PNG files. Call on every rank.
+
+    In `truth` and `prediction`, a pixel holds its class's position plus 1, or 0 if it is ignored.
+    """
+    task, split = context.task, context.splits.splits[context.splits.judged]
+    fitted = best_calibrated(context) if context.has_validation else None
+    ensemble = fitted.ensemble if fitted else context.draws(context.settings.scale)
+    batches = list(split.batches(0, min(_EXAMPLES, split.examples)))
+    (averaged,) = context.scorer.average(ensemble, [Block(lambda: batches)])
+    columns = task.columns(task.temper(averaged, fitted.temperature if fitted else 1.0), None)
+    images, truths = (torch.cat([batch[name] for batch in batches]).cpu().numpy() for name in "xy")
+    pixels = (images.transpose(0, 2, 3, 1) * task.spec.std + task.spec.mean).round().clip(0, 255)
+    values = np.array(list(map(int, task.spec.classes or ())))
+    exact, smooth = Image.Resampling.NEAREST, Image.Resampling.BILINEAR
+    return [
+        {
+            "image": _png(image.astype(np.uint8), smooth),
+            "truth": _png((truth - IGNORED).astype(np.int32).astype(np.uint16), exact),
+            "prediction": _png((values.searchsorted(mask) + 1).astype(np.uint16), exact),
+            "uncertainty": _png((255 * entropy / math.log(len(values))).astype(np.uint8), smooth),
+        }
+        for image, truth, mask, entropy in zip(
+            pixels, truths, columns["mask"], columns["uncertainty_map"], strict=True
+        )
+    ]

@@ -1,0 +1,29 @@
+import json
+
+import pytest
+
+from swag_dist.config.load import load_config
+
+
+def recipe(folder, name, spec, examples, *overrides):
+    index = {"format": "swag-dist/data", "format_version": 2, "spec": spec}
+    index["splits"] = {"train": {"examples": examples}}
+    (folder / "index.json").write_text(json.dumps(index))
+    return load_config(name, [f"data.source={folder}", *overrides])
+
+
+@pytest.mark.parametrize(("rows", "batch_size"), [(300, 32), (5000, 128), (10**6, 512)])
+def test_a_recipe_follows_the_size_of_the_table(tmp_path, rows, batch_size):
+    config = recipe(tmp_path, "tabular-regression", {"table": {"a": 1}}, rows)
+    assert (config.model.name, config.train.batch_size) == ("tabular", batch_size)
+    assert config.by_data == []
+
+
+def test_other_data_gets_the_recipe_as_it_is_written(tmp_path):
+    assert recipe(tmp_path, "tabular-regression", {}, 10**6).model.name == "mlp"
+
+
+def test_the_command_line_wins_also_inside_a_mapping_that_an_entry_replaces(tmp_path):
+    own = ["model.args.layers=2", "train.lr=0.5"]
+    config = recipe(tmp_path, "text-classifier", {"text": {"a": 1}}, 100, *own)
+    assert (config.model.name, config.model.args, config.train.lr) == ("text", {"layers": 2}, 0.5)
