@@ -54,6 +54,8 @@ def find_config(name: str) -> Path:
 def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
+        if typing.get_origin(field.annotation) is list:  # whose entries have no dotted keys
+            continue
         for kind in (field.annotation, *typing.get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from known_keys(kind, f"{prefix}{name}.")

@@ -26,9 +26,11 @@ def test_the_exports_and_the_spec_s_fields_are_there():
 @pytest.mark.parametrize("path", RELEASED["python"])
 def test_a_released_call_still_binds(path):
     module, _, name = path.rpartition(".")
-    assert getattr(import_module(module), name).__module__ == module
+    home = getattr(
+        import_module(module), name
+    ).__module__  # it may have moved, and be imported here
     for member, parameters in RELEASED["python"][path].items():
-        now = NOW["python"][path][member]
+        now = NOW["python"][f"{home}.{name}"][member]
         positional = [p for p in parameters if p["kind"] != "KEYWORD_ONLY"]
         assert now[: len(positional)] == positional, member
         assert all(p in now for p in parameters), member

@@ -141,7 +141,8 @@ def test_both_can_be_added_to_a_finished_regression(tmp_path, monkeypatch):
     houses(1500, 0).to_csv("h.csv", index=False)
     command("pack", "h.csv", "--target", "price", "--drop", "id", "--out", "packed")
     quick = ["train.epochs=10", "swag.start_epoch=5", "tracking.enabled=false", "run.name=r"]
-    command("train", "tabular-regression", *quick, "--no-ray")
+    small = ["model.name=mlp", "train.lr=0.005"]  # which settles within ten epochs
+    command("train", "tabular-regression", *quick, *small, "--no-ray")
     settings = ["evaluate.max_passes=5", "distill.epochs=3"]
     command("evaluate", "runs/r", *settings, "--replace", "--no-ray")
     assert set(METHODS) <= set(results_of("runs/r")["test"])
