@@ -1,14 +1,13 @@
-import json
-
 import pytest
 
 from swag_dist.config.load import load_config
+from swag_dist.data.index import FORMAT
+from swag_dist.store.location import Location
 
 
 def recipe(folder, name, spec, examples, *overrides):
-    index = {"format": "swag-dist/data", "format_version": 2, "spec": spec}
-    index["splits"] = {"train": {"examples": examples}}
-    (folder / "index.json").write_text(json.dumps(index))
+    index = {"spec": spec, "splits": {"train": {"examples": examples}}}
+    FORMAT.write(Location.of(str(folder)) / "index.json", index)
     return load_config(name, [f"data.source={folder}", *overrides])
 
 
