@@ -61,9 +61,9 @@ def ours(folder: Path, table: dict[str, Any], seed: int) -> dict[str, float]:
 def same_splits(folder: Path, table: dict[str, Any], seed: int) -> list[Part]:
     """The training, validation and test rows that `pack` makes, with the columns that it keeps."""
     test = folder / table["test"] if "test" in table else None
-    options = SourceOptions(target=[table["target"]], no_header=bool(test), seed=seed)
-    if "log_target" in table:
-        options = SourceOptions(target=[table["target"]], log_target=True, seed=seed)
+    options = SourceOptions(
+        target=[table["target"]], no_header=bool(test), log_target="log_target" in table, seed=seed
+    )
     source = read_table(folder / table["file"], test, options)
     if test:
         names, files = [str(number) for number in range(1, 16)], (folder / table["file"], test)

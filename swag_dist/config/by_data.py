@@ -40,13 +40,11 @@ def settings_for_data(config: Config) -> dict[str, Any]:
 
 def _index_of(source: str) -> Mapping[str, Any]:
     """Empty unless the source is packed data. What is wrong with it is reported when it is opened."""
-    from swag_dist.store.documents import Format
+    from swag_dist.store.data import FORMAT, INDEX
     from swag_dist.store.location import Location
 
     try:
         folder = Location.of(source)
-        return Format("data", 2).read(
-            folder if folder.name == "index.json" else folder / "index.json"
-        )
+        return FORMAT.read(folder if folder.name == INDEX else folder / INDEX)
     except SwagError:
         return {}

@@ -11,11 +11,11 @@ from pydantic import BaseModel, ConfigDict
 
 from swag_dist.errors import FormatError
 from swag_dist.keys import tag
-from swag_dist.store.documents import FileRecord, Format, interpreting
+from swag_dist.store.data import FORMAT
+from swag_dist.store.data import INDEX as INDEX
+from swag_dist.store.documents import FileRecord, interpreting
 from swag_dist.store.location import Location
 
-FORMAT = Format("data", 2)
-INDEX = "index.json"
 IGNORED = -1  # the class of a pixel without a label
 
 # Examples by field, as stored: `x` is the input and `y` the target. An encoded image is `bytes`.

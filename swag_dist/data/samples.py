@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from swag_dist.data.images import IMAGE_SUFFIXES, NamedImage
 from swag_dist.data.index import Examples, Label, SampleFields, join
@@ -59,6 +58,9 @@ def _is_visible(name: str) -> bool:
 
 def _files(file: Location, content: bytes) -> Iterator[tuple[str, str, bytes]]:
     """Each file's key, extension and content."""
+    # Imported here because it loads torch, which `pack` has no use for.
+    from webdataset.tariterators import group_by_keys, tar_file_expander
+
     source = {"url": str(file), "stream": io.BytesIO(content)}
     entries = tar_file_expander([source], select_files=_is_visible)
     try:

@@ -1,12 +1,12 @@
 """Follows a run's folder on behalf of the terminal."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from swag_dist.errors import SwagError
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.terminal import Terminal
+from swag_dist.worker.stalls import repeating
 
 
 def _describe(row: dict[str, float], epochs: int) -> str:
@@ -21,7 +21,7 @@ def watching(
     run: RunFolder, epochs: int, terminal: Terminal, started: Callable[[], None], shown: int = 0
 ) -> Iterator[None]:
     """`started` is called once the workers report. The first `shown` epochs aren't printed."""
-    over, warned = threading.Event(), set[str]()
+    warned = set[str]()
     shown = max(shown, len(read_if_present(run.history, [])))
     run.progress.delete()
 
@@ -42,18 +42,11 @@ def watching(
             detail = _describe(history[-1], epochs) if training else ""
             terminal.progress(state["stage"], state["done"], state["total"], detail)
 
-    def keep_looking() -> None:
-        while not over.is_set():
-            over.wait(0.5 if run.root.is_local else 2)
-            with suppress(SwagError):
-                look()
-
-    thread = threading.Thread(target=keep_looking, daemon=True)
-    thread.start()
     try:
-        yield
+        with repeating(look, 0.5 if run.root.is_local else 2):
+            yield
     finally:
-        over.set()
-        thread.join()
+        with suppress(SwagError):
+            look()
         with suppress(SwagError):
             run.progress.delete()

@@ -271,6 +271,9 @@ def _is_data(cells: list[str], line: int, rows: Sequence[_Row], wanted: set[str]
 
 def _stripped(column: Any) -> Any:
     """pyarrow takes a quote that follows a space for a part of the text."""
-    if len(column) and b' "' in column.buffers()[2].to_pybytes():
+    content = column.buffers()[2].to_pybytes() if len(column) else b""
+    if content.isascii() and np.frombuffer(content, np.uint8).min(initial=255) > ord(" "):
+        return column  # it has no white space at all, as most columns of numbers
+    if b' "' in content:
         column = pc.replace_substring_regex(column, r'^ +"([^"]*)"\s*$', r"\1")
     return pc.utf8_trim_whitespace(column)

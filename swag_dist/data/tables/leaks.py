@@ -9,26 +9,24 @@ from numpy.typing import NDArray
 from swag_dist.data.index import Column
 
 _LEAST_ROWS, _MOST_ROWS = 60, 4000
-_LEFT_OVER = 0.01  # of the error of guessing, at or below which a feature gives the target away
-_LEAVES = 64
+_LEFT_OVER = 0.02  # of the error of guessing, at or below which a feature gives the target away
 
 
-def _guesses(x: NDArray[Any], y: NDArray[Any], new: NDArray[Any], *, classes: bool) -> NDArray[Any]:
-    from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
-
-    kind = DecisionTreeClassifier if classes else DecisionTreeRegressor
-    leaves = max(_LEAVES, 2 * len(np.unique(y))) if classes else _LEAVES
-    guesses: NDArray[Any] = kind(max_leaf_nodes=leaves, random_state=0).fit(x, y).predict(new)
+def _nearest(x: NDArray[Any], y: NDArray[Any], new: NDArray[Any]) -> NDArray[Any]:
+    """The target of the row whose `x` is nearest to each new value."""
+    order = np.argsort(x, kind="stable")
+    midpoints = (x[order][1:] + x[order][:-1]) / 2
+    guesses: NDArray[Any] = y[order][midpoints.searchsorted(new)]
     return guesses
 
 
 def leak_warnings(x: NDArray[Any], y: NDArray[Any], columns: Sequence[Column]) -> list[str]:
-    """A tree learns `y` (n,) from each column of `x` alone, on half of the rows, and guesses the rest."""
+    """Guess `y` (n,) for half of the rows from their nearest others, by each column of `x` alone."""
     if len(y) < _LEAST_ROWS:
         return []
     rows = np.random.default_rng(0).permutation(len(y))[:_MOST_ROWS]
     classes = y.dtype.kind != "f"
-    # Ranks, since the tree works in float32, and a few large targets shouldn't decide.
+    # Ranks, so that a few large values don't decide.
     ranks = np.stack([np.unique(own, return_inverse=True)[1] for own in (*x[rows].T, y[rows])], 1)
     seen, new = ranks[::2], ranks[1::2]
 
@@ -40,8 +38,7 @@ def leak_warnings(x: NDArray[Any], y: NDArray[Any], columns: Sequence[Column]) -
         column.name
         for index, column in enumerate(columns)
         if blind
-        and error(_guesses(seen[:, [index]], seen[:, -1], new[:, [index]], classes=classes))
-        <= _LEFT_OVER * blind
+        and error(_nearest(seen[:, index], seen[:, -1], new[:, index])) <= _LEFT_OVER * blind
     ]
     return [
         f"Column {name!r} alone all but gives the target. If it won't be known when you predict, or "

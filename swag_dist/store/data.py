@@ -1,0 +1,6 @@
+"""Names the index of packed data, for `data/index.py` and for configs that depend on their data."""
+
+from swag_dist.store.documents import Format
+
+FORMAT = Format("data", 2)
+INDEX = "index.json"
