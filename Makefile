@@ -49,6 +49,7 @@ bench: .venv/installed .venv-extras/installed
 	$(EXTRAS)/python -m benchmarks.library --layer 2500000
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.job
+	$(BIN)/python -m benchmarks.fsdp
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.classes
 	$(EXTRAS)/python -m benchmarks.prediction

@@ -17,6 +17,7 @@ class TaskName(StrEnum):
     regression = "regression"
     multilabel = "multilabel"
     segmentation = "segmentation"
+    language_model = "language_model"
 
 
 class DateOrder(StrEnum):
@@ -49,7 +50,7 @@ def pack(
     source: Annotated[
         str,
         typer.Argument(
-            help="A folder of images, a CSV, TSV, Parquet or JSONL table, NumPy arrays, or a built-in name."
+            help="A folder of images, a CSV, TSV, Parquet or JSONL table, text, NumPy arrays, or a built-in name."
         ),
     ],
     out: Annotated[str, typer.Option(help="A new folder or s3:// URI.")],
@@ -95,7 +96,17 @@ def pack(
         _for_tables("The order of dates such as 01/02/2024, where it is in doubt."),
     ] = None,
     text: Annotated[str | None, _for_tables("Predict from this column of text alone.")] = None,
-    tokenizer: Annotated[str | None, _for_tables("The Hugging Face model for --text.")] = None,
+    tokenizer: Annotated[
+        str | None, _for_tables("The Hugging Face model for --text, or for a language model.")
+    ] = None,
+    block_size: Annotated[
+        int | None,
+        typer.Option(
+            min=2,
+            help="A language model's tokens in one example; by default 256.",
+            rich_help_panel="Tables and text",
+        ),
+    ] = None,
     as_is: Annotated[
         bool, typer.Option("--as-is", help="Hand arrays to the model unchanged, as sequences need.")
     ] = False,
@@ -132,6 +143,7 @@ def pack(
         time=time,
         text=text,
         tokenizer=tokenizer,
+        block_size=block_size,
         as_is=as_is,
         ignore=ignore,
         image_size=image_size,

@@ -29,7 +29,12 @@ def predict(
     decimal: Decimal = None,
     encoding: Encoding = None,
     workers: Annotated[
-        int, typer.Option(min=0, help="Spread the work over this many Ray Data actors.")
+        int,
+        typer.Option(
+            min=0,
+            help="Spread the work over this many Ray actors, and a sharded run's model too if it "
+            "exceeds --memory-mb.",
+        ),
     ] = 0,
     wait_seconds: Annotated[
         float,

@@ -134,13 +134,14 @@ class ModelConfig(Section):
     """The network. `model: NAME` is short for `model.name`."""
 
     name: str = "mlp"
-    """`mlp`, `cnn`, `tabular`, `text`, `unet`, `vgg16`, `preresnet164`, `wideresnet28x10`,
-    `resnet152`, or your own as `module:factory`."""
+    """`mlp`, `cnn`, `tabular`, `text`, `language`, `unet`, `vgg16`, `preresnet164`,
+    `wideresnet28x10`, `resnet152`, or your own as `module:factory`."""
     args: dict[str, Any] = {}
     """Keyword arguments for the factory. `mlp` takes `hidden`, `cnn` `channels` and `hidden`,
-    `tabular` `hidden` and `bins`, `text` `lora_rank` and `layers`, and `unet` `channels`."""
+    `tabular` `hidden` and `bins`, `text` and `language` `lora_rank` and `layers`, and `unet`
+    `channels`."""
     weights: str | None = None
-    """A file of pretrained weights to start from, for fine-tuning."""
+    """Pretrained weights to start from, for fine-tuning: a file, or a folder of safetensors."""
     reinitialize: list[str] = []
     """Patterns of the layers that don't take pretrained weights, such as a head with other
     classes."""
@@ -193,6 +194,9 @@ class TrainConfig(Section):
     accumulate: Count = 1
     """Splits each worker's part of the batch into this many passes. Raise it if activations don't
     fit in memory."""
+    activation_checkpointing: bool = False
+    """Computes the activations of each of `scaling.blocks` again in the backward pass, instead of
+    keeping them. Set it if they don't fit in memory. It costs about a third more time."""
     find_unused_parameters: bool = False
     """DDP's option of that name. Set it if batches differ in the parameters that they use."""
     validate_every: Natural = 1
@@ -325,6 +329,12 @@ class ScalingConfig(Section):
 
     workers: Count = 1
     """Ray Train workers, each with one GPU if there are GPUs. `--no-ray` ignores it."""
+    sharding: Literal["none", "fsdp"] = "none"
+    """`fsdp` shards the model, its optimiser and each draw over a chain's workers with FSDP2. Set it
+    if the model doesn't fit on one. See [large models](large-models.md)."""
+    blocks: Annotated[list[str], Field(min_length=1)] | None = None
+    """The modules that are gathered one at a time, by class or by name, as in `[LlamaDecoderLayer]`
+    or `["layers.*"]`. By default they are the entries of the model's lists of layers."""
     min_workers: Count | None = None
     """Start, or go on after a lost node, with as few workers as this, and grow when nodes arrive.
     By default the job waits for all."""
@@ -417,8 +427,8 @@ class Config(Section):
     data: DataConfig
     model: ModelConfig = ModelConfig()
     task: str | None = None
-    """`classification`, `regression`, `multilabel`, `segmentation`, or your own as `module:Class`.
-    By default it follows from the data."""
+    """`classification`, `regression`, `multilabel`, `segmentation`, `language_model`, or your own
+    as `module:Class`. By default it follows from the data."""
     train: TrainConfig = TrainConfig()
     swag: SwagConfig = SwagConfig()
     evaluate: EvaluateConfig = EvaluateConfig()

@@ -22,6 +22,7 @@ OPERATIONAL = (
     "train.find_unused_parameters",
     "train.channels_last",
     "train.compile",
+    "train.activation_checkpointing",
     "swag.offload",
     "evaluate.memory_mb",
     "scaling.",

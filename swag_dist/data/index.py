@@ -16,7 +16,7 @@ from swag_dist.store.data import INDEX as INDEX
 from swag_dist.store.documents import FileRecord, interpreting
 from swag_dist.store.location import Location
 
-IGNORED = -1  # the class of a pixel without a label
+IGNORED = -1  # the class of a pixel without a label, or of a token that isn't scored
 
 # Examples by field, as stored: `x` is the input and `y` the target. An encoded image is `bytes`.
 Examples = dict[str, NDArray[Any]]
@@ -51,6 +51,10 @@ class TextInput(BaseModel):
     tokenizer: str  # its JSON, compressed and in base64
     config: dict[str, Any]
     max_tokens: int
+    # For a language model alone:
+    vocabulary: int | None = None
+    start_token: int | None = None  # what comes before each document
+    end_token: int | None = None
 
 
 class Field(BaseModel):
@@ -104,13 +108,22 @@ class Spec(BaseModel):
         return self.classes is not None and len(self.target_shape) == 2
 
     @property
+    def is_language(self) -> bool:
+        """Whether the target is each position's next token."""
+        return self.text is not None and self.text.vocabulary is not None
+
+    @property
+    def has_many_targets(self) -> bool:
+        return self.has_masks or self.is_language
+
+    @property
     def predicts_classes(self) -> bool:
         return bool(self.classes or self.labels)
 
     @property
     def pixels(self) -> int:
-        """For how many places of an example the model predicts: 1, except for masks."""
-        return math.prod(self.target_shape) if self.has_masks else 1
+        """For how many places of an example the model predicts: 1, except for masks and tokens."""
+        return math.prod(self.target_shape) if self.has_many_targets else 1
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -132,7 +145,7 @@ class Spec(BaseModel):
     def example_bytes(self) -> int:
         """The memory of one stored example, once decoded."""
         fields = self.inputs.values()
-        target = 2 * self.pixels if self.has_masks else 8
+        target = self.pixels * (2 if self.has_masks else 4 if self.is_language else 8)
         return target + sum(np.dtype(f.dtype).itemsize * int(np.prod(f.shape)) for f in fields)
 
 

@@ -23,6 +23,7 @@ class SourceOptions:
     time: str | None = None
     text: str | None = None
     tokenizer: str | None = None
+    block_size: int | None = None
     as_is: bool = False
     ignore: int | None = None
     image_size: str | None = None

@@ -52,7 +52,7 @@ class Statistics:
 
     def add(self, examples: Examples) -> None:
         spec = self._spec
-        if not spec.predicts_classes and len(spec.target_shape) < 2:
+        if not (spec.predicts_classes or spec.is_language) and len(spec.target_shape) < 2:
             self._target.add(np.log(examples["y"]) if spec.log_target else examples["y"])
         if spec.encoded:
             for content in examples["x"][: max(0, _STATISTICS_IMAGES - self._images)]:

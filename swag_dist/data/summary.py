@@ -9,6 +9,10 @@ from swag_dist.terminal import Terminal
 
 
 def _task_in_words(spec: Spec) -> str:
+    if spec.text and spec.is_language:
+        return (
+            f"Language modelling for {spec.text.name}, in blocks of {spec.target_shape[0]} tokens"
+        )
     if spec.labels:
         return f"Multilabel classification, {len(spec.labels)} labels: {listing(spec.labels, 12)}"
     if spec.classes:

@@ -21,6 +21,7 @@ from swag_dist.posterior.layout import (
     unwrap,
 )
 from swag_dist.posterior.moments import ChainState, RunningMoments
+from swag_dist.posterior.shards import Place, is_sharded, local, place_of
 from swag_dist.posterior.state import FROZEN, model_state
 from swag_dist.posterior.summary import Summary
 from swag_dist.posterior.vector import Vector, share
@@ -35,7 +36,10 @@ _CPU_EXCHANGE, _DEVICE_EXCHANGE = 1 << 18, 1 << 24  # the floats that a rank sen
 
 @dataclass
 class PooledShare:
-    """This rank's 1/W of the pooled moments, and the summary of the whole posterior."""
+    """This rank's 1/W of the pooled moments, and the summary of the whole posterior.
+
+    Under FSDP2, `start` and `stop` count within the rank's shards, put end to end.
+    """
 
     start: int
     stop: int
@@ -76,7 +80,7 @@ class ShardedMomentAggregator:
 
     def _allocate(self, layout: Layout) -> None:
         self.layout, self.weights = layout, FlatWeights(self._model, layout)
-        self.ownership = Ownership(layout, self.mesh.replicas)
+        self.ownership = Ownership.of(self.weights, self.mesh.replicas)
         self.span = self.ownership.span
         self.moments = RunningMoments(
             *self.span,
@@ -101,8 +105,11 @@ class ShardedMomentAggregator:
                 list(self.layout.shapes.items()),
                 self.moments.mean.device,
                 self.moments.mean.dtype,
+                self.ownership.place,
             )
-            if (list(weights.layout.shapes.items()), weights.device, weights.moments_dtype) != held:
+            place = Ownership.of(weights, self.mesh.replicas).place
+            shapes = list(weights.layout.shapes.items())
+            if (shapes, weights.device, weights.moments_dtype, place) != held:
                 self._allocate(weights.layout)
         tensors = named_tensors(self._model)
         for name, shape in self.layout.shapes.items():
@@ -113,8 +120,8 @@ class ShardedMomentAggregator:
                 )
             if tensors[name].is_meta:
                 raise UsageError(f"{name} is on the meta device, so it has no values to collect.")
-            if hasattr(tensors[name], "placements"):
-                raise UsageError(f"{name} has been sharded (FSDP), which isn't supported.")
+            if is_sharded(tensors[name]) and place_of(tensors[name], name) != self.ownership.place:
+                raise UsageError(f"{name} was sharded after SWAG began to collect. Shard first.")
             self.weights.parameters[name] = tensors[name]
 
     def _refuse_new_parameters(self) -> None:
@@ -148,17 +155,18 @@ class ShardedMomentAggregator:
         self.follow_model()
         self._refuse_new_parameters()
         self.frozen_layers.observe(unwrap(self._model))
-        # Each rank checks all weights, so that the replicas refuse together without talking.
+        # Each rank checks all weights that it has, so that DDP's replicas refuse together.
         # A sum of squares also catches weights so large that M2 would overflow.
         device = self.moments.mean.device
         finite = torch.stack(
-            [_sum_of_squares(p).to(device) for p in self.weights.parameters.values()]
+            [_sum_of_squares(local(p)).to(device) for p in self.weights.parameters.values()]
         ).isfinite()
+        own = self.weights.read_segments(self.segments)
         if not self.defers_check:
             self._refuse_unless(finite)
-            self.moments.update(self.weights.read(*self.span))
+            self.moments.update(own)
             return
-        self.moments.update(self.weights.read(*self.span), accept=finite.all())
+        self.moments.update(own, accept=finite.all())
         verdict = finite.to("cpu", non_blocking=True)
         done = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
         self._unchecked = verdict, done
@@ -185,16 +193,25 @@ class ShardedMomentAggregator:
         self.settle()
         return self.moments.state(self.mesh.chain)
 
+    def restore(self, stored: ChainState) -> None:
+        """Go on from a state that has this rank's ranges of the flat vector."""
+        self.settle()
+        mean, m2, *columns = map(self.ownership.packed, stored.vectors)
+        self.moments.restore(ChainState(stored.chain, stored.count, mean, m2, columns))
+
     def check_replicas(self) -> list[int]:
         """Raise if a chain's replicas differ; return each chain's count. Call on every rank."""
         world, size = self.mesh.world, self.mesh.replicas.size
 
-        def describe() -> tuple[int, int]:
+        def describe() -> tuple[int, int, int, int]:
             self.follow_model()
-            return self.moments.count, checksum(self.weights.parameters.values()) if size > 1 else 0
+            place, tensors = self.ownership.place or Place(), self.weights.parameters.values()
+            whole = checksum(t for t in tensors if size > 1 and not is_sharded(t))
+            shard = checksum(t for t in tensors if place.copies > 1 and is_sharded(t))
+            return self.moments.count, whole, place.shard, shard
 
-        described = world.each(describe)
-        for rank, (count, weights) in enumerate(described):
+        described, shards = world.each(describe), dict[tuple[int, int], int]()
+        for rank, (count, weights, shard, of_shard) in enumerate(described):
             leader = rank - rank % size
             which = f"Ranks {leader} and {rank}, replicas of chain {rank // size},"
             if count != described[leader][0]:
@@ -202,13 +219,16 @@ class ShardedMomentAggregator:
                     f"{which} collected {described[leader][0]} and {count} times. "
                     "Call collect() on every rank."
                 )
-            if weights != described[leader][1]:
+            if (weights, of_shard) != (
+                described[leader][1],
+                shards.setdefault((leader, shard), of_shard),
+            ):
                 raise SwagError(
                     f"{which} have drifted apart: their weights differ, so their shares would "
                     "splice different models. Replicas must start equal and average their "
                     "gradients (DDP); ranks that train on their own are separate chains."
                 )
-        return [count for count, _ in described[::size]]
+        return [own[0] for own in described[::size]]
 
     def all_reduce(self) -> PooledShare:
         """Pool the chains' moments and columns, leaving their state alone. Call on every rank."""
@@ -293,13 +313,18 @@ class ShardedMomentAggregator:
         rows = self.moments.ring.new_empty(
             (2 + min(count, self.moments.max_rank), self.layout.size)
         )
-        for replica in range(replicas):
-            start, stop = self.ownership.span_of(replica)
-            source = chain * replicas + replica
+        owned = world.gather(self.ownership.ranges)
+        for source in range(chain * replicas, (chain + 1) * replicas):
+            sizes = [stop - start for start, stop in owned[source]]
+            part = rows.new_empty(sum(sizes))
             for index, row in enumerate(rows):
                 if world.rank == source:
-                    row[start:stop] = own[index].read(start, stop)
-                world.broadcast(row[start:stop], source)
+                    part.copy_(own[index].read(*self.span))
+                world.broadcast(part, source)
+                for (start, stop), piece in zip(
+                    owned[source], torch.split(part, sizes or [0]), strict=False
+                ):
+                    row[start:stop] = piece
         return _chain_state(chain, count, 0, rows)
 
 

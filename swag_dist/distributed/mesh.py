@@ -1,6 +1,7 @@
 """The chain × replica mesh. Every method that talks to other ranks is a collective."""
 
 import json
+import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from swag_dist.errors import SwagError, UsageError, error_named
+from swag_dist.posterior.layout import named_tensors
+from swag_dist.posterior.shards import local, mesh_of
 
 T = TypeVar("T")
 
@@ -31,6 +35,29 @@ class Axis:
     rank: int = 0
     size: int = 1
     gpu: torch.device | None = None  # for NCCL; by default the current one
+
+    @classmethod
+    def of(cls, group: Any, device: torch.device | None = None) -> "Axis":
+        """The ranks of a process group, of which this must be one."""
+        if dist.get_rank(group) < 0:
+            raise UsageError(f"Rank {dist.get_rank()} isn't in the process_group.")
+        gpu = device if device and device.type == "cuda" else None
+        return cls(group, dist.get_rank(group), dist.get_world_size(group), gpu)
+
+    @classmethod
+    def sharing(cls, model: nn.Module) -> "Axis":
+        """The ranks that a model is sharded over: this one alone, unless FSDP2 has cut it."""
+        tensors = named_tensors(model).values()
+        if (mesh := mesh_of(tensors)) is None:
+            return cls()
+        return cls.of(mesh.get_group(mesh.ndim - 1), next(iter(tensors)).device)
+
+    @property
+    def members(self) -> list[int]:
+        """Their ranks in the default group. This is no collective."""
+        if self.group is not None:
+            return dist.get_process_group_ranks(self.group)
+        return [dist.get_rank() if dist.is_available() and dist.is_initialized() else 0]
 
     def _carrier(self, tensor: Tensor) -> torch.device:
         """Where a tensor must be to travel.
@@ -88,6 +115,13 @@ class Axis:
         )
         return incoming.to(outgoing.device)
 
+    def concatenate(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        """Return all ranks' `rows` in rank order. Rank r has `counts[r]` of them."""
+        width = math.prod(rows.shape[1:])
+        sent, received = [rows.numel()] * self.size, [count * width for count in counts]
+        whole = self.exchange(rows.reshape(-1).repeat(self.size), sent, received)
+        return whole.view(sum(counts), *rows.shape[1:])
+
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, which travels as JSON."""
         if self.size == 1:
@@ -122,10 +156,10 @@ class Axis:
         return result  # type: ignore[no-any-return]
 
 
-def checksum(tensors: Iterable[Tensor]) -> int:
+def checksum(tensors: Iterable[Tensor], start: str = "") -> int:
     """A checksum of the exact bits. Of a GPU's tensors, only sums of blocks reach the host."""
-    crc = 0
-    for tensor in tensors:
+    crc = zlib.crc32(start.encode())
+    for tensor in filter(Tensor.numel, map(local, tensors)):
         bits = tensor.detach().contiguous().view(-1).view(torch.uint8)
         if not bits.is_cpu:
             whole = len(bits) // 1024 * 1024
@@ -141,15 +175,17 @@ class Mesh:
     """W ranks as C chains of R replicas. Rank r is replica r mod R of chain r div R."""
 
     world: Axis
-    replicas: Axis  # the ranks of this chain, which run DDP together
+    replicas: Axis  # the ranks of this chain, which run DDP or FSDP2 together
     chains: Axis  # the ranks that own the same share, one in each chain
 
     @classmethod
-    def create(cls, chains: int = 1, device: torch.device | None = None) -> "Mesh":
-        """Lay the mesh over the default process group, if there is one. Call on every rank."""
+    def create(
+        cls, chains: int = 1, device: torch.device | None = None, group: Any = None
+    ) -> "Mesh":
+        """Lay the mesh over a process group, by default the world if any. Call on all its ranks."""
         world, gpu = Axis(), device if device and device.type == "cuda" else None
         if dist.is_available() and dist.is_initialized():
-            world = Axis(dist.group.WORLD, dist.get_rank(), dist.get_world_size(), gpu)
+            world = Axis.of(dist.group.WORLD if group is None else group, gpu)
         if chains < 1 or world.size % chains:
             raise UsageError(
                 f"{world.size} workers can't form {chains} chains of equal size: "
@@ -157,10 +193,12 @@ class Mesh:
             )
         if chains == 1:
             return cls.single(world)
-        size = world.size // chains
-        rows = [list(range(c * size, (c + 1) * size)) for c in range(chains)]
-        columns = [list(range(r, world.size, size)) for r in range(size)]
+        size, members = world.size // chains, world.members
+        rows = [members[c * size : (c + 1) * size] for c in range(chains)]
+        columns = [members[r::size] for r in range(size)]
         chain, replica = divmod(world.rank, size)
+        if world.size < dist.get_world_size():
+            raise UsageError("Several chains need all ranks, so they can't have a process_group.")
         row_groups = [dist.new_group(ranks, COLLECTIVE_TIMEOUT) for ranks in rows]
         column_groups = [dist.new_group(ranks, COLLECTIVE_TIMEOUT) for ranks in columns]
         return cls(
@@ -183,3 +221,12 @@ class Mesh:
     def replica_group(self) -> Any:
         """The `process_group` for this chain's DistributedDataParallel."""
         return self.replicas.group
+
+    def device_mesh(self, device_type: str) -> DeviceMesh:
+        """The same groups as torch's DeviceMesh. `fully_shard` takes its dimension `replica`."""
+        groups, names = [self.replicas.group], ["replica"]
+        ranks = torch.tensor(self.world.members)
+        if self.chains.size > 1:
+            groups, names = [self.chains.group, *groups], ["chain", *names]
+            ranks = ranks.view(self.chains.size, -1)
+        return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=tuple(names))

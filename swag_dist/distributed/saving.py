@@ -3,17 +3,19 @@
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from torch import Tensor
 
 from swag_dist.distributed.aggregator import ShardedMomentAggregator
+from swag_dist.distributed.frozen import FrozenWriter, split_frozen
 from swag_dist.errors import StorageError, UsageError
+from swag_dist.posterior.shards import Place
 from swag_dist.posterior.state import FROZEN, check_fit
 from swag_dist.store.arrow import dtype_name, write_tensors, write_vector
-from swag_dist.store.documents import FileRecord
 from swag_dist.store.location import Location
 from swag_dist.store.snapshot import SHARDS, ChainRecord, Manifest, Snapshot, VectorShardRecord
+from swag_dist.store.tensors import TensorsRecord, join_records, own_part
 
 
 class Part(TypedDict):
@@ -22,7 +24,13 @@ class Part(TypedDict):
     count: int
     collections: list[int]
     vectors: list[list[VectorShardRecord]]  # the mean, M2, then the columns
-    rest: FileRecord | None
+    shard: int  # of the model
+    rest: TensorsRecord | None
+    frozen: TensorsRecord | None
+
+
+def _position(shard: VectorShardRecord) -> list[int]:
+    return shard["place"] if "place" in shard else [shard["start"]]
 
 
 class SnapshotWriter:
@@ -31,6 +39,7 @@ class SnapshotWriter:
     def __init__(self, aggregator: ShardedMomentAggregator, folder: Location) -> None:
         self.aggregator, self.folder = aggregator, folder
         self._columns: dict[int, list[VectorShardRecord]] = {}  # this rank's records, by collection
+        self._frozen = FrozenWriter(folder, f"{SHARDS}/chain{aggregator.mesh.chain}-frozen")
 
     def stage(self, *, durable: bool, copy: bool = False) -> Callable[[], Part]:
         """Return the function that writes this rank's files. It uses no collective.
@@ -51,9 +60,11 @@ class SnapshotWriter:
             for (kind, index), vector in zip(keys, state.vectors, strict=True)
             if kind != "column" or index not in self._columns
         }
-        rest = None
-        if mesh.replicas.rank == 0:
-            rest = {name: held(tensor) for name, tensor in aggregator.rest().items()}
+        rest, write_frozen, place = None, None, aggregator.ownership.place
+        if (place.copy if place else mesh.replicas.rank) == 0:
+            changing, frozen = split_frozen(aggregator.rest())
+            rest = {name: held(t) for name, t in own_part(changing, place or Place()).items()}
+            write_frozen = self._frozen.stage(frozen, place or Place(), durable=durable)
 
         def path(kind: str, index: int) -> str:
             owner = f"{SHARDS}/chain{mesh.chain}"
@@ -62,10 +73,11 @@ class SnapshotWriter:
         def shards(key: tuple[str, int]) -> list[VectorShardRecord]:
             if key not in new:
                 return self._columns[key[1]]
-            if start == stop:
+            if start == stop and place is None:
                 return []
             record = write_vector(self.folder, path(*key), new[key], durable=durable)
-            return [{**record, "start": start, "stop": stop}]
+            where = {"place": list(place)} if place else {"start": start, "stop": stop}
+            return [cast(VectorShardRecord, {**record, **where})]
 
         def write() -> Part:
             with ThreadPoolExecutor(4) as pool:
@@ -73,7 +85,14 @@ class SnapshotWriter:
             record = None
             if rest is not None:
                 record = write_tensors(self.folder, path("rest", count), rest, durable=durable)
-            return {"count": count, "collections": collections, "vectors": vectors, "rest": record}
+            return {
+                "count": count,
+                "collections": collections,
+                "vectors": vectors,
+                "shard": place.shard if place else 0,
+                "rest": cast(TensorsRecord | None, record),
+                "frozen": write_frozen() if write_frozen else None,
+            }
 
         return write
 
@@ -85,10 +104,11 @@ class SnapshotWriter:
             replicas = parts[first : first + mesh.replicas.size]
             leader = replicas[0]
             mean, m2, *columns = (
-                [shard for shards in vector for shard in shards]
+                sorted((shard for shards in vector for shard in shards), key=_position)
                 for vector in zip(*(part["vectors"] for part in replicas), strict=True)
             )
-            assert leader["rest"] is not None
+            by_shard = sorted(replicas, key=lambda part: part["shard"])
+            (rest,) = join_records((p["shard"], p["rest"]) for p in by_shard if p["rest"])
             chains.append(
                 {
                     "count": leader["count"],
@@ -98,9 +118,11 @@ class SnapshotWriter:
                         {"collection": index, "shards": shards}
                         for index, shards in zip(leader["collections"], columns, strict=True)
                     ],
-                    "rest": leader["rest"],
+                    "rest": rest,
                 }
             )
+            for frozen in join_records((p["shard"], p["frozen"]) for p in by_shard if p["frozen"]):
+                chains[-1]["frozen"] = frozen
         manifest: Manifest = {
             "dtype": dtype_name(aggregator.moments.mean.dtype),
             "max_rank": aggregator.moments.max_rank,
@@ -147,12 +169,11 @@ class SnapshotWriter:
             )
         rest = {name: tensor.shape for name, tensor in snapshot.rest(mesh.chain).items()}
         check_fit(aggregator.weights.model, snapshot.layout.shapes | rest, str(snapshot.folder))
-        if snapshot.layout != aggregator.layout or aggregator.moments.mean.is_meta:
+        if snapshot.layout != aggregator.layout or not aggregator.moments.count:
             aggregator.follow_model()
         if list(snapshot.layout.shapes) != list(aggregator.layout.shapes):
             raise UsageError(f"{snapshot.folder} covers other parameters than are being collected.")
-        aggregator.settle()
-        aggregator.moments.restore(snapshot.chain(mesh.chain, aggregator.span))
+        aggregator.restore(snapshot.chain(mesh.chain, aggregator.ownership.ranges))
         aggregator.frozen_layers.restored = [
             name.removesuffix(FROZEN) for name in rest if name.endswith(FROZEN)
         ]
@@ -162,9 +183,11 @@ class SnapshotWriter:
             self._adopt(snapshot.manifest)
 
     def _adopt(self, manifest: Manifest) -> None:
-        """Take over the column shards that start in this rank's range, whoever wrote them."""
-        start, stop = self.aggregator.span
+        """Share out the stored files among the replicas, whoever wrote them."""
+        mesh = self.aggregator.mesh
+        chain = manifest["chains"][mesh.chain]
         self._columns = {
-            column["collection"]: [s for s in column["shards"] if start <= s["start"] < stop]
-            for column in manifest["chains"][self.aggregator.mesh.chain]["columns"]
+            column["collection"]: column["shards"][mesh.replicas.rank :: mesh.replicas.size]
+            for column in chain["columns"]
         }
+        self._frozen.adopt(chain.get("frozen"), self.aggregator.ownership.place or Place())

@@ -23,10 +23,15 @@ def evaluate_run(context: FitContext) -> None:
     for method in methods:
         if world.first(partial(has_result, context.run, method.name)):
             continue
+        if failure := world.first(partial(_failed_training, context, method)):
+            failures[method.name] = failure
+            continue
         try:
             _evaluate_method(context, method)
         except SwagError as error:
-            if method.essential or isinstance(error, StorageError | HardwareError):
+            # A shard that fails alone leaves the others in a collective, so they can't go on.
+            ends_job = method.essential or context.posterior.sharded
+            if ends_job or isinstance(error, StorageError | HardwareError):
                 raise
             failures[method.name] = str(error)
     experiments: dict[str, Any] = {}
@@ -39,10 +44,12 @@ def evaluate_run(context: FitContext) -> None:
     world.first(partial(write_results, context, finished, failures, experiments))
 
 
+def _failed_training(context: FitContext, method: Method) -> str | None:
+    found = (read_if_present(context.run.pending.failure(own.name)) for own in method.trainings())
+    return next((failure["message"] for failure in found if failure), None)
+
+
 def _evaluate_method(context: FitContext, method: Method) -> None:
-    for training in method.trainings():
-        if failure := read_if_present(context.run.pending.failure(training.name)):
-            raise SwagError(failure["message"])
     context.announce(f"evaluating {method.name}")
     fitted, splits = context.fitted(method), context.splits
     context.announce(f"evaluating {method.name}")

@@ -34,17 +34,18 @@ def loss_along_directions(context: FitContext, directions: int) -> list[dict[str
     The loss is the NLL of the training examples that refresh BatchNorm.
     """
     world, posterior = context.world, context.posterior
-    gaussian, (first, end) = posterior.gaussian(context.settings.rank), posterior.ownership.span
+    gaussian, ownership = posterior.gaussian(context.settings.rank), posterior.ownership
+    spans = [span for own in ownership.ranges for span in chunks(*own, _CHUNK)]
     summary = Summary.zero(gaussian.columns, gaussian.device)
-    for start, stop in chunks(first, end, _CHUNK):
+    for start, stop in spans:
         summary.add(gaussian, gaussian.block(start, stop))
     values, vectors = torch.linalg.eigh(world.sum(summary.gram))
 
     def line_along(value: float, vector: Tensor) -> _Line:
-        mean, unit = torch.empty(2, end - first, dtype=gaussian.dtype)
-        diagonal = torch.zeros((), dtype=torch.float64)
-        for start, stop in chunks(first, end, _CHUNK):
-            block, here = gaussian.block(start, stop), slice(start - first, stop - first)
+        mean, unit = torch.empty(2, ownership.length, dtype=gaussian.dtype)
+        diagonal, done = torch.zeros((), dtype=torch.float64), 0
+        for start, stop in spans:
+            block, here = gaussian.block(start, stop), slice(done, done := done + stop - start)
             mean[here], unit[here] = block.mean, vector @ gaussian.factor(block) / value**0.5
             diagonal += (block.variance * unit[here].square()).sum()
         sigma = (context.settings.scale * (value + float(world.sum(diagonal)))) ** 0.5
@@ -57,13 +58,13 @@ def loss_along_directions(context: FitContext, directions: int) -> list[dict[str
 
 def _losses(context: FitContext, line: _Line) -> list[float]:
     losses, scorer = torch.zeros(line.size), context.scorer
-    for first, end in chunks(0, line.size, context.world.size):
+    for first, end in chunks(0, line.size, line.world.size):
         context.reporter.progress("geometry", first, line.size)
         line.load(range(first, end), scorer.refresh)
         if (member := line.own_member(range(first, end))) is not None:
             per_batch = [
-                context.task.nll(scorer.statistics(line.model, batch).cpu(), batch["y"].cpu())
-                for batch in context.data.batchnorm_batches
+                context.task.nll(scorer.predict(line.model, batch).cpu(), batch["y"].cpu())
+                for batch in scorer.small_batches(line.model, context.data.batchnorm_batches)
             ]
             losses[member] = torch.cat(per_batch).mean()
-    return context.world.sum(losses).tolist()
+    return line.world.sum(losses).tolist()

@@ -100,7 +100,7 @@ def write_results(
             *(f"{name} is missing from the results. {why}" for name, why in failures.items()),
             *validation_size_warning(
                 examples.get("validation", 0),
-                None if task.spec.has_masks else context.settings.conformal_level,
+                None if task.spec.has_many_targets else context.settings.conformal_level,
             ),
             *results[default].warnings,
             *warnings_from(diagnostics),
@@ -183,6 +183,9 @@ def _predictor_record(
     context: FitContext, results: Mapping[str, MethodResult], default: str
 ) -> PredictorRecord:
     config = context.config
+    values = (
+        sum(p.numel() for p in context.model.parameters()) + context.posterior.snapshot.layout.size
+    )
     return PredictorRecord(
         model=redact_tree(config.model.model_dump()) | {"weights": None},
         seed=initial_seed(config),
@@ -193,6 +196,8 @@ def _predictor_record(
         default=default,
         methods={name: own.predictor for name, own in results.items() if own.predictor},
         code=context.run.code.files(),
+        sharded_bytes=4 * values if config.scaling.sharding == "fsdp" else None,
+        blocks=config.scaling.blocks,
     )
 
 

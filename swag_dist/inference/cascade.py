@@ -74,7 +74,8 @@ class Cascade(SelfAveraging):
             if stage.threshold is None:
                 break
             goes_on = _urgency(task, averaged, index) > stage.threshold
-            self.world.broadcast(goes_on, 0)  # machines round differently, and must choose alike
+            for ranks in (self.world, scorer.shards_of(self.model)):
+                ranks.broadcast(goes_on, 0)  # machines round differently, and must choose alike
             if not goes_on.any():
                 break
             averaged, active = averaged[goes_on], active.masked_scatter(active, goes_on)

@@ -1,7 +1,8 @@
 """`Ensemble`: the networks whose predictions are averaged.
 
 Members are never all in memory. They take turns in one model on each rank, a round of W members at
-a time on W ranks, so that a forward pass needs no collective.
+a time on W ranks, so that a forward pass needs no collective. Under FSDP2 the ranks hold one member
+together. An ensemble's `world` is then this rank alone, and the scorer shares out the examples.
 """
 
 from abc import ABC, abstractmethod
@@ -17,6 +18,7 @@ from swag_dist.keys import derive_seed
 from swag_dist.posterior.batchnorm import batchnorm_statistics
 from swag_dist.posterior.derived import replacing_weights
 from swag_dist.posterior.noise import seed_global_generator
+from swag_dist.posterior.shards import Stored
 from swag_dist.posterior.state import load_tensors
 from swag_dist.store.predictor import Recipe
 
@@ -80,7 +82,7 @@ class TrainedNetworks(Ensemble):
     needs_batchnorm_refresh = False
 
     def __init__(
-        self, model: nn.Module, readers: Sequence[Callable[[], Mapping[str, Tensor]]], world: Axis
+        self, model: nn.Module, readers: Sequence[Callable[[], Mapping[str, Stored]]], world: Axis
     ) -> None:
         super().__init__(model, len(readers), world)
         self._readers = readers

@@ -57,8 +57,11 @@ class KeptMembers(SelfAveraging):
     def average(self, scorer: Scorer, block: Block) -> Tensor:
         with wrap_user_errors("The model"):
             if self._stacks.check(scorer, block):
-                sums = [self._stacks.sum(scorer, batch, self._rows) for batch in block]
-                return (torch.cat(sums) if len(sums) > 1 else sums[0]).cpu() / self.size
+                means = [
+                    scorer.task.condense(self._stacks.sum(scorer, own, self._rows) / self.size, own)
+                    for own in scorer.small_batches(self.model, block)
+                ]
+                return (torch.cat(means) if len(means) > 1 else means[0]).cpu()
         return scorer.average(self._source, [block])[0]
 
 
@@ -138,7 +141,7 @@ class _Stacks:
                 self._stacks, self._rows = {}, []
                 message = f"The model has state that can't be kept with the draws, {STREAMS}"
                 warnings.warn(message, stacklevel=2)
-            elif self._stacks:
+            elif self._stacks and not scorer.task.wide_bytes:
                 self._mapped = self._try_mapping(scorer, probe)
         return self._works
 

@@ -1,7 +1,8 @@
 """The ensembles that come from a stored posterior: its draws, and the iterates behind it.
 
 Each rank maps only its 1/W of the snapshot. It computes that part of W members at a time, and the
-ranks then exchange parts, so that each ends with one whole member.
+ranks then exchange parts, so that each ends with one whole member. Under FSDP2 its part is its shards
+of the model, so nothing is exchanged.
 """
 
 from abc import abstractmethod
@@ -25,19 +26,22 @@ from swag_dist.store.snapshot import Snapshot
 
 
 class ShardedPosterior:
-    """This rank's part of a snapshot, and the model that it belongs to."""
+    """This rank's part of a snapshot, and the model that it belongs to.
+
+    Its `world` is the ranks that take different members, so this one alone if the model is sharded.
+    """
 
     def __init__(self, snapshot: Snapshot, model: nn.Module, world: Axis) -> None:
-        self.snapshot, self.model, self.world = snapshot, model, world
-        self.ownership = Ownership(snapshot.layout, world)
-        self.chains = len(snapshot.counts)
-        span = self.ownership.span
+        self.snapshot, self.model, self.chains = snapshot, model, len(snapshot.counts)
         # A chain's files are mapped and verified when it is first used.
-        self.state = cache(lambda chain: snapshot.chain(chain, span))
+        self.state = cache(lambda chain: snapshot.chain(chain, self.ownership.ranges))
         self.rest = cache(snapshot.rest)
         rest = {name: tensor.shape for name, tensor in self.rest(0).items()}
         check_fit(model, snapshot.layout.shapes | rest, str(snapshot.folder))
         self.weights = FlatWeights(model, snapshot.layout)
+        self.ownership = Ownership.of(self.weights, world)
+        self.sharded = self.ownership.place is not None
+        self.world = Axis() if self.sharded else world
 
     def gaussian(self, rank: int | None = None, chain: int | None = None) -> Gaussian:
         """That of one chain if named, else of all forked chains or the first independent one."""
@@ -61,13 +65,14 @@ class PosteriorEnsemble(Ensemble):
         return 0
 
     def write_weights(self, members: Sequence[int]) -> None:
-        posterior = self.posterior
+        posterior, members = self.posterior, members[: self.world.size]
         shape = len(members), posterior.ownership.length
         parts = torch.empty(shape, dtype=posterior.snapshot.dtype, device=posterior.weights.device)
         self.fill(members, parts)
-        whole = posterior.ownership.assemble(parts)
-        if whole is not None:
-            posterior.weights.write(whole)
+        ownership = posterior.ownership
+        own = ownership.spread(parts[0]) if posterior.sharded else ownership.assemble(parts)
+        if own is not None:
+            posterior.weights.write(own)
             load_tensors(self.model, posterior.rest(self.chain_of(members[self.world.rank])))
 
 
@@ -86,12 +91,14 @@ class PosteriorDraws(PosteriorEnsemble):
         return self._sources[member % len(self._sources)] or 0
 
     def fill(self, members: Sequence[int], parts: Tensor) -> None:
-        span, recipe = self.posterior.ownership.span, self._recipe
+        ownership, recipe = self.posterior.ownership, self._recipe
         for turn, gaussian in enumerate(self._gaussians):
             rows = [i for i, member in enumerate(members) if member % len(self._sources) == turn]
-            targets = [Vector(span[0], [parts[row]]) for row in rows]
+            targets = [ownership.spread(parts[row]) for row in rows]
             draws = [members[row] for row in rows]
-            draw_into(targets, gaussian, draws, span, seed=recipe.seed, scale=recipe.scale)
+            draw_into(
+                targets, gaussian, draws, ownership.ranges, seed=recipe.seed, scale=recipe.scale
+            )
 
 
 class CollectedIterates(PosteriorEnsemble):
@@ -108,10 +115,14 @@ class CollectedIterates(PosteriorEnsemble):
         return member % self.chains
 
     def fill(self, members: Sequence[int], parts: Tensor) -> None:
-        span = self.posterior.ownership.span
+        ownership = self.posterior.ownership
+
+        def read(vector: Vector) -> Tensor:
+            return ownership.packed(vector).read(*ownership.span)
+
         for member, part in zip(members, parts, strict=True):
             age, state = member // self.chains, self.posterior.state(self.chain_of(member))
-            part.copy_(state.mean.read(*span))
+            part.copy_(read(state.mean))
             for back in range(age + 1):
                 weight = 1 if back == age else -1 / (state.count - back - 1)
-                part.add_(state.columns[-1 - back].read(*span).to(part.device), alpha=weight)
+                part.add_(read(state.columns[-1 - back]).to(part.device), alpha=weight)

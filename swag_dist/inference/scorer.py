@@ -6,14 +6,16 @@ any number of ranks, up to rounding.
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
 
-from swag_dist.data.batch import Batch, chosen_rows
+from swag_dist.data.batch import Batch, batch_length, chosen_rows, select_rows
+from swag_dist.distributed.mesh import Axis
 from swag_dist.inference.ensemble import Ensemble, Refresh
-from swag_dist.posterior.vector import chunks
+from swag_dist.inference.wide import average_wide
+from swag_dist.posterior.vector import chunks, share
 from swag_dist.tasks.base import Task
 from swag_dist.user_code import wrap_user_errors
 
@@ -73,26 +75,65 @@ class SelfAveraging(Ensemble):
 
 
 class Scorer:
-    """Runs a task's models. `refresh` gives BatchNorm statistics to members that have none yet."""
+    """Runs a task's models. `refresh` gives BatchNorm statistics to members that have none yet.
 
-    def __init__(self, task: Task, refresh: Refresh | None = None) -> None:
-        self.task, self.refresh = task, refresh
+    The ranks of a sharded model must all be given the same examples, of which each computes some.
+    `memory_bytes` bounds the predictions of a task with `wide_bytes`.
+    """
+
+    def __init__(
+        self, task: Task, refresh: Refresh | None = None, memory_bytes: float = 512 * 2**20
+    ) -> None:
+        self.task, self.refresh, self.memory_bytes = task, refresh, memory_bytes
+        self.shards_of: Callable[[nn.Module], Axis] = cache(Axis.sharing)
         self.progress: Callable[[float], None] = lambda share_done: None
         self._changes_inputs: dict[nn.Module, bool] = {}  # learned from each model's first batch
 
     @torch.no_grad()
     def statistics(self, model: nn.Module, batch: Batch) -> Tensor:
-        """One model's statistics of a batch: (n, m), in float64 on the model's device."""
+        """One forward pass on this rank: (n, m) on the model's device, in float64 unless wide."""
         inputs = batch
         if self._changes_inputs.get(model, True):  # the next member needs them as they are
             inputs = {name: values.clone() for name, values in batch.items()}
-        statistics = self.task.statistics(self.task.forward(model, inputs)).double()
+        statistics = self.task.statistics(self.task.forward(model, inputs))
         if model not in self._changes_inputs:
             self._changes_inputs[model] = inputs.keys() != batch.keys() or any(
                 inputs[name]._version or not torch.equal(inputs[name], batch[name])
                 for name in batch
             )
-        return statistics
+        return statistics if self.task.wide_bytes else statistics.double()
+
+    def predict(self, model: nn.Module, batch: Batch) -> Tensor:
+        """One model's prediction for a batch, as an ensemble of it alone would give: (n, m)."""
+        own = self.own_rows(model, batch)
+        return self.all_rows(model, self.task.condense(self.statistics(model, own), own), batch)
+
+    def own_rows(self, model: nn.Module, batch: Batch) -> Batch:
+        """This shard's. A rank with none takes one anyway, as each forward pass is a collective."""
+        if (shards := self.shards_of(model)).size == 1:
+            return batch
+        start, stop = share(0, batch_length(batch), shards.rank, shards.size)
+        return select_rows(batch, slice(start, max(stop, start + 1)))
+
+    def all_rows(self, model: nn.Module, own: Tensor, batch: Batch) -> Tensor:
+        """Join what the shards made of their `own_rows`."""
+        if (shards := self.shards_of(model)).size == 1:
+            return own
+        spans = [share(0, batch_length(batch), rank, shards.size) for rank in range(shards.size)]
+        counts = [stop - start for start, stop in spans]
+        return shards.concatenate(own[: counts[shards.rank]], counts)
+
+    def small_batches(self, model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Cut them so that the few copies that a pass makes of a wide prediction fit the memory."""
+        if not self.task.wide_bytes:
+            yield from batches
+            return
+        size = (
+            max(1, int(self.memory_bytes / 8 / self.task.wide_bytes)) * self.shards_of(model).size
+        )
+        for batch in batches:
+            for start, stop in chunks(0, batch_length(batch), size):
+                yield select_rows(batch, slice(start, stop))
 
     def average(
         self,
@@ -108,6 +149,13 @@ class Scorer:
         """
         if isinstance(ensemble, SelfAveraging):
             return [ensemble.average(self, block) for block in blocks]
+        if self.task.wide_bytes:
+            wide = [
+                average_wide(self, ensemble, b, counts if b is blocks[0] else ()) for b in blocks
+            ]
+            for count in sorted(wide[0].keys() & set(counts)):
+                on_count(count, wide[0][count])
+            return [own[ensemble.size] for own in wide]
         world = ensemble.world
         sums: list[Tensor] = []  # over this rank's members
         for first, end in chunks(0, ensemble.size, world.size):
@@ -136,7 +184,7 @@ class Scorer:
             return []
         for index, block in enumerate(blocks):
             with wrap_user_errors("The model"), ensemble.predicting(member, block.key):
-                parts = (self.statistics(ensemble.model, batch) for batch in block)
+                parts = (self.predict(ensemble.model, batch) for batch in block)
                 if index == len(sums):
                     sums.append(torch.cat(list(parts)))
                     continue

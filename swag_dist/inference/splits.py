@@ -81,7 +81,7 @@ class SplitScorer:
         self.has_validation = "validation" in splits
         self.judged = "test" if "test" in splits else "validation"  # the split that is reported on
         with wrap_user_errors("The model"):
-            self.one_example = scorer.statistics(
+            self.one_example = scorer.predict(
                 model.eval(), next(splits[self._first].batches(0, 1))
             ).cpu()
         width = self.one_example.shape[1]

@@ -39,9 +39,7 @@ def inspect_run(run: RunFolder, config: Config, terminal: Terminal) -> None:
         terminal.say(f"Error      {failure['message']}")
     if finished or (run.posterior / MANIFEST).exists():
         snapshot = Snapshot.open(run.posterior)
-        for chain in range(len(snapshot.counts)):
-            snapshot.chain(chain)
-            snapshot.rest(chain)
+        snapshot.verify()
         chains = f" in {len(snapshot.counts)} {config.swag.mode} chains" * (
             len(snapshot.counts) > 1
         )

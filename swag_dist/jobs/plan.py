@@ -13,7 +13,10 @@ from swag_dist.data.index import Dataset
 from swag_dist.errors import UsageError
 from swag_dist.evaluation.coverage import validation_size_warning
 from swag_dist.methods.registry import methods_for
-from swag_dist.models.build import build_skeleton, load_pretrained
+from swag_dist.models.blocks import find_blocks
+from swag_dist.models.build import build_skeleton
+from swag_dist.models.pretrained import load_pretrained
+from swag_dist.models.sharding import check_shardable, largest_gathered
 from swag_dist.posterior.layout import Layout
 from swag_dist.store.location import Location
 from swag_dist.tasks.base import Task
@@ -34,12 +37,28 @@ class Plan:
     weights: int  # d
     parameters: int
     outputs: int  # of the model, for one example
+    trainable: int
+    gathered: int  # the most weights that a worker has whole under FSDP2
+
+    def shards(self, workers: int) -> int:
+        """Into how many parts the model is cut while it trains."""
+        is_sharded = self.config.scaling.sharding == "fsdp"
+        return max(1, workers // self.config.swag.chains) if is_sharded else 1
+
+    def _optimizer_values(self) -> int:
+        return self.trainable * (2 if self.config.train.optimizer == "adamw" else 1)
+
+    def model_bytes(self, workers: int) -> int:
+        """The weights, their gradients and the optimiser's state on one worker."""
+        shards = self.shards(workers)
+        own = 4 * (self.parameters + self.trainable + self._optimizer_values()) // shards
+        return own + (2 * 4 * self.gathered if shards > 1 else 0)  # with their gradients
 
     @property
     def warnings(self) -> list[str]:
         """What the user should hear before the training starts."""
         validation = self.dataset.splits.get("validation")
-        level = None if self.dataset.spec.has_masks else self.config.evaluate.conformal_level
+        level = None if self.dataset.spec.has_many_targets else self.config.evaluate.conformal_level
         examples = validation.examples if validation else 0
         return [*self.dataset.warnings, *validation_size_warning(examples, level)]
 
@@ -52,10 +71,11 @@ class Plan:
         """The columns, and the moments, weights and optimiser of each kept checkpoint."""
         config = self.config
         columns = min(config.swag.max_rank + config.checkpoint.keep - 1, self.schedule.collections)
-        state = 2 * self.weights + self.parameters * (3 if config.train.optimizer == "adamw" else 2)
-        return 4 * config.swag.chains * (columns * self.weights + config.checkpoint.keep * state)
+        state = 2 * self.weights + self.trainable + self._optimizer_values()
+        once = columns * self.weights + self.parameters - self.trainable
+        return 4 * config.swag.chains * (once + config.checkpoint.keep * state)
 
-    def evaluation_bytes(self) -> int:
+    def evaluation_bytes(self, workers: int = 1) -> int:
         """What evaluation holds on one worker: its budget, if the data fills it, and the scores."""
         settings, spec = self.config.evaluate, self.dataset.spec
         sizes = [split.examples for name, split in self.dataset.splits.items() if name != "train"]
@@ -63,7 +83,11 @@ class Plan:
         blocks = min(settings.memory_mb * 2**20, _BLOCK_COPIES * sum(sizes) * example_bytes)
         # One batch is computed whole, however small the budget.
         batch = _BLOCK_COPIES * min(settings.batch_size, max(sizes)) * 8 * self.outputs
+        if spec.is_language:  # its batches are cut to fit, down to one block of tokens
+            batch = _BLOCK_COPIES * 4 * self.outputs
         model_and_draw = 4 * (self.parameters + 2 * self.weights)
+        if self.config.scaling.sharding == "fsdp" and workers > 1:
+            model_and_draw = 4 * ((self.parameters + self.weights) // workers + self.gathered)
         return int(max(blocks, batch)) + _SCORE_BYTES * sum(sizes) + model_and_draw
 
     def check_memory(
@@ -73,17 +97,23 @@ class Plan:
         swag, state = self.config.swag, self.state_bytes(workers)
         if gpu and swag.offload:
             state = state * 2 // (swag.max_rank + 2)
-        needed = state + self.parameters * 4 * (4 if self.config.train.optimizer == "adamw" else 3)
+        needed = state + self.model_bytes(workers)
         if needed > available:
+            sharding = (
+                ""
+                if self.shards(workers) > 1
+                else " scaling.sharding=fsdp shares out the model too."
+            )
             raise UsageError(
                 f"Each worker needs {needed / 1e9:,.1f} GB of memory, {state / 1e9:,.1f} GB of it for "
                 f"SWAG's {swag.max_rank} + 2 copies of {self.weights:,} weights, but has "
                 f"{available / 1e9:,.1f} GB {where}. Lower swag.max_rank, cover fewer weights with "
                 f"swag.parameters, or use more workers{' or swag.offload' if gpu else ' on more nodes'}."
+                + sharding
             )
-        if self.evaluation_bytes() > available:
+        if (needed := self.evaluation_bytes(workers)) > available:
             raise UsageError(
-                f"Evaluation needs {self.evaluation_bytes() / 1e9:,.1f} GB of memory on each worker, "
+                f"Evaluation needs {needed / 1e9:,.1f} GB of memory on each worker, "
                 f"which has {available / 1e9:,.1f} GB {where}. Lower evaluate.memory_mb or "
                 "evaluate.batch_size."
             )
@@ -94,7 +124,7 @@ class Plan:
         vector = self.state_bytes(workers) // (swag.max_rank + 2)
         columns = (swag.max_rank + 1) * vector if swag.offload else 0
         # A checkpoint is written from a copy: the moments, a new column, the weights, the optimiser.
-        copy = 3 * vector + 4 * self.parameters * (3 if config.train.optimizer == "adamw" else 2)
+        copy = 3 * vector + 4 * (self.trainable + self._optimizer_values()) // self.shards(workers)
         sizes = [s.examples * self.dataset.spec.example_bytes for s in self.dataset.splits.values()]
         data = sum(min(size, config.data.memory_mb * 2**20) for size in sizes)
         needed = columns + data + (0 if config.checkpoint.background is False else copy)
@@ -141,9 +171,17 @@ def check_conformal_kind(settings: EvaluateConfig, task: Task) -> None:
 def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
     schedule = Schedule.of(config, dataset.splits["train"].examples)
     task, settings = build_task(config.task, dataset.spec), config.evaluate
-    model = build_skeleton(
-        config.model if trains else config.model.model_copy(update={"weights": None}), task
-    )
+    sharded = config.scaling.sharding == "fsdp"
+    described = config.model if trains else config.model.model_copy(update={"weights": None})
+    model = build_skeleton(described, task, sharded=sharded)
+    if sharded:
+        check_shardable(model)
+    if config.train.activation_checkpointing and not any(
+        any(block.children()) for block in find_blocks(model, config.scaling.blocks).values()
+    ):
+        raise UsageError(
+            "train.activation_checkpointing needs blocks of several layers. Name them in scaling.blocks."
+        )
     if trains:
         load_pretrained(model, config.model)
     held = min(config.swag.max_rank, schedule.collections)
@@ -170,4 +208,6 @@ def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
         weights,
         sum(p.numel() for p in model.parameters()),
         task.outputs * dataset.spec.pixels,
+        sum(p.numel() for p in model.parameters() if p.requires_grad),
+        largest_gathered(model, config.scaling.blocks),
     )

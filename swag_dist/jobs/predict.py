@@ -6,15 +6,41 @@ from contextlib import ExitStack
 from typing import Any
 
 import pandas as pd
+import torch
 
 from swag_dist.config.machine import cpu_count
+from swag_dist.errors import UsageError
 from swag_dist.prediction.maps import maps_folder, with_maps_written
 from swag_dist.prediction.options import InputOptions
 from swag_dist.prediction.output import check_output, write_predictions
-from swag_dist.prediction.predictor import Predictor, default_memory_mb
+from swag_dist.prediction.predictor import InputReader, Predictor, default_memory_mb, memory_of
 from swag_dist.runtime.cluster import cluster_address, connected
 from swag_dist.store.location import Location
+from swag_dist.store.predictor import read_predictor
+from swag_dist.store.publishing import current_evaluation
+from swag_dist.store.run import PREDICTOR_FILE, RunFolder
 from swag_dist.terminal import Terminal
+from swag_dist.user_code import wrap_user_errors
+
+
+def _needs_sharding(run: str, workers: int, device: str, memory_mb: float | None) -> bool:
+    """Whether the run's model was sharded, and it and one draw exceed the memory for the draws."""
+    folder = current_evaluation(RunFolder(Location.of(run))).predictor
+    needed = (folder / PREDICTOR_FILE).exists() and read_predictor(folder).sharded_bytes
+    if not needed:
+        return False
+    if workers > 1:
+        if device == "cpu" or torch.cuda.is_available():
+            return needed > 2**20 * (default_memory_mb(device) if memory_mb is None else memory_mb)
+        return memory_mb is None or needed > 2**20 * memory_mb  # the workers' GPUs are unknown here
+    with wrap_user_errors(f"The device {device}"):
+        has = needed if workers else memory_of(device)
+    if needed > has:
+        raise UsageError(
+            f"This run's model and one draw need {needed / 1e9:,.1f} GB, and the device has "
+            f"{has / 1e9:,.1f} GB. With --workers they are spread over several."
+        )
+    return False
 
 
 def predict_to_file(
@@ -32,11 +58,13 @@ def predict_to_file(
     """`options` are those of Predictor. Without `workers`, Ray isn't imported."""
     file, uri = Location.of(out), Location.of(run).uri
     check_output(file, Location.of(source))
+    sharded = _needs_sharding(uri, workers, options["device"], options["memory_mb"])
     if workers and options["memory_mb"] is None and options["device"] == "cpu":
         options["memory_mb"] = default_memory_mb("cpu") / workers  # they may share a machine
     with warnings.catch_warnings(record=True) as caught:
         # With workers this one only reads, and learns whether theirs will keep the draws.
-        predictor = Predictor(uri, **(options | {"device": "cpu"} if workers else options))
+        kind = InputReader if sharded else Predictor
+        predictor = kind(uri, **(options | {"device": "cpu"} if workers else options))
     for message in (*predictor.caveats, *(str(warning.message) for warning in caught)):
         terminal.warn(message)
     rule = None if max_error is None else predictor.review_rule(max_error)
@@ -59,8 +87,11 @@ def predict_to_file(
         if workers:
             stack.enter_context(connected(cluster_address(None), cpu_count(), verbose=False))
             from swag_dist.runtime.data import predict_on_ray
+            from swag_dist.runtime.sharded_prediction import predict_sharded
 
-            frames = predict_on_ray(
+            if sharded:
+                terminal.say(f"The model is too large for one worker, so {workers} share it.")
+            frames = (predict_sharded if sharded else predict_on_ray)(
                 blocks, uri, options, workers, max_error, wait_seconds, terminal.say
             )
         if predictor.spec.has_masks:

@@ -14,8 +14,9 @@ from swag_dist.posterior.draws import draw_into
 from swag_dist.posterior.gaussian import Gaussian, GaussianSlice
 from swag_dist.posterior.layout import FlatWeights, Layout
 from swag_dist.posterior.moments import ChainState
+from swag_dist.posterior.shards import Stored
 from swag_dist.posterior.state import check_fit, load_tensors
-from swag_dist.posterior.vector import Vector, allocate, chunks
+from swag_dist.posterior.vector import Range, Vector, allocate, chunks
 from swag_dist.store.location import Location
 from swag_dist.store.snapshot import Snapshot
 
@@ -41,7 +42,7 @@ class Posterior:
     """
 
     def __init__(
-        self, layout: Layout, states: Sequence[ChainState], rest: Mapping[str, Tensor], chains: int
+        self, layout: Layout, states: Sequence[ChainState], rest: Mapping[str, Stored], chains: int
     ) -> None:
         self._layout, self._states, self._rest = layout, states, rest
         self._gaussian = Gaussian(states)
@@ -120,7 +121,9 @@ class Posterior:
             raise UsageError(
                 f"out must hold floats in shape {shape}, not {draws.dtype} in {tuple(draws.shape)}."
             )
-        self._draw([Vector(0, [row]) for row in draws], indices, seed, scale, rank)
+        self._draw(
+            [Vector(0, [row]) for row in draws], [(0, self.size)], indices, seed, scale, rank
+        )
         return draws if out is None else out
 
     def sample_into(
@@ -133,13 +136,15 @@ class Posterior:
     ) -> None:
         """Write a draw into the model, made on its device, with the stored buffers and the rest.
 
+        Of a model under FSDP2, only this rank's shards are made and written, with no traffic.
         Spectral norms follow the new weights. A model with BatchNorm then needs `refresh_batchnorm`.
         """
         rest = {name: tensor.shape for name, tensor in self._rest.items()}
         check_fit(model, self._layout.shapes | rest, "the posterior")
         with replacing_weights(model):
-            with FlatWeights(model, self._layout).writable() as target:
-                self._draw([target], [index], seed, scale, rank)
+            weights = FlatWeights(model, self._layout)
+            with weights.writable() as target:
+                self._draw([target], weights.held, [index], seed, scale, rank)
             load_tensors(model, self._rest)
 
     def log_prob(self, flat: Tensor, scale: float = 0.5) -> Tensor:
@@ -154,13 +159,14 @@ class Posterior:
     def _draw(
         self,
         targets: Sequence[Vector],
+        ranges: Sequence[Range],
         indices: Sequence[int],
         seed: int,
         scale: float,
         rank: int | None,
     ) -> None:
         gaussian = self._gaussian if rank in (None, self.rank) else Gaussian(self._states, rank)
-        draw_into(targets, gaussian, indices, (0, self.size), seed=seed, scale=scale)
+        draw_into(targets, gaussian, indices, ranges, seed=seed, scale=scale)
 
     def _empty(self, *rows: int) -> Tensor:
         gaussian = self._gaussian

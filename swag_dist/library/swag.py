@@ -9,6 +9,7 @@ from swag_dist.distributed.aggregator import ShardedMomentAggregator
 from swag_dist.distributed.mesh import Mesh
 from swag_dist.distributed.saving import SnapshotWriter
 from swag_dist.library.posterior import Posterior, choose_chains
+from swag_dist.posterior.shards import joined
 from swag_dist.store.location import Location
 from swag_dist.store.snapshot import FORMAT, MANIFEST, Snapshot, delete_unnamed
 
@@ -19,7 +20,7 @@ class SWAG:
     Create it on every rank, once the model is on its device.
 
     Args:
-        model: any module, also wrapped in DDP or compiled.
+        model: any module, also wrapped in DDP, compiled, or after `fully_shard`.
         max_rank: K, the most deviation columns to keep. 0 gives SWAG-Diagonal.
         chains: split the ranks into this many chains. Give `swag.mesh.replica_group` to DDP.
         independent: the chains have their own initialisations, so they may not be pooled.
@@ -104,5 +105,6 @@ class SWAG:
         chosen = choose_chains(mesh.chains.size, aggregator.independent, chain, pool)
         counts = aggregator.check_replicas()
         states = [aggregator.gather(index, counts[index]) for index in chosen]
-        rest = mesh.world.broadcast_tensors(aggregator.rest(), chosen[0] * mesh.replicas.size)
+        own = {name: joined(tensor) for name, tensor in aggregator.rest().items()}
+        rest = mesh.world.broadcast_tensors(own, chosen[0] * mesh.replicas.size)
         return Posterior(aggregator.layout, states, rest, mesh.chains.size)

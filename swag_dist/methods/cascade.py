@@ -19,6 +19,8 @@ class SwagCascade(Method):
         return self.config.evaluate.max_passes is not None
 
     def check(self, dataset: Dataset, task: Task) -> None:
+        if task.wide_bytes:
+            raise UsageError("evaluate.max_passes doesn't work with a language model.")
         if "validation" not in dataset.splits or type(task).uncertainty is Task.uncertainty:
             raise UsageError(
                 "evaluate.max_passes needs validation data to fit on, and a task that defines "

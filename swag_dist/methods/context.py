@@ -5,12 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from swag_dist.config.schema import ModelConfig
 from swag_dist.data.run_data import RunData
-from swag_dist.distributed.mesh import Axis
+from swag_dist.distributed.mesh import Axis, Mesh
 from swag_dist.inference.calibration import TemperatureFit, fit_temperature, split_validation
 from swag_dist.inference.conformal import least_examples
 from swag_dist.inference.ensemble import Ensemble, TrainedNetworks
@@ -19,7 +18,10 @@ from swag_dist.inference.scorer import Scorer
 from swag_dist.inference.splits import Split, SplitScorer
 from swag_dist.inference.stored import store_ensemble
 from swag_dist.methods.base import Fitted, Method, Training
-from swag_dist.models.build import build_model, initial_seed
+from swag_dist.models.build import initial_seed
+from swag_dist.models.placing import place_model
+from swag_dist.models.sharding import Sharding
+from swag_dist.posterior.shards import Stored
 from swag_dist.store.checkpoint import read_last, read_state
 from swag_dist.store.predictor import EnsembleRecord, Recipe
 from swag_dist.store.run import RunFolder
@@ -59,7 +61,7 @@ class FitContext:
             splits[f"{SHIFT}{size:g}"] = data.ordered("test", noise_std=size)
         level = (
             self.settings.conformal_level
-            if self.has_validation and not task.spec.has_masks
+            if self.has_validation and not task.spec.has_many_targets
             else None
         )
         rows = split_validation(
@@ -67,8 +69,10 @@ class FitContext:
             least_examples(level) if level else None,
             self.settings.seed,
         )
-        self.scorer = Scorer(task, partial(data.refresh_batchnorm, forward=task.forward))
         memory_bytes = self.settings.memory_mb * 2**20
+        self.scorer = Scorer(
+            task, partial(data.refresh_batchnorm, forward=task.forward), memory_bytes
+        )
         self.splits = SplitScorer(self.scorer, splits, rows, self.model, memory_bytes)
         self._ensembles: dict[object, Ensemble] = {}
         self._fitted: dict[str, Fitted] = {}
@@ -88,8 +92,10 @@ class FitContext:
         return self.world.gather(value)[0]
 
     def build_model(self, settings: ModelConfig) -> nn.Module:
-        model = build_model(settings, self.task, initial_seed(self.config))
-        return model.to(self.data.device, torch.float32)
+        sharding = Sharding.of(self.config, Mesh.single(self.world), trains=False)
+        return place_model(
+            settings, self.task, initial_seed(self.config), self.data.device, sharding
+        )
 
     def folder_of(self, training: Training) -> RunFolder:
         return self.run.baseline(training.name, training.changes)
@@ -120,11 +126,12 @@ class FitContext:
     def last_weights(self, runs: Sequence[RunFolder], model: nn.Module | None = None) -> Ensemble:
         """The networks that these trainings ended with."""
 
-        def read(run: RunFolder) -> dict[str, Tensor]:
+        def read(run: RunFolder) -> dict[str, Stored]:
             return read_state(run.checkpoints, read_last(run.checkpoints), 0)["model"]
 
         readers = [partial(read, run) for run in runs]
-        make = partial(TrainedNetworks, self.model if model is None else model, readers, self.world)
+        network = self.model if model is None else model
+        make = partial(TrainedNetworks, network, readers, self.posterior.world)
         return self._shared((*runs, model), make)
 
     def fitted(self, method: Method) -> Fitted:

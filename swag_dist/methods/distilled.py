@@ -9,6 +9,7 @@ from swag_dist.inference.ensemble import Ensemble
 from swag_dist.methods.base import Fitted, Method
 from swag_dist.methods.calibrated import best_calibrated
 from swag_dist.methods.context import FitContext
+from swag_dist.models.blocks import checkpoint_activations
 from swag_dist.posterior.layout import FlatWeights
 from swag_dist.posterior.state import load_tensors, model_state
 from swag_dist.store.checkpoint import read_last
@@ -69,6 +70,8 @@ class SwagDistilled(Method):
         load_tensors(student, model_state(mean.model))
         for tensor in FlatWeights(student, context.posterior.snapshot.layout).rest().values():
             tensor.requires_grad_(False)  # as they were while SWAG collected
+        if self.config.train.activation_checkpointing:
+            checkpoint_activations(student, self.config.scaling.blocks)
         mesh = Mesh.single(context.world)
         build_distiller(
             student, teacher, context.scorer, context.data, mesh, folder, context.reporter

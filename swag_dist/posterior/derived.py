@@ -12,6 +12,9 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 
+from swag_dist.errors import UsageError
+from swag_dist.posterior.shards import is_sharded
+
 _POWER_ITERATIONS = 200
 _CONVERGED = 1e-6  # the relative growth of the norm in one iteration
 
@@ -54,14 +57,21 @@ def refresh_spectral_norms(model: nn.Module) -> None:
             weight = module.original
             for step in module:
                 if isinstance(step, _SpectralNorm) and weight.ndim > 1:
+                    _refuse_sharded(weight)
                     _power_iteration(step._reshape_weight_to_matrix(weight), step._u, step._v)
                 with restoring_modes(step):
                     weight = step.eval()(weight)
         for hook in module._forward_pre_hooks.values():
             if isinstance(hook, SpectralNorm):
                 weight, u, v = (getattr(module, f"{hook.name}_{end}") for end in ("orig", "u", "v"))
+                _refuse_sharded(weight)
                 _power_iteration(hook.reshape_weight_to_matrix(weight), u, v)
                 setattr(module, hook.name, hook.compute_weight(module, do_power_iteration=False))
+
+
+def _refuse_sharded(weight: Tensor) -> None:
+    if is_sharded(weight):
+        raise UsageError("A spectral norm needs its whole weight, so it can't be sharded.")
 
 
 def _power_iteration(matrix: Tensor, u: Tensor, v: Tensor) -> None:

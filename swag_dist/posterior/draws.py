@@ -14,7 +14,7 @@ from torch import Tensor
 from swag_dist.errors import UsageError
 from swag_dist.posterior.gaussian import Gaussian
 from swag_dist.posterior.noise import Noise, column_key, diagonal_key, normal
-from swag_dist.posterior.vector import Vector, chunks
+from swag_dist.posterior.vector import Range, Vector, chunks
 
 CPU_CHUNK = 1 << 16
 DEVICE_CHUNK = 1 << 21
@@ -51,22 +51,23 @@ def draw_into(
     targets: Sequence[Vector],
     gaussian: Gaussian,
     draws: Sequence[int],
-    span: tuple[int, int],
+    ranges: Sequence[Range],
     *,
     seed: int,
     scale: float,
 ) -> None:
-    """Write the range `span` of each draw to its target, in one pass over the columns.
+    """Write these ranges of each draw to its target, in one pass over the columns.
 
     The work is done on the targets' device.
     """
     check_scale(scale)
-    if not draws or span[0] == span[1]:
+    longest = max((stop - start for start, stop in ranges), default=0)
+    if not draws or not longest:
         return
     seed, draws = operator.index(seed), [operator.index(draw) for draw in draws]
     device, dtype = targets[0].pieces[0].device, gaussian.dtype
     size = CPU_CHUNK * min(8, torch.get_num_threads()) if device.type == "cpu" else DEVICE_CHUNK
-    width = min(size, span[1] - span[0])
+    width = min(size, longest)
     root = math.sqrt(scale)
     keys = [diagonal_key(seed, draw) for draw in draws]
     coefficients = column_coefficients(gaussian, draws, seed) * root
@@ -76,7 +77,7 @@ def draw_into(
     noise = Noise(width, device)
     scratch = torch.empty(min(len(draws), _GROUP) * width, dtype=dtype, device=device)
     with torch.autocast(device.type, enabled=False):
-        for start, stop in chunks(*span, size):
+        for start, stop in (chunk for own in ranges for chunk in chunks(*own, size)):
             block = gaussian.block(start, stop, device)
             if scale == 0:
                 for target in targets:

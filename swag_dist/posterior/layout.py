@@ -1,10 +1,12 @@
 """How a model's parameters map to the flat vector of d weights."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -12,7 +14,8 @@ from torch import Tensor, nn
 
 from swag_dist.errors import UsageError, listing
 from swag_dist.posterior.packed import is_dense
-from swag_dist.posterior.vector import Vector
+from swag_dist.posterior.shards import Place, first_row, local, place_of, reshard
+from swag_dist.posterior.vector import Range, Vector, share
 
 _WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile, checkpointing
 
@@ -42,6 +45,7 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and persistent buffers under their unwrapped names. A tied one stands once."""
+    reshard(model)
     found: dict[int, tuple[str, Tensor]] = {}
     for owner, module in named_modules(model).items():
         for leaf, tensor in (*module._parameters.items(), *module._buffers.items()):
@@ -93,11 +97,11 @@ class Layout:
         for name in chosen:
             if nn.parameter.is_lazy(trainable[name]):
                 raise UsageError(f"{name} has no shape yet: run the lazy model once first.")
-            plain = trainable[name].is_floating_point() and is_dense(trainable[name])
-            if not plain or hasattr(trainable[name], "placements"):
-                raise UsageError(
-                    f"{name} is complex, sparse or sharded (FSDP), which isn't supported."
-                )
+            if not (trainable[name].is_floating_point() and is_dense(trainable[name])):
+                raise UsageError(f"{name} is complex or sparse, which isn't supported.")
+            if hasattr(trainable[name], "ds_id"):
+                raise UsageError(f"{name} is sharded by DeepSpeed's ZeRO-3, which isn't supported.")
+            place_of(trainable[name], name)
         layout = cls({name: tuple(p.shape) for name, p in trainable.items() if name in chosen})
         if not layout.size:
             raise UsageError("The model has no trainable parameters to collect.")
@@ -119,9 +123,37 @@ class Layout:
             first = end
         return segments
 
+    @cached_property
+    def starts(self) -> dict[str, int]:
+        """Each parameter's first position."""
+        sizes = map(math.prod, self.shapes.values())
+        return dict(zip(self.shapes, accumulate(sizes, initial=0), strict=False))
+
+    def segments_of(self, place: Place) -> list[Segment]:
+        """What the rank at this place owns: its shard of each parameter, or its share of that."""
+        segments = []
+        for name, shape in self.shapes.items():
+            first, end = (
+                row * math.prod(shape[1:]) for row in place.rows(shape[0] if shape else 1)
+            )
+            start, stop = share(first, end, place.copy, place.copies)
+            if start < stop:
+                segments.append(Segment(name, start, stop - start))
+        return segments
+
+    def ranges_of(self, place: Place) -> list[Range]:
+        """The same by position."""
+        return [
+            (self.starts[name] + offset, self.starts[name] + offset + length)
+            for name, offset, length in self.segments_of(place)
+        ]
+
 
 class FlatWeights:
-    """A live model's covered parameters, read and written as the flat vector."""
+    """A live model's covered parameters, read and written as the flat vector.
+
+    Of a sharded parameter, only this rank's rows can be reached.
+    """
 
     def __init__(self, model: nn.Module, layout: Layout) -> None:
         tensors = named_tensors(model)
@@ -143,22 +175,49 @@ class FlatWeights:
         """The model's other parameters, and its buffers."""
         return {n: t for n, t in named_tensors(self.model).items() if n not in self.parameters}
 
+    def _first_held(self, name: str) -> int:
+        return first_row(self.parameters[name]) * math.prod(self.layout.shapes[name][1:])
+
+    @property
+    def held(self) -> list[Range]:
+        """The ranges that this rank has, with adjacent ones joined."""
+        ranges: list[Range] = []
+        for name, parameter in self.parameters.items():
+            start, size = (
+                self.layout.starts[name] + self._first_held(name),
+                local(parameter).numel(),
+            )
+            if ranges and ranges[-1][1] == start:
+                ranges[-1] = ranges[-1][0], start + size
+            elif size:
+                ranges.append((start, start + size))
+        return ranges
+
     def read(self, start: int, stop: int) -> Iterator[Tensor]:
         """Yield [start, stop) piece by piece. Only a non-contiguous parameter is copied."""
-        for name, offset, length in self.layout.segments(start, stop):
-            yield self.parameters[name].detach().reshape(-1)[offset : offset + length]
+        return self.read_segments(self.layout.segments(start, stop))
+
+    def read_segments(self, segments: Iterable[Segment]) -> Iterator[Tensor]:
+        for name, offset, length in segments:
+            start = offset - self._first_held(name)
+            yield local(self.parameters[name]).reshape(-1)[start : start + length]
 
     @contextmanager
     def writable(self) -> Iterator[Vector]:
-        """Give the whole vector for writing. Storage is never rebound, so ties and DDP hold."""
-        targets = [parameter.detach() for parameter in self.parameters.values()]
+        """Give what is `held` for writing. Storage is never rebound, so ties, DDP and FSDP hold."""
+        reshard(self.model)
+        targets = [local(parameter) for parameter in self.parameters.values()]
         flats = [t.view(-1) if t.is_contiguous() else t.new_empty(t.numel()) for t in targets]
-        yield Vector(0, flats)
+        yield Vector(
+            0, flats, [self.layout.starts[n] + self._first_held(n) for n in self.parameters]
+        )
         for target, flat in zip(targets, flats, strict=True):
             if not target.is_contiguous():
                 target.copy_(flat.view(target.shape))
 
-    def write(self, flat: Tensor) -> None:
-        """Copy `flat` (d,) into the model."""
+    def write(self, flat: Tensor | Vector) -> None:
+        """Copy `flat` (d,), or a vector that has what is `held`, into the model."""
+        source = flat if isinstance(flat, Vector) else Vector(0, [flat])
         with self.writable() as vector:
-            vector.write(0, flat)
+            for at, view in (own for span in self.held for own in source.views(*span)):
+                vector.write(at, view)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from swag_dist.errors import UsageError, listing
 from swag_dist.posterior.layout import named_modules, named_tensors
 from swag_dist.posterior.packed import is_dense, pack, unpack
+from swag_dist.posterior.shards import Stored, copy_into, joined
 
 PACKED, EXTRA, FROZEN = "#packed", "#extra", "#frozen"
 FROZEN_ATTRIBUTE = "_swag_dist_frozen"  # set on such a layer, for `refresh_batchnorm` to see
@@ -51,7 +52,7 @@ def is_writable(tensor: Tensor) -> bool:
     )
 
 
-def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+def load_tensors(model: nn.Module, tensors: Mapping[str, Stored]) -> None:
     """Put any part of a `model_state` into the model.
 
     It copies in place, which keeps ties, dtypes and memory formats. Only a buffer that can't take
@@ -64,9 +65,9 @@ def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         for key, value in tensors.items():
             target = targets.get(key)
             if target is not None and target.shape == value.shape and is_writable(target):
-                target.copy_(value)
+                copy_into(target, value)
             else:
-                _load_unusual(model, key, value)
+                _load_unusual(model, key, joined(value))
 
 
 def _load_unusual(model: nn.Module, key: str, value: Tensor) -> None:

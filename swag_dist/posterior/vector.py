@@ -1,11 +1,14 @@
 """A range of the flat weight vector, held in pieces that are never joined."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Range = tuple[int, int]  # [start, stop)
 
 
 def chunks(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
@@ -30,20 +33,30 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
 
 
 class Vector:
-    """Adjacent 1-D tensors, addressed by their position in the whole flat vector."""
+    """1-D tensors, addressed by their position in the whole flat vector.
 
-    def __init__(self, start: int, pieces: Iterable[Tensor]) -> None:
+    They are adjacent, unless `starts` says where each is. The gaps between them can't be addressed.
+    """
+
+    def __init__(self, start: int, pieces: Iterable[Tensor], starts: Sequence[int] = ()) -> None:
         self.pieces = list(pieces)
-        self._bounds = [start]
-        for piece in self.pieces:
-            self._bounds.append(self._bounds[-1] + len(piece))
+        self._starts = starts or list(accumulate(map(len, self.pieces[:-1]), initial=start))
+
+    @classmethod
+    def over(cls, ranges: Sequence[Range], values: Tensor) -> "Vector":
+        """View `values` as these ranges, end to end."""
+        pieces = torch.split(values, [stop - start for start, stop in ranges] or [0])
+        return cls(0, pieces, [start for start, _ in ranges])
 
     def views(self, start: int, stop: int) -> Iterator[tuple[int, Tensor]]:
         """Yield (position, view) for the pieces that make up [start, stop)."""
-        index = bisect_right(self._bounds, start) - 1
+        index = bisect_right(self._starts, start) - 1
         while start < stop:
-            first, end = self._bounds[index], min(stop, self._bounds[index + 1])
-            yield start, self.pieces[index][start - first : end - first]
+            first, piece = self._starts[index], self.pieces[index]
+            end = min(stop, first + len(piece))
+            if not first <= start <= end:
+                raise IndexError(f"Position {start} isn't held.")
+            yield start, piece[start - first : end - first]
             start, index = end, index + 1
 
     def read(self, start: int, stop: int) -> Tensor:

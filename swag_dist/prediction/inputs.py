@@ -16,10 +16,12 @@ from swag_dist.data.index import INDEX, Dataset, Examples, Spec
 from swag_dist.data.shards import read_shard
 from swag_dist.data.sources import arrays, masks
 from swag_dist.data.sources.choose import kind_of
+from swag_dist.data.sources.corpus import token_blocks
 from swag_dist.data.sources.image_folder import class_folders, image_files, read_file
 from swag_dist.errors import UsageError, listing
 from swag_dist.prediction import tables
 from swag_dist.prediction.labels import target_array, targets_of
+from swag_dist.prediction.language import read_texts
 from swag_dist.prediction.options import COPIED, InputOptions
 from swag_dist.store.location import Location
 
@@ -31,6 +33,8 @@ def read_inputs(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Exam
         raise UsageError("--keep copies a table's columns, but this run wasn't trained on a table.")
     if isinstance(inputs, str | os.PathLike):
         return _from_path(Location.of(inputs), spec, options)
+    if spec.is_language:
+        return read_texts(inputs, spec, options)
     if isinstance(inputs, torch.Tensor):
         inputs = inputs.detach().cpu().numpy()
     if spec.input_names:
@@ -55,6 +59,10 @@ def _from_path(location: Location, spec: Spec, options: InputOptions) -> Iterato
             f"{location} isn't packed data, which is all that is read from an object store."
         )
     path = Path(location.base)
+    if spec.is_language and options.labelled:
+        return iter(token_blocks(path, spec, options.encoding).blocks)
+    if spec.is_language:
+        return read_texts(path, spec, options)
     kind = kind_of(path)
     if kind == "table" and spec.input_names:
         return tables.from_file(path, spec, options)
@@ -96,7 +104,7 @@ def _from_packed(folder: Location, spec: Spec, options: InputOptions) -> Iterato
         examples = read_shard(dataset.splits[split], record, theirs)
         y = examples.pop("y")
         target = np.array(theirs.classes, dtype=object)[y] if theirs.classes and y.ndim == 1 else y
-        if options.labelled and y.ndim > 1:
+        if (options.labelled or spec.is_language) and y.ndim > 1:
             if (theirs.classes, theirs.labels, theirs.target_shape) != (
                 spec.classes,
                 spec.labels,

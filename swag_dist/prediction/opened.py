@@ -1,20 +1,22 @@
 """`OpenedRun`: a finished run's model, task and stored methods, without its data or its config."""
 
 import os
-from functools import cache
+from functools import cache, cached_property
 
 import torch
+from torch import nn
 
 from swag_dist.config.schema import ModelConfig
 from swag_dist.data.index import Spec
 from swag_dist.data.preprocess import Preprocessor
-from swag_dist.distributed.mesh import Axis
+from swag_dist.distributed.mesh import Axis, Mesh
 from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.inference.conformal import Conformal
 from swag_dist.inference.ensemble import Ensemble
 from swag_dist.inference.posterior import ShardedPosterior
 from swag_dist.inference.stored import open_ensemble
-from swag_dist.models.build import build_model
+from swag_dist.models.placing import place_model
+from swag_dist.models.sharding import Sharding
 from swag_dist.store.documents import interpreting
 from swag_dist.store.location import Location
 from swag_dist.store.predictor import MethodRecord, open_snapshot, read_predictor
@@ -25,10 +27,18 @@ from swag_dist.user_code import require_trust, use_code, wrap_user_errors
 
 
 class OpenedRun:
-    """`files` is the predictor's folder, and `record` what describes it."""
+    """`files` is the predictor's folder, and `record` what describes it.
+
+    With `ranks`, the model is sharded over them, and all must do the same with it.
+    """
 
     def __init__(
-        self, run: str | os.PathLike[str], *, trust_code: bool, device: str | torch.device
+        self,
+        run: str | os.PathLike[str],
+        *,
+        trust_code: bool,
+        device: str | torch.device,
+        ranks: Axis | None = None,
     ) -> None:
         named = RunFolder(Location.of(run))
         self.folder, self.files = named.trained, current_evaluation(named).predictor
@@ -38,7 +48,7 @@ class OpenedRun:
         self.record = record = read_predictor(self.files)
         with interpreting(file):
             self.spec = Spec.model_validate(record.spec)
-            model = ModelConfig.model_validate(record.model)
+            self._settings = model = ModelConfig.model_validate(record.model)
 
         own_code = [name for name in (model.name, record.task or "") if ":" in name]
         require_trust(own_code, trust_code)
@@ -46,11 +56,18 @@ class OpenedRun:
         self.task = build_task(record.task, self.spec)
         with wrap_user_errors(f"The device {device}"):
             self.preprocess = Preprocessor(self.spec, torch.device(device))
-        self.model = build_model(model, self.task, record.seed).to(device, torch.float32)
+        self._sharding = Sharding(Mesh.single(ranks), record.blocks) if ranks else None
         self._posterior = cache(
-            lambda: ShardedPosterior(open_snapshot(self.folder, record), self.model, Axis())
+            lambda: ShardedPosterior(
+                open_snapshot(self.folder, record), self.model, ranks or Axis()
+            )
         )
         self._ensembles: dict[str, Ensemble] = {}
+
+    @cached_property
+    def model(self) -> nn.Module:
+        device, seed = self.preprocess.device, self.record.seed
+        return place_model(self._settings, self.task, seed, device, self._sharding)
 
     def method(self, name: str) -> MethodRecord:
         known = self.record.methods

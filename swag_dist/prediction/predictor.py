@@ -13,6 +13,7 @@ import torch
 
 from swag_dist.config.machine import memory_bytes
 from swag_dist.data.index import Examples, count, rebatch, select
+from swag_dist.distributed.mesh import Axis, Mesh
 from swag_dist.errors import UsageError
 from swag_dist.inference.cascade import Cascade
 from swag_dist.inference.columns import output_columns
@@ -23,6 +24,7 @@ from swag_dist.posterior.vector import chunks
 from swag_dist.prediction.checks import refuse_non_finite_predictions, refuse_overflowing_inputs
 from swag_dist.prediction.frames import frame_of
 from swag_dist.prediction.inputs import read_inputs
+from swag_dist.prediction.language import TEXT, Columns, score_texts
 from swag_dist.prediction.opened import OpenedRun
 from swag_dist.prediction.options import COPIED, ROW, UNSEEN, InputOptions
 from swag_dist.prediction.review import ReviewRule, review_rule
@@ -30,14 +32,19 @@ from swag_dist.store.arrow import read_tensors
 
 _BLOCK_BYTES, _BLOCK_EXAMPLES = 128 << 20, 8192
 _OUTPUT_COPIES = 4  # of a block's predictions, while they are tempered and made into columns
-_RULES_KEPT = 64
+_RULES_KEPT, _KEPT_OF_A_TOKEN = 64, 140
+
+
+def memory_of(device: str | torch.device) -> int:
+    """In bytes."""
+    if torch.device(device).type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return memory_bytes()
 
 
 def default_memory_mb(device: str | torch.device) -> float:
     """A quarter of the device's memory."""
-    if torch.device(device).type == "cuda":
-        return float(torch.cuda.get_device_properties(device).total_memory / 4 / 2**20)
-    return memory_bytes() / 4 / 2**20
+    return memory_of(device) / 4 / 2**20
 
 
 class Predictor:
@@ -63,23 +70,34 @@ class Predictor:
     ) -> None:
         if memory_mb is not None and not memory_mb >= 0:
             raise UsageError(f"The memory for the draws can't be {memory_mb} MB.")
-        self._run = opened = OpenedRun(run, trust_code=trust_code, device=device)
+        self._run = opened = OpenedRun(
+            run, trust_code=trust_code, device=device, ranks=self._ranks()
+        )
         self.method: str = method or opened.record.default
         self._record, self._conformal = opened.method(self.method), opened.conformal(self.method)
         self.spec = spec = opened.spec
         self.caveats: list[str] = list(self._record.caveats)
-        self._scorer, self._ensemble = Scorer(opened.task), opened.ensemble(self.method)
-        self.forward_passes: int = self._ensemble.size  # the most that an example takes
+        self._scorer = Scorer(opened.task)
+        outputs = _KEPT_OF_A_TOKEN if spec.is_language else opened.task.outputs
         input_values = max(spec.example_bytes, math.prod(spec.input_shape))
-        example_bytes = 4 * input_values + 8 * _OUTPUT_COPIES * opened.task.outputs * spec.pixels
+        example_bytes = 4 * input_values + 8 * _OUTPUT_COPIES * outputs * spec.pixels
         self._block_examples = max(1, min(_BLOCK_EXAMPLES, _BLOCK_BYTES // example_bytes))
         self._rules: dict[float, ReviewRule] = {}
         self._lock = threading.Lock()  # all members go through the one model
         budget = default_memory_mb(device) if memory_mb is None else memory_mb
+        self._open_members(budget * 2**20)
+
+    def _ranks(self) -> Axis | None:
+        """Those that the model is sharded over."""
+        return None
+
+    def _open_members(self, budget: float) -> None:
+        self._ensemble = self._run.ensemble(self.method)
+        self.forward_passes: int = self._ensemble.size  # the most that an example takes
         try:
-            self._ensemble = self._kept(self._ensemble, budget * 2**20)
+            self._ensemble = self._kept(self._ensemble, budget)
         except NotKeptError as reason:
-            warnings.warn(str(reason), stacklevel=2)
+            warnings.warn(str(reason), stacklevel=3)
 
     def _kept(self, ensemble: Ensemble, budget: float) -> Ensemble:
         batch_size = self._run.record.batch_size
@@ -128,9 +146,28 @@ class Predictor:
 
     @torch.no_grad()
     def predict_block(self, block: Examples, *, max_error: float | None = None) -> pd.DataFrame:
-        run, task, record = self._run, self._run.task, self._record
         rule = None if max_error is None else self.review_rule(max_error)
-        examples = {name: block[name] for name in self.spec.inputs}
+        if TEXT in block:
+            columns = score_texts(block, self.spec, self._columns_in_blocks)
+        else:
+            columns = self._columns(block, rule)
+        if UNSEEN in block:
+            columns["unseen"] = block[UNSEEN]
+        copied = {
+            name.removeprefix(COPIED): v for name, v in block.items() if name.startswith(COPIED)
+        }
+        return frame_of(
+            {f"input_{n}" if n in columns else n: v for n, v in copied.items()} | columns
+        )
+
+    def _columns_in_blocks(self, examples: Examples) -> Columns:
+        parts = [self._columns(own, None) for own in rebatch([examples], self._block_examples)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _columns(self, block: Examples, rule: ReviewRule | None) -> Columns:
+        run, task, record = self._run, self._run.task, self._record
+        names = [*self.spec.inputs, *(["y"] if self.spec.is_language else [])]
+        examples = {name: block[name] for name in names}
         spans = chunks(0, count(block), run.record.batch_size)
         batches = [run.preprocess(select(examples, slice(*span))) for span in spans]
         refuse_overflowing_inputs(block, batches, self.spec)
@@ -144,11 +181,21 @@ class Predictor:
         )
         if rule and (doubt := task.doubt(averaged)) is not None:
             columns["review"] = (doubt > rule.threshold).numpy()
-        if UNSEEN in block:
-            columns["unseen"] = block[UNSEEN]
-        copied = {
-            name.removeprefix(COPIED): v for name, v in block.items() if name.startswith(COPIED)
-        }
-        return frame_of(
-            {f"input_{n}" if n in columns else n: v for n, v in copied.items()} | columns
-        )
+        return columns
+
+
+class ShardedPredictor(Predictor):
+    """One model over all ranks of the process group. Use it on every rank, with the same inputs."""
+
+    def _ranks(self) -> Axis:
+        return Mesh.create().world
+
+    def _kept(self, ensemble: Ensemble, budget: float) -> Ensemble:
+        return ensemble  # with no room for one whole model, there is none for a stack of them
+
+
+class InputReader(Predictor):
+    """Reads inputs for the workers of a `ShardedPredictor`. It builds no model, and can't predict."""
+
+    def _open_members(self, budget: float) -> None:
+        pass

@@ -49,13 +49,14 @@ class Rescoring:
         self._run, self._config, self._before, self._data = run, config, before, data
         self._announce, self._out, self._settings = announce, run.folder.pending, config.evaluate
         self._recalibrates = "validation" in data
-        level = self._settings.conformal_level if self._recalibrates else None
+        has_regions = self._recalibrates and not run.spec.has_many_targets
+        level = self._settings.conformal_level if has_regions else None
         examples = next(iter(data.values())).examples
         rows = split_validation(
             examples, least_examples(level) if level else None, self._settings.seed
         )
         budget = self._settings.memory_mb * 2**20
-        self._splits = SplitScorer(Scorer(run.task), data, rows, run.model, budget)
+        self._splits = SplitScorer(Scorer(run.task, None, budget), data, rows, run.model, budget)
 
     def write(self, source: str) -> None:
         record, default = self._run.record, self._run.record.default

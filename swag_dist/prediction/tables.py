@@ -76,7 +76,7 @@ def from_memory(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Exam
         inputs = inputs if inputs and isinstance(inputs[0], dict) else {wanted[0]: inputs}
     if isinstance(inputs, np.ndarray):
         raise UsageError(f"This run takes a table with named columns: {listing(wanted, 20)}.")
-    given = _named_columns(inputs)
+    given = named_columns(inputs)
     if spec.table and spec.table.headerless_columns and given and given[0][0] == 0:
         raise UsageError("This run's columns are numbered from 1, but the table's from 0.")
     name_columns([str(name) for name, _ in given], wanted, "The table")
@@ -88,7 +88,7 @@ def from_memory(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Exam
         )
 
 
-def _named_columns(table: Any) -> Sequence[tuple[Any, Any]]:
+def named_columns(table: Any) -> Sequence[tuple[Any, Any]]:
     """Plain lists skip pandas, which would take most of the time of a one-row request."""
     if isinstance(table, list) and table and all(isinstance(row, dict) for row in table):
         names = dict.fromkeys(name for row in table for name in row)

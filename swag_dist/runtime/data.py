@@ -46,6 +46,16 @@ def _waves(blocks: Iterator[Examples]) -> Iterator[list[Any]]:
         yield wave
 
 
+def needs_of(device: object, workers: int) -> Needs:
+    gpu: dict[str, float] = {"GPU": 1} if str(device).startswith("cuda") else {}
+    advice = "Lower --workers, or wait longer with --wait-seconds."
+    return Needs({"CPU": 1} | gpu, workers, workers, advice=advice)
+
+
+def worker_failure(error: Exception) -> SwagError:
+    return SwagError(f"A prediction worker failed: {str(error).strip().splitlines()[-1]}")
+
+
 def predict_on_ray(
     blocks: Iterator[Examples],
     run: str,
@@ -56,9 +66,7 @@ def predict_on_ray(
     say: Callable[[str], None],
 ) -> Iterator[pd.DataFrame]:
     """Yield predictions in the input's order. The driver reads, so only it needs the input."""
-    uses_gpu = str(options["device"]).startswith("cuda")
-    advice = "Lower --workers, or wait longer with --wait-seconds."
-    needs = Needs({"CPU": 1} | ({"GPU": 1} if uses_gpu else {}), workers, workers, advice=advice)
+    needs = needs_of(options["device"], workers)
     with room_for(needs, 0 if is_embedded() else wait_seconds, say):
         pass  # Ray Data would wait for ever, and in silence
     context = ray.data.DataContext.get_current()
@@ -75,11 +83,9 @@ def predict_on_ray(
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(size=min(workers, len(wave))),
             num_cpus=1,
-            num_gpus=int(uses_gpu),
+            num_gpus=needs.bundle.get("GPU", 0),
         )
         try:
             yield from predictions.iter_batches(batch_size=None, batch_format="pandas")
         except ray.exceptions.RayError as error:
-            raise SwagError(
-                f"A prediction worker failed: {str(error).strip().splitlines()[-1]}"
-            ) from None
+            raise worker_failure(error) from None

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from ray import tune
@@ -23,7 +24,7 @@ from swag_dist.store.checkpoint import newest_first
 from swag_dist.store.lease import lease
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
-from swag_dist.sweep.scoring import Scoring, score
+from swag_dist.sweep.scoring import Scoring, score, score_together
 from swag_dist.sweep.space import Settings, Space
 from swag_dist.sweep.trials import Trial, burn_in_key
 from swag_dist.user_code import describe
@@ -302,6 +303,19 @@ def _scoring_trial(config: dict[str, Any], pending: Sequence[Scoring], cuda: boo
         tune.report(metrics | {"nll": math.inf if metrics["nll"] is None else metrics["nll"]})
 
 
+def _score_on_workers(
+    space: Space, pending: Sequence[Scoring], cuda: bool, ended: Callable[[], None]
+) -> None:
+    """No single actor has room for the model, so one job of all workers scores every trial."""
+    trial = pending[0].trial
+    config, work = trial.config(space), partial(score_together, pending)
+    with lease(trial.run.root) as token:
+        job = Job(config, prepare_data(config), trial.run, token, cuda, trains=False, then=work)
+        run_on_ray(job, _ignore, _ignore)
+    for _ in pending:
+        ended()
+
+
 def run_scorings(
     space: Space,
     folder: Location,
@@ -310,6 +324,9 @@ def run_scorings(
     ended: Callable[[], None],
 ) -> None:
     if not pending:
+        return
+    if space.base.scaling.sharding == "fsdp":
+        _score_on_workers(space, pending, cuda, ended)
         return
     trainable = tune.with_parameters(_scoring_trial, pending=pending, cuda=cuda)
     results = _fit(

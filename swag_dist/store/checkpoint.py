@@ -1,16 +1,15 @@
 """The checkpoint format (docs/formats.md)."""
 
 import re
-from typing import Any, TypedDict, cast
-
-from torch import Tensor
+from typing import Any, NotRequired, TypedDict, cast
 
 from swag_dist.errors import FormatError
-from swag_dist.store.arrow import read_tensors
-from swag_dist.store.documents import FileRecord, Format
+from swag_dist.posterior.shards import Stored
+from swag_dist.store.documents import Format
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.store.snapshot import Manifest
+from swag_dist.store.tensors import TensorsRecord, files_in, read_parts
 
 FORMAT = Format("checkpoint", 2)
 
@@ -30,7 +29,8 @@ class TrainingState(TypedDict):
 class Checkpoint(TrainingState):
     """`step-N.json`: how far training is, and the files that hold its tensors."""
 
-    states: list[FileRecord]  # model and optimiser, for each chain; one before the fork
+    states: list[TensorsRecord]  # model and optimiser, for each chain; one before the fork
+    frozen: NotRequired[list[TensorsRecord]]  # their frozen weights, until the snapshot has those
     snapshot: Manifest | None  # its files are in the run's posterior folder
 
 
@@ -63,13 +63,23 @@ def is_finished(folder: Location) -> bool:
     return last["step"] == last["steps"] and len(published) == len(last["history"])
 
 
+def state_files(checkpoint: Checkpoint) -> list[TensorsRecord]:
+    """Those in the folder of checkpoints."""
+    return files_in(*checkpoint["states"], *checkpoint.get("frozen", ()))
+
+
 def read_state(
     folder: Location, checkpoint: Checkpoint, chain: int
-) -> dict[str, dict[str, Tensor]]:
+) -> dict[str, dict[str, Stored]]:
     """Return a chain's tensors, under `model` and `optimizer`."""
-    state: dict[str, dict[str, Tensor]] = {"model": {}, "optimizer": {}}
-    record = checkpoint["states"][chain % len(checkpoint["states"])]
-    for path, tensor in read_tensors(folder, record).items():
+    state: dict[str, dict[str, Stored]] = {"model": {}, "optimizer": {}}
+    if manifest := checkpoint["snapshot"]:
+        frozen = manifest["chains"][chain].get("frozen")
+        state["model"] = read_parts(RunFolder(folder.parent).posterior, frozen)
+    lists = (checkpoint["states"], checkpoint.get("frozen"))
+    for path, tensor in read_parts(
+        folder, *(own[chain % len(own)] for own in lists if own)
+    ).items():
         kind, _, name = path.partition("/")
         state[kind][name] = tensor
     return state
@@ -77,6 +87,6 @@ def read_state(
 
 def copy_states(checkpoint: Checkpoint, source: Location, target: Location) -> None:
     """Copy a checkpoint, without the files of its snapshot."""
-    for record in checkpoint["states"]:
+    for record in state_files(checkpoint):
         (source / record["path"]).copy_to(target / record["path"])
     FORMAT.write(target / file_name(checkpoint["step"]), checkpoint)

@@ -11,6 +11,7 @@ from swag_dist.store.documents import Format, interpreting
 from swag_dist.store.location import Location
 from swag_dist.store.run import PREDICTOR_FILE, RunFolder
 from swag_dist.store.snapshot import Manifest, Snapshot
+from swag_dist.store.tensors import files_in
 
 FORMAT = Format("predictor", 2)
 
@@ -46,13 +47,16 @@ class EnsembleRecord(Record):
 
     recipe: Recipe | None = None
     batchnorm: list[File] = []  # tensors named `draw/buffer`
-    weights: list[File] = []  # one file a member
+    weights: list[File] = []  # one record a member
     stages: list[StageRecord] = []
     parts: list["EnsembleRecord"] = []  # a cascade's mean, and its draws
 
     @property
     def files(self) -> list[File]:
-        return [*self.batchnorm, *self.weights, *(f for part in self.parts for f in part.files)]
+        return [
+            *files_in(*self.batchnorm, *self.weights),
+            *(f for part in self.parts for f in part.files),
+        ]
 
 
 class ConformalRecord(Record):
@@ -92,6 +96,8 @@ class PredictorRecord(Record):
     default: str
     methods: dict[str, MethodRecord]
     code: list[str] = []  # the files in the run's code folder
+    sharded_bytes: int | None = None  # of the model and one draw, if the run was sharded
+    blocks: list[str] | None = None  # its scaling.blocks
 
 
 def posterior_tag(manifest: Manifest) -> str:

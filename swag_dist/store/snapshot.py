@@ -1,9 +1,11 @@
 """The snapshot format (docs/formats.md): its manifest, and reading any range of it."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypedDict, cast
+from functools import cache
+from typing import NotRequired, TypedDict, cast
 
 import torch
 from torch import Tensor
@@ -11,22 +13,25 @@ from torch import Tensor
 from swag_dist.errors import FormatError, UsageError
 from swag_dist.posterior.layout import Layout
 from swag_dist.posterior.moments import ChainState
-from swag_dist.posterior.vector import Vector
-from swag_dist.store.arrow import dtype_named, map_file, read_tensors, view_vector
+from swag_dist.posterior.shards import Place, Stored
+from swag_dist.posterior.vector import Range, Vector
+from swag_dist.store.arrow import dtype_named, map_file, view_vector
 from swag_dist.store.documents import FileRecord, Format, interpreting
 from swag_dist.store.location import Location
+from swag_dist.store.tensors import TensorsRecord, files_in, read_parts
 
 FORMAT = Format("snapshot", 2)
 MANIFEST = "manifest.json"
 SHARDS = "shards"
-_OWN_FILE = re.compile(r"chain\d+-(mean|m2|column|rest)-.*\.(arrow|partial)")
+_OWN_FILE = re.compile(r"chain\d+-(mean|m2|column|rest|frozen)-.*\.(arrow|partial)")
 
 
 class VectorShardRecord(FileRecord):
-    """A file that holds [start, stop) of a flat vector."""
+    """A file that holds [start, stop) of a flat vector, or under FSDP2 what a `Place` owns of it."""
 
-    start: int
-    stop: int
+    start: NotRequired[int]
+    stop: NotRequired[int]
+    place: NotRequired[list[int]]
 
 
 class ColumnRecord(TypedDict):
@@ -43,7 +48,8 @@ class ChainRecord(TypedDict):
     mean: list[VectorShardRecord]
     m2: list[VectorShardRecord]
     columns: list[ColumnRecord]
-    rest: FileRecord
+    rest: TensorsRecord
+    frozen: NotRequired[TensorsRecord]  # the part of the rest that is written only once
 
 
 class ParameterRecord(TypedDict):
@@ -69,7 +75,7 @@ def _vectors(chain: ChainRecord) -> list[list[VectorShardRecord]]:
 
 def files_of(manifest: Manifest) -> Iterator[FileRecord]:
     for chain in manifest["chains"]:
-        yield chain["rest"]
+        yield from files_in(chain["rest"], chain.get("frozen"))
         for shards in _vectors(chain):
             yield from shards
 
@@ -80,6 +86,24 @@ def delete_unnamed(folder: Location, kept: Iterable[Manifest]) -> None:
     for name in (folder / SHARDS).children():
         if _OWN_FILE.fullmatch(name) and f"{SHARDS}/{name}" not in named:
             (folder / SHARDS / name).delete()
+
+
+def _covers(shards: Sequence[VectorShardRecord], size: int) -> bool:
+    if not shards or "place" not in shards[0]:
+        return [0, *(s["stop"] for s in shards)] == [*(s["start"] for s in shards), size]
+    _, count, _, copies = shards[0]["place"]
+    return len(shards) == count * copies and [s["place"] for s in shards] == [
+        [shard, count, copy, copies] for shard in range(count) for copy in range(copies)
+    ]
+
+
+def _overlap(ours: Sequence[Range], theirs: Sequence[Range]) -> bool:
+    """Both must be in order."""
+    for start, stop in ours:
+        after = bisect_right(theirs, start, key=lambda own: own[1])
+        if start < stop and after < len(theirs) and theirs[after][0] < stop:
+            return True
+    return False
 
 
 class Snapshot:
@@ -94,10 +118,10 @@ class Snapshot:
             self.counts = [int(chain["count"]) for chain in manifest["chains"]]
             self.held = max(len(chain["columns"]) for chain in manifest["chains"])
             self.bytes = sum(file["bytes"] for file in files_of(manifest))
-            size = self.layout.size
             for shards in (s for chain in manifest["chains"] for s in _vectors(chain)):
-                if [0, *(s["stop"] for s in shards)] != [*(s["start"] for s in shards), size]:
+                if not _covers(shards, self.layout.size):
                     raise ValueError("the shards of a vector don't cover it")
+        self._ranges_of = cache(self.layout.ranges_of)
 
     @classmethod
     def open(cls, folder: Location) -> "Snapshot":
@@ -107,13 +131,17 @@ class Snapshot:
             raise FormatError(f"There is no snapshot: {folder / MANIFEST} is missing.{hint}")
         return cls(folder, cast(Manifest, FORMAT.read(folder / MANIFEST)))
 
-    def chain(self, index: int, span: tuple[int, int] | None = None) -> ChainState:
-        """Map the shards of one chain that overlap `span`, by default all."""
+    def _ranges(self, shard: VectorShardRecord) -> list[Range]:
+        if "place" in shard:
+            return self._ranges_of(Place(*shard["place"]))
+        return [(shard["start"], shard["stop"])]
+
+    def chain(self, index: int, ranges: Sequence[Range] | None = None) -> ChainState:
+        """Map the shards of one chain that overlap these ranges, by default all."""
         if not 0 <= index < len(self.counts):
             raise UsageError(f"{self.folder} has chains 0 to {len(self.counts) - 1}, not {index}.")
-        start, stop = span or (0, self.layout.size)
         wanted = [
-            [shard for shard in shards if shard["start"] < stop and start < shard["stop"]]
+            [own for own in shards if ranges is None or _overlap(self._ranges(own), ranges)]
             for shards in _vectors(self.manifest["chains"][index])
         ]
         files = [shard for shards in wanted for shard in shards]
@@ -121,19 +149,31 @@ class Snapshot:
             contents = iter(list(pool.map(lambda file: map_file(self.folder, file), files)))
 
         def vector(shards: Sequence[VectorShardRecord]) -> Vector:
-            pieces: list[Tensor] = []
+            pieces: dict[int, Tensor] = {}
             for shard in shards:
-                file, length = self.folder / shard["path"], shard["stop"] - shard["start"]
-                pieces += view_vector(file, next(contents), self.dtype, length)
-            first = shards[0]["start"] if shards else start
-            return Vector(first, pieces or [torch.empty(0, dtype=self.dtype)])
+                held, file, done = self._ranges(shard), self.folder / shard["path"], 0
+                length = sum(stop - start for start, stop in held)
+                stored = Vector(0, view_vector(file, next(contents), self.dtype, length))
+                for start, stop in held:
+                    views = stored.views(done, done + stop - start)
+                    pieces |= {start + at - done: view for at, view in views}
+                    done += stop - start
+            starts = sorted(pieces)
+            nothing = [torch.empty(0, dtype=self.dtype)]
+            return Vector(0, [pieces[start] for start in starts] or nothing, starts)
 
         mean, m2, *columns = map(vector, wanted)
         return ChainState(index, self.counts[index], mean, m2, columns)
 
-    def rest(self, index: int) -> dict[str, Tensor]:
+    def rest(self, index: int) -> dict[str, Stored]:
         """A chain's buffers, and the parameters that SWAG doesn't cover."""
-        return read_tensors(self.folder, self.manifest["chains"][index]["rest"])
+        chain = self.manifest["chains"][index]
+        return read_parts(self.folder, chain["rest"], chain.get("frozen"))
+
+    def verify(self) -> None:
+        """Raise FormatError unless all its files are whole."""
+        for file in files_of(self.manifest):
+            map_file(self.folder, file)
 
     def copy_to(self, folder: Location) -> None:
         """Copy the shards, and then the manifest."""

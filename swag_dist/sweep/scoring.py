@@ -1,6 +1,7 @@
 """The cheap stage: validation metrics of a stored snapshot at some K and scale, for every S."""
 
-from collections.abc import Iterator, Sequence
+import gc
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -11,7 +12,7 @@ from swag_dist.config.load import own_modules
 from swag_dist.config.schema import Config
 from swag_dist.data.prepare import prepare_data
 from swag_dist.data.run_data import RunData
-from swag_dist.distributed.mesh import Axis
+from swag_dist.distributed.mesh import Axis, Mesh
 from swag_dist.evaluation.results import without_nan
 from swag_dist.keys import tag
 from swag_dist.methods.context import FitContext
@@ -72,18 +73,27 @@ def _loaders(data: str) -> dict[str, Any]:
     return {}
 
 
-def score(scoring: Scoring, cuda: bool) -> Iterator[dict[str, Any]]:
-    """Store each combination's metrics, and yield them by rising S. No test example is read."""
+def score_together(scorings: Sequence[Scoring], cuda: bool) -> None:
+    """For a sharded model, which needs all of a job's workers. Call on every rank."""
+    world = Mesh.create().world
+    for scoring in scorings:
+        if not world.first(scoring.file.exists):
+            score(scoring, cuda, world)
+            gc.collect()
+
+
+def score(scoring: Scoring, cuda: bool, world: Axis | None = None) -> list[dict[str, Any]]:
+    """Store each combination's metrics, and return them by rising S. No test example is read."""
     config = max(scoring.configs, key=lambda config: config.evaluate.num_samples)
     use_code(RunFolder(scoring.trial.sweep).code, own_modules(config))
     dataset = prepare_data(config)
     dataset = replace(
         dataset, splits={name: dataset.splits[name] for name in ("train", "validation")}
     )
-    device = torch.device("cuda", 0) if cuda else torch.device("cpu")
+    device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
     data = RunData(config, dataset, device, _loaders(config.data.model_dump_json()))
     task = build_task(config.task, dataset.spec)
-    context = FitContext(data, task, scoring.trial.run, Axis(), Reporter())
+    context = FitContext(data, task, scoring.trial.run, world or Axis(), Reporter())
     rank = config.swag.max_rank if config.evaluate.rank is None else config.evaluate.rank
     rank = min(rank, context.posterior.snapshot.held)
     draws = context.draws(config.evaluate.scale, mixture=config.independent, rank=rank)
@@ -94,5 +104,5 @@ def score(scoring: Scoring, cuda: bool) -> Iterator[dict[str, Any]]:
     scores = [
         without_nan(by_count[count].metrics()) | {"forward_passes": count} for count in counts
     ]
-    write_json(scoring.file, scores)
-    yield from sorted(scores, key=lambda row: row["forward_passes"] or 0)
+    context.world.first(lambda: write_json(scoring.file, scores))
+    return sorted(scores, key=lambda row: row["forward_passes"] or 0)

@@ -21,6 +21,7 @@ class Task(ABC):
     """
 
     reliability_axes = ("", "")  # the labels of the two axes of `reliability`
+    wide_bytes = 0  # of one example's `statistics`, if they are too large to keep. See `condense`.
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -47,6 +48,13 @@ class Task(ABC):
     @abstractmethod
     def statistics(self, output: Any) -> Tensor:
         """What one draw predicts: (n, m)."""
+
+    def condense(self, averaged: Tensor, batch: Batch) -> Tensor:
+        """With `wide_bytes`, reduces a batch's averaged `statistics` to what is kept: (n, m), float64.
+
+        It runs on the model's device, and its result is the `averaged` of the other methods.
+        """
+        return averaged
 
     @abstractmethod
     def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from swag_dist.data.index import Spec
 from swag_dist.errors import UsageError, suggest
 from swag_dist.tasks.base import Task
 from swag_dist.tasks.classification import Classification
+from swag_dist.tasks.language import LanguageModel
 from swag_dist.tasks.multi_target import MultiTargetRegression
 from swag_dist.tasks.multilabel import Multilabel
 from swag_dist.tasks.regression import Regression
@@ -15,10 +16,13 @@ BUILT_IN: dict[str, type[Task]] = {
     "regression": Regression,
     "multilabel": Multilabel,
     "segmentation": Segmentation,
+    "language_model": LanguageModel,
 }
 
 
 def _implied(spec: Spec) -> str:
+    if spec.is_language:
+        return "language_model"
     if spec.labels:
         return "multilabel"
     return "segmentation" if spec.has_masks else "classification" if spec.classes else "regression"

@@ -16,7 +16,7 @@ from swag_dist.data.batch import Batch
 from swag_dist.data.index import IGNORED, Spec
 from swag_dist.errors import UsageError
 from swag_dist.tasks.base import Task
-from swag_dist.tasks.classification import WIDTH_BINS
+from swag_dist.tasks.counted import accuracy_and_ece, confidence_bins, counted, reliability_points
 
 _TINY = 1e-300
 
@@ -93,37 +93,30 @@ class Segmentation(Task):
         confidence, predicted = self._split(averaged)[0].max(1)
         truth = targets.flatten(1).long()
         labelled, correct = truth != IGNORED, predicted == truth
-
-        def counted(kinds: int, kind: Tensor, weights: Tensor) -> Tensor:
-            return confidence.new_zeros(len(kind), kinds).scatter_add_(1, kind, weights.double())
-
-        classes, bins = (
-            len(self.classes),
-            ((confidence * WIDTH_BINS).ceil().nan_to_num() - 1).long().clamp(0, WIDTH_BINS - 1),
-        )
+        classes = len(self.classes)
         both = counted(classes, predicted, correct)
         either = (
             counted(classes, predicted, labelled)
             + counted(classes, truth.clamp_min(0), labelled)
             - both
         )
-        by_bin = [
-            counted(WIDTH_BINS, bins, own) for own in (labelled, confidence * labelled, correct)
-        ]
-        scores = {"intersection": both, "union": either, "bins": torch.stack(by_bin, 1)}
+        scores = {
+            "intersection": both,
+            "union": either,
+            "bins": confidence_bins(confidence, correct, labelled),
+        }
         return super().example_scores(averaged, targets) | scores
 
     def metrics_from_scores(self, scores: Mapping[str, Tensor]) -> dict[str, float]:
-        pixels, confidence, correct = scores["bins"].sum(0)
+        accuracy, ece = accuracy_and_ece(scores["bins"])
         return super().metrics_from_scores(scores) | {
-            "accuracy": float(correct.sum() / pixels.sum()),
+            "accuracy": accuracy,
             "miou": float((scores["intersection"].sum(0) / scores["union"].sum(0)).nanmean()),
-            "ece": float((confidence - correct).abs().sum() / pixels.sum()),
+            "ece": ece,
         }
 
     def reliability_from_scores(self, scores: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        pixels, confidence, correct = scores["bins"].sum(0)
-        return (confidence / pixels)[pixels > 0], (correct / pixels)[pixels > 0]
+        return reliability_points(scores["bins"])
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:
         """As in `Classification`, for each pixel."""

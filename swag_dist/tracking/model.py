@@ -27,7 +27,7 @@ from swag_dist.tracking.requirements import pip_requirements
 import mlflow  # isort: skip  (after the client has set its defaults)
 from mlflow.exceptions import MlflowException  # isort: skip
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec  # isort: skip
-from mlflow.types.schema import AnyType  # isort: skip
+from mlflow.types.schema import AnyType, Array, DataType  # isort: skip
 
 TRUST, METHOD, MEMORY = "SWAG_DIST_TRUST_CODE", "SWAG_DIST_METHOD", "SWAG_DIST_MEMORY_MB"
 
@@ -99,6 +99,9 @@ def _load_pyfunc(path: str) -> _Served:
 def _input_schema(spec: Spec) -> Any:
     if spec.encoded:
         return Schema([ColSpec("binary", "image")])
+    if spec.text and spec.is_language:
+        choices = ColSpec(Array(DataType.string), "choices", required=False)
+        return Schema([ColSpec("string", spec.text.column), choices])
     if spec.text:
         return Schema([ColSpec("string", spec.text.column)])
     if spec.columns:

@@ -31,7 +31,7 @@ def _modules(record: PredictorRecord, code: Path) -> set[str]:
     modules = {name.split(":")[0].split(".")[0] for name in names if ":" in name}
     if record.spec.get("text"):
         modules |= {"tokenizers"} | (
-            {"transformers", "peft"} if record.model["name"] == "text" else set()
+            {"transformers", "peft"} if record.model["name"] in ("text", "language") else set()
         )
     for file in code.rglob("*.py"):
         modules |= set(imported_modules(file))

@@ -12,7 +12,10 @@ from swag_dist.data.index import fingerprint
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.aggregator import ShardedMomentAggregator
 from swag_dist.distributed.mesh import Mesh
-from swag_dist.models.build import build_model, initial_seed, load_pretrained
+from swag_dist.models.blocks import checkpoint_activations
+from swag_dist.models.build import initial_seed
+from swag_dist.models.placing import place_model
+from swag_dist.models.sharding import Sharding
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 from swag_dist.tasks.base import Task
@@ -56,11 +59,12 @@ def build_trainer(
     """
     loader, swag = data.loader("train"), config.swag
     schedule = Schedule.of(config, loader.examples)
-    model = build_model(config.model, task, initial_seed(config, mesh.chain))
-    load_pretrained(model, config.model)
-    model.to(data.device, torch.float32)
-    for parameter in model.parameters() if config.train.channels_last else ():
+    seed, sharding = initial_seed(config, mesh.chain), Sharding.of(config, mesh, trains=True)
+    model = place_model(config.model, task, seed, data.device, sharding, pretrained=True)
+    for parameter in model.parameters() if config.train.channels_last and not sharding else ():
         parameter.data = channels_last(parameter.data)
+    if config.train.activation_checkpointing:
+        checkpoint_activations(model, config.scaling.blocks)
 
     hooks: list[Hook] = [ReportSpeed(reporter, data.device)] if stage == "training" else []
     aggregator = None

@@ -5,25 +5,35 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import cast
+from typing import TypedDict, cast
 
 import torch
 from torch import Tensor
 
 from swag_dist.config.schema import CheckpointConfig
 from swag_dist.distributed.aggregator import ShardedMomentAggregator
+from swag_dist.distributed.frozen import FrozenWriter, split_frozen
 from swag_dist.distributed.mesh import Mesh
 from swag_dist.distributed.saving import Part, SnapshotWriter
 from swag_dist.errors import FormatError
+from swag_dist.posterior.shards import Place, Stored, is_sharded, place_of
 from swag_dist.store import checkpoint as stored
 from swag_dist.store import snapshot
-from swag_dist.store.arrow import write_tensors
+from swag_dist.store.arrow import map_file, write_tensors
 from swag_dist.store.checkpoint import Checkpoint, TrainingState
-from swag_dist.store.documents import FileRecord, write_json
+from swag_dist.store.documents import write_json
 from swag_dist.store.run import RunFolder
+from swag_dist.store.tensors import TensorsRecord, join_records, own_part
 from swag_dist.training.reporter import Reporter
 
-_Written = tuple[FileRecord | None, Part | None]
+
+class _Written(TypedDict):
+    """What one rank adds to a checkpoint."""
+
+    shard: int
+    state: TensorsRecord | None
+    frozen: TensorsRecord | None
+    part: Part | None
 
 
 class Checkpointer:
@@ -44,6 +54,7 @@ class Checkpointer:
         self.run, self.aggregator, self._reporter = run, aggregator, reporter
         self._world, self._chain, self._keep = mesh.world, mesh.chain, settings.keep
         self._writer = SnapshotWriter(aggregator, run.posterior) if aggregator else None
+        self._frozen = FrozenWriter(run.checkpoints, f"frozen-chain{mesh.chain}")
         slow = not run.root.is_local or device.type == "cuda"
         self._background = slow if settings.background is None else settings.background
         self._thread = ThreadPoolExecutor(1)
@@ -56,18 +67,27 @@ class Checkpointer:
         return self._kept[0]
 
     def save(self, progress: TrainingState, state: Mapping[str, Tensor] | None) -> None:
-        """`state` is given by one rank of each chain that has a state of its own."""
+        """`state` is given by one rank of each chain that has one of its own, or by each shard."""
         self.finish()
         stage = None
         if self._writer and sum(self._writer.aggregator.check_replicas()):
             stage = self._writer.stage(durable=True, copy=self._background)
-        if state is not None and self._background:
-            state = {name: tensor.detach().to("cpu", copy=True) for name, tensor in state.items()}
+        changing, frozen = split_frozen(state or {})
+        place = next((place_of(own) for own in changing.values() if is_sharded(own)), Place())
+        write_frozen = self._frozen.stage({} if stage else frozen, place)  # a snapshot has them
+        own = own_part(changing, place)
+        if self._background:
+            own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in own.items()}
         path = f"state-{progress['step']:09d}-chain{self._chain}-{uuid.uuid4().hex[:8]}.arrow"
 
         def write() -> _Written:
-            record = None if state is None else write_tensors(self.run.checkpoints, path, state)
-            return record, stage() if stage else None
+            record = None if state is None else write_tensors(self.run.checkpoints, path, own)
+            return {
+                "shard": place.shard,
+                "state": cast(TensorsRecord | None, record),
+                "frozen": write_frozen(),
+                "part": stage() if stage else None,
+            }
 
         self._pending = progress, self._thread.submit(write)
         if not self._background:
@@ -84,12 +104,13 @@ class Checkpointer:
             return
         (progress, writing), self._pending = self._pending, None
         written = self._world.each(writing.result)
-        parts = [part for _, part in written if part]
+        parts = [own["part"] for own in written if own["part"]]
         checkpoint = cast(
             Checkpoint,
             {
                 **progress,
-                "states": [record for record, _ in written if record],
+                "states": join_records((w["shard"], w["state"]) for w in written if w["state"]),
+                "frozen": join_records((w["shard"], w["frozen"]) for w in written if w["frozen"]),
                 "snapshot": self._writer.assemble(parts) if self._writer and parts else None,
             },
         )
@@ -105,7 +126,7 @@ class Checkpointer:
         self.stop_requested = self._world.first(commit)
         self._reporter.committed(self.run, checkpoint)
 
-    def restore(self) -> dict[str, dict[str, Tensor]] | None:
+    def restore(self) -> dict[str, dict[str, Stored]] | None:
         """Load the newest checkpoint that is whole; return this chain's model and optimiser."""
         folder, chain = self.run.checkpoints, self._chain
         names = self._world.first(lambda: [file.name for file in stored.newest_first(folder)])
@@ -141,11 +162,23 @@ class Checkpointer:
 
     def _verify(self, name: str) -> None:
         checkpoint = stored.read_checkpoint(self.run.checkpoints / name)
-        chain = self._chain
+        chain, world = self._chain, self._world
         stored.read_state(self.run.checkpoints, checkpoint, chain)
+        # That opens only the first shard's files. The ranks share the checking of the others.
+        later = [
+            (self.run.checkpoints, own)
+            for own in (*checkpoint["states"], *checkpoint.get("frozen", ()))
+        ]
+        for record in checkpoint["snapshot"]["chains"] if checkpoint["snapshot"] else ():
+            later += [
+                (self.run.posterior, own) for own in (record["rest"], record.get("frozen")) if own
+            ]
+        files = [(folder, file) for folder, own in later for file in own.get("more", ())]
+        for folder, file in files[world.rank :: world.size]:
+            map_file(folder, file)
         if self.aggregator and checkpoint["snapshot"]:
             shards = snapshot.Snapshot(self.run.posterior, checkpoint["snapshot"])
-            shards.chain(chain, self.aggregator.span)
+            shards.chain(chain, self.aggregator.ownership.ranges)
             shards.rest(chain)
 
     def _publish(self) -> None:
@@ -157,8 +190,8 @@ class Checkpointer:
             (run.posterior / snapshot.MANIFEST).delete()
         write_json(run.history, self.last["history"], durable=False)
         named = {stored.file_name(kept["step"]) for kept in self._kept}
-        named |= {record["path"] for kept in self._kept for record in kept["states"]}
+        named |= {record["path"] for kept in self._kept for record in stored.state_files(kept)}
         for name in reversed(run.checkpoints.children()):  # a JSON file goes before its states
-            if name.startswith(("step-", "state-")) and name not in named:
+            if name.startswith(("step-", "state-", "frozen-")) and name not in named:
                 (run.checkpoints / name).delete()
         snapshot.delete_unnamed(run.posterior, [k["snapshot"] for k in self._kept if k["snapshot"]])

@@ -26,6 +26,8 @@ def channels_last(tensor: Tensor) -> Tensor:
 class DataParallel:
     """A model and the replicas that train it together. Call every method on every replica."""
 
+    sharded = False
+
     def __init__(self, model: nn.Module, loss: Loss, settings: TrainConfig) -> None:
         self._model, self._loss, self._settings = model, loss, settings
         self._device = next(model.parameters()).device
@@ -80,6 +82,9 @@ class DataParallel:
         load_tensors(model, before)
         return has_unused
 
+    def _passes(self, examples: int) -> int:
+        return min(self._settings.accumulate, examples)
+
     def backward(self, batch: Batch, seed: int) -> Tensor:
         """Backpropagate this replica's part of the global batch, and return its loss.
 
@@ -89,7 +94,7 @@ class DataParallel:
         if self._settings.channels_last and "x" in batch:
             batch = batch | {"x": channels_last(batch["x"])}
         model, size, losses = self._wrapped, len(batch["y"]), []
-        parts = min(self._settings.accumulate, size)
+        parts = self._passes(size)
         for index in range(parts):
             start, stop = share(0, size, index, parts)
             part = batch if parts == 1 else {name: v[start:stop] for name, v in batch.items()}
@@ -99,7 +104,7 @@ class DataParallel:
                 # DDP takes the plain mean over ranks, whose parts may differ in size.
                 weight = (stop - start) * self.replicas.size / self._settings.batch_size
                 loss = loss if weight == 1 else loss * weight
-                if isinstance(model, DistributedDataParallel):
+                if self.sharded or isinstance(model, DistributedDataParallel):
                     self.reduce(loss)
                 else:
                     loss.backward()
@@ -107,7 +112,7 @@ class DataParallel:
         return sum(losses[1:], losses[0])
 
     def reduce(self, loss: Tensor) -> None:
-        """The backward pass under DDP. A stack that ends in here is waiting for other replicas."""
+        """The backward pass of several replicas. A stack that ends in here is waiting for the others."""
         loss.backward()
 
     def share_buffers(self) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.aggregator import ShardedMomentAggregator
+from swag_dist.distributed.mesh import Axis
 from swag_dist.inference.scorer import Scorer
 from swag_dist.inference.scores import Scores
 from swag_dist.posterior.derived import replacing_weights
@@ -86,16 +87,23 @@ class Validate(Hook):
         if self._aggregator and self._aggregator.moments.count:
             row |= self._metrics_of_mean(trainer, self._aggregator)
 
+    def _precision(self, trainer: Trainer) -> torch.autocast:
+        """float32, unless FSDP2 gathers this model's weights in less."""
+        dtype = self._data.autocast_dtype if trainer.parallel.sharded else None
+        return torch.autocast(self._data.device.type, dtype, enabled=dtype is not None)
+
     def _metrics(self, trainer: Trainer, prefix: str) -> dict[str, float]:
         """Each chain's replicas share the examples. The result is the mean over the chains."""
         split, replicas = self._data.ordered("validation"), trainer.parallel.replicas
-        start, stop = share(0, split.examples, replicas.rank, replicas.size)
-        scorer, scores = Scorer(self._task), Scores(self._task, stop - start)
-        trainer.model.eval()
-        for batch in split.batches(start, stop):
-            scores.add(scorer.statistics(trainer.model, batch).cpu(), batch["y"].cpu())
-        trainer.model.train()
-        scores.join(replicas)
+        sharers = Axis() if trainer.parallel.sharded else replicas  # the scorer shares among shards
+        start, stop = share(0, split.examples, sharers.rank, sharers.size)
+        scorer = Scorer(self._task, memory_bytes=self._data.config.evaluate.memory_mb * 2**20)
+        scores, model = Scores(self._task, stop - start), trainer.model.eval()
+        with self._precision(trainer):
+            for batch in scorer.small_batches(model, split.batches(start, stop)):
+                scores.add(scorer.predict(model, batch).cpu(), batch["y"].cpu())
+        model.train()
+        scores.join(sharers)
         chains = trainer.mesh.world.gather(scores.metrics())[:: replicas.size]
         means = {name: sum(chain[name] for chain in chains) / len(chains) for name in chains[0]}
         return {f"{prefix}_{name}": value for name, value in means.items() if math.isfinite(value)}
@@ -105,10 +113,13 @@ class Validate(Hook):
     ) -> dict[str, float]:
         model, moments = trainer.model, aggregator.moments
         iterate = {name: tensor.detach().clone() for name, tensor in model_state(model).items()}
-        mean = moments.mean.new_zeros(aggregator.layout.size)
-        mean[moments.start : moments.stop] = moments.mean
         with replacing_weights(model):
-            aggregator.weights.write(trainer.mesh.replicas.sum(mean))
+            if trainer.parallel.sharded:
+                aggregator.weights.write(aggregator.ownership.spread(moments.mean))
+            else:
+                mean = moments.mean.new_zeros(aggregator.layout.size)
+                mean[moments.start : moments.stop] = moments.mean
+                aggregator.weights.write(trainer.mesh.replicas.sum(mean))
         self._data.refresh_batchnorm(model.eval(), self._task.forward)
         metrics = self._metrics(trainer, "swa_validation")
         load_tensors(model, iterate)

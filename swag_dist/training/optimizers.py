@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from swag_dist.config.schema import TrainConfig
 from swag_dist.posterior.layout import named_tensors
+from swag_dist.posterior.shards import Stored, copy_into, is_sharded, joined, local
 
 
 class SGLD(torch.optim.Optimizer):
@@ -16,7 +17,8 @@ class SGLD(torch.optim.Optimizer):
 
         θ ← θ − η (∇loss + λ θ) + √(2 η T / N) ξ
 
-    For small η it samples exp(−N (loss + λ |θ|² / 2) / T). Replicas must seed `noise` alike.
+    For small η it samples exp(−N (loss + λ |θ|² / 2) / T). Replicas must seed `noise` alike,
+    and shards differently.
     """
 
     def __init__(
@@ -35,9 +37,10 @@ class SGLD(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for p in (p for p in group["params"] if p.grad is not None):
-                noise = torch.randn(p.shape, generator=self.noise, dtype=p.dtype, device=p.device)
-                p.mul_(1 - group["lr"] * group["weight_decay"]).add_(p.grad, alpha=-group["lr"])
-                p.add_(noise, alpha=math.sqrt(2 * group["lr"] * self.heat))
+                own, rate = local(p), group["lr"]
+                noise = torch.randn(own.shape, generator=self.noise, dtype=p.dtype, device=p.device)
+                own.mul_(1 - rate * group["weight_decay"]).add_(local(p.grad), alpha=-rate)
+                own.add_(noise, alpha=math.sqrt(2 * group["lr"] * self.heat))
 
 
 def build_optimizer(model: nn.Module, train: TrainConfig, examples: int) -> torch.optim.Optimizer:
@@ -46,8 +49,10 @@ def build_optimizer(model: nn.Module, train: TrainConfig, examples: int) -> torc
         return SGLD(parameters, train.lr, train.weight_decay, train.sgld_temperature, examples)
     if train.optimizer == "adamw":
         return torch.optim.AdamW(parameters, train.lr, weight_decay=train.weight_decay, fused=True)
+    # Fused SGD doesn't take sharded tensors, and `foreach` would copy all gradients.
+    how: Any = {"foreach": False} if is_sharded(parameters[0]) else {"fused": True}
     optimizer = torch.optim.SGD(
-        parameters, train.lr, train.momentum, weight_decay=train.weight_decay, fused=True
+        parameters, train.lr, train.momentum, weight_decay=train.weight_decay, **how
     )
     # Fused SGD fails when a parameter gets its first gradient later than the others do.
     for p in parameters if train.momentum else ():
@@ -65,14 +70,15 @@ def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dic
 
 
 def load_optimizer(
-    model: nn.Module, optimizer: torch.optim.Optimizer, tensors: Mapping[str, Tensor]
+    model: nn.Module, optimizer: torch.optim.Optimizer, tensors: Mapping[str, Stored]
 ) -> None:
     parameters = named_tensors(model)
     for path, value in tensors.items():
         name, _, key = path.rpartition("/")
         parameter = parameters[name]
         # Fused optimisers need the parameter's own strides.
-        like = value if key == "step" else parameter
-        optimizer.state[parameter][key] = torch.empty_like(like, device=parameter.device).copy_(
-            value
-        )
+        like = joined(value) if key == "step" else parameter
+        state = optimizer.state[parameter]
+        if key not in state:
+            state[key] = torch.empty_like(like, device=parameter.device)
+        copy_into(state[key], value)

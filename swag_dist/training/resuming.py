@@ -61,8 +61,10 @@ class Checkpoint(Hook):
             self.files.finish()
 
     def _save(self, trainer: Trainer) -> None:
-        tensors = None
-        if trainer.parallel.replicas.rank == 0:
+        tensors, parallel = None, trainer.parallel
+        if parallel.sharded:  # DDP does this in each step
+            parallel.share_buffers()
+        if parallel.replicas.rank < (trainer.mesh.replicas.size if parallel.sharded else 1):
             optimizer = optimizer_tensors(trainer.model, trainer.optimizer)
             tensors = {f"model/{name}": t for name, t in model_state(trainer.model).items()}
             tensors |= {f"optimizer/{name}": t for name, t in optimizer.items()}

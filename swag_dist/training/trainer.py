@@ -17,8 +17,10 @@ from swag_dist.data.batch import Batch, batch_length
 from swag_dist.distributed.mesh import Mesh
 from swag_dist.errors import DivergedError
 from swag_dist.keys import derive_seed
+from swag_dist.posterior.shards import mesh_of
 from swag_dist.training.data_parallel import DataParallel, Loss
 from swag_dist.training.optimizers import SGLD
+from swag_dist.training.sharded import ShardedParallel
 
 # One replica's batches of an epoch, given (the seed of the order, the global batch size, the
 # replica, the number of replicas, the first step). `Loader.epoch` is one.
@@ -63,7 +65,7 @@ class Hook:
 
 @dataclass
 class Trainer:
-    """Trains a model with DDP. Create it, and call `run`, on every rank of the mesh.
+    """Trains a model with DDP or FSDP2. Create it, and call `run`, on every rank of the mesh.
 
     The schedule's config gives the batch size, the clipping and the seed. `stage` names the
     training in messages.
@@ -87,6 +89,8 @@ class Trainer:
         device = next(self.model.parameters()).device
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=device)  # of this epoch
         self.parallel = DataParallel(self.model, self.loss, self.config.train)
+        if mesh_of(self.model.parameters()) is not None:
+            self.parallel = ShardedParallel(self.model, self.loss, self.config.train, self.mesh)
         self.timing = EpochTiming()
         self._chain = self.mesh.chain  # whose data order this rank follows
 
@@ -150,6 +154,8 @@ class Trainer:
             nn.utils.clip_grad_norm_(group["params"], clip)
         if isinstance(self.optimizer, SGLD):
             seed = derive_seed(self.config.run.seed, self._chain, self.step)
+            if self.parallel.sharded:
+                seed = derive_seed(seed, "shard", self.mesh.replicas.rank)
             self.optimizer.noise.manual_seed(seed)
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -1,5 +1,7 @@
 """Runs the extra trainings that a run's methods need, side by side on groups of workers."""
 
+import gc
+
 import torch
 
 from swag_dist.config.load import change
@@ -24,6 +26,9 @@ def train_baselines(
     due = world.first(lambda: [name for name in trainings if _is_due(trainings[name], run)])
     while due:
         groups = max(count for count in range(1, len(due) + 1) if world.size % count == 0)
+        groups = (
+            1 if data.config.scaling.sharding == "fsdp" else groups
+        )  # it needs all their memory
         mesh = Mesh.create(groups)
         training = trainings[due[mesh.chain]]
         config = training.config(data.config)
@@ -49,6 +54,7 @@ def train_baselines(
             if _is_out_of_memory(error) and mesh.replicas.size > 1:
                 # The other replicas may be waiting in a collective, so all must start again.
                 raise LostWorkerError(f"The baseline {training.name} ran out of memory.") from error
+        gc.collect()  # FSDP2's hooks keep a model alive in cycles
         world.gather(None)  # every group has finished
         due = due[groups:]
 

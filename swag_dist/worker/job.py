@@ -1,6 +1,8 @@
 """A job from a worker's side: train, train the baselines, evaluate, and report any error."""
 
+import gc
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -42,6 +44,7 @@ class Job:
     trains: bool = True
     evaluates: bool = False  # into the run's pending folder
     burn_in: Location | None = None  # where trainings with the same burn-in share it
+    then: Callable[[bool], object] | None = None  # more work for every rank, which is told `cuda`
     attempt: str = ""  # tells this start's heartbeats from those of earlier ones
 
 
@@ -88,6 +91,9 @@ def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener
         mesh = Mesh.create(config.swag.chains)
         if not build_trainer(config, data, task, mesh, run, reporter, burn_in=job.burn_in).run():
             return
+        gc.collect()  # FSDP2's hooks keep the trained model alive in cycles
+    if job.then:
+        job.then(job.cuda)
     if job.evaluates:
         world = Mesh.create().world
         world.first(partial(start_evaluation, run, data))

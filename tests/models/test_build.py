@@ -8,7 +8,8 @@ from swag_dist import Classification, SwagError
 from swag_dist.config.load import change, examples, load_config
 from swag_dist.config.schema import ModelConfig
 from swag_dist.data.index import Field, Spec
-from swag_dist.models.build import BUILT_IN, build_model, load_pretrained
+from swag_dist.models.build import BUILT_IN, build_model
+from swag_dist.models.pretrained import load_pretrained
 from tests.support.dense import flatten
 from tests.support.runs import command, trainer
 

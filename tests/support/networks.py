@@ -1,5 +1,7 @@
 """Models with the awkward habits of users' own, for 6 × 6 images of three classes."""
 
+import copy
+
 import torch
 from torch import nn
 
@@ -100,3 +102,34 @@ class Recurrent(nn.Module):
 def convolutional():
     layers = [nn.Conv2d(1, 4, 3), nn.Tanh(), nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.Flatten()]
     return nn.Sequential(*layers, nn.Linear(16, 3))
+
+
+class Blocks(nn.Module):
+    """Blocks in a list, with tied and frozen weights, and a layer of fewer rows than there are ranks.
+
+    Like many models it copies one block, and initialises the copies again, partly from their values.
+    """
+
+    def __init__(self, width=13, norm=False):
+        super().__init__()
+        self.entry, self.gate, self.head = (
+            nn.Linear(36, width),
+            nn.Linear(width, 1),
+            nn.Linear(width, 3),
+        )
+        middle = nn.BatchNorm1d(width) if norm else nn.LayerNorm(width)
+        block = nn.Sequential(nn.Linear(width, width), middle, nn.Tanh(), nn.Linear(width, width))
+        self.blocks = nn.ModuleList(copy.deepcopy(block) for _ in range(2))
+        self.first, self.again = nn.Linear(width, width), nn.Linear(width, width)
+        self.again.weight = self.first.weight
+        for own in self.blocks:
+            nn.init.trunc_normal_(own[0].weight, std=0.2, a=-0.3, b=0.3)
+            own[3].weight.data.div_(own[0].weight.norm())
+        self.register_buffer("start", self.entry.weight.detach().clone(), persistent=False)
+        self.entry.requires_grad_(False)
+
+    def forward(self, x):
+        x = self.first(self.entry(x.flatten(1)) + x.flatten(1) @ self.start.T)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(self.again(x) * self.gate(x).sigmoid())

@@ -7,6 +7,7 @@ from swag_dist.data.packing import ProgressCallback, Source
 from swag_dist.data.source_options import SourceOptions
 from swag_dist.data.sources.arrays import read_arrays
 from swag_dist.data.sources.built_in import built_in
+from swag_dist.data.sources.corpus import read_corpus
 from swag_dist.data.sources.image_folder import read_image_folder
 from swag_dist.data.sources.masks import read_masks
 from swag_dist.data.tables.files import TABLE_SUFFIXES
@@ -20,6 +21,7 @@ _FLAGS_OF = {
     "table": {"test", *_TABLE_FLAGS},
     "arrays": {"test", "target", "task", "as_is", "log_target"},
     "images": {"test"},
+    "a language model's text": {"test", "task", "text", "tokenizer", "block_size", "encoding"},
     "masks": {"test", "task", "ignore", "image_size"},
 }
 _FOR_ALL = {"seed", "validation_size", "test_size"}
@@ -53,6 +55,8 @@ def open_source(
             "pack reads local files. WebDataset shards need no packing: name them in data.source."
         )
     kind = "a built-in set" if name in BUILT_IN_DATA else kind_of(path)
+    if options.task == "language_model":
+        kind = "a language model's text"
     if kind == "images" and options.task == "segmentation":
         kind = "masks"
     if kind == "shards":
@@ -71,6 +75,8 @@ def open_source(
         raise UsageError(
             f"--test is {path} itself. Leave it out, and a part is held out for testing."
         )
+    if kind == "a language model's text":
+        return read_corpus(path, test, options)
     if kind == "table":
         return read_table(path, test, options)
     if kind == "arrays":

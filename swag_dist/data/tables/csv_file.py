@@ -32,7 +32,7 @@ _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
 _Row = tuple[int, list[str]]  # the line on which it ends, and its cells
 
 
-def _guess_encoding(path: Path, candidates: Sequence[str]) -> str:
+def guess_encoding(path: Path, candidates: Sequence[str]) -> str:
     """chardet is shown the first stretch of the file that isn't plain ASCII."""
     with path.open("rb") as file:
         stretches = iter(lambda: file.read(1 << 16) + file.readline(1 << 16), b"")
@@ -53,7 +53,7 @@ class TextTable:
         self, path: Path, wanted: Collection[str], encodings: Sequence[str], *, header: bool
     ) -> None:
         self.path = path
-        chosen = encodings[0] if len(encodings) == 1 else _guess_encoding(path, encodings)
+        chosen = encodings[0] if len(encodings) == 1 else guess_encoding(path, encodings)
         try:
             self.encoding = codecs.lookup(chosen).name.removesuffix("-sig")
             with path.open(encoding=self.encoding, newline="") as file:

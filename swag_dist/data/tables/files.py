@@ -54,6 +54,13 @@ class TypedTable:
     def _json(self) -> Any:
         return pyarrow.json.open_json(self.path, pyarrow.json.ReadOptions(block_size=_JSON_BYTES))
 
+    def batches(self) -> Iterator[Any]:
+        """Arrow record batches, with the values as the file has them."""
+        try:
+            yield from self._batches()
+        except (pa.ArrowException, OSError) as error:
+            raise self._damaged(error) from None
+
     def _batches(self) -> Iterator[Any]:
         if not self._is_parquet:
             yield from self._json()

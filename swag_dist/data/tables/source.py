@@ -283,7 +283,10 @@ class _TableReader:
 
 def read_table(path: Path, test: Path | None, options: SourceOptions) -> Source:
     if bool(options.text) != bool(options.tokenizer):
-        raise UsageError("--text and --tokenizer go together: a column, and a Hugging Face model.")
+        raise UsageError(
+            "--text and --tokenizer go together: a column, and a Hugging Face model. To model the "
+            "text itself, add --task language_model."
+        )
     if options.group and options.time:
         raise UsageError("Rows are held out by --group or by --time, not by both.")
     return _TableReader(path, test, options).source()

@@ -2,7 +2,7 @@
 
 import base64
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -15,10 +15,8 @@ MAX_TOKENS = 512
 _NEEDS_EXTRA = "Text needs transformers and peft: install the extra `text`."
 
 
-def fit_text(
-    column: str, name: str, texts: Sequence[str]
-) -> tuple[TextInput, dict[str, Field], str]:
-    """Return how the column is tokenised, the arrays that it becomes, and that in words."""
+def _load(name: str) -> tuple[Any, Any, str]:
+    """A model's config, its tokenizer, and that as it is stored."""
     try:
         import transformers
     except ImportError:
@@ -35,11 +33,41 @@ def fit_text(
         ) from None
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    lengths = np.array([len(own.ids) for own in tokenizer.encode_batch(list(texts))])
+    return config, loaded, base64.b64encode(zlib.compress(tokenizer.to_str().encode())).decode()
+
+
+def causal_text(column: str, name: str) -> TextInput:
+    """For a language model."""
+    config, loaded, stored = _load(name)
+    from transformers.models.auto import modeling_auto
+
+    start = loaded.eos_token_id if loaded.bos_token_id is None else loaded.bos_token_id
+    is_causal = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    is_masked = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if start is None or not is_causal or (is_masked and not getattr(config, "is_decoder", False)):
+        raise UsageError(f"{name} isn't a causal language model, as distilbert/distilgpt2 is.")
+    own = config.get_text_config()
+    return TextInput(
+        column=column,
+        name=name,
+        tokenizer=stored,
+        config=config.to_dict(),
+        max_tokens=getattr(own, "max_position_embeddings", loaded.model_max_length),
+        vocabulary=own.vocab_size,
+        start_token=start,
+        end_token=loaded.eos_token_id,
+    )
+
+
+def fit_text(
+    column: str, name: str, texts: Sequence[str]
+) -> tuple[TextInput, dict[str, Field], str]:
+    """Return how the column is tokenised, the arrays that it becomes, and that in words."""
+    config, loaded, stored = _load(name)
+    lengths = np.array([len(own.ids) for own in loaded.backend_tokenizer.encode_batch(list(texts))])
     limit = min(
         MAX_TOKENS, loaded.model_max_length, getattr(config, "max_position_embeddings", MAX_TOKENS)
     )
-    stored = base64.b64encode(zlib.compress(tokenizer.to_str().encode())).decode()
     text = TextInput(
         column=column, name=name, tokenizer=stored, config=config.to_dict(), max_tokens=limit
     )
@@ -58,14 +86,21 @@ def fit_text(
 
 
 @lru_cache(maxsize=4)
-def _tokenizer(stored: str, length: int) -> Any:
+def _tokenizer(stored: str, length: int | None) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError:
         raise UsageError(_NEEDS_EXTRA) from None
     tokenizer = Tokenizer.from_str(zlib.decompress(base64.b64decode(stored)).decode())
-    tokenizer.enable_truncation(length)
+    if length:
+        tokenizer.enable_truncation(length)
     return tokenizer
+
+
+def token_ids(texts: Iterable[str], text: TextInput) -> list[list[int]]:
+    """Whole, and without special tokens."""
+    encoded = _tokenizer(text.tokenizer, None).encode_batch(list(texts), add_special_tokens=False)
+    return [own.ids for own in encoded]
 
 
 def tokenise(texts: Sequence[str], text: TextInput, length: int) -> Examples:

@@ -74,6 +74,8 @@ class Laplace(Method):
         return [ANNEALED]
 
     def check(self, dataset: Dataset, task: Task) -> None:
+        if self.config.scaling.sharding != "none":
+            raise UsageError("The laplace baseline needs the whole model, so it can't be sharded.")
         if importlib.util.find_spec("laplace") is None:
             raise UsageError(
                 "The laplace baseline needs laplace-torch: install the extra `laplace`."

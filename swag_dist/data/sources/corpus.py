@@ -1,0 +1,126 @@
+"""Text files, or a table's column of texts, as blocks of tokens for a language model."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swag_dist.data.index import Examples, Field, Spec, TextInput
+from swag_dist.data.packing import SPLITS, Source, Stream, held_out_sizes
+from swag_dist.data.source_options import SourceOptions
+from swag_dist.data.tables import cells
+from swag_dist.data.tables.csv_file import ENCODINGS, guess_encoding
+from swag_dist.data.tables.files import TABLE_SUFFIXES, TypedTable, open_table
+from swag_dist.data.tables.rows import fold
+from swag_dist.data.tables.text import causal_text, token_ids
+from swag_dist.errors import UsageError
+
+PLAIN_SUFFIXES = (".txt", ".text", ".md", ".rst")
+DEFAULT_BLOCK = 256
+_PIECE_CHARACTERS, _BLOCKS_AT_A_TIME = 1 << 20, 1024
+
+
+def plain_lines(path: Path, encoding: str | None) -> Iterator[list[str]]:
+    """A text file's lines, about a megabyte at a time, with any kind of line end as a newline."""
+    encoding = encoding or guess_encoding(path, ENCODINGS)
+    try:
+        with path.open(encoding=encoding) as file:
+            while lines := file.readlines(_PIECE_CHARACTERS):
+                if any("\0" in line for line in lines):
+                    raise UnicodeError
+                yield [line.removeprefix("\ufeff") for line in lines]
+    except LookupError:
+        raise UsageError(f"--encoding is a name such as cp1250, not {encoding!r}.") from None
+    except UnicodeError:
+        raise UsageError(
+            f"{path} isn't text in {encoding}. Save it in UTF-8, or name its --encoding."
+        ) from None
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise UsageError(f"{path} doesn't exist.")
+    suffixes = (*PLAIN_SUFFIXES, *TABLE_SUFFIXES)
+    found = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+    if not (files := [own for own in found if own.is_file() and own.suffix.lower() in suffixes]):
+        raise UsageError(
+            f"{path} should be a .txt or .md file, a .jsonl, .parquet or .csv file with a column of "
+            "texts, or a folder of those."
+        )
+    return files
+
+
+def _column(file: Path, name: str, encoding: str | None) -> Iterator[list[str]]:
+    table = open_table(file, [name], [encoding] if encoding else ENCODINGS)
+    if not isinstance(table, TypedTable):
+        yield from (cells.texts(block[name]) for block in table.blocks())
+        return
+    for batch in table.batches():  # as they are, since white space matters to a language model
+        values = batch.column(table.names[fold(name)]).to_pylist()
+        if not all(isinstance(value, str | None) for value in values):
+            raise UsageError(f"The column {name!r} of {file} should hold text.")
+        yield values
+
+
+def _tokens(path: Path, text: TextInput, encoding: str | None) -> Iterator[list[int]]:
+    """A file, or a row, is a document, which the model's start and end tokens enclose."""
+    start, end = [text.start_token or 0], [text.end_token] if text.end_token is not None else []
+    end = [] if end == start else end
+    for file in _files(path):
+        if file.suffix.lower() in PLAIN_SUFFIXES:
+            yield start
+            for lines in plain_lines(file, encoding):
+                yield from token_ids(["".join(lines)], text)
+            yield end
+            continue
+        for texts in _column(file, text.column, encoding):
+            yield from (start + ids + end for ids in token_ids(list(filter(None, texts)), text))
+
+
+def token_blocks(path: Path, spec: Spec, encoding: str | None = None) -> Stream:
+    """All documents end to end, in whole blocks. Fewer tokens than a block's are left over."""
+    assert spec.text is not None
+    (length,) = spec.target_shape
+    with tempfile.TemporaryFile() as file:
+        for ids in _tokens(path, spec.text, encoding):
+            file.write(np.array(ids, np.int32).tobytes())
+        file.flush()
+        if (count := file.tell() // 4 - 1) < length:
+            raise UsageError(f"{path} has {max(0, count):,} tokens, and a block needs {length}.")
+        tokens: NDArray[Any] = np.memmap(file, np.int32, "r")
+
+    def blocks() -> Iterator[Examples]:
+        for first in range(0, count // length, _BLOCKS_AT_A_TIME):
+            end = min(count // length, first + _BLOCKS_AT_A_TIME)
+            own = np.array(tokens[first * length : end * length + 1])
+            yield {"input_ids": own[:-1].reshape(-1, length), "y": own[1:].reshape(-1, length)}
+
+    return Stream(count // length, blocks())
+
+
+def read_corpus(path: Path, test: Path | None, options: SourceOptions) -> Source:
+    """The last blocks are held out, as neighbouring ones would give one another away."""
+    if not options.tokenizer:
+        raise UsageError("A language model needs --tokenizer: the Hugging Face model to fine-tune.")
+    _files(path)  # before the hub is asked
+    text = causal_text(options.text or "text", options.tokenizer)
+    length = options.block_size or min(DEFAULT_BLOCK, text.max_tokens)
+    if length > text.max_tokens:
+        raise UsageError(
+            f"--block-size is {length}, but {text.name} takes {text.max_tokens} tokens."
+        )
+    spec = Spec(
+        kind="fields",
+        inputs={"input_ids": Field(dtype="int32", shape=[length])},
+        target_shape=[length],
+        text=text,
+    )
+    paths = {"train": path} | ({"test": test} if test else {})
+    streams = {split: token_blocks(own, spec, options.encoding) for split, own in paths.items()}
+    asked = {"validation": options.validation_size} | ({} if test else {"test": options.test_size})
+    sizes = held_out_sizes(total := streams["train"].examples, asked)
+    counts = [total - sum(sizes.values()), *(sizes.get(split, 0) for split in SPLITS[1:])]
+    return Source(spec, streams, np.repeat(np.arange(len(SPLITS), dtype=np.int8), counts))

@@ -1,0 +1,92 @@
+"""What the built-in Hugging Face models share: pretrained weights, and LoRA adapters."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from swag_dist.data.index import TextInput
+from swag_dist.errors import UsageError
+from swag_dist.posterior.layout import named_tensors
+from swag_dist.posterior.state import load_tensors
+
+
+@contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    """Unlike `torch.device("meta")`, it leaves buffers their values, which no checkpoint has."""
+
+    def move(module: nn.Module, name: str, own: nn.Parameter) -> Any:
+        return own if own.is_meta else nn.Parameter(own.detach().to("meta"), own.requires_grad)
+
+    with register_module_parameter_registration_hook(move):
+        yield
+
+
+class HubModel(nn.Module):
+    """It is built from the stored config, so only training needs the hub, in `load_checkpoint`."""
+
+    def _build(self, kind: str, text: TextInput, lora_rank: int, layers: int | None) -> Any:
+        """Return a transformers model of the class `kind`, with its weights on the meta device.
+
+        Args:
+            lora_rank: the rank of the LoRA adapters on each linear layer. With 0, layers train whole.
+            layers: how many of the last layers train or have adapters; None is all.
+        """
+        try:
+            import peft
+            import transformers
+        except ImportError:
+            raise UsageError(
+                "Text needs transformers and peft: install the extra `text`."
+            ) from None
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.checkpoint, self._auto_class = text.name, getattr(transformers, kind)
+        config = transformers.AutoConfig.for_model(**text.config)
+        with _parameters_on_meta():
+            network = self._auto_class.from_config(config, trust_remote_code=False).float()
+        network.requires_grad_(False)
+        trained = _last_layers(network, layers)
+        if not lora_rank or not trained:
+            for layer in trained.values():
+                layer.requires_grad_(True)
+            return network
+        transposed = transformers.pytorch_utils.Conv1D
+        linear = {
+            f"{prefix}.{name}": module
+            for prefix, layer in trained.items()
+            for name, module in layer.named_modules()
+            if isinstance(module, nn.Linear | transposed)
+        }
+        adapters = peft.LoraConfig(
+            r=lora_rank,
+            lora_alpha=lora_rank,
+            target_modules=list(linear),
+            fan_in_fan_out=any(isinstance(own, transposed) for own in linear.values()),
+        )
+        peft.inject_adapter_in_model(adapters, network)
+        for layer in map(network.get_submodule, linear):  # peft puts them where the base is
+            layer.lora_A.to_empty(device="cpu")
+            layer.lora_B.to_empty(device="cpu")
+            layer.reset_lora_parameters("default", True)
+        return network
+
+    def load_checkpoint(self) -> None:
+        """The hub's files are mapped in their own precision, so they take no memory."""
+        network = next(self.children())
+        pretrained = self._auto_class.from_pretrained(
+            self.checkpoint, dtype="auto", trust_remote_code=False
+        )
+        weights = pretrained.state_dict()
+        names = [name for name in named_tensors(network) if ".lora_" not in name]
+        load_tensors(network, {name: weights[name.replace(".base_layer.", ".")] for name in names})
+
+
+def _last_layers(network: nn.Module, count: int | None) -> dict[str, nn.Module]:
+    """The layers are the entries of the model's longest module list."""
+    lists = {name: own for name, own in network.named_modules() if isinstance(own, nn.ModuleList)}
+    prefix = max(lists, key=lambda name: len(lists[name]))
+    layers = [(f"{prefix}.{index}", layer) for index, layer in enumerate(lists[prefix])]
+    return dict(layers if count is None else layers[max(0, len(layers) - count) :])

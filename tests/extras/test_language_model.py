@@ -1,0 +1,196 @@
+"""Language models from raw text to predictions, with a small Llama and GPT-2 in folders."""
+
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from swag_dist import Posterior, Predictor, SwagError
+from swag_dist.config.load import load_config
+from swag_dist.data.index import Dataset
+from swag_dist.data.shards import read_shard
+from swag_dist.store.location import Location
+from tests.support.dense import close
+from tests.support.ranks import on_ranks
+from tests.support.runs import command, complete, results_of
+
+pytestmark = pytest.mark.extras
+
+FACTS = {"sky": "blue", "grass": "green", "snow": "white", "coal": "black"}
+LINES = [f"the {thing} is {colour} ." for thing, colour in FACTS.items()]
+TEXT = "\n".join(np.random.default_rng(0).choice(LINES, 400)) + "\n"
+SETTINGS = ["train.epochs=3", "train.lr=1e-2", "swag.every=0.5", "evaluate.num_samples=3"]
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    import tokenizers
+    import transformers
+
+    folder = tmp_path_factory.mktemp("hub")
+    words = ["<s>", "?", "the", "is", ".", *itertools.chain(*FACTS.items())]
+    own = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "?")
+    )
+    own.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    sizes = {
+        "vocab_size": len(words),
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+        "initializer_range": 0.2,
+    }
+    sizes |= {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "max_position_embeddings": 32,
+    }
+    no_dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    configs = {
+        "llama": transformers.LlamaConfig(intermediate_size=32, **sizes),
+        "gpt2": transformers.GPT2Config(**sizes, **no_dropout),
+    }
+    torch.manual_seed(0)
+    for name, config in configs.items():
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        model.to(torch.bfloat16).save_pretrained(folder / name, max_shard_size="10KB")
+        transformers.PreTrainedTokenizerFast(tokenizer_object=own, bos_token="<s>").save_pretrained(
+            folder / name
+        )
+    return folder
+
+
+def pack(source, model, out, *more):
+    command(
+        "pack",
+        source,
+        "--task",
+        "language_model",
+        "--tokenizer",
+        model,
+        "--block-size",
+        16,
+        "--out",
+        out,
+        *more,
+    )
+    dataset = Dataset.open(Location.of(out))
+    return [read_shard(own, own.records[0], dataset.spec) for own in dataset.splits.values()]
+
+
+def test_text_is_packed_in_order_however_it_was_saved(hub, tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT)
+    (tmp_path / "b.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-16"))
+    (tmp_path / "c.jsonl").write_text(json.dumps({"text": TEXT}) + '\n{"text": null}\n')
+    packed = [pack(file, hub / "gpt2", tmp_path / file.stem) for file in sorted(tmp_path.iterdir())]
+    x, y = (
+        np.concatenate([split[name] for split in packed[0]]).ravel() for name in ("input_ids", "y")
+    )
+    assert len(x) == 2000 and x[0] == 0 and (x[1:] == y[:-1]).all() and (y[::5] == 2).all()
+    for other in packed[1:]:
+        assert all(np.array_equal(a["y"], b["y"]) for a, b in zip(packed[0], other, strict=True))
+    (tmp_path / "short.txt").write_text(LINES[0])
+    with pytest.raises(SwagError, match="has 5 tokens, and a block needs 16"):
+        pack(tmp_path / "short.txt", hub / "gpt2", tmp_path / "short")
+    with pytest.raises(SwagError, match="takes 32 tokens"):
+        pack(tmp_path / "a.txt", hub / "gpt2", tmp_path / "long", "--block-size", 64)
+
+
+def test_it_learns_and_scores_texts_and_choices_as_transformers_does(hub, tmp_path, monkeypatch):
+    import mlflow
+    import transformers
+
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(hub / "gpt2", "model")
+    (tmp_path / "facts.txt").write_text(TEXT)
+    pack("facts.txt", "model", "packed")
+    command(
+        "train",
+        "language-model",
+        *SETTINGS,
+        "model.args.lora_rank=0",
+        "tracking.log_model=true",
+        "--no-ray",
+    )
+    run = "runs/language-model"
+    results = results_of(run)["test"]["swag_calibrated"]
+    assert results["perplexity"] < 1.5 and results["ece"] < 0.1  # the best is 4 ** (1 / 5)
+
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        "model", dtype=torch.float32
+    ).eval()
+    tokenizer, mean = (
+        transformers.AutoTokenizer.from_pretrained("model"),
+        Posterior.load(f"{run}/posterior").mean,
+    )
+    torch.nn.utils.vector_to_parameters(mean, reference.parameters())
+    texts = [LINES[0], "the sky is green . blue blue", " ".join(LINES * 3)]
+    ids = torch.tensor([[0, *tokenizer(texts[1]).input_ids]])
+    expected = -7 * reference(ids, labels=ids).loss.item()
+    shutil.rmtree("model")  # predicting doesn't need it
+    assert Predictor(run, method="swa").predict(texts)["log_likelihood"][1] == pytest.approx(
+        expected, rel=1e-4
+    )
+    frame = Predictor(run).predict(texts)
+    assert list(frame["tokens"]) == [5, 7, 60] and frame["perplexity"].idxmax() == 1
+    assert np.allclose(
+        frame["total_uncertainty"], frame["data_uncertainty"] + frame["model_uncertainty"]
+    )
+
+    rows = [{"text": f"the {thing} is", "choices": list(FACTS.values())} for thing in FACTS]
+    pd.DataFrame(rows).to_json("rows.jsonl", orient="records", lines=True)
+    wide = (
+        pd.DataFrame(rows)
+        .drop(columns="choices")
+        .assign(**{f"choice_{c}": c for c in FACTS.values()})
+    )
+    wide.to_csv("rows.csv", index=False)
+    served = mlflow.pyfunc.load_model(str(next(tmp_path.rglob("MLmodel")).parent))
+    frames = [Predictor(run).predict(own) for own in (rows, "rows.jsonl", "rows.csv")]
+    for frame in (*frames, served.predict(pd.DataFrame(rows))):
+        assert list(frame["choice"]) == list(FACTS.values()) and list(frame["tokens"]) == [1] * 4
+        assert sum(json.loads(frame["probabilities"][0])) == pytest.approx(1)
+    with pytest.raises(SwagError, match="Row 2 of the input has no text"):
+        Predictor(run).predict(["the sky", ""])
+    command("predict", run, "facts.txt", "--out", "lines.csv")
+    assert len(pd.read_csv("lines.csv")) == 400
+    command("evaluate", run, "--data", "facts.txt", "--recalibrate")
+    assert results_of(f"{run}/evaluations/1")["test"]["swag"]["perplexity"] < 1.5
+
+
+def train_each(configs):
+    return [complete(config) for config in configs]
+
+
+def test_sharded_with_or_without_adapters_it_equals_one_process(hub, tmp_path):
+    (tmp_path / "facts.txt").write_text(TEXT)
+    alone, sharded = [], []
+    for name, rank in (("llama", 4), ("gpt2", 0)):
+        pack(tmp_path / "facts.txt", hub / name, tmp_path / f"packed-{name}")
+        own = [*SETTINGS, f"data.source={tmp_path}/packed-{name}", f"run.storage={tmp_path}"]
+        own += [f"model.args.lora_rank={rank}", "train.optimizer=sgd", "train.lr=0.05"]
+        alone.append(load_config("language-model", [*own, f"run.name={name}"]))
+        more = [
+            "scaling.sharding=fsdp",
+            "train.activation_checkpointing=true",
+            "evaluate.memory_mb=0.01",
+        ]
+        sharded.append(load_config("language-model", [*own, f"run.name={name}-fsdp", *more]))
+    for config, expected, results in zip(
+        alone, train_each(alone), on_ranks(2, train_each, sharded)[0], strict=True
+    ):
+        name = config.run.name
+        close(
+            *(
+                Posterior.load(tmp_path / own / "posterior").sample(1)
+                for own in (name, f"{name}-fsdp")
+            ),
+            1e-3,
+        )
+        for method, metrics in expected["test"].items():
+            assert results["test"][method]["nll"] == pytest.approx(metrics["nll"], abs=1e-3)
+    assert len(list(tmp_path.glob("llama-fsdp/**/*frozen*"))) == 2  # once, in two shards
