@@ -3,7 +3,7 @@
     python -m benchmarks.fsdp [--only memory]
 
 The job builds the model, loads pretrained safetensors, trains with AdamW, writes checkpoints, is
-stopped and resumed, and evaluates. Memory is each rank's private memory, sampled every millisecond.
+stopped and resumed, and evaluates. Memory is each rank's private memory, sampled every 5 ms.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from swag_dist.data.prepare import prepare_data
 from swag_dist.data.run_data import RunData
 from swag_dist.data.sources.arrays import StoredArray, array_source
 from swag_dist.distributed.mesh import Mesh
+from swag_dist.models.allocator import return_freed_buffers
 from swag_dist.store.lease import lease
 from swag_dist.store.location import Location
 from swag_dist.tasks.choose import build_task
@@ -105,7 +106,7 @@ def memory(folder: Path, weights: str) -> None:
     # The same job with a tiny model loads all the code, which then counts as idle memory.
     run_job(change(config, {"model.args.width": 8, "run.name": "tiny"}))
     idle = private_bytes()
-    with peak_memory() as peak:
+    with peak_memory(seconds=0.005) as peak:
         run_job(change(config, {"model.weights": weights}))
     with torch.device("meta"):
         model = Residual()
@@ -127,6 +128,7 @@ def speed(folder: Path) -> None:
     aggregator = next(hook.aggregator for hook in trainer.hooks if hasattr(hook, "aggregator"))
 
     def ours() -> None:
+        return_freed_buffers()
         for batch in trainer.batches(0, BATCH, mesh.world.rank, RANKS, 0):
             trainer.train_step(batch)
         aggregator.collect()
@@ -138,6 +140,7 @@ def speed(folder: Path) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
     def bare() -> None:
+        return_freed_buffers(32 << 20)  # where glibc's own threshold ends up
         for batch in batches:
             nn.functional.cross_entropy(model(batch["x"]), batch["y"]).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1)

@@ -87,12 +87,12 @@ def command(*arguments: object, memory: str = "RssAnon") -> tuple[float, int]:
 
 
 @contextmanager
-def peak_memory(device: str = "cpu") -> Iterator[list[int]]:
+def peak_memory(device: str = "cpu", seconds: float = 0.001) -> Iterator[list[int]]:
     """Give a list that ends up holding the most private (or GPU) memory used meanwhile."""
     peak, over = [0], threading.Event()
 
     def sample() -> None:
-        while not over.wait(0.001):
+        while not over.wait(seconds):
             peak[0] = max(peak[0], private_bytes())
 
     if device != "cpu":

@@ -7,6 +7,7 @@ from torch import nn
 
 from swag_dist.config.schema import ModelConfig
 from swag_dist.errors import UsageError, listing
+from swag_dist.models.allocator import return_freed_buffers
 from swag_dist.models.build import build_model
 from swag_dist.models.hub import HubModel
 from swag_dist.models.in_parts import WeightsInParts
@@ -30,6 +31,8 @@ def place_model(
     Parameters that the factory left on the meta device get memory, but values only if `pretrained`
     loads them. Otherwise that is the caller's job.
     """
+    if sharding and device.type == "cpu":
+        return_freed_buffers()
     parts = WeightsInParts(sharding.mesh.replicas) if sharding else None
     with parts.building() if parts else nullcontext():
         model = build_model(settings, task, seed)

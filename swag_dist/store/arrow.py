@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -133,8 +134,13 @@ def read_tensors(folder: Location, record: FileRecord) -> dict[str, Tensor]:
     with interpreting(folder / record["path"]):
         for batch in pa.ipc.open_file(content).read_all().to_batches():
             batch.validate(full=True)
-            for name, dtype, shape, data in zip(*batch.columns, strict=True):
-                flat = _view(data.as_buffer(), dtype_named(dtype.as_py()))
+            *described, data = batch.columns
+            if data.type != pa.large_binary():
+                raise ValueError("its data should be large_binary")
+            _, ends, values = data.buffers()  # as taking a value from the column would copy it
+            spans = pairwise(np.frombuffer(ends, np.int64, len(data) + 1).tolist())
+            for name, dtype, shape, (start, stop) in zip(*described, spans, strict=True):
+                flat = _view(values[start:stop] if values else b"", dtype_named(dtype.as_py()))
                 if flat.numel() != torch.Size(shape.as_py()).numel():
                     raise ValueError(f"{name} doesn't have the size of its shape")
                 tensors[name.as_py()] = flat.view(shape.as_py())
