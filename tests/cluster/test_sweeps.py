@@ -1,9 +1,12 @@
 import json
 import os
 
+import numpy as np
+import pandas as pd
 import pytest
 
-from tests.support.runs import cli
+from swag_dist import Predictor
+from tests.support.runs import cli, results_of
 
 pytestmark = pytest.mark.cluster
 
@@ -50,3 +53,21 @@ def test_optuna_searches_ranges_and_choices(job, tmp_path):
     summary = sweep(job, tmp_path, space, "sweep.search=optuna", "sweep.trials=2", "train.epochs=3")
     assert (summary["trainings"], len(summary["rows"])) == (2, 4)
     assert all(0.01 <= row["train.lr"] <= 0.1 and row["nll"] > 0 for row in summary["rows"])
+
+
+def test_a_sharded_sweep_is_scored_by_all_workers_and_its_winner_predicts_on_two(
+    job, images, tmp_path
+):
+    settings = [
+        "scaling.sharding=fsdp",
+        "scaling.workers=2",
+        "train.epochs=2",
+        "model.args.pause=0",
+    ]
+    best = tmp_path / "job/best"
+    summary = sweep(job, tmp_path, "sweep.space={evaluate.scale: [0.1, 0.5]}", *settings)
+    assert summary["best"]["nll"] == pytest.approx(results_of(best)["validation"]["swag"]["nll"])
+    flags = ["--workers", 2, "--memory-mb", 0.001, "--trust-code"]
+    assert "2 share it" in cli("predict", best, images, "--out", tmp_path / "out.csv", *flags)
+    expected = Predictor(best, trust_code=True).predict(images)["confidence"]
+    assert np.allclose(pd.read_csv(tmp_path / "out.csv")["confidence"], expected, atol=1e-5)

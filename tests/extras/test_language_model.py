@@ -2,21 +2,24 @@
 
 import itertools
 import json
+import re
 import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+import yaml
 
 from swag_dist import Posterior, Predictor, SwagError
 from swag_dist.config.load import load_config
-from swag_dist.data.index import Dataset
+from swag_dist.data.index import Dataset, Field, Shards, Spec, TextInput
 from swag_dist.data.shards import read_shard
+from swag_dist.jobs.plan import make_plan
 from swag_dist.store.location import Location
 from tests.support.dense import close
 from tests.support.ranks import on_ranks
-from tests.support.runs import command, complete, results_of
+from tests.support.runs import ROOT, command, complete, results_of
 
 pytestmark = pytest.mark.extras
 
@@ -194,3 +197,58 @@ def test_sharded_with_or_without_adapters_it_equals_one_process(hub, tmp_path):
         for method, metrics in expected["test"].items():
             assert results["test"][method]["nll"] == pytest.approx(metrics["nll"], abs=1e-3)
     assert len(list(tmp_path.glob("llama-fsdp/**/*frozen*"))) == 2  # once, in two shards
+
+
+SHAPES = {"8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64)}
+
+
+def plan_of(size, overrides):
+    import transformers
+
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    llama = transformers.LlamaConfig(
+        vocab_size=128256, num_key_value_heads=8, **dict(zip(names, SHAPES[size], strict=True))
+    )
+    text = TextInput(
+        column="t",
+        name="m",
+        tokenizer="",
+        config=llama.to_dict(),
+        max_tokens=256,
+        vocabulary=128256,
+    )
+    spec = Spec(
+        kind="fields",
+        inputs={"input_ids": Field(dtype="int32", shape=[256])},
+        target_shape=[256],
+        text=text,
+    )
+    split = Shards(Location("."), [{"examples": 10_000}])
+    config = load_config("language-model", overrides, reads_data=False)
+    return make_plan(config, Dataset(spec, {"train": split, "validation": split}))
+
+
+def test_the_sizing_guide_and_its_kuberay_example_agree_with_the_job_s_own_check():
+    guide = (ROOT / "docs/large-models.md").read_text()
+    rows = re.findall(r"\| (\d+B) \| (\w+).*?\| (\d+) \| (\d+) GB \| ([\d,]+) GB", guide)
+    assert len(rows) == 4
+    for size, covered, workers, each, stored in rows:
+        rank = 0 if covered == "all" else 8
+        plan = plan_of(size, ["scaling.sharding=fsdp", f"model.args.lora_rank={rank}"])
+        assert covered in ("all", f"{plan.weights / 1e6:.0f}M")
+        assert round(
+            (plan.state_bytes(int(workers)) + plan.model_bytes(int(workers))) / 1e9
+        ) == int(each)
+        assert (
+            f"{(plan.state_bytes(1) + 4 * (plan.parameters - plan.weights)) / 1e9:,.0f}" == stored
+        )
+
+    job = yaml.safe_load((ROOT / "cluster/rayjob-8b.yaml").read_text())["spec"]
+    plan, (group,) = (
+        plan_of("8B", job["entrypoint"].split()[3:]),
+        job["rayClusterSpec"]["workerGroupSpecs"],
+    )
+    gpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+    assert plan.config.scaling.workers == group["maxReplicas"] * gpus == int(rows[0][2])
+    plan.check_memory(16, 80e9, "", gpu=True)
+    plan.check_host_memory(16, 512 * 2**30 / gpus, "")
