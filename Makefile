@@ -16,7 +16,7 @@ install: .venv/installed
 .venv-extras/installed: pyproject.toml constraints-extras.txt
 	$(PYTHON) -m venv .venv-extras
 	$(EXTRAS)/pip install --quiet --constraint constraints-extras.txt \
-		--editable '.[vision,text,laplace]' swa-gaussian pytest pytest-timeout hypothesis
+		--editable '.[vision,text,laplace,lightning,transformers]' swa-gaussian pytest pytest-timeout hypothesis
 	touch $@
 
 demo: .venv/installed
@@ -43,6 +43,7 @@ lint: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python -m swag_dist.config.reference > docs/configuration.md
+	$(BIN)/python docs/make_api.py > docs/api.md
 
 bench: .venv/installed .venv-extras/installed
 	$(EXTRAS)/python -m benchmarks.library

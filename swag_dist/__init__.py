@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from swag_dist.errors import SwagError
     from swag_dist.library.posterior import Posterior
     from swag_dist.library.swag import SWAG
+    from swag_dist.own_loop.calibration import calibrate
     from swag_dist.posterior.batchnorm import refresh_batchnorm
     from swag_dist.prediction.predictor import Predictor
     from swag_dist.tasks.base import Task
@@ -24,6 +25,7 @@ __all__ = [
     "ShardedMomentAggregator",
     "SwagError",
     "Task",
+    "calibrate",
     "refresh_batchnorm",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "ShardedMomentAggregator": "distributed.aggregator",
     "SwagError": "errors",
     "refresh_batchnorm": "posterior.batchnorm",
+    "calibrate": "own_loop.calibration",
     "Predictor": "prediction.predictor",
     "Task": "tasks.base",
     "Classification": "tasks.classification",

@@ -106,6 +106,10 @@ def evaluate(
         raise UsageError(f"{folder.root} is an evaluation. Name its run, {folder.trained.root}.")
     if stored.sweep is not None:
         raise UsageError(f"{folder.root} is a sweep. Its winner is the run {folder.root / 'best'}.")
+    if stored.own_loop:
+        raise UsageError(
+            f"calibrate wrote {folder.root}, so it has no model or data. Call that again."
+        )
     require_trust(own_modules(stored), trust_code)
     # The stored addresses may be someone else's, and would be sent this user's credentials.
     afresh: dict[str, object] = {"scaling.address": None}

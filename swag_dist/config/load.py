@@ -237,4 +237,4 @@ def own_modules(config: Config) -> list[str]:
 
 def config_text(config: Config) -> str:
     """The config as YAML, without secrets."""
-    return yaml_text.dump(redact_tree(config.model_dump()))
+    return yaml_text.dump(redact_tree(config.known()))

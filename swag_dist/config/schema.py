@@ -19,6 +19,9 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
+OWN_LOOP = "your own loop"  # the data.source of a folder that `calibrate` wrote
+
+
 def _check_baseline(name: str) -> str:
     """A baseline is a file in methods/baselines. It isn't imported here, as that would load torch."""
     folder = Path(__file__).parents[1] / "methods" / "baselines"
@@ -448,6 +451,23 @@ class Config(Section):
         """The epochs of burn-in: by default, half of all."""
         start = self.swag.start_epoch
         return self.train.epochs // 2 if start is None else start
+
+    @property
+    def own_loop(self) -> bool:
+        """If so, nothing here says how the model was built or trained."""
+        return self.data.source == OWN_LOOP
+
+    def known(self) -> dict[str, Any]:
+        """All keys, but of a user's own loop only those that `calibrate` has set."""
+        swag = {"max_rank", "chains", "mode"}
+        own: Any = {
+            "data": {"source"},
+            "task": True,
+            "swag": swag,
+            "evaluate": True,
+            "tracking": {"enabled"},
+        }
+        return self.model_dump(include=own if self.own_loop else None)
 
     @property
     def swag_lr(self) -> float:

@@ -39,7 +39,7 @@ def folder_of(config: Config) -> RunFolder:
 
 
 def settings_of(config: Config, without: tuple[str, ...]) -> dict[str, Any]:
-    flat = flatten(redact_tree(config.model_dump()))
+    flat = flatten(redact_tree(config.known()))
     return {key: value for key, value in flat.items() if not key.startswith(without)}
 
 

@@ -86,6 +86,7 @@ class Spec(BaseModel):
     target_means: list[float] = []  # of each number, where a target has several
     target_stds: list[float] = []
     log_target: bool = False  # the model predicts the logarithm, and those moments are of it
+    noise_std: float | None = None  # of the target, for a model that predicts no variance
     targets: list[str] | None = None  # a table's target columns
     target_units: list[str] = []
     labels: list[str] | None = None  # for `multilabel`, whose target marks each with 0 or 1

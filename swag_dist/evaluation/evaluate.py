@@ -12,7 +12,6 @@ from swag_dist.evaluation.scoring import MethodScoring, temperature_warnings
 from swag_dist.methods.base import Fitted, Method
 from swag_dist.methods.context import FitContext
 from swag_dist.methods.registry import methods_for
-from swag_dist.store.checkpoint import read_last
 from swag_dist.store.run import read_if_present
 
 
@@ -37,11 +36,11 @@ def evaluate_run(context: FitContext) -> None:
     experiments: dict[str, Any] = {}
     if context.settings.geometry:
         experiments["geometry"] = loss_along_directions(context, context.settings.geometry)
-    if context.task.spec.has_masks:
+    if context.task.spec.has_masks and context.task.spec.kind == "image":
         experiments["examples"] = segmented_examples(context)
     context.announce("writing results")
     finished = [method for method in methods if method.name not in failures]
-    world.first(partial(write_results, context, finished, failures, experiments))
+    world.first(partial(write_results, context, finished, failures, experiments, context.health()))
 
 
 def _failed_training(context: FitContext, method: Method) -> str | None:
@@ -98,13 +97,14 @@ def _evaluate_method(context: FitContext, method: Method) -> None:
     context.world.first(save)
 
 
-def _training_cost(context: FitContext, method: Method, fitted: Fitted) -> dict[str, float]:
+def _training_cost(context: FitContext, method: Method, fitted: Fitted) -> dict[str, float | None]:
     """`epochs` counts passes over the training data, those of all chains and members together."""
     config = context.config
     runs = [context.folder_of(training) for training in method.trainings()] or [context.run]
     shared_epochs = 0 if config.independent else config.start_epoch
     of_other_chains = (fitted.ensemble.chains - 1) * (config.train.epochs - shared_epochs)
-    seconds = sum(read_last(run.checkpoints)["seconds"] for run in runs)
+    if (seconds := context.training_seconds(runs)) is None:
+        return {"epochs": None, "training_seconds": None}
     return {
         "epochs": config.train.epochs * len(runs) + of_other_chains + fitted.extra_epochs,
         "training_seconds": seconds + fitted.extra_seconds,

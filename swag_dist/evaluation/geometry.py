@@ -8,11 +8,9 @@ from torch import Tensor
 
 from swag_dist.inference.posterior import PosteriorEnsemble, ShardedPosterior
 from swag_dist.methods.context import FitContext
-from swag_dist.posterior.summary import Summary
 from swag_dist.posterior.vector import chunks
 
 STEPS = [step / 2 for step in range(-12, 13)]  # in standard deviations
-_CHUNK = 1 << 15
 
 
 class _Line(PosteriorEnsemble):
@@ -33,22 +31,18 @@ def loss_along_directions(context: FitContext, directions: int) -> list[dict[str
     A standard deviation is that of the whole posterior, at `evaluate.scale`, along the direction.
     The loss is the NLL of the training examples that refresh BatchNorm.
     """
-    world, posterior = context.world, context.posterior
+    posterior = context.posterior
     gaussian, ownership = posterior.gaussian(context.settings.rank), posterior.ownership
-    spans = [span for own in ownership.ranges for span in chunks(*own, _CHUNK)]
-    summary = Summary.zero(gaussian.columns, gaussian.device)
-    for start, stop in spans:
-        summary.add(gaussian, gaussian.block(start, stop))
-    values, vectors = torch.linalg.eigh(world.sum(summary.gram))
+    values, vectors = torch.linalg.eigh(posterior.summary(gaussian).gram)
 
     def line_along(value: float, vector: Tensor) -> _Line:
         mean, unit = torch.empty(2, ownership.length, dtype=gaussian.dtype)
         diagonal, done = torch.zeros((), dtype=torch.float64), 0
-        for start, stop in spans:
+        for start, stop in posterior.spans:
             block, here = gaussian.block(start, stop), slice(done, done := done + stop - start)
             mean[here], unit[here] = block.mean, vector @ gaussian.factor(block) / value**0.5
             diagonal += (block.variance * unit[here].square()).sum()
-        sigma = (context.settings.scale * (value + float(world.sum(diagonal)))) ** 0.5
+        sigma = (context.settings.scale * (value + float(posterior.owners.sum(diagonal)))) ** 0.5
         return _Line(posterior, mean, unit, sigma)
 
     leading = [i for i in reversed(range(len(values))) if values[i] > 1e-12 * values[-1]]

@@ -33,3 +33,19 @@ def warnings_from(figures: dict[str, Any]) -> list[str]:
             "or raise swag.start_epoch, or lower swag.lr."
         )
     return found
+
+
+_IN_OWN_LOOP = {
+    "Raise swag.lr, or swag.every": "Raise the learning rate, or collect less often",
+    "Raise swag.start_epoch and train.epochs": "Train for longer before you collect",
+    "raise swag.start_epoch, or lower swag.lr": "fork later, or lower the learning rate",
+    "`predict --method swag`": "The method `swag`",
+    "evaluate.": "",
+}
+
+
+def without_config_keys(warning: str) -> str:
+    """The same advice for someone who trains without a config."""
+    for keys, words in _IN_OWN_LOOP.items():
+        warning = warning.replace(keys, words)
+    return warning

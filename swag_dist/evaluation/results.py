@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from swag_dist.evaluation.coverage import validation_size_warning
-from swag_dist.evaluation.health import warnings_from
+from swag_dist.evaluation.health import warnings_from, without_config_keys
 from swag_dist.evaluation.progress import MethodResult, read_result
 from swag_dist.evaluation.scoring import Scored
 from swag_dist.evaluation.verdict import verdict
@@ -23,7 +23,6 @@ from swag_dist.methods.context import SHIFT, FitContext
 from swag_dist.models.build import initial_seed
 from swag_dist.redaction import redact_tree
 from swag_dist.store.arrow import write_tensors
-from swag_dist.store.checkpoint import read_last
 from swag_dist.store.documents import write_json
 from swag_dist.store.location import Location
 from swag_dist.store.predictor import (
@@ -55,6 +54,7 @@ def write_results(
     methods: Sequence[Method],
     failures: Mapping[str, str],
     experiments: Mapping[str, Any],
+    health: Mapping[str, Any],
 ) -> None:
     """Call on one rank. `failures` says why a method has no results."""
     run, snapshot, task = context.run, context.posterior.snapshot, context.task
@@ -65,7 +65,7 @@ def write_results(
     write_predictor(run.pending.predictor, _predictor_record(context, results, default))
 
     document = method_tables(results)
-    diagnostics = dict(read_last(run.checkpoints)["diagnostics"] or {})
+    diagnostics = dict(health)
     for result in results.values():
         diagnostics |= result.diagnostics
     examples = {name: shards.examples for name, shards in context.data.dataset.splits.items()}
@@ -106,6 +106,8 @@ def write_results(
             *warnings_from(diagnostics),
         ],
     }
+    if context.config.own_loop:
+        document["warnings"] = list(map(without_config_keys, document["warnings"]))
     write_json(run.pending.results, without_nan({"format_version": RESULTS_VERSION} | document))
 
 
@@ -187,7 +189,7 @@ def _predictor_record(
         sum(p.numel() for p in context.model.parameters()) + context.posterior.snapshot.layout.size
     )
     return PredictorRecord(
-        model=redact_tree(config.model.model_dump()) | {"weights": None},
+        model={} if config.own_loop else redact_tree(config.model.model_dump()) | {"weights": None},
         seed=initial_seed(config),
         task=config.task,
         spec=context.data.dataset.spec.model_dump(),
@@ -198,6 +200,7 @@ def _predictor_record(
         code=context.run.code.files(),
         sharded_bytes=4 * values if config.scaling.sharding == "fsdp" else None,
         blocks=config.scaling.blocks,
+        needs_model=config.own_loop,
     )
 
 

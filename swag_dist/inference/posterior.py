@@ -19,8 +19,10 @@ from swag_dist.library.posterior import choose_chains
 from swag_dist.posterior.draws import draw_into
 from swag_dist.posterior.gaussian import Gaussian
 from swag_dist.posterior.layout import FlatWeights
+from swag_dist.posterior.shards import Place
 from swag_dist.posterior.state import check_fit, load_tensors
-from swag_dist.posterior.vector import Vector
+from swag_dist.posterior.summary import Summary
+from swag_dist.posterior.vector import Range, Vector, chunks
 from swag_dist.store.predictor import Recipe
 from swag_dist.store.snapshot import Snapshot
 
@@ -40,8 +42,27 @@ class ShardedPosterior:
         check_fit(model, snapshot.layout.shapes | rest, str(snapshot.folder))
         self.weights = FlatWeights(model, snapshot.layout)
         self.ownership = Ownership.of(self.weights, world)
-        self.sharded = self.ownership.place is not None
+        self.sharded, self.owners = False, world  # whose parts make up the whole
+        if place := self.ownership.place:  # under HSDP, each holder of a shard draws all of it
+            self.sharded, self.owners = True, Axis.sharing(model)
+            self.ownership = Ownership(
+                snapshot.layout, self.owners, Place(place.shard, place.shards)
+            )
         self.world = Axis() if self.sharded else world
+
+    def summary(self, gaussian: Gaussian) -> Summary:
+        """Call on every rank."""
+        own = Summary.zero(gaussian.columns, gaussian.device)
+        for start, stop in self.spans:
+            own.add(gaussian, gaussian.block(start, stop))
+        return Summary(
+            own.columns, *map(self.owners.sum, (own.gram, own.whitened_gram, own.totals))
+        )
+
+    @property
+    def spans(self) -> list[Range]:
+        """This rank's part, in pieces that fit a cache."""
+        return [span for own in self.ownership.ranges for span in chunks(*own, 1 << 15)]
 
     def gaussian(self, rank: int | None = None, chain: int | None = None) -> Gaussian:
         """That of one chain if named, else of all forked chains or the first independent one."""

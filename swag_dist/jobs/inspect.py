@@ -28,13 +28,18 @@ def inspect_run(run: RunFolder, config: Config, terminal: Terminal) -> None:
     evaluation, run = current_evaluation(run), run.trained
     train, finished = config.train, evaluation.results.exists()
     epochs = len(read_if_present(run.history, []))
-    state = "finished" if finished else f"unfinished, after epoch {epochs} of {train.epochs}"
-    terminal.say(f"Run        {run.root} ({state})")
-    terminal.say(f"Model      {config.model.name} on {config.data.source}")
-    terminal.say(
-        f"Training   {train.epochs} epochs of {train.optimizer}, batch {train.batch_size}, {train.schedule} "
-        f"schedule from {train.lr:g} to {config.swag_lr:g}, collecting after epoch {config.start_epoch}"
+    unfinished = "unfinished" + (
+        "" if config.own_loop else f", after epoch {epochs} of {train.epochs}"
     )
+    terminal.say(f"Run        {run.root} ({'finished' if finished else unfinished})")
+    if config.own_loop:
+        terminal.say("Training   in your own loop, and then `calibrate`")
+    else:
+        terminal.say(f"Model      {config.model.name} on {config.data.source}")
+        terminal.say(
+            f"Training   {train.epochs} epochs of {train.optimizer}, batch {train.batch_size}, {train.schedule} "
+            f"schedule from {train.lr:g} to {config.swag_lr:g}, collecting after epoch {config.start_epoch}"
+        )
     if failure := read_if_present(run.error):
         terminal.say(f"Error      {failure['message']}")
     if finished or (run.posterior / MANIFEST).exists():
@@ -49,6 +54,8 @@ def inspect_run(run: RunFolder, config: Config, terminal: Terminal) -> None:
         )
     if finished:
         if damage := damage_of(run):
+            if config.own_loop:
+                raise FormatError(f"{damage} Call calibrate again.")
             raise FormatError(
                 f"{damage} The run's `train` command makes it again, and so does: "
                 f"swag-dist evaluate {run.root} --replace"

@@ -37,6 +37,7 @@ def choose_chains(chains: int, independent: bool, chain: int | None, pool: bool)
 class Posterior:
     """N(mean, scale · (diag variance + Dᵀ D / (rank − 1))), where D is `deviations`.
 
+    It has `size` weights, and `rank` columns from `count` iterates. Its source has `chains` chains.
     Flat vectors hold the covered parameters in the order of `named_parameters()`, each in
     row-major order, and a tied one once. Make one with `SWAG.posterior()` or `Posterior.load()`.
     """
@@ -50,6 +51,7 @@ class Posterior:
         self.count = self._gaussian.count  # the iterates behind it
         self.rank = len(self._gaussian.columns)  # the columns held; Σ K_c + C for pooled chains
         self.chains = chains  # how many chains its source has, pooled here or not
+        self.snapshot: Snapshot | None = None  # that it was loaded from, unless a chain was chosen
 
     @classmethod
     def load(
@@ -68,7 +70,13 @@ class Posterior:
         chains = len(snapshot.counts)
         chosen = choose_chains(chains, snapshot.independent, chain, pool)
         states = [snapshot.chain(index) for index in chosen]
-        return cls(snapshot.layout, states, snapshot.rest(chosen[0]), chains)
+        posterior = cls(snapshot.layout, states, snapshot.rest(chosen[0]), chains)
+        posterior.snapshot = snapshot if chain is None else None
+        return posterior
+
+    def parts(self) -> tuple[Layout, Sequence[ChainState], Mapping[str, Stored]]:
+        # For storing it. It has no docstring, as it isn't a part of the interface.
+        return self._layout, self._states, self._rest
 
     def __repr__(self) -> str:
         return f"Posterior(size={self.size}, count={self.count}, rank={self.rank})"

@@ -1,10 +1,12 @@
 """`SWAG`: collects the iterates of a user's own training loop."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from swag_dist.distributed import state_dict
 from swag_dist.distributed.aggregator import ShardedMomentAggregator
 from swag_dist.distributed.mesh import Mesh
 from swag_dist.distributed.saving import SnapshotWriter
@@ -15,7 +17,7 @@ from swag_dist.store.snapshot import FORMAT, MANIFEST, Snapshot, delete_unnamed
 
 
 class SWAG:
-    """Fits a Gaussian to a model's iterates, sharded over the default process group if any.
+    """Fits a Gaussian to a model's iterates, sharded over the ranks if there are several.
 
     Create it on every rank, once the model is on its device.
 
@@ -26,6 +28,8 @@ class SWAG:
         independent: the chains have their own initialisations, so they may not be pooled.
         parameters: name patterns such as `"head"` or `"*.lora_*"`; by default all trainable ones.
         offload: keep the columns in pinned host memory instead of on the GPU.
+        process_group: the ranks that train this model; by default all. Wherever a method says
+            "every rank", it means these.
     """
 
     def __init__(
@@ -37,8 +41,10 @@ class SWAG:
         independent: bool = False,
         parameters: Sequence[str] | None = None,
         offload: bool = False,
+        process_group: Any = None,
     ) -> None:
-        self.mesh = Mesh.create(chains, next((p.device for p in model.parameters()), None))
+        device = next((p.device for p in model.parameters()), None)
+        self.mesh = Mesh.create(chains, device, process_group)
         self.aggregator = ShardedMomentAggregator(
             model,
             max_rank,
@@ -56,7 +62,11 @@ class SWAG:
         return self.aggregator.moments.count
 
     def collect(self) -> None:
-        """Add the model's current weights. Call on every rank; it causes no traffic."""
+        """Add the model's current weights. Call on every rank; it causes no traffic.
+
+        Weights that aren't finite raise an error and change nothing. On a GPU that error comes at
+        the next call, so that the host needn't wait.
+        """
         self.aggregator.collect()
 
     def save(self, uri: str | os.PathLike[str]) -> None:
@@ -94,6 +104,20 @@ class SWAG:
         folder = Location.of(uri)
         writer = self._writer = SnapshotWriter(self.aggregator, folder)
         self.mesh.world.each(lambda: writer.restore(Snapshot.open(folder)))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return a copy of this chain's state, for your own checkpoint. Call on every rank.
+
+        It is whole on the CPU of each rank, unless the model is sharded, and then it is sharded
+        alike. It has `max_rank` + 2 copies of the weights from the start, so for a large model
+        `save` and `load` are cheaper.
+        """
+        return state_dict.state_dict(self.aggregator)
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Go on from a `state_dict`, on any number of ranks. Call on every rank."""
+        state_dict.load_state_dict(self.aggregator, state)
+        self._writer = None  # the columns that it has written are no longer ours
 
     def posterior(self, *, chain: int | None = None, pool: bool = False) -> Posterior:
         """Return the posterior so far, which later collections don't change. Call on every rank.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -56,7 +56,7 @@ class FitContext:
         splits: dict[str, Split] = {}
         for name in ("validation", "test", "ood"):
             if name in data.dataset.splits:
-                splits[name] = data.ordered(name)
+                splits[name] = self.split(name)
         for size in self.settings.shift if "test" in splits else ():
             splits[f"{SHIFT}{size:g}"] = data.ordered("test", noise_std=size)
         level = (
@@ -77,6 +77,17 @@ class FitContext:
         self._ensembles: dict[object, Ensemble] = {}
         self._fitted: dict[str, Fitted] = {}
         self._stored: dict[Ensemble, EnsembleRecord] = {}
+
+    def split(self, name: str) -> Split:
+        return self.data.ordered(name)
+
+    def training_seconds(self, runs: Sequence[RunFolder]) -> float | None:
+        """What these trainings took together, if that is known."""
+        return sum(read_last(run.checkpoints)["seconds"] for run in runs)
+
+    def health(self) -> dict[str, Any]:
+        """The diagnostics of the run's posterior."""
+        return self.world.first(lambda: read_last(self.run.checkpoints)["diagnostics"] or {})
 
     def announce(self, stage: str) -> None:
         """Name what the user's progress bar shows from now on."""

@@ -18,7 +18,7 @@ from swag_dist.posterior.layout import named_modules, named_tensors, unwrap
 from swag_dist.posterior.state import FROZEN_ATTRIBUTE
 
 
-def _tracking_layers(model: nn.Module) -> dict[str, _NormBase]:
+def tracking_layers(model: nn.Module) -> dict[str, _NormBase]:
     return {
         name: module
         for name, module in named_modules(model).items()
@@ -30,7 +30,7 @@ def _layers_to_refresh(model: nn.Module) -> list[_NormBase]:
     """Those that update their statistics in training."""
     layers = [
         layer
-        for layer in _tracking_layers(model).values()
+        for layer in tracking_layers(model).values()
         if layer.momentum != 0 and not getattr(layer, FROZEN_ATTRIBUTE, False)
     ]
     if not layers or model.training:
@@ -62,7 +62,7 @@ class FrozenLayers:
     def observe(self, model: nn.Module) -> None:
         """Call at each collection. It doesn't wait for a GPU."""
         self._collections += 1
-        for name, layer in _tracking_layers(model).items():
+        for name, layer in tracking_layers(model).items():
             if name not in self._first_counts and layer.num_batches_tracked is not None:
                 self._first_counts[name] = layer.num_batches_tracked.clone()
             parameters = list(layer.parameters())
@@ -77,7 +77,7 @@ class FrozenLayers:
             return self.restored
         return [
             name
-            for name, layer in _tracking_layers(model).items()
+            for name, layer in tracking_layers(model).items()
             if name in self._suspects
             and isinstance(layer, _BatchNorm)  # InstanceNorm doesn't count its batches
             and layer.num_batches_tracked is not None

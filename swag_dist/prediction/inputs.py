@@ -35,8 +35,9 @@ def read_inputs(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Exam
         return _from_path(Location.of(inputs), spec, options)
     if spec.is_language:
         return read_texts(inputs, spec, options)
-    if isinstance(inputs, torch.Tensor):
-        inputs = inputs.detach().cpu().numpy()
+    inputs = _from_tensor(inputs)
+    if isinstance(inputs, torch.utils.data.DataLoader):
+        raise UsageError("predict takes a batch of inputs of any size, not a DataLoader.")
     if spec.input_names:
         return tables.from_memory(inputs, spec, options)
     if (
@@ -47,8 +48,14 @@ def read_inputs(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Exam
         return _from_images(iter(inputs), spec)
     named = inputs if isinstance(inputs, Mapping) else {"x": inputs}
     return _from_arrays(
-        {n: arrays.StoredArray.of(n, np.asarray(v)) for n, v in named.items()}, spec
+        {n: arrays.StoredArray.of(n, np.asarray(_from_tensor(v))) for n, v in named.items()}, spec
     )
+
+
+def _from_tensor(values: Any) -> Any:
+    if not isinstance(values, torch.Tensor):
+        return values
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
 def _from_path(location: Location, spec: Spec, options: InputOptions) -> Iterator[Examples]:

@@ -1,5 +1,6 @@
 """`OpenedRun`: a finished run's model, task and stored methods, without its data or its config."""
 
+import copy
 import os
 from functools import cache, cached_property
 
@@ -7,7 +8,8 @@ import torch
 from torch import nn
 
 from swag_dist.config.schema import ModelConfig
-from swag_dist.data.index import Spec
+from swag_dist.data.batch import Batch, as_model_takes
+from swag_dist.data.index import Examples, Spec
 from swag_dist.data.preprocess import Preprocessor
 from swag_dist.distributed.mesh import Axis, Mesh
 from swag_dist.errors import UsageError, listing, suggest
@@ -17,6 +19,8 @@ from swag_dist.inference.posterior import ShardedPosterior
 from swag_dist.inference.stored import open_ensemble
 from swag_dist.models.placing import place_model
 from swag_dist.models.sharding import Sharding
+from swag_dist.posterior.layout import named_tensors, unwrap
+from swag_dist.posterior.shards import mesh_of
 from swag_dist.store.documents import interpreting
 from swag_dist.store.location import Location
 from swag_dist.store.predictor import MethodRecord, open_snapshot, read_predictor
@@ -39,6 +43,7 @@ class OpenedRun:
         trust_code: bool,
         device: str | torch.device,
         ranks: Axis | None = None,
+        model: nn.Module | None = None,
     ) -> None:
         named = RunFolder(Location.of(run))
         self.folder, self.files = named.trained, current_evaluation(named).predictor
@@ -48,9 +53,20 @@ class OpenedRun:
         self.record = record = read_predictor(self.files)
         with interpreting(file):
             self.spec = Spec.model_validate(record.spec)
-            self._settings = model = ModelConfig.model_validate(record.model)
+            self._settings = ModelConfig.model_validate(record.model)
 
-        own_code = [name for name in (model.name, record.task or "") if ":" in name]
+        if model is None and record.needs_model:
+            raise UsageError(
+                f"calibrate wrote {named.root}, which has a model's weights but not its code. In Python, "
+                "open it with Predictor(folder, model=model)."
+            )
+        if model is not None and mesh_of(named_tensors(model).values()) is not None:
+            raise UsageError(
+                "`model` is sharded. Build a new one, whose weights needn't be trained."
+            )
+        self._given = model
+        names = [self._settings.name if model is None else "", record.task or ""]
+        own_code = [name for name in names if ":" in name]
         require_trust(own_code, trust_code)
         use_code(self.folder.code, [name.split(":")[0].split(".")[0] for name in own_code])
         self.task = build_task(record.task, self.spec)
@@ -67,7 +83,19 @@ class OpenedRun:
     @cached_property
     def model(self) -> nn.Module:
         device, seed = self.preprocess.device, self.record.seed
+        if self._given is not None:  # a copy, since each draw overwrites it
+            with wrap_user_errors("Copying the model"):
+                return copy.deepcopy(unwrap(self._given)).to(device)
         return place_model(self._settings, self.task, seed, device, self._sharding)
+
+    def batch(self, examples: Examples) -> Batch:
+        """As the model takes them. One that a user has given may have any precision."""
+        batch = self.preprocess(examples)
+        if self._given is None:
+            return batch
+        return as_model_takes(
+            batch, next(p for p in self.model.parameters() if p.is_floating_point())
+        )
 
     def method(self, name: str) -> MethodRecord:
         known = self.record.methods

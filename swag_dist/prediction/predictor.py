@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import nn
 
 from swag_dist.config.machine import memory_bytes
 from swag_dist.data.index import Examples, count, rebatch, select
@@ -57,6 +58,8 @@ class Predictor:
         device: where to compute.
         memory_mb: how much of the device's memory may hold the draws; by default a quarter. If
             they need more, it warns, and makes them again for each block of examples.
+        model: the network, for a folder that `calibrate` wrote. It is copied, and its weights don't
+            matter. Inputs then go to it as they are given.
     """
 
     def __init__(
@@ -67,11 +70,12 @@ class Predictor:
         trust_code: bool = False,
         device: str | torch.device = "cpu",
         memory_mb: float | None = None,
+        model: nn.Module | None = None,
     ) -> None:
         if memory_mb is not None and not memory_mb >= 0:
             raise UsageError(f"The memory for the draws can't be {memory_mb} MB.")
         self._run = opened = OpenedRun(
-            run, trust_code=trust_code, device=device, ranks=self._ranks()
+            run, trust_code=trust_code, device=device, ranks=self._ranks(), model=model
         )
         self.method: str = method or opened.record.default
         self._record, self._conformal = opened.method(self.method), opened.conformal(self.method)
@@ -169,7 +173,7 @@ class Predictor:
         names = [*self.spec.inputs, *(["y"] if self.spec.is_language else [])]
         examples = {name: block[name] for name in names}
         spans = chunks(0, count(block), run.record.batch_size)
-        batches = [run.preprocess(select(examples, slice(*span))) for span in spans]
+        batches = [run.batch(select(examples, slice(*span))) for span in spans]
         refuse_overflowing_inputs(block, batches, self.spec)
         with self._lock:
             (averaged,) = self._scorer.average(self._ensemble, [Block(lambda: batches)])

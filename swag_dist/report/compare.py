@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from swag_dist.config.schema import OWN_LOOP
 from swag_dist.config.stored import OPERATIONAL, open_run, settings_of
 from swag_dist.errors import UsageError
 from swag_dist.evaluation.verdict import LEAST_EXAMPLES, difference_in_words, paired_interval
 from swag_dist.redaction import redact
-from swag_dist.report.tables import judged_split, number, passes
+from swag_dist.report.tables import judged_split, number, passes, training_cost
 from swag_dist.store.arrow import read_tensors
 from swag_dist.store.publishing import current_evaluation
 from swag_dist.store.run import RunFolder
@@ -51,9 +52,10 @@ class _Run:
             )
         if method in results["ood"]:
             shown["out-of-domain auroc"] = number(results["ood"][method]["auroc"])
+        epochs, seconds = training_cost(cost)
         return shown | {
-            "epochs": str(cost["epochs"]),
-            "training seconds": f"{cost['training_seconds']:,.1f}",
+            "epochs": epochs,
+            "training seconds": seconds,
             "forward passes": passes(cost),
         }
 
@@ -106,6 +108,8 @@ def show_comparison(terminal: Terminal, uris: Sequence[str]) -> None:
     runs = [_Run.open(uri, name) for uri, name in zip(uris, _short_names(uris), strict=True)]
     names = [run.name for run in runs]
     keys = dict.fromkeys(key for run in runs for key in run.settings)
+    if any(run.settings["data.source"] == OWN_LOOP for run in runs):  # it has few of the settings
+        keys = {key: None for key in keys if all(key in run.settings for run in runs)}
     rows = [[key, *(_setting(run.settings.get(key)) for run in runs)] for key in keys]
     if differing := [row for row in rows if len(set(row[1:])) > 1]:
         terminal.table(["setting", *names], differing)

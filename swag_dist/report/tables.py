@@ -22,6 +22,12 @@ def passes(cost: dict[str, Any]) -> str:
     return f"{round(cost['forward_passes'], 1):g}"
 
 
+def training_cost(cost: dict[str, Any]) -> tuple[str, str]:
+    """The epochs and the seconds. Those of a user's own loop aren't known."""
+    seconds = cost["training_seconds"]
+    return number(cost["epochs"]), number(None) if seconds is None else f"{seconds:,.1f}"
+
+
 def judged_split(results: dict[str, Any]) -> str:
     return "test" if results["test"] else "validation"
 
@@ -38,8 +44,7 @@ def cost_table(results: dict[str, Any]) -> DisplayTable:
     rows = [
         [
             name,
-            str(cost["epochs"]),
-            f"{cost['training_seconds']:.1f}",
+            *training_cost(cost),
             passes(cost),
             f"{cost['prediction_seconds']:.2f}",
             ", ".join(

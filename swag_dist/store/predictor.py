@@ -98,6 +98,7 @@ class PredictorRecord(Record):
     code: list[str] = []  # the files in the run's code folder
     sharded_bytes: int | None = None  # of the model and one draw, if the run was sharded
     blocks: list[str] | None = None  # its scaling.blocks
+    needs_model: bool = False  # `calibrate` wrote it, so only its user can build the model
 
 
 def posterior_tag(manifest: Manifest) -> str:

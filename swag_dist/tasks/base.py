@@ -12,6 +12,14 @@ from swag_dist.data.index import Spec
 from swag_dist.errors import UsageError
 
 
+def call_model(model: nn.Module, batch: Batch) -> Any:
+    inputs = {name: values for name, values in batch.items() if name != "y"}
+    output = model(inputs["x"]) if list(inputs) == ["x"] else model(**inputs)
+    if isinstance(output, dict) and "logits" in output:
+        return output["logits"]
+    return getattr(output, "logits", output)
+
+
 class Task(ABC):
     """Subclass this, or `Classification` or `Regression`, and name it as `task: module:Class`.
 
@@ -33,13 +41,8 @@ class Task(ABC):
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         """Call `model(x)`, or with named inputs `model(**inputs)`, and take any `logits`."""
-        if self.spec.kind == "fields" and list(self.spec.inputs) != ["x"]:
-            output = model(**{name: values for name, values in batch.items() if name != "y"})
-        else:
-            output = model(batch["x"])
-        if isinstance(output, dict) and "logits" in output:
-            return output["logits"]
-        return getattr(output, "logits", output)
+        named = self.spec.kind == "fields" and list(self.spec.inputs) != ["x"]
+        return call_model(model, batch if named else {"x": batch["x"]})
 
     @abstractmethod
     def loss(self, output: Any, batch: Batch) -> Tensor:

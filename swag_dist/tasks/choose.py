@@ -7,7 +7,7 @@ from swag_dist.tasks.classification import Classification
 from swag_dist.tasks.language import LanguageModel
 from swag_dist.tasks.multi_target import MultiTargetRegression
 from swag_dist.tasks.multilabel import Multilabel
-from swag_dist.tasks.regression import Regression
+from swag_dist.tasks.regression import PointRegression, Regression
 from swag_dist.tasks.segmentation import Segmentation
 from swag_dist.user_code import import_object, wrap_user_errors
 
@@ -37,6 +37,8 @@ def build_task(name: str | None, spec: Spec) -> Task:
         )
     if name == "regression" and len(spec.target_shape) == 1:
         return MultiTargetRegression(spec)
+    if name == "regression" and spec.noise_std:
+        return PointRegression(spec)
     if name in BUILT_IN:
         return BUILT_IN[name](spec)
     if ":" not in name:

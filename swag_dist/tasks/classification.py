@@ -62,6 +62,10 @@ class Classification(Task):
         self.classes = spec.classes
 
     def _logits(self, output: Any) -> Tensor:
+        if len(self.classes) == 2 and isinstance(output, Tensor) and output.shape[1:] in ((), (1,)):
+            output = functional.pad(
+                output.reshape(-1, 1), (1, 0)
+            )  # one logit, for the second class
         if not isinstance(output, Tensor) or output.shape[1:] != (len(self.classes),):
             given = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise UsageError(

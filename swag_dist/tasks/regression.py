@@ -159,3 +159,18 @@ class Regression(Task):
         bounds = centre.numpy() + np.outer(list(steps.values()), spread.numpy())
         bounds = np.exp(bounds) if self.spec.log_target else bounds
         return {"mean": mean.numpy(), "std": std.numpy()} | dict(zip(steps, bounds, strict=True))
+
+
+class PointRegression(Regression):
+    """For a model that returns only a mean, as one trained on squared errors does.
+
+    Every example gets the same noise, the spec's `noise_std`.
+    """
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    def _gaussian(self, output: Any) -> tuple[Tensor, Tensor]:
+        mean = output.reshape(len(output)).double()
+        return mean, torch.full_like(mean, (self.spec.noise_std or 1) ** 2)

@@ -5,4 +5,5 @@ import torch._dynamo
 import torch.distributed.fsdp  # noqa: F401
 
 import swag_dist.library.swag
+import swag_dist.own_loop.calibration
 import swag_dist.worker.job  # noqa: F401

@@ -1,0 +1,182 @@
+"""What the frameworks' callbacks share: when to hold the rate and collect, and what to do at the end."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import nn
+
+from swag_dist.distributed.mesh import Mesh
+from swag_dist.errors import UsageError
+from swag_dist.library.posterior import Posterior
+from swag_dist.library.swag import SWAG
+from swag_dist.own_loop.calibration import calibrate, check_arguments
+from swag_dist.own_loop.folder import check_folder, drop_evaluation
+from swag_dist.posterior.moments import check_rank
+from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder
+
+
+@dataclass
+class Phase:
+    """The collecting, once it has begun. A checkpoint holds it."""
+
+    rates: list[float]  # of the optimisers' parameter groups
+    every: int
+    steps: int = 0  # optimiser steps so far
+
+
+class Collector:
+    """Holds the learning rate from a given point on, collects, and saves or calibrates at the end.
+
+    Steps are those of the optimiser, however many batches each accumulates. After training, `swag`
+    is the `SWAG` object, and `results` what `calibrate` returned.
+
+    Args:
+        out: a folder or `s3://` URI that all ranks share. The posterior is saved in `out/posterior`.
+        start_epoch: the epochs of burn-in. By default it is half of all steps.
+        start_step: the same in steps.
+        lr: the rate to hold; by default the one that the schedule has reached by then. Parameter
+            groups keep their ratios, and the highest gets this rate.
+        every: the steps between collections. By default it is an epoch, or as much less as gives
+            `max_rank` collections.
+        max_rank: as for `SWAG`.
+        parameters: as for `SWAG`.
+        validation: batches as for `calibrate`, which is then called at the end.
+        options: more arguments of `calibrate`. Its `refresh` is by default the training loader.
+    """
+
+    def __init__(
+        self,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        start_epoch: int | None = None,
+        start_step: int | None = None,
+        lr: float | None = None,
+        every: int | None = None,
+        max_rank: int = 20,
+        parameters: Sequence[str] | None = None,
+        validation: Iterable[Any] | None = None,
+        **options: Any,
+    ) -> None:
+        check_rank(max_rank, "max_rank")
+        if start_epoch is not None and start_step is not None:
+            raise UsageError("Give start_epoch or start_step, not both.")
+        for name, value, least in (
+            ("start_epoch", start_epoch, 0),
+            ("start_step", start_step, 0),
+            ("every", every, 1),
+        ):
+            if value is not None and not (isinstance(value, int) and value >= least):
+                raise UsageError(f"{name} should be a whole number from {least} up, not {value!r}.")
+        if lr is not None and not lr > 0:
+            raise UsageError(f"lr should be above 0, not {lr!r}.")
+        if validation is None and options:
+            raise UsageError(
+                f"`{next(iter(options))}` would go to calibrate, which needs `validation`."
+            )
+        if validation is not None:
+            if out is None:
+                raise UsageError("Calibrating needs `out`, the folder for the results.")
+            batches = {n: options[n] for n in ("test", "refresh") if options.get(n) is not None}
+            settings = {
+                k: v for k, v in options.items() if k not in ("test", "refresh", "task", "classes")
+            }
+            check_arguments(batches | {"validation": validation}, options.get("task"), settings)
+        self._run = None if out is None else RunFolder(Location.of(out))
+        self._start_epoch, self._start_step, self._lr, self._every = (
+            start_epoch,
+            start_step,
+            lr,
+            every,
+        )
+        self._max_rank, self._parameters = max_rank, parameters
+        self._validation, self._options = validation, options
+        self._phase: Phase | None = None
+        self.swag: SWAG | None = None
+        self.results: dict[str, Any] | None = None
+
+    def _begin(
+        self, model: nn.Module, steps: float, epoch_steps: float, resumed: Mapping[str, Any] | None
+    ) -> None:
+        """Call as training starts. A length that isn't known is infinite. `resumed` is a stored phase."""
+        self._model, self._steps, self._epoch_steps = model, steps, epoch_steps
+        self._phase, self.results = Phase(**resumed) if resumed else None, None
+        self.swag = self._new_swag() if resumed else None
+        if run := self._run:
+            world = Mesh.create(1, next(model.parameters()).device).world
+            world.first(lambda: check_folder(run, None))
+        if resumed:
+            return
+        if math.isinf(steps) and self._start_epoch is None and self._start_step is None:
+            raise UsageError(
+                "The length of this training isn't known, so give start_epoch or start_step."
+            )
+        if math.isinf(min(steps, epoch_steps)) and self._every is None:
+            raise UsageError("The length of an epoch isn't known, so give `every`.")
+        first = self._first_step()
+        if math.isfinite(steps) and math.isfinite(first) and steps - first < 2 * (self._every or 1):
+            warnings.warn(
+                f"SWAG needs 2 collections, but starts at step {first:.0f} of {steps:.0f}.",
+                stacklevel=2,
+            )
+
+    def _first_step(self) -> float:
+        if self._start_epoch is not None:
+            return self._start_epoch and self._start_epoch * self._epoch_steps
+        return self._steps // 2 if self._start_step is None else self._start_step
+
+    def _new_swag(self) -> SWAG:
+        return SWAG(self._model, self._max_rank, parameters=self._parameters)
+
+    def _before_step(self, groups: Sequence[dict[str, Any]], step: int, epoch: float) -> None:
+        """`step` and `epoch` count those that are done. `groups` are the optimisers'."""
+        is_due = (
+            step >= self._first_step() if self._start_epoch is None else epoch >= self._start_epoch
+        )
+        if self._phase is None and is_due:
+            rates = [float(group["lr"]) for group in groups]
+            if self._lr is not None:
+                rates = [self._lr * (rate / max(rates) if max(rates) else 1) for rate in rates]
+            if not max(rates):
+                raise UsageError(f"The schedule's rate is 0 at step {step}, so give SWAG its `lr`.")
+            filling = (self._steps - step) / max(2, self._max_rank)
+            self._phase = Phase(rates, self._every or max(1, int(min(self._epoch_steps, filling))))
+            self.swag = self._new_swag()
+        self._hold(groups)
+
+    def _hold(self, groups: Sequence[dict[str, Any]]) -> None:
+        for group, rate in zip(groups, self._phase.rates if self._phase else (), strict=False):
+            group["lr"] = rate
+
+    def _after_step(self, groups: Sequence[dict[str, Any]]) -> None:
+        if self._phase and self.swag:
+            self._hold(groups)  # a scheduler has just moved them, and loggers read them next
+            self._phase.steps += 1
+            if self._phase.steps % self._phase.every == 0:
+                self.swag.collect()
+
+    def _stored_phase(self) -> dict[str, Any] | None:
+        return asdict(self._phase) if self._phase else None
+
+    def _end(self, training_batches: Any) -> None:
+        if (count := self.swag.count if self.swag else 0) < 2:
+            warnings.warn(
+                f"Training ended after {count} of SWAG's collections, so there is no posterior.",
+                stacklevel=2,
+            )
+            return
+        if self._run is None or self.swag is None:
+            return
+        run = self._run
+        self.swag.mesh.world.first(lambda: drop_evaluation(run))
+        self.swag.save(run.posterior.uri)
+        if self._validation is not None:
+            options = {"refresh": training_batches} | self._options
+            posterior = Posterior.load(run.posterior.uri)
+            self.results = calibrate(
+                self._model, posterior, validation=self._validation, out=run.root.uri, **options
+            )

@@ -1,0 +1,53 @@
+"""SWAG for Lightning's `Trainer`. It needs the extra `lightning`."""
+
+import math
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from swag_dist.integrations.collector import Collector
+
+
+def _groups(trainer: Trainer) -> list[dict[str, Any]]:
+    return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+
+
+class SWAGCallback(Collector, Callback):  # type: ignore[misc]
+    """Pass it in `Trainer(callbacks=...)`. Its state goes into Lightning's checkpoints.
+
+    To calibrate, the LightningModule needs a `forward` that takes the batches' inputs.
+    """
+
+    _resumed: dict[str, Any] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._resumed or self.swag is None:
+            return self._resumed or {}
+        return {"phase": self._stored_phase(), "swag": self.swag.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._resumed = state_dict  # the model isn't on its device yet
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        resumed, self._resumed = self._resumed or {}, None
+        if not resumed and trainer.global_step and not trainer.ckpt_path and self.swag:
+            resumed = self.state_dict()  # a second `fit` goes on where the first one ended
+        batches, steps = trainer.num_training_batches, trainer.estimated_stepping_batches
+        epoch_steps = (
+            batches if math.isinf(batches) else math.ceil(batches / trainer.accumulate_grad_batches)
+        )
+        self._begin(module, math.inf if steps < 0 else steps, epoch_steps, resumed.get("phase"))
+        if self.swag:
+            self.swag.load_state_dict(resumed["swag"])
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._step_before = trainer.global_step  # which counts each optimiser's steps
+        done = trainer.global_step // len(trainer.optimizers)
+        self._before_step(_groups(trainer), done, trainer.current_epoch)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.global_step > self._step_before:
+            self._after_step(_groups(trainer))
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._end(trainer.train_dataloader)
