@@ -32,6 +32,7 @@ def _check_baseline(name: str) -> str:
 
 
 Baseline = Annotated[str, AfterValidator(_check_baseline)]
+TrainedBaseline = Literal["sgd", "deep_ensemble", "mc_dropout", "swa_dropout", "sgld"]
 
 
 class Section(BaseModel):
@@ -144,7 +145,8 @@ class ModelConfig(Section):
     `tabular` `hidden` and `bins`, `text` and `language` `lora_rank` and `layers`, and `unet`
     `channels`."""
     weights: str | None = None
-    """Pretrained weights to start from, for fine-tuning: a file, or a folder of safetensors."""
+    """Pretrained weights to start from, for fine-tuning: a file, a folder of safetensors, or a run,
+    whose mean is then taken."""
     reinitialize: list[str] = []
     """Patterns of the layers that don't take pretrained weights, such as a head with other
     classes."""
@@ -162,7 +164,7 @@ class TrainConfig(Section):
 
     epochs: Count = 40
     """Passes over the training data, the burn-in included. Raise it if the run warns that the
-    weights were still drifting."""
+    weights were still drifting: the same command then goes on from where the run ended."""
     batch_size: Count = 128
     """One chain's global batch, which its workers share. Results therefore don't change with the
     number of workers."""
@@ -315,6 +317,11 @@ class BaselinesConfig(Section):
     methods: list[Baseline] = []
     """Any of `sgd`, `mc_dropout`, `swa_dropout`, `sgld`, `laplace`, `sgd_iterates` and
     `deep_ensemble`. Add `sgd` to learn whether SWAG beats ordinary training."""
+    epochs: dict[TrainedBaseline, Count] = {}
+    """A baseline's own epochs, as in `{sgd: 20, deep_ensemble: 20}`, the latter for each member. By
+    default they are `train.epochs`. An annealed network is often better with fewer."""
+    lr: dict[TrainedBaseline, Positive] = {}
+    """A baseline's own first learning rate, as in `{sgd: 0.2}`; by default `train.lr`."""
     ensemble_size: Annotated[int, Field(ge=2)] = 5
     """The networks of `deep_ensemble`. Each costs a whole training."""
     dropout: Annotated[float, Field(gt=0, lt=1)] = 0.05

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from swag_dist.config.continuing import LENGTH, obstacle
 from swag_dist.config.load import change, config_text, flatten, read_tree, validate
 from swag_dist.config.schema import Config
 from swag_dist.errors import UsageError, listing
@@ -68,6 +69,26 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [f"{key} was {old.get(key)!r}, not {new.get(key)!r}" for key in changed]
 
 
+def _is_longer(stored: Config, config: Config) -> bool:
+    """Whether it has more epochs, and trains alike otherwise."""
+    free = (*OPERATIONAL, *AFTER_TRAINING, *LENGTH)
+    is_alike = settings_of(stored, free) == settings_of(config, free)
+    return is_alike and config.train.epochs > stored.train.epochs and not config.sweep
+
+
+def _set_aside(run: RunFolder, epochs: int) -> None:
+    """Keep the results of a run that will train on, and drop what was made for its posterior."""
+    earlier = RunFolder(run.root / f"earlier/{epochs}-epochs")
+    if run.results.exists():
+        for file in (run.config, run.losses, run.report, run.results):
+            if file.exists():
+                file.copy_to(earlier.root / file.name, durable=True)
+    stale = (run.results, run.report, run.figures, run.losses, run.predictor, run.pending.root)
+    # MLflow can't change a run's results, so the longer training becomes another run there.
+    for own in (*stale, run.first_config, run.root / "baselines", run.root / "mlflow.json"):
+        own.delete()
+
+
 def check_claim(run: RunFolder, config: Config) -> None:
     """Raise unless the folder is new, holds nothing trained yet, or is this config's own."""
     contents = set(run.root.children()) - {"lease.json"}
@@ -86,6 +107,10 @@ def check_claim(run: RunFolder, config: Config) -> None:
     stored = open_run(run.root.uri)[1]
     if differences := _differences(settings_of(stored, free), settings_of(config, free)):
         advice = "Set another run.name, or delete that folder."
+        if _is_longer(stored, config):
+            if (why := obstacle(stored, config)) is None:
+                return
+            advice = f"{why} Or set another run.name."
         if all(text.startswith(AFTER_TRAINING) for text in differences) and not config.sweep:
             advice = f"To evaluate it anew, run: swag-dist evaluate {run.root} key=value"
         elif stored.swag.chains != config.swag.chains:
@@ -101,10 +126,12 @@ def claim(run: RunFolder, config: Config) -> Config:
     Return the config to go on with: after `evaluate --replace`, that evaluation's settings stay.
     """
     check_claim(run, config)
+    if run.config.exists() and _is_longer(stored := open_run(run.root.uri)[1], config):
+        _set_aside(run, stored.train.epochs)
     if run.first_config.exists() and run.results.exists():
-        stored = open_run(run.root.uri)[1].model_dump()
+        kept = open_run(run.root.uri)[1].model_dump()
         config = change(
-            config, {section.rstrip("."): stored[section.rstrip(".")] for section in AFTER_TRAINING}
+            config, {section.rstrip("."): kept[section.rstrip(".")] for section in AFTER_TRAINING}
         )
     run.config.write_bytes(config_text(config).encode())
     return config

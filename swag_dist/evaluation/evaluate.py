@@ -101,11 +101,14 @@ def _training_cost(context: FitContext, method: Method, fitted: Fitted) -> dict[
     """`epochs` counts passes over the training data, those of all chains and members together."""
     config = context.config
     runs = [context.folder_of(training) for training in method.trainings()] or [context.run]
+    trainings = [training.config(config) for training in method.trainings()] or [config]
     shared_epochs = 0 if config.independent else config.start_epoch
     of_other_chains = (fitted.ensemble.chains - 1) * (config.train.epochs - shared_epochs)
     if (seconds := context.training_seconds(runs)) is None:
         return {"epochs": None, "training_seconds": None}
     return {
-        "epochs": config.train.epochs * len(runs) + of_other_chains + fitted.extra_epochs,
+        "epochs": sum(own.train.epochs for own in trainings)
+        + of_other_chains
+        + fitted.extra_epochs,
         "training_seconds": seconds + fitted.extra_seconds,
     }

@@ -40,6 +40,7 @@ _IN_OWN_LOOP = {
     "Raise swag.start_epoch and train.epochs": "Train for longer before you collect",
     "raise swag.start_epoch, or lower swag.lr": "fork later, or lower the learning rate",
     "`predict --method swag`": "The method `swag`",
+    ", which baselines.methods=[sgd] adds": "",
     "evaluate.": "",
 }
 

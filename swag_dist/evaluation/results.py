@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from swag_dist.evaluation.advice import next_steps
 from swag_dist.evaluation.coverage import validation_size_warning
 from swag_dist.evaluation.health import warnings_from, without_config_keys
 from swag_dist.evaluation.progress import MethodResult, read_result
@@ -32,7 +33,7 @@ from swag_dist.store.predictor import (
     posterior_tag,
     write_predictor,
 )
-from swag_dist.store.run import RESULTS_VERSION, RunFolder
+from swag_dist.store.run import RESULTS_VERSION, RunFolder, read_if_present
 
 # These have an entry for each method, except `shift`, which has such a table for each noise level.
 _TABLES = (
@@ -106,8 +107,11 @@ def write_results(
             *warnings_from(diagnostics),
         ],
     }
+    document["advice"] = next_steps(context.config, document, read_if_present(run.history, []))
     if context.config.own_loop:
-        document["warnings"] = list(map(without_config_keys, document["warnings"]))
+        document["verdict"]["sentence"] = without_config_keys(document["verdict"]["sentence"])
+        for key in ("warnings", "advice"):
+            document[key] = list(map(without_config_keys, document[key]))
     write_json(run.pending.results, without_nan({"format_version": RESULTS_VERSION} | document))
 
 

@@ -11,6 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 LEAST_EXAMPLES = 30  # for an interval
+NO_ANNEALED = (
+    "It wasn't compared with ordinary annealed training, which baselines.methods=[sgd] adds."
+)
 _RESAMPLES = 2000
 _NORMAL_FROM = 20_000  # examples, from which the bootstrap is slow and the normal interval as good
 
@@ -93,12 +96,15 @@ def verdict(
         sentences.append(
             f"An interval needs {LEAST_EXAMPLES} {split} examples, and the run has {examples}."
         )
+    if "sgd" not in cheap:
+        sentences.append(NO_ANNEALED)
     if split == "validation":
         sentences.append("There is no test set, so this rests on the data that chose both.")
     return {
         "sentence": " ".join(sentences),
         "outcome": outcome,
         "cheap_baseline": baseline,
+        "annealed_baseline": "sgd" in cheap,
         "best": own if best == default else against_baseline(best),
         "default": own,
     }

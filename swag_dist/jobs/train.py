@@ -104,7 +104,7 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
 
     def drive() -> None:
         last = read_last(run.checkpoints) if newest_first(run.checkpoints) else None
-        if last is None or last["step"] < last["steps"]:
+        if last is None or len(last["history"]) < config.train.epochs:
             raise UsageError(
                 f"{run.root} hasn't finished training. Its `train` command resumes it."
             )

@@ -6,7 +6,7 @@ ask for it. It then appears in the results, the report and `predict`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from swag_dist.config.load import change
@@ -18,6 +18,10 @@ from swag_dist.tasks.base import Task
 
 if TYPE_CHECKING:
     from swag_dist.methods.context import FitContext
+
+
+# For a training of other length that fits no posterior, these keep the config valid.
+WITHOUT_COLLECTING = {"swag.start_epoch": 0, "swag.unit": "step", "swag.every": 1}
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,17 @@ class Training:
 
     def config(self, base: Config) -> Config:
         return change(base, {"swag.chains": 1, "swag.validate_mean": False, **self.changes})
+
+    def tuned(self, base: Config, baseline: str) -> "Training":
+        """With the epochs and the rate that the config gives this baseline, if any."""
+        changes, epochs = dict(self.changes), base.baselines.epochs.get(baseline)
+        if epochs:
+            changes["train.epochs"] = epochs
+            start = {"swag.start_epoch": base.start_epoch * epochs // base.train.epochs}
+            changes |= start if self.collects else WITHOUT_COLLECTING
+        if rate := base.baselines.lr.get(baseline):
+            changes["train.lr"] = rate
+        return replace(self, changes=changes)
 
 
 @dataclass(frozen=True)

@@ -34,3 +34,15 @@ class SwaTemperature(Method):
 
     def fit(self, context: FitContext) -> Fitted:
         return context.tempered(context.draws(scale=0))
+
+
+class MultiSwaTemperature(Method):
+    """The chains' means with a temperature on their average, in one pass for each chain."""
+
+    name, position, needs_validation = "multiswa_temperature", 49, True
+
+    def applies(self) -> bool:
+        return self.config.swag.chains > 1
+
+    def fit(self, context: FitContext) -> Fitted:
+        return context.tempered(context.draws(scale=0, mixture=True))

@@ -2,6 +2,8 @@
 
 import pickle
 import zipfile
+from collections.abc import Mapping
+from functools import cache, partial
 
 import safetensors.torch
 import torch
@@ -9,19 +11,41 @@ from torch import Tensor, nn
 
 from swag_dist.config.schema import ModelConfig
 from swag_dist.errors import UsageError
+from swag_dist.library.posterior import choose_chains
 from swag_dist.models.hub import HubModel
+from swag_dist.posterior.gaussian import Gaussian
 from swag_dist.posterior.layout import matches_pattern, named_tensors, unwrap
 from swag_dist.posterior.packed import pack
-from swag_dist.posterior.state import EXTRA, check_fit, load_tensors
+from swag_dist.posterior.shards import Stored, StoredRows
+from swag_dist.posterior.state import EXTRA, FROZEN, check_fit, load_tensors
 from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder
+from swag_dist.store.snapshot import MANIFEST, Snapshot
 from swag_dist.user_code import wrap_user_errors
 
 
-def _read_weights(file: Location) -> dict[str, Tensor]:
+def _mean_of(snapshot: Snapshot) -> dict[str, Stored]:
+    """Of independent chains, the first's. Each parameter is computed when it is loaded."""
+    chosen = choose_chains(len(snapshot.counts), snapshot.independent, None, pool=False)
+    gaussian = cache(lambda: Gaussian([snapshot.chain(index) for index in chosen], rank=0))
+
+    def read(start: int, shape: torch.Size) -> Tensor:
+        return gaussian().block(start, start + shape.numel()).mean.view(shape)
+
+    state = {name: own for name, own in snapshot.rest(0).items() if not name.endswith(FROZEN)}
+    for name, sizes in snapshot.layout.shapes.items():
+        reader = partial(read, snapshot.layout.starts[name], shape := torch.Size(sizes))
+        state[name] = StoredRows(shape, snapshot.dtype, [reader]) if shape else reader()
+    return state
+
+
+def _read_weights(file: Location) -> Mapping[str, Stored]:
     if file.size() is None:
+        if (RunFolder(file).posterior / MANIFEST).exists():
+            return _mean_of(Snapshot.open(RunFolder(file).posterior))
         if not (names := [name for name in file.children() if name.endswith(".safetensors")]):
             raise UsageError(
-                f"model.weights names {file}, which isn't a file or a folder of .safetensors files."
+                f"model.weights names {file}, which isn't a file, a run or a folder of .safetensors files."
             )
         return {key: own for name in names for key, own in _read_weights(file / name).items()}
     with file.local_copy() as path:

@@ -106,7 +106,7 @@ Stored = Tensor | StoredRows
 def copy_into(target: Tensor, source: Stored) -> None:
     """Fill this rank's rows of `target`, with no traffic. A sharded `source` must be cut alike."""
     own, start = local(target), first_row(target)
-    if not own.numel():
+    if not own.numel() or own.is_meta:
         return
     if isinstance(source, StoredRows):
         source.copy_rows(own, start)

@@ -48,9 +48,15 @@ def _training(results: Results, history: list[dict[str, Any]]) -> Figure | None:
         return None
     figure, (loss, rate) = panels(2)
     epochs = _values(history, "epoch")
-    for key in ("train_loss", "validation_nll", "swa_validation_nll"):
-        if (known := np.isfinite(values := _values(history, key))).any():
+    keys = ("train_loss", "validation_nll", "swa_validation_nll")
+    curves = np.array([_values(history, key) for key in keys])
+    for key, values in zip(keys, curves, strict=True):
+        if (known := np.isfinite(values)).any():
             loss.plot(epochs[known], values[known], label=key.replace("_", " "))
+    # The first epochs' losses can dwarf the rest, so the axis fits those after the first tenth.
+    low, high = np.nanmin(curves), np.nanmax(curves[:, len(history) // 10 :])
+    if high > low:
+        loss.set_ylim(low - 0.05 * (high - low), min(loss.get_ylim()[1], high + 0.5 * (high - low)))
     rate.plot(epochs, _values(history, "lr"))
     collecting = epochs[_values(history, "collections") > 0]
     for axis, label in ((loss, "loss"), (rate, "learning rate at the epoch's end")):

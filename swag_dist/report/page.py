@@ -21,6 +21,7 @@ def write_page(
     tables: Mapping[str, DisplayTable],
     figures: Iterable[tuple[str, str, bytes]],
     stressed: str,
+    advice: Sequence[str] = (),
 ) -> None:
     """The first table stands above the figures, and the others below."""
     import jinja2
@@ -38,6 +39,7 @@ def write_page(
             title=title,
             verdict=verdict,
             notes=notes,
+            advice=advice,
             warnings=warnings,
             tables=list(tables.items()),
             pictures=pictures,
@@ -99,6 +101,7 @@ def write_report(run: RunFolder, out: RunFolder, config: Config) -> None:
         ),
         notes=notes,
         warnings=results["warnings"],
+        advice=results.get("advice", ()),
         tables=tables,
         figures=run_figures(results, read_if_present(run.history, [])),
         stressed=results["default_method"],

@@ -32,6 +32,9 @@ def show_results(terminal: Terminal, run: RunFolder, out: RunFolder, config: Con
         terminal.explain(results["new_data"]["sentence"], "bold")
     for warning in results["warnings"]:
         terminal.warn(warning)
+    for advice in results.get("advice", ()):
+        terminal.say("")
+        terminal.explain(advice)
     terminal.say("")
     terminal.say(f"Report     {out.report}")
     terminal.say(f"Results    {out.results}")

@@ -128,6 +128,11 @@ class RunFolder:
         """Where an evaluation is written, before it is published."""
         return RunFolder(self.root / "pending")
 
+    @property
+    def branches(self) -> Location:
+        """Checkpoints of the burn-in, by epoch, until the baselines have gone on from them."""
+        return self.root / "branches"
+
     def failure(self, training: str) -> Location:
         """Why a baseline's training failed, if it did."""
         return self.root / "failures" / f"{training}.json"

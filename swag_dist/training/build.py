@@ -1,5 +1,6 @@
 """Puts a `Trainer` together from a config."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 
 import torch
@@ -51,11 +52,13 @@ def build_trainer(
     stage: str = "training",
     collects: bool = True,
     burn_in: Location | None = None,
+    branches: Mapping[int, Location] | None = None,
 ) -> Trainer:
     """Call on every rank of the mesh.
 
     Without `collects` it trains a plain network. `burn_in` is a folder through which trainings
-    with the same burn-in share it.
+    with the same burn-in share it. `branches` says where to leave the checkpoints of some epochs of the
+    burn-in, for other trainings to start from.
     """
     loader, swag = data.loader("train"), config.swag
     schedule = Schedule.of(config, loader.examples)
@@ -84,10 +87,10 @@ def build_trainer(
         hooks.append(Validate(data, task, config.train.validate_every, mean_from))
     files = Checkpointer(run, mesh, data.device, aggregator, config.checkpoint, reporter)
     checkpoint = Checkpoint(files, fingerprint(data.dataset), config.checkpoint.every_steps)
-    if burn_in is None:
-        hooks.append(checkpoint)
-    else:
-        hooks += [ImportBurnIn(files, burn_in), checkpoint, ExportBurnIn(files, burn_in)]
+    hooks += [ImportBurnIn(files, burn_in), checkpoint] if burn_in else [checkpoint]
+    if burn_in and collects:
+        hooks.append(ExportBurnIn(files, burn_in, config.start_epoch))
+    hooks += [ExportBurnIn(files, folder, epoch) for epoch, folder in (branches or {}).items()]
 
     optimizer = build_optimizer(model, config.train, loader.examples)
     loss = task_loss(task, data)

@@ -126,8 +126,11 @@ class Checkpointer:
         self.stop_requested = self._world.first(commit)
         self._reporter.committed(self.run, checkpoint)
 
-    def restore(self) -> dict[str, dict[str, Stored]] | None:
-        """Load the newest checkpoint that is whole; return this chain's model and optimiser."""
+    def restore(self, burn_in: int = 0) -> dict[str, dict[str, Stored]] | None:
+        """Load the newest checkpoint that is whole; return this chain's model and optimiser.
+
+        A posterior from within the `burn_in`'s steps is left out: the run has been made longer.
+        """
         folder, chain = self.run.checkpoints, self._chain
         names = self._world.first(lambda: [file.name for file in stored.newest_first(folder)])
         problems: list[str] = []
@@ -141,7 +144,7 @@ class Checkpointer:
             for older in names[index + 1 : index + self._keep]:
                 with suppress(FormatError):
                     self._kept.append(stored.read_checkpoint(folder / older))
-            if self._writer and (manifest := self.last["snapshot"]):
+            if self._writer and (manifest := self.last["snapshot"]) and self.last["step"] > burn_in:
                 self._writer.restore(snapshot.Snapshot(self.run.posterior, manifest))
             state = stored.read_state(folder, self.last, chain)
             if problems:

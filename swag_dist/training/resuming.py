@@ -24,7 +24,7 @@ class Checkpoint(Hook):
         self._seconds, self._clock = 0.0, 0.0
 
     def before_training(self, trainer: Trainer) -> None:
-        if (state := self.files.restore()) is not None:
+        if (state := self.files.restore(trainer.schedule.burn_in)) is not None:
             last, run = self.files.last, self.files.run
             if last["data"] != self._data_fingerprint:
                 raise UsageError(
@@ -36,6 +36,8 @@ class Checkpoint(Hook):
             load_tensors(trainer.model, state["model"])
             load_optimizer(trainer.model, trainer.optimizer, state["optimizer"])
             trainer.step, trainer.history = last["step"], list(last["history"])
+            if trainer.step <= trainer.schedule.burn_in:
+                trainer.history = [row | {"collections": 0} for row in trainer.history]
             trainer.loss_sum.fill_(last["loss_sum"])
             self._seconds = last["seconds"]
             self.files.republish()
@@ -103,13 +105,13 @@ class ImportBurnIn(Hook):
 
 
 class ExportBurnIn(Hook):
-    """Copies the checkpoint at the end of the burn-in to `shared`. It must follow `Checkpoint`."""
+    """Copies the checkpoint after an `epoch` of the burn-in to `shared`. It must follow `Checkpoint`."""
 
-    def __init__(self, files: Checkpointer, shared: Location) -> None:
-        self._files, self._shared = files, shared
+    def __init__(self, files: Checkpointer, shared: Location, epoch: int) -> None:
+        self._files, self._shared, self._epoch = files, shared, epoch
 
     def after_epoch(self, trainer: Trainer) -> None:
-        if trainer.step == trainer.schedule.burn_in:
+        if trainer.step == self._epoch * trainer.schedule.epoch_steps:
             files = self._files
             files.finish()
             trainer.stop_requested = files.stop_requested

@@ -4,18 +4,38 @@ import gc
 
 import torch
 
+from swag_dist.config.continuing import shared_epochs
 from swag_dist.config.load import change
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.mesh import Axis, Mesh
 from swag_dist.errors import DivergedError, LostWorkerError
-from swag_dist.methods.base import Training
+from swag_dist.methods.base import WITHOUT_COLLECTING, Training
 from swag_dist.methods.registry import trainings_for
 from swag_dist.store.checkpoint import is_finished
 from swag_dist.store.documents import write_json
+from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 from swag_dist.tasks.base import Task
 from swag_dist.training.build import build_trainer
 from swag_dist.training.reporter import Reporter
+
+
+def _branch_epoch(data: RunData, training: Training) -> int:
+    """Up to which epoch this training is the run's own burn-in, step for step."""
+    config, schedule_keys = (
+        data.config,
+        {"train.schedule", "train.epochs", "train.lr", *WITHOUT_COLLECTING},
+    )
+    if training.collects or training.changes.keys() - schedule_keys:
+        return 0
+    epoch_steps = data.dataset.splits["train"].examples // config.train.batch_size
+    return min(config.start_epoch, shared_epochs(config, training.config(config), epoch_steps))
+
+
+def branches_for(data: RunData, run: RunFolder) -> dict[int, Location]:
+    """The epochs of the run's training from which baselines will go on, and where to keep them."""
+    epochs = {_branch_epoch(data, training) for training in trainings_for(data.config)}
+    return {epoch: run.branches / str(epoch) for epoch in epochs - {0}}
 
 
 def train_baselines(
@@ -45,6 +65,7 @@ def train_baselines(
                 reporter,
                 stage="baseline " + ", ".join(due[:groups]),
                 collects=training.collects,
+                burn_in=branches_for(data, run).get(_branch_epoch(data, training)),
             ).run()
         except Exception as error:
             if not isinstance(error, DivergedError) and not _is_out_of_memory(error):
@@ -57,6 +78,7 @@ def train_baselines(
         gc.collect()  # FSDP2's hooks keep a model alive in cycles
         world.gather(None)  # every group has finished
         due = due[groups:]
+    world.first(run.branches.delete)
 
 
 def _is_due(training: Training, run: RunFolder) -> bool:

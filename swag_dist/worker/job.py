@@ -26,7 +26,7 @@ from swag_dist.training.build import build_trainer
 from swag_dist.training.reporter import Reporter
 from swag_dist.user_code import use_code
 from swag_dist.worker import failures
-from swag_dist.worker.baselines import train_baselines
+from swag_dist.worker.baselines import branches_for, train_baselines
 from swag_dist.worker.log import RankLog
 from swag_dist.worker.reporter import FolderReporter, Listener
 from swag_dist.worker.stalls import Heart, interval, repeating, this_process
@@ -89,7 +89,10 @@ def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener
     data, task = RunData(config, job.dataset, device), build_task(config.task, job.dataset.spec)
     if job.trains:
         mesh = Mesh.create(config.swag.chains)
-        if not build_trainer(config, data, task, mesh, run, reporter, burn_in=job.burn_in).run():
+        branches = branches_for(data, run) if job.evaluates else None
+        if not build_trainer(
+            config, data, task, mesh, run, reporter, burn_in=job.burn_in, branches=branches
+        ).run():
             return
         gc.collect()  # FSDP2's hooks keep the trained model alive in cycles
     if job.then:

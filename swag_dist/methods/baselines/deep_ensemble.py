@@ -7,16 +7,27 @@ from swag_dist.methods.context import FitContext
 
 
 class DeepEnsemble(Method):
-    """Annealed networks from different seeds, of which the first is the `sgd` baseline."""
+    """Annealed networks from different seeds, of which the first is `sgd` if their settings agree."""
 
     name, position, also_runs = "deep_ensemble", 160, ("sgd",)
 
     def trainings(self) -> list[Training]:
-        members = [ANNEALED]
+        first = ANNEALED.tuned(self.config, "deep_ensemble")
+        is_sgd = first == ANNEALED.tuned(self.config, "sgd")
+        members = [first if is_sgd else Training("member_0", first.changes)]
         for index in range(1, self.config.baselines.ensemble_size):
             seed = derive_seed(self.config.run.seed, f"member_{index}")
-            members.append(Training(f"member_{index}", {**ANNEALED.changes, "run.seed": seed}))
+            members.append(Training(f"member_{index}", {**first.changes, "run.seed": seed}))
         return members
 
     def fit(self, context: FitContext) -> Fitted:
         return Fitted(context.last_weights([context.folder_of(t) for t in self.trainings()]))
+
+
+class DeepEnsembleTemperature(DeepEnsemble):
+    """The same networks, with a temperature on their average."""
+
+    name, position, needs_validation = "deep_ensemble_temperature", 161, True
+
+    def fit(self, context: FitContext) -> Fitted:
+        return context.tempered(super().fit(context).ensemble)

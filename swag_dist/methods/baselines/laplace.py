@@ -71,7 +71,7 @@ class Laplace(Method):
     name, position, predicts, also_runs = "laplace", 140, False, ("sgd",)
 
     def trainings(self) -> list[Training]:
-        return [ANNEALED]
+        return [ANNEALED.tuned(self.config, "sgd")]
 
     def check(self, dataset: Dataset, task: Task) -> None:
         if self.config.scaling.sharding != "none":
@@ -89,7 +89,7 @@ class Laplace(Method):
     def fit(self, context: FitContext) -> Fitted:
         model = context.build_model(self.config.model)
         model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-        network = context.last_weights([context.folder_of(ANNEALED)], model)
+        network = context.last_weights([context.folder_of(t) for t in self.trainings()], model)
         network.load([0] * context.world.size, refresh=None)
         context.announce("fitting laplace")
         seed_global_generator(derive_seed(context.settings.seed, "laplace"), context.data.device)

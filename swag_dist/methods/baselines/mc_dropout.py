@@ -16,7 +16,7 @@ class McDropout(Method):
 
     def trainings(self) -> list[Training]:
         dropout = {"model.dropout": self.config.baselines.dropout}
-        return [Training(self.name, {**ANNEALED.changes, **dropout})]
+        return [Training(self.name, {**ANNEALED.changes, **dropout}).tuned(self.config, self.name)]
 
     def check(self, dataset: Dataset, task: Task) -> None:
         (training,) = self.trainings()

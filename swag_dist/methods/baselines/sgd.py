@@ -1,4 +1,4 @@
-"""Ordinary training: as many epochs as the run, with the rate annealed as in the paper."""
+"""Ordinary training: by default as many epochs as the run, with the rate annealed as in the paper."""
 
 from swag_dist.methods.base import Fitted, Method, Training
 from swag_dist.methods.context import FitContext
@@ -13,10 +13,10 @@ class Sgd(Method):
     cheap_baseline, plotted = True, True
 
     def trainings(self) -> list[Training]:
-        return [ANNEALED]
+        return [ANNEALED.tuned(self.config, "sgd")]
 
     def fit(self, context: FitContext) -> Fitted:
-        return Fitted(context.last_weights([context.folder_of(ANNEALED)]))
+        return Fitted(context.last_weights([context.folder_of(t) for t in self.trainings()]))
 
 
 class SgdTemperature(Sgd):

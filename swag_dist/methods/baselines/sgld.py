@@ -13,14 +13,15 @@ class Sgld(SgdIterates):
     name, position = "sgld", 130
 
     def trainings(self) -> list[Training]:
-        rate = self.config.baselines.sgld_lr or self.config.train.lr
+        settings = self.config.baselines
+        rate = settings.lr.get(self.name) or settings.sgld_lr or self.config.train.lr
         changes = {
             "train.optimizer": "sgld",
             "train.schedule": "constant",
             "train.lr": rate,
             "swag.lr": rate,
         }
-        return [Training(self.name, changes, collects=True)]
+        return [Training(self.name, changes, collects=True).tuned(self.config, self.name)]
 
     def fit(self, context: FitContext) -> Fitted:
         (training,) = self.trainings()

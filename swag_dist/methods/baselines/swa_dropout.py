@@ -15,7 +15,7 @@ class SwaDropout(McDropout):
 
     def trainings(self) -> list[Training]:
         dropout = {"model.dropout": self.config.baselines.dropout}
-        return [Training(self.name, dropout, collects=True)]
+        return [Training(self.name, dropout, collects=True).tuned(self.config, self.name)]
 
     def fit(self, context: FitContext) -> Fitted:
         (training,) = self.trainings()
