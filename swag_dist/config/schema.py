@@ -31,8 +31,17 @@ def _check_baseline(name: str) -> str:
     return name
 
 
+def _check_trained(name: str) -> str:
+    known = ("sgd", "deep_ensemble", "mc_dropout", "swa_dropout", "sgld")
+    if name not in known:
+        raise ValueError(
+            f"those with a training of their own are {', '.join(known)}.{suggest(name, known)}"
+        )
+    return name
+
+
 Baseline = Annotated[str, AfterValidator(_check_baseline)]
-TrainedBaseline = Literal["sgd", "deep_ensemble", "mc_dropout", "swa_dropout", "sgld"]
+TrainedBaseline = Annotated[str, AfterValidator(_check_trained)]
 
 
 class Section(BaseModel):

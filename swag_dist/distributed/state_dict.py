@@ -108,6 +108,13 @@ def load_state_dict(aggregator: ShardedMomentAggregator, tensors: Mapping[str, T
                 "sharding, use torch.distributed.checkpoint, or SWAG's save and load."
             )
 
+    held = int(tensors[f"{prefix}/columns"])
+    if held and f"{prefix}/column{held - 1}/{next(iter(shapes))}" not in tensors:
+        raise UsageError(
+            f"This SWAG state had {held} columns, and some weren't loaded. With "
+            f"torch.distributed.checkpoint, max_rank must be at least {held}."
+        )
+
     def vector(kind: str) -> Vector:
         own = [tensors[f"{prefix}/{kind}/{name}"] for name in shapes]
         starts = [
@@ -115,7 +122,7 @@ def load_state_dict(aggregator: ShardedMomentAggregator, tensors: Mapping[str, T
         ]
         return Vector(0, [local(tensor).reshape(-1) for tensor in own], starts)
 
-    mean, m2, *columns = map(vector, _kinds(int(tensors[f"{prefix}/columns"])))
+    mean, m2, *columns = map(vector, _kinds(held))
     aggregator.restore(
         ChainState(aggregator.mesh.chain, int(tensors[f"{prefix}/count"]), mean, m2, columns)
     )

@@ -13,8 +13,10 @@ from swag_dist.distributed.mesh import Mesh
 from swag_dist.errors import UsageError
 from swag_dist.library.posterior import Posterior
 from swag_dist.library.swag import SWAG
+from swag_dist.own_loop.batches import check_reusable
 from swag_dist.own_loop.calibration import calibrate, check_arguments
 from swag_dist.own_loop.folder import check_folder, drop_evaluation
+from swag_dist.posterior.batchnorm import tracking_layers
 from swag_dist.posterior.moments import check_rank
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
@@ -124,6 +126,21 @@ class Collector:
                 stacklevel=2,
             )
 
+    def _refresh(self, model: nn.Module, training_batches: Any) -> Any:
+        """The batches for BatchNorm, if the model has any and will be calibrated."""
+        if self._validation is None or not tracking_layers(model):
+            return None
+        if self._options.get("refresh") is not None:
+            return self._options["refresh"]
+        try:
+            check_reusable("refresh", training_batches)
+        except UsageError:
+            raise UsageError(
+                f"BatchNorm can't be refreshed from the training's {type(training_batches).__name__}. "
+                "Give the callback a DataLoader as `refresh`."
+            ) from None
+        return training_batches
+
     def _first_step(self) -> float:
         if self._start_epoch is not None:
             return self._start_epoch and self._start_epoch * self._epoch_steps
@@ -175,7 +192,7 @@ class Collector:
         self.swag.mesh.world.first(lambda: drop_evaluation(run))
         self.swag.save(run.posterior.uri)
         if self._validation is not None:
-            options = {"refresh": training_batches} | self._options
+            options = self._options | {"refresh": self._refresh(self._model, training_batches)}
             posterior = Posterior.load(run.posterior.uri)
             self.results = calibrate(
                 self._model, posterior, validation=self._validation, out=run.root.uri, **options

@@ -30,12 +30,15 @@ class SWAGCallback(Collector, Callback):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         resumed, self._resumed = self._resumed or {}, None
-        if not resumed and trainer.global_step and not trainer.ckpt_path and self.swag:
+        if not trainer.global_step:  # any state is from a checkpoint that was only tested
+            resumed = {}
+        elif not resumed and not trainer.ckpt_path and self.swag:
             resumed = self.state_dict()  # a second `fit` goes on where the first one ended
         batches, steps = trainer.num_training_batches, trainer.estimated_stepping_batches
         epoch_steps = (
             batches if math.isinf(batches) else math.ceil(batches / trainer.accumulate_grad_batches)
         )
+        self._refresh(module, trainer.train_dataloader)  # so that any error comes now
         self._begin(module, math.inf if steps < 0 else steps, epoch_steps, resumed.get("phase"))
         if self.swag:
             self.swag.load_state_dict(resumed["swag"])

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import uuid
 from collections.abc import Sized
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +24,8 @@ def _folders(output_dir: str, step: int) -> tuple[Path, Path]:
 class SWAGCallback(Collector, TrainerCallback):  # type: ignore[misc]
     """Pass it in `Trainer(callbacks=...)`. Each of the trainer's checkpoints gets a folder `swag`.
 
-    With several nodes, the trainer's `output_dir` must be one that they share.
+    With several nodes, the trainer's `output_dir` must be one that they share. A checkpoint that
+    you have moved must be in the new `output_dir` to be resumed from.
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -32,13 +34,16 @@ class SWAGCallback(Collector, TrainerCallback):  # type: ignore[misc]
             if isinstance(loader, Sized):
                 epoch_steps = math.ceil(len(loader) / args.gradient_accumulation_steps)
         resumed, self._staged = state.stateful_callbacks.get(_KEY, {}), 0
+        self._id = resumed.get("id")  # tells this training's snapshots from another's
+        self._refresh(given["model"], loader)  # so that any error comes now
         self._begin(given["model"], state.max_steps, epoch_steps, resumed.get("phase"))
         if self.swag and resumed["count"]:
             roots = args.output_dir, resumed["output_dir"]
             places = [own for root in roots for own in _folders(root, state.global_step)]
-            if not (found := [own for own in places if own.exists()]):
+            if not (found := [own for own in places if (own / self._id).exists()]):
                 raise UsageError(
-                    f"{places[0]} is missing, so SWAG can't go on from this checkpoint."
+                    f"{places[0]} is missing or another training's, so SWAG can't go on from this checkpoint. "
+                    "If you have moved the checkpoint, put it into output_dir."
                 )
             self.swag.load(found[0])
 
@@ -50,7 +55,9 @@ class SWAGCallback(Collector, TrainerCallback):  # type: ignore[misc]
         if self._phase and self.swag:
             scheduler = getattr(given["lr_scheduler"], "scheduler", given["lr_scheduler"])
             scheduler._last_lr = list(self._phase.rates)  # which the trainer logs
+            self._id = self._id or self.swag.mesh.world.first(lambda: f"id-{uuid.uuid4().hex}")
             state.stateful_callbacks[_KEY] = {
+                "id": self._id,
                 "phase": self._stored_phase(),
                 "count": self._phase.steps // self._phase.every,
                 "output_dir": str(Path(args.output_dir).absolute()),
@@ -65,7 +72,8 @@ class SWAGCallback(Collector, TrainerCallback):  # type: ignore[misc]
 
     def _stage(self, args: Any, state: Any) -> None:
         if self.swag and self.swag.count and self._staged != state.global_step:
-            self.swag.save(_folders(args.output_dir, state.global_step)[1])
+            self.swag.save(staged := _folders(args.output_dir, state.global_step)[1])
+            self.swag.mesh.world.first((staged / self._id).touch)
             self._staged = state.global_step
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:

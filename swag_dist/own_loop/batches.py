@@ -75,11 +75,13 @@ class BatchReader:
             names = [
                 key for key, own in self._arguments.items() if own.kind is own.POSITIONAL_OR_KEYWORD
             ]
-            inputs = (
-                inputs[0]
-                if len(inputs) == 1 or len(names) == 1
-                else dict(zip(names, inputs, strict=False))
-            )
+            if len(inputs) > max(1, len(names)) or "y" in names[1 : len(inputs)]:
+                raise UsageError(
+                    f"A batch of `{name}` has {len(inputs)} items before its last, the target, but the "
+                    f"model's forward takes {listing(self._arguments)}. Each needs an argument of its own, "
+                    "not named y. Leave out weights, ids and the like."
+                )
+            inputs = inputs[0] if len(inputs) == 1 else dict(zip(names, inputs, strict=False))
         if _is_array(inputs):
             return {"x": inputs}
         arrays = (

@@ -77,6 +77,8 @@ def describe(
         raise UsageError(
             "The model returns probabilities, but should return logits. Leave its softmax out."
         )
+    if task == "segmentation" and classes is not None:
+        raise UsageError("A mask's classes are its numbers, so segmentation takes no `classes`.")
     count = width if task == "multilabel" else max(2, width)
     names = [str(own) for own in (range(count) if classes is None else classes)]
     if len(set(names)) != count or len(names) != count:
@@ -105,6 +107,10 @@ def target_reader(spec: Spec) -> Callable[[Tensor], Tensor]:
         if not y.isfinite().all():
             raise UsageError("A target is NaN or infinite. Leave its example out.")
         if spec.labels:
+            if y.shape[1:] != (len(spec.labels),) or not ((y == 0) | (y == 1)).all():
+                raise UsageError(
+                    f"Each target should be a row of {len(spec.labels)} zeros and ones."
+                )
             return y.to(torch.uint8)
         if spec.classes is None:
             return y.double().reshape(len(y))
@@ -112,7 +118,7 @@ def target_reader(spec: Spec) -> Callable[[Tensor], Tensor]:
         if spec.has_masks:
             if list(y.shape[-2:]) != spec.target_shape:
                 raise UsageError("All masks should have one size.")
-            y = y.reshape(len(y), *spec.target_shape).long()
+            y = y.reshape(len(y), *spec.target_shape).double()
             y = y.masked_fill(
                 torch.isin(y, y.new_tensor(_UNLABELLED_PIXELS)) & ((y < 0) | (y >= count)), IGNORED
             )

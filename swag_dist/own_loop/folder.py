@@ -39,24 +39,29 @@ def check_folder(run: RunFolder, posterior: Posterior | None) -> None:
         run.history,
         run.pending.root,
     )
-    if run.config.exists() and f"source: {OWN_LOOP}".encode() in run.config.read_bytes():
-        return
-    if taken := [own.name for own in written if own.exists()]:
+    is_ours = run.config.exists() and f"source: {OWN_LOOP}".encode() in run.config.read_bytes()
+    if not is_ours and (taken := [own.name for own in written if own.exists()]):
         raise UsageError(
             f"{run.root} already holds {listing(taken)}, and not from calibrate. Name another `out`."
         )
     if posterior and (run.posterior / MANIFEST).exists() and not _is_stored_in(run, posterior):
-        raise UsageError(
-            f"{run.posterior} holds another posterior, which would be lost. Name another `out`."
-        )
+        chains = len(posterior.snapshot.counts if posterior.snapshot else posterior.parts()[1])
+        if not is_ours or len(Snapshot.open(run.posterior).counts) > chains:
+            raise UsageError(
+                f"{run.posterior} holds another posterior, which would be lost. Name another `out`."
+            )
 
 
 def _is_stored_in(run: RunFolder, posterior: Posterior) -> bool:
     if posterior.snapshot:
         return posterior.snapshot.manifest == Snapshot.open(run.posterior).manifest
     stored = Posterior.load(run.posterior.uri)
-    same_form = (stored.count, stored.rank) == (posterior.count, posterior.rank)
-    return same_form and torch.equal(stored.mean, posterior.mean.cpu())
+    ours, theirs = posterior.parts()[2], stored.parts()[2]
+    return (
+        (stored.count, stored.rank, theirs.keys()) == (posterior.count, posterior.rank, ours.keys())
+        and torch.equal(stored.mean, posterior.mean.cpu())
+        and all(torch.equal(joined(theirs[name]), joined(own).cpu()) for name, own in ours.items())
+    )
 
 
 def drop_evaluation(run: RunFolder) -> None:

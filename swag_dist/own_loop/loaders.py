@@ -3,8 +3,8 @@
 import hashlib
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any, cast
 
 import numpy as np
 import safetensors.torch
@@ -77,21 +77,25 @@ def _sampling(batches: Any) -> tuple[Any, Any]:
 
 
 def _reordered(batches: Any, order: Callable[[int], Sequence[int]]) -> Iterable[Any] | None:
-    """The loader with other rows, if it is a plain one over its whole dataset. None otherwise."""
+    """A plain DataLoader over all of its rows, in this order. None for any other loader."""
     loader, batching = _sampling(batches)
     if type(loader) is not data.DataLoader or type(batching) is not data.BatchSampler:
         return None
+    if isinstance(loader.dataset, data.IterableDataset):
+        return None
     sampler: Any = batching.sampler
-    is_plain = isinstance(
-        sampler, data.DistributedSampler | data.SequentialSampler | data.RandomSampler
-    )
-    source = getattr(sampler, "dataset", getattr(sampler, "data_source", None))
-    if not is_plain or source is not loader.dataset or getattr(sampler, "_num_samples", None):
+    source: Any = getattr(sampler, "dataset", getattr(sampler, "data_source", None))
+    kinds = (data.DistributedSampler, data.SequentialSampler, data.RandomSampler)
+    is_whole = isinstance(sampler, kinds) and not getattr(sampler, "_num_samples", None)
+    rows: Any = sampler.indices if isinstance(sampler, data.SubsetRandomSampler) else None
+    if is_whole and source is loader.dataset:
+        rows = range(len(cast(Sized, source)))
+    if rows is None:
         return None
     return data.DataLoader(
-        source,
+        loader.dataset,
         batching.batch_size,
-        sampler=order(len(loader.dataset)),
+        sampler=[int(rows[index]) for index in order(len(rows))],
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,
         worker_init_fn=loader.worker_init_fn,
@@ -162,9 +166,21 @@ class Loaders:
         if sampler is not None:  # it pads the last ranks' parts with repeats
             most = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
         own = self._read(name, batches if whole is None else whole, most, labelled=True)
-        return self._shared(
-            name, own, range(self._world.size) if self._are_parts(name, own) else [0]
+        if not self._are_parts(name, own):
+            return self._shared(name, own, [0])
+        return self._shared(name, self._without_padding(own), range(self._world.size))
+
+    def _without_padding(self, own: StoredBatches) -> StoredBatches:
+        """Parts that were padded to one length end in a repeat of an earlier rank's first example."""
+        sizes, firsts = zip(
+            *self._world.gather((own.examples, b"".join(own.hashes[:1]).hex())), strict=True
         )
+        if len(set(sizes)) > 1 or own.hashes[-1].hex() not in firsts[: self._world.rank]:
+            return own
+        trimmed, last = self._new(), len(own.sizes) - 1
+        for index in range(last + 1):
+            trimmed.append(select_rows(own.stored(index), slice(-1 if index == last else None)))
+        return trimmed
 
     def _are_parts(self, name: str, own: StoredBatches) -> bool:
         """Whether the ranks have different examples. They may also all have the same."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -13,31 +14,28 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 
 from swag_dist.data.index import IGNORED, Examples, Spec
-from swag_dist.data.sources.corpus import PLAIN_SUFFIXES, plain_lines
-from swag_dist.data.tables import cells
-from swag_dist.data.tables.csv_file import ENCODINGS
-from swag_dist.data.tables.files import TypedTable, open_table
 from swag_dist.data.tables.rows import fold, name_columns
 from swag_dist.data.tables.text import token_ids
+from swag_dist.data.text_files import PLAIN_SUFFIXES, plain_lines, table_columns
 from swag_dist.errors import UsageError
 from swag_dist.prediction.options import COPIED, ROW, InputOptions
 from swag_dist.prediction.tables import named_columns
 
 TEXT, CHOICES = "input:text", "input:choices"  # a row's choices are a JSON list
+_LINE = "input:line"
+_CHOICE_COLUMN = re.compile(r"choices|choice[_ ]?([a-z]|\d+)")
 Columns = dict[str, NDArray[Any]]
 
 
 def _file_columns(path: Path, name: str, options: InputOptions) -> Iterator[Mapping[str, Any]]:
     if path.suffix.lower() in PLAIN_SUFFIXES and path.is_file():
+        done = 0
         for lines in plain_lines(path, options.encoding):
-            yield {name: [line.removesuffix("\n") for line in lines if line.strip()]}
-        return
-    table = open_table(path, [name], [options.encoding] if options.encoding else ENCODINGS)
-    if isinstance(table, TypedTable):
-        yield from (batch.to_pydict() for batch in table.batches())
+            filled = {n: line for n, line in enumerate(lines, done + 1) if line.strip()}
+            done += len(lines)
+            yield {name: [line.removesuffix("\n") for line in filled.values()], _LINE: list(filled)}
     else:
-        for block in table.blocks():
-            yield {own: cells.texts(block[own]) for own in table.names.values()}
+        yield from table_columns(path, name, options.encoding)
 
 
 def read_texts(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Examples]:
@@ -56,8 +54,10 @@ def read_texts(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Examp
         names = name_columns(list(part), [name, *options.keep], "The input")
         columns = {key: part[own] for key, own in names.items()}
         block = {COPIED + own: _texts(columns[fold(own)]) for own in options.keep}
+        if _LINE in part:
+            block[f"{COPIED}line"] = np.array(part[_LINE], np.int64)
         block[TEXT] = _texts(columns[fold(name)])
-        if listed := [own for key, own in columns.items() if _is_choice(key)]:
+        if listed := [own for key, own in columns.items() if _CHOICE_COLUMN.fullmatch(key)]:
             block[CHOICES] = _texts(
                 [json.dumps(_choices(row)) for row in zip(*listed, strict=True)]
             )
@@ -65,17 +65,24 @@ def read_texts(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Examp
             yield block
 
 
-def _is_choice(key: str) -> bool:
-    return key == "choices" or key.startswith(("choice_", "choice "))
+def _text(value: Any) -> str:
+    if pd.isna(value) is True:
+        return ""
+    # In a column with gaps, whole numbers have become floats.
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _texts(values: Sequence[Any]) -> NDArray[Any]:
-    return np.array(["" if pd.isna(own) is True else str(own) for own in values], dtype=object)
+    return np.array(list(map(_text, values)), dtype=object)
 
 
 def _choices(row: Sequence[Any]) -> list[str]:
+    """A row may have fewer than there are columns."""
     lists = [own if isinstance(own, list | tuple | np.ndarray) else [own] for own in row]
-    return [text for own in lists for text in _texts(list(own)) if text]
+    choices = [_text(value) for own in lists for value in own]
+    while choices and not choices[-1]:
+        choices.pop()
+    return choices
 
 
 def _windows(ids: Sequence[int], first: int, length: int) -> Iterator[NDArray[np.int32]]:
@@ -106,10 +113,10 @@ def _sequences(block: Examples, spec: Spec) -> list[list[tuple[list[int], int]]]
                 raise UsageError(f"{where} has no text.")
             rows.append([(start + ids, 1)])
             continue
-        if len(choices := json.loads(block[CHOICES][row])) < 2:
+        if len(choices := json.loads(block[CHOICES][row])) < 2 or not all(choices):
             raise UsageError(
-                f"{where} needs at least two choices: a list in the column `choices`, or one in each "
-                "of the columns choice_a, choice_b and so on."
+                f"{where} needs at least two choices, with no gap between them: a list in the "
+                "column `choices`, or one in each of the columns choice_a, choice_b and so on."
             )
         spaced = [
             own if own[0].isspace() or not text[-1:].strip() else f" {own}" for own in choices

@@ -49,6 +49,8 @@ class Segmentation(Task):
     def _logits(self, output: Any) -> Tensor:
         """(n, classes, pixels)."""
         output = output.get("out", output) if isinstance(output, dict) else output  # torchvision's
+        if len(self.classes) == 2 and isinstance(output, Tensor) and output.shape[1:-2] == (1,):
+            output = functional.pad(output, (0, 0, 0, 0, 1, 0))  # one logit, for the second class
         if (
             not isinstance(output, Tensor)
             or output.ndim != 4

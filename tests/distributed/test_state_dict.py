@@ -65,6 +65,7 @@ def test_a_state_is_a_copy_and_one_that_doesn_t_fit_changes_nothing(tmp_path):
         (fit(Bag((2, 3), ()), walk(2, 7)).state_dict(), "other parameters, or shapes: items.0"),
         (fit(Bag((3, 2), ()), walk(5, 7), 2).state_dict(), "holds 2 columns"),
         (state | {"format_version": torch.tensor(2)}, "newer format"),
+        ({k: v for k, v in state.items() if "column2" not in k}, "at least 3"),
         (Bag((1,)).state_dict(), "no format_version"),
     ):
         with pytest.raises(SwagError, match=message):

@@ -23,7 +23,7 @@ X = torch.randn(101, 4, generator=torch.Generator().manual_seed(0))
 Y = X[:, :3].argmax(1)
 
 
-def fit_lightning(folder, resume=None, calibrates=False, **options):
+def fit_lightning(folder, resume=None, calibrates=False, stale=None, **options):
     """An epoch has 7 batches on each rank, and so 3 steps."""
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
@@ -64,6 +64,8 @@ def fit_lightning(folder, resume=None, calibrates=False, **options):
     if calibrates:
         options |= {"validation": DataLoader(rows, 16), "num_samples": 3}
     swag = SWAGCallback(folder / "swag", **{"start_epoch": 2, "every": 2, "max_rank": 3} | options)
+    if stale:  # as `trainer.test(ckpt_path=...)` leaves it
+        swag.load_state_dict(torch.load(stale)["callbacks"]["SWAGCallback"])
     saving = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
     lightning.Trainer(
         accelerator="cpu", max_epochs=6, accumulate_grad_batches=3, callbacks=[swag, saving], logger=False,
@@ -123,6 +125,8 @@ def test_defaults_a_given_rate_and_mistakes(tmp_path):
     steps, _ = fit_lightning(tmp_path, start_epoch=None, every=None, max_rank=4, lr=0.1)
     assert [rates == [0.05, 0.1] for rates, _ in steps] == [False] * 9 + [True] * 9
     assert Posterior.load(tmp_path / "swag/posterior").count == 4
+    fit_lightning(tmp_path / "next", stale=tmp_path / "epoch=5.ckpt")
+    assert Posterior.load(tmp_path / "next/swag/posterior").count == 6
     with (
         pytest.warns(UserWarning, match="no posterior"),
         pytest.warns(UserWarning, match="step 18 of 18"),

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -14,15 +15,24 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 from swag_dist import SWAG, Posterior, Predictor, SwagError, calibrate
 from swag_dist.config.load import flatten
 from swag_dist.config.stored import folder_of
 from swag_dist.models.build import build_model, initial_seed
+from swag_dist.own_loop.folder import check_folder
 from swag_dist.posterior.state import load_tensors, model_state
 from swag_dist.report import figures
 from swag_dist.store.checkpoint import read_last, read_state
+from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder
 from tests.support.networks import Blocks, Unusual
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, command, complete, data_of, small, task_of
@@ -65,6 +75,12 @@ def like_the_job(config, out, how):
         if how in ("padded", "subclass"):
             kind = Subclassed if how == "subclass" else DataLoader
             return kind(rows, 64, sampler=DistributedSampler(rows))
+        if how == "listed":
+            return list(DataLoader(rows, 64, sampler=DistributedSampler(rows)))
+        if how == "subset":
+            return DataLoader(
+                rows, 64, sampler=SubsetRandomSampler(range(len(rows))), drop_last=True
+            )
         if how == "parts":
             return DataLoader(
                 Subset(rows, torch.arange(len(rows)).tensor_split(2)[dist.get_rank()].tolist()), 64
@@ -87,10 +103,10 @@ def each_way(config, out, ways):
 
 def test_it_gives_the_results_of_the_job_on_one_rank_and_on_two(job, tmp_path, capsys):
     config, expected = job
-    ways = ("whole", "padded", "parts", "sharded", "subclass")
+    ways = ("subset", "padded", "parts", "sharded", "subclass", "listed")
     first, second = on_ranks(2, each_way, config, tmp_path, ways)
     assert first == second
-    alone, (*same_order, subclass) = like_the_job(config, tmp_path, "alone"), first
+    alone, (*same_order, subclass, listed) = like_the_job(config, tmp_path, "alone"), first
     tables = ("test", "validation", "fitted", "conformal", "default_method")
     for results in (alone, *same_order):
         assert results["data"]["examples"] == {"validation": 1000, "test": 301}
@@ -102,8 +118,9 @@ def test_it_gives_the_results_of_the_job_on_one_rank_and_on_two(job, tmp_path, c
             expected["diagnostics"]["straightness"]
         )
         assert results["verdict"]["outcome"] == expected["verdict"]["outcome"]
-    assert subclass["data"]["examples"] == {"validation": 1000, "test": 301}
-    assert subclass["test"]["swag"] == pytest.approx(expected["test"]["swag"], abs=1e-4)
+    for results in (subclass, listed):  # whose order, and so whose held-out third, is another
+        assert results["data"]["examples"] == {"validation": 1000, "test": 301}
+        assert results["test"]["swag"] == pytest.approx(expected["test"]["swag"], abs=1e-4)
 
     capsys.readouterr()
     command("inspect", tmp_path / "alone")
@@ -276,6 +293,16 @@ def test_labels_and_masks_are_told_from_the_targets(tmp_path):
     right = (model(images).argmax(1) == masks)[masks != 255].double().mean()
     assert results["validation"]["last_iterate"]["accuracy"] == pytest.approx(float(right))
 
+    model, batches = nn.Conv2d(3, 1, 1), batches_of(images, (images[:, :1] > 0).float())
+    loss = nn.functional.binary_cross_entropy_with_logits
+    _, posterior = trained(model, batches, lambda b: loss(model(b[0]), b[1]))
+    results = calibrate(
+        model, posterior, validation=batches, out=tmp_path / "binary", num_samples=2
+    )
+    assert results["validation"]["last_iterate"]["nll"] == pytest.approx(
+        loss(model(images), (images[:, :1] > 0).float()).item(), abs=1e-6
+    )
+
 
 def test_mistakes_are_named_before_anything_is_written(tmp_path):
     model, posterior, batches = classifier(Blocks(norm=True))
@@ -295,6 +322,8 @@ def test_mistakes_are_named_before_anything_is_written(tmp_path):
         ({"validation": iter(batches)}, "`validation` is an iterator"),
         ({"refresh": (own for own in batches)}, "`refresh` is an iterator"),
         ({"test": []}, "`test` has no batches"),
+        ({"test": [(x, y, y)]}, "2 items before its last"),
+        ({"task": "multilabel"}, "a row of 3 zeros and ones"),
         ({"validation": list(zip(x, y, strict=True))}, "Is it a Dataset"),
         ({"validation": [{"x": x}]}, "no tensor of targets"),
         (
@@ -313,6 +342,27 @@ def test_mistakes_are_named_before_anything_is_written(tmp_path):
         with pytest.raises(SwagError, match=message):
             calibrate(**good | wrong)
     assert [file.name for file in tmp_path.rglob("*")] == ["theirs", "results.json"]
+
+
+def test_a_stored_posterior_is_neither_cut_down_nor_taken_for_another(tmp_path):
+    stored = shutil.copytree(ROOT / "tests/formats/v1/run/posterior", tmp_path / "chains/posterior")
+    (run := RunFolder(Location(str(stored.parent)))).config.write_bytes(
+        b"data:\n  source: your own loop"
+    )
+    with pytest.raises(SwagError, match="would be lost"):
+        check_folder(run, Posterior.load(stored, chain=1))
+
+    model, _, batches = classifier(Blocks())
+    swag = SWAG(model, 2, parameters=["head"])
+    for _ in range(2):
+        swag.collect()
+    swag.save(tmp_path / "head/posterior")
+    calibrate(model, swag.posterior(), validation=batches, out=tmp_path / "head", num_samples=1)
+    model.gate.bias.data += 5
+    own = calibrate(
+        model, swag.posterior(), validation=batches, out=tmp_path / "head", num_samples=1
+    )
+    assert own["validation"]["swa"] == own["validation"]["last_iterate"]
 
 
 RUN_AND_INTERRUPT = """

@@ -1,6 +1,9 @@
 """The condensed statistics of a language model, against whole distributions in float64."""
 
+import json
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -8,10 +11,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from swag_dist.data.index import Field, Spec, TextInput
+from swag_dist.data.sources import corpus
 from swag_dist.distributed.mesh import Axis
 from swag_dist.inference.ensemble import TrainedNetworks
 from swag_dist.inference.scorer import Block, Scorer
-from swag_dist.prediction.language import _windows
+from swag_dist.prediction.language import CHOICES, _windows, read_texts
+from swag_dist.prediction.options import InputOptions
 from swag_dist.tasks.classification import calibration_bins
 from swag_dist.tasks.language import LanguageModel
 
@@ -110,3 +115,33 @@ def test_windows_score_each_token_once_after_its_own_context(count, first, lengt
         target, context = targets[row, position], inputs[row, : position + 1]
         assert context.tolist() == list(range(target - len(context), target))
         assert len(context) >= min(target, length // 2)
+
+
+def choices_of(inputs):
+    (block,) = read_texts(inputs, TASK.spec, InputOptions())
+    return [json.loads(own) for own in block[CHOICES]]
+
+
+def test_choices_are_read_as_they_were_written(tmp_path):
+    rows = [{"t": "a", "choices": ["1969-07-20", "2001-01-01"], "meta": own} for own in (1, "x")]
+    (tmp_path / "rows.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+    assert choices_of(tmp_path / "rows.jsonl") == [["1969-07-20", "2001-01-01"]] * 2
+    frame = pd.DataFrame(
+        {
+            "t": "a",
+            "choice_1": [1, 1],
+            "choice_2": [2, None],
+            "choice_3": [None, 3],
+            "choice_index": 0,
+        }
+    )
+    assert choices_of(frame) == [["1", "2"], ["1", "", "3"]]  # a gap is refused when it is scored
+
+
+def test_lines_keep_their_numbers_and_hidden_folders_are_not_packed(tmp_path):
+    (tmp_path / ".copies").mkdir()
+    for name in ("a.txt", ".copies/a.txt"):
+        (tmp_path / name).write_bytes(b"\xef\xbb\xbfone\r\n\r\n three\r\n")
+    (block,) = read_texts(tmp_path / "a.txt", TASK.spec, InputOptions())
+    assert (list(block["copied:line"]), list(block["input:text"])) == ([1, 3], ["one", " three"])
+    assert corpus._files(tmp_path) == [tmp_path / "a.txt"]

@@ -11,40 +11,24 @@ from numpy.typing import NDArray
 from swag_dist.data.index import Examples, Field, Spec, TextInput
 from swag_dist.data.packing import SPLITS, Source, Stream, held_out_sizes
 from swag_dist.data.source_options import SourceOptions
-from swag_dist.data.tables import cells
-from swag_dist.data.tables.csv_file import ENCODINGS, guess_encoding
-from swag_dist.data.tables.files import TABLE_SUFFIXES, TypedTable, open_table
-from swag_dist.data.tables.rows import fold
+from swag_dist.data.tables.files import TABLE_SUFFIXES
+from swag_dist.data.tables.rows import fold, name_columns
 from swag_dist.data.tables.text import causal_text, token_ids
+from swag_dist.data.text_files import PLAIN_SUFFIXES, plain_lines, table_columns
 from swag_dist.errors import UsageError
 
-PLAIN_SUFFIXES = (".txt", ".text", ".md", ".rst")
 DEFAULT_BLOCK = 256
-_PIECE_CHARACTERS, _BLOCKS_AT_A_TIME = 1 << 20, 1024
-
-
-def plain_lines(path: Path, encoding: str | None) -> Iterator[list[str]]:
-    """A text file's lines, about a megabyte at a time, with any kind of line end as a newline."""
-    encoding = encoding or guess_encoding(path, ENCODINGS)
-    try:
-        with path.open(encoding=encoding) as file:
-            while lines := file.readlines(_PIECE_CHARACTERS):
-                if any("\0" in line for line in lines):
-                    raise UnicodeError
-                yield [line.removeprefix("\ufeff") for line in lines]
-    except LookupError:
-        raise UsageError(f"--encoding is a name such as cp1250, not {encoding!r}.") from None
-    except UnicodeError:
-        raise UsageError(
-            f"{path} isn't text in {encoding}. Save it in UTF-8, or name its --encoding."
-        ) from None
+_BLOCKS_AT_A_TIME = 1024
 
 
 def _files(path: Path) -> list[Path]:
     if not path.exists():
         raise UsageError(f"{path} doesn't exist.")
     suffixes = (*PLAIN_SUFFIXES, *TABLE_SUFFIXES)
-    found = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+    found = sorted(path.rglob("*")) if path.is_dir() else [path]
+    found = [
+        own for own in found if not any(p.startswith(".") for p in own.relative_to(path).parts)
+    ]
     if not (files := [own for own in found if own.is_file() and own.suffix.lower() in suffixes]):
         raise UsageError(
             f"{path} should be a .txt or .md file, a .jsonl, .parquet or .csv file with a column of "
@@ -54,12 +38,8 @@ def _files(path: Path) -> list[Path]:
 
 
 def _column(file: Path, name: str, encoding: str | None) -> Iterator[list[str]]:
-    table = open_table(file, [name], [encoding] if encoding else ENCODINGS)
-    if not isinstance(table, TypedTable):
-        yield from (cells.texts(block[name]) for block in table.blocks())
-        return
-    for batch in table.batches():  # as they are, since white space matters to a language model
-        values = batch.column(table.names[fold(name)]).to_pylist()
+    for columns in table_columns(file, name, encoding):
+        values = columns[name_columns(list(columns), [name], file)[fold(name)]]
         if not all(isinstance(value, str | None) for value in values):
             raise UsageError(f"The column {name!r} of {file} should hold text.")
         yield values

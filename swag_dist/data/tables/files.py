@@ -13,8 +13,8 @@ from swag_dist.data.tables.csv_file import ENCODINGS, TextTable
 from swag_dist.data.tables.rows import Cells, TableRows, name_columns
 from swag_dist.errors import UsageError
 
-_PARQUET, _JSONL = (".parquet", ".pq"), (".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".data", *_PARQUET, *_JSONL)
+_PARQUET, JSONL_SUFFIXES = (".parquet", ".pq"), (".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".data", *_PARQUET, *JSONL_SUFFIXES)
 _BLOCK_CELLS, _JSON_BYTES = 400_000, 16 << 20
 
 
@@ -92,6 +92,6 @@ def open_table(
 ) -> Table:
     if not path.is_file():
         raise UsageError(f"{path} should be a table, but isn't a file.")
-    if path.suffix.lower() in (*_PARQUET, *_JSONL):
+    if path.suffix.lower() in (*_PARQUET, *JSONL_SUFFIXES):
         return TypedTable(path, wanted)
     return TextTable(path, wanted, encodings, header=header)
