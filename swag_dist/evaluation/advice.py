@@ -1,7 +1,6 @@
 """What to try next, from what a run has measured."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,9 +11,10 @@ _LEAST_CHANGE, _LEAST_SHARE, _STANDARD_ERRORS = 0.01, 0.03, 3.0  # for a change 
 
 
 def next_steps(
-    config: Config, results: Mapping[str, Any], history: Sequence[Mapping[str, float]]
+    config: Config, collections: Sequence[int], history: Sequence[Mapping[str, float]]
 ) -> list[str]:
-    return [*_fit(history), *_edges(config, results), *_few_iterates(config, results)]
+    """`collections` are each chain's. Methods add advice on the settings that they have chosen."""
+    return [*_fit(history), *_few_iterates(config, min(collections))]
 
 
 def _fit(history: Sequence[Mapping[str, float]]) -> list[str]:
@@ -47,31 +47,7 @@ def _fit(history: Sequence[Mapping[str, float]]) -> list[str]:
     return []
 
 
-def _edges(config: Config, results: Mapping[str, Any]) -> list[str]:
-    found, fitted, settings = [], results["fitted"], config.evaluate
-    scale, tried = (
-        fitted.get(results["default_method"], {}).get("scale"),
-        {settings.scale, *settings.scales},
-    )
-    if len(tried) > 1 and scale == max(tried):
-        wider = [*sorted(tried), 2 * scale, 4 * scale]
-        found.append(
-            f"Calibration chose the scale {scale:g}, the largest that it tried. Try "
-            f"evaluate.scales=[{','.join(f'{own:g}' for own in wider)}], which needs no training."
-        )
-    prior, priors = (
-        fitted.get("laplace", {}).get("prior_precision"),
-        config.baselines.laplace_priors,
-    )
-    if len(priors) > 1 and prior in (min(priors), max(priors)):
-        found.append(
-            f"laplace chose the prior {prior:g}, at an end of baselines.laplace_priors. Extend that list."
-        )
-    return found
-
-
-def _few_iterates(config: Config, results: Mapping[str, Any]) -> list[str]:
-    count = min(results["posterior"]["collections"])
+def _few_iterates(config: Config, count: int) -> list[str]:
     if count >= _LEAST_ITERATES:
         return []
     how = (

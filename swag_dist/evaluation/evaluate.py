@@ -88,6 +88,7 @@ def _evaluate_method(context: FitContext, method: Method) -> None:
             curves=fitted.curves,
             diagnostics=fitted.diagnostics,
             warnings=[*warnings, *scored.warnings, *fitted.caveats],
+            advice=list(fitted.advice),
             keeps_draws=fitted.keeps_draws,
             objective=fitted.calibration.objective if fitted.calibration else None,
             predictor=record,

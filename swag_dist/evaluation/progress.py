@@ -30,6 +30,7 @@ class MethodResult(Record):
     curves: dict[str, dict[str, list[dict[str, Any]]]] = Field(default_factory=dict)
     diagnostics: dict[str, float] = Field(default_factory=dict)
     warnings: list[str] = Field(default_factory=list)  # shown if it is the default
+    advice: list[str] = Field(default_factory=list)
     keeps_draws: bool = True
     objective: float | None = None  # of its calibration, if it has one
     predictor: MethodRecord | None

@@ -79,6 +79,7 @@ def write_results(
             {name: own["nll"] for name, own in document["validation"].items()},
             default=default,
             cheap=cheap_baselines(methods),
+            annealed=any(method.annealed for method in methods),
             split=context.splits.judged,
         ),
         "losses": write_losses(
@@ -107,7 +108,12 @@ def write_results(
             *warnings_from(diagnostics),
         ],
     }
-    document["advice"] = next_steps(context.config, document, read_if_present(run.history, []))
+    document["advice"] = next_steps(
+        context.config, snapshot.counts, read_if_present(run.history, [])
+    )
+    for method in methods:  # of those that compete to be the default, only the winner's
+        if method.name == default or not method.preference:
+            document["advice"] += results[method.name].advice
     if context.config.own_loop:
         document["verdict"]["sentence"] = without_config_keys(document["verdict"]["sentence"])
         for key in ("warnings", "advice"):

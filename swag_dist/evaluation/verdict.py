@@ -49,6 +49,7 @@ def verdict(
     default: str,
     cheap: Collection[str],
     split: str,
+    annealed: bool = False,
 ) -> dict[str, Any]:
     """Judge `default` on `split`.
 
@@ -58,6 +59,7 @@ def verdict(
         default: the method that `predict` uses.
         cheap: the baselines of one forward pass. Without validation data the first is taken.
         split: `test`, or `validation` for a run without a test set.
+        annealed: whether one of the cheap baselines was trained with an annealed rate.
     """
     ranked = {name: nll for name, nll in validation_nll.items() if math.isfinite(nll)}
     baseline = min(cheap, key=lambda name: ranked.get(name, math.inf))
@@ -96,7 +98,7 @@ def verdict(
         sentences.append(
             f"An interval needs {LEAST_EXAMPLES} {split} examples, and the run has {examples}."
         )
-    if "sgd" not in cheap:
+    if not annealed:
         sentences.append(NO_ANNEALED)
     if split == "validation":
         sentences.append("There is no test set, so this rests on the data that chose both.")
@@ -104,7 +106,7 @@ def verdict(
         "sentence": " ".join(sentences),
         "outcome": outcome,
         "cheap_baseline": baseline,
-        "annealed_baseline": "sgd" in cheap,
+        "annealed_baseline": annealed,
         "best": own if best == default else against_baseline(best),
         "default": own,
     }

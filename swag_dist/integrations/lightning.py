@@ -23,7 +23,7 @@ class SWAGCallback(Collector, Callback):  # type: ignore[misc]
     def state_dict(self) -> dict[str, Any]:
         if self._resumed or self.swag is None:
             return self._resumed or {}
-        return {"phase": self._stored_phase(), "swag": self.swag.state_dict()}
+        return {"phase": self._stored_phase(), "posterior": self.swag.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._resumed = state_dict  # the model isn't on its device yet
@@ -41,7 +41,7 @@ class SWAGCallback(Collector, Callback):  # type: ignore[misc]
         self._refresh(module, trainer.train_dataloader)  # so that any error comes now
         self._begin(module, math.inf if steps < 0 else steps, epoch_steps, resumed.get("phase"))
         if self.swag:
-            self.swag.load_state_dict(resumed["swag"])
+            self.swag.load_state_dict(resumed["posterior"])
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._step_before = trainer.global_step  # which counts each optimiser's steps

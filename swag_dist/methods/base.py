@@ -62,6 +62,7 @@ class Fitted:
     extra_epochs: int = 0  # of a training inside `fit`, which count towards its cost
     extra_seconds: float = 0.0
     caveats: Sequence[str] = ()  # what a user of its predictions must be told
+    advice: Sequence[str] = ()  # what to try next
     # Lines for the report's plots of validation NLL, as {setting: {label: points}}.
     curves: dict[str, dict[str, list[dict[str, float]]]] = field(default_factory=dict)
     diagnostics: dict[str, float] = field(default_factory=dict)
@@ -80,6 +81,7 @@ class Method(ABC):
     essential: ClassVar[bool] = False  # if it fails, the job does. Otherwise only its row is lost.
     predicts: ClassVar[bool] = True  # it is stored, so that `predict --method` can use it
     cheap_baseline: ClassVar[bool] = False  # the verdict may compare against it
+    annealed: ClassVar[bool] = False  # ordinary training. The verdict says if it had none.
     plotted: ClassVar[bool] = False  # the report's plots show it, beside the verdict's two methods
     # `predict` uses by default the method with the highest preference. Validation data breaks ties.
     preference: ClassVar[int] = 0

@@ -13,6 +13,16 @@ _NO_DRAWS = (
 )
 
 
+def _at_the_edge(scale: float, tried: set[float]) -> list[str]:
+    if len(tried) < 2 or scale < max(tried):
+        return []
+    wider = ",".join(f"{own:g}" for own in (*sorted(tried), 2 * scale, 4 * scale))
+    return [
+        f"Calibration chose the scale {scale:g}, the largest that it tried. Try "
+        f"evaluate.scales=[{wider}], which needs no training."
+    ]
+
+
 class SwagCalibrated(Method):
     """Tries each scale with its own temperature, and keeps the best pair."""
 
@@ -39,6 +49,7 @@ class SwagCalibrated(Method):
             keeps_draws=scale > 0,
             caveats=[] if scale else [_NO_DRAWS.format(self.name)],
             curves={"scale": {self.curve_label: points}},
+            advice=_at_the_edge(scale, {settings.scale, *settings.scales}),
         )
 
 

@@ -96,6 +96,7 @@ class Rescoring:
                     name for name in cheap_baselines(methods_for(self._config)) if name in results
                 ],
                 split="test",
+                annealed=any(m.annealed and m.name in results for m in methods_for(self._config)),
             ),
             "losses": write_losses(self._out, losses[default], self._data["test"].tag),
             "failures": {},

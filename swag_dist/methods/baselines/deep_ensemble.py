@@ -2,7 +2,7 @@
 
 from swag_dist.keys import derive_seed
 from swag_dist.methods.base import Fitted, Method, Training
-from swag_dist.methods.baselines.sgd import ANNEALED
+from swag_dist.methods.baselines.sgd import ANNEALED, Sgd
 from swag_dist.methods.context import FitContext
 
 
@@ -13,7 +13,7 @@ class DeepEnsemble(Method):
 
     def trainings(self) -> list[Training]:
         first = ANNEALED.tuned(self.config, "deep_ensemble")
-        is_sgd = first == ANNEALED.tuned(self.config, "sgd")
+        is_sgd = first in Sgd(self.config).trainings()
         members = [first if is_sgd else Training("member_0", first.changes)]
         for index in range(1, self.config.baselines.ensemble_size):
             seed = derive_seed(self.config.run.seed, f"member_{index}")

@@ -108,4 +108,9 @@ class Laplace(Method):
 
         context.world.each(fit_on_this_rank)
         prior = context.agree(min(draws, key=nll))
-        return Fitted(draws[prior], chosen={"prior_precision": prior})
+        advice = []
+        if len(draws) > 1 and prior in (min(draws), max(draws)):
+            advice = [
+                f"{self.name} chose the prior {prior:g}, at an end of baselines.laplace_priors. Extend that list."
+            ]
+        return Fitted(draws[prior], chosen={"prior_precision": prior}, advice=advice)

@@ -10,7 +10,7 @@ class Sgd(Method):
     """One annealed network."""
 
     name, position = "sgd", 100
-    cheap_baseline, plotted = True, True
+    cheap_baseline, annealed, plotted = True, True, True
 
     def trainings(self) -> list[Training]:
         return [ANNEALED.tuned(self.config, "sgd")]
