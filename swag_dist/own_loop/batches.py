@@ -15,7 +15,8 @@ TARGET_KEYS = ("y", "labels", "label", "target", "targets")
 
 
 def check_reusable(name: str, batches: object) -> None:
-    if isinstance(batches, Iterator):
+    # Ray Train's DataLoader is its own iterator, but starts again each time.
+    if isinstance(batches, Iterator) and not isinstance(batches, torch.utils.data.DataLoader):
         raise UsageError(
             f"`{name}` is an iterator, which can be used only once, and may be partly used already. "
             "Pass the DataLoader itself, or a list of batches."

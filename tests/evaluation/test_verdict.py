@@ -12,7 +12,9 @@ def judge(gain, examples=2500, **others):
     losses = {"swa": BASE, "sgd": BASE - 0.5, "swag": BASE + NOISE - gain} | others
     validation = {"swa": 1.0, "sgd": 1.1, "swag": 0.9} | dict.fromkeys(others, 0.5)
     losses = {name: values[:examples] for name, values in losses.items()}
-    return verdict(losses, validation, default="swag", cheap=["sgd", "swa"], split="test")
+    return verdict(
+        losses, validation, default="swag", cheap=["sgd", "swa"], split="test", annealed=True
+    )
 
 
 @pytest.mark.parametrize(("copies", "margin"), [(1, 0.0196), (16, 0.0049)])
