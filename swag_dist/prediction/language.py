@@ -17,7 +17,7 @@ from swag_dist.data.index import IGNORED, Examples, Spec
 from swag_dist.data.tables.rows import fold, name_columns
 from swag_dist.data.tables.text import token_ids
 from swag_dist.data.text_files import PLAIN_SUFFIXES, plain_lines, table_columns
-from swag_dist.errors import UsageError
+from swag_dist.errors import UsageError, listing
 from swag_dist.prediction.options import COPIED, ROW, InputOptions
 from swag_dist.prediction.tables import named_columns
 
@@ -60,6 +60,11 @@ def read_texts(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Examp
         if listed := [own for key, own in columns.items() if _CHOICE_COLUMN.fullmatch(key)]:
             block[CHOICES] = _texts(
                 [json.dumps(_choices(row)) for row in zip(*listed, strict=True)]
+            )
+        elif len(alike := [own for key, own in names.items() if key.startswith("choice")]) > 1:
+            raise UsageError(
+                f"The input has the columns {listing(alike)}. If they are choices, name them choice_a, "
+                "choice_b and so on."
             )
         if len(block[TEXT]):
             yield block

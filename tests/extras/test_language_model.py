@@ -149,7 +149,7 @@ def test_it_learns_and_scores_texts_and_choices_as_transformers_does(hub, tmp_pa
     wide = (
         pd.DataFrame(rows)
         .drop(columns="choices")
-        .assign(**{f"choice_{c}": c for c in FACTS.values()})
+        .assign(**{f"choice_{i}": c for i, c in enumerate(FACTS.values())})
     )
     wide.to_csv("rows.csv", index=False)
     served = mlflow.pyfunc.load_model(str(next(tmp_path.rglob("MLmodel")).parent))

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from swag_dist import SwagError
 from swag_dist.data.index import Field, Spec, TextInput
 from swag_dist.data.sources import corpus
 from swag_dist.distributed.mesh import Axis
@@ -136,6 +137,8 @@ def test_choices_are_read_as_they_were_written(tmp_path):
         }
     )
     assert choices_of(frame) == [["1", "2"], ["1", "", "3"]]  # a gap is refused when it is scored
+    with pytest.raises(SwagError, match="name them choice_a"):
+        choices_of([{"t": "a", "choice_yes": "yes", "choice_no": "no"}])
 
 
 def test_lines_keep_their_numbers_and_hidden_folders_are_not_packed(tmp_path):
