@@ -75,7 +75,7 @@ class Posterior:
         return posterior
 
     def parts(self) -> tuple[Layout, Sequence[ChainState], Mapping[str, Stored]]:
-        # For storing it. It has no docstring, as it isn't a part of the interface.
+        # What `calibrate` stores. It isn't a part of the interface.
         return self._layout, self._states, self._rest
 
     def __repr__(self) -> str:
