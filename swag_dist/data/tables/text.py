@@ -99,7 +99,8 @@ def _tokenizer(stored: str, length: int | None) -> Any:
 
 def token_ids(texts: Iterable[str], text: TextInput) -> list[list[int]]:
     """Whole, and without special tokens."""
-    encoded = _tokenizer(text.tokenizer, None).encode_batch(list(texts), add_special_tokens=False)
+    valid = [own.encode(errors="replace").decode() for own in texts]  # JSON can hold half an emoji
+    encoded = _tokenizer(text.tokenizer, None).encode_batch(valid, add_special_tokens=False)
     return [own.ids for own in encoded]
 
 
