@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 LEAST_EXAMPLES = 30  # for an interval
 NO_ANNEALED = (
-    "It wasn't compared with ordinary annealed training, which baselines.methods=[sgd] adds."
+    "It was not compared with ordinary annealed training, which baselines.methods=[sgd] adds."
 )
 _RESAMPLES = 2000
 _NORMAL_FROM = 20_000  # examples, from which the bootstrap is slow and the normal interval as good

@@ -95,7 +95,7 @@ def test_the_annealed_baseline_branches_from_the_burn_in_and_ends_as_if_it_had_n
     annealed = {"train.schedule": "annealed", "train.epochs": 6, "run.name": "alone"}
     alone = complete(small(images, tmp_path, CONSTANT | CNN | annealed))
     assert alone["test"]["last_iterate"] == results["test"]["sgd"]
-    assert "wasn't compared with ordinary annealed training" in alone["verdict"]["sentence"]
+    assert "was not compared with ordinary annealed training" in alone["verdict"]["sentence"]
 
 
 def test_the_chains_means_get_a_temperature_and_a_branch_is_the_first_chain_s(images, tmp_path):
