@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from swag_dist.config.continuing import LENGTH
 from swag_dist.config.schema import Config
 from swag_dist.errors import SwagError
-
-_LENGTH = {"train.epochs", "swag.start_epoch"}  # which only make sense together
 
 
 def without_overridden(config: Config, overridden: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The entries, less all that the user has set on the command line."""
-    taken = set(overridden) | (_LENGTH if _LENGTH & set(overridden) else set())
+    taken = set(overridden)
+    if taken.intersection(LENGTH):  # these keys only make sense together
+        taken.update(LENGTH)
     if taken & {"model", "model.name"}:
         taken |= {"model"}
 

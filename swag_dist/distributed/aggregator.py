@@ -255,9 +255,7 @@ class ShardedMomentAggregator:
             own.add(gaussian, block)
             visit(at, block)
         assert own is not None
-        return Summary(
-            own.columns, *map(self.mesh.world.sum, (own.gram, own.whitened_gram, own.totals))
-        )
+        return own.summed(self.mesh.world.sum)
 
     def factor_blocks(self) -> Iterator[tuple[int, Tensor]]:
         """Yield (position, Lᵀ block (m, n)) over this rank's pooled share.

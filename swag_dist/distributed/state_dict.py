@@ -15,7 +15,7 @@ from swag_dist.distributed.mesh import Axis
 from swag_dist.errors import UsageError, listing
 from swag_dist.posterior.batchnorm import tracking_layers
 from swag_dist.posterior.moments import ChainState
-from swag_dist.posterior.shards import first_row, is_sharded, local, place_of
+from swag_dist.posterior.shards import first_entry, is_sharded, local, place_of
 from swag_dist.posterior.vector import Vector
 
 VERSION = 1
@@ -23,11 +23,6 @@ VERSION = 1
 
 def _kinds(columns: int) -> list[str]:
     return ["mean", "m2", *(f"column{index}" for index in range(columns))]
-
-
-def _first_entry(tensor: Tensor) -> int:
-    """Where this rank's rows start among the whole tensor's entries."""
-    return first_row(tensor) * tensor.shape[1:].numel()
 
 
 def state_dict(aggregator: ShardedMomentAggregator) -> dict[str, Tensor]:
@@ -51,7 +46,7 @@ def state_dict(aggregator: ShardedMomentAggregator) -> dict[str, Tensor]:
         # Of what several ranks have alike, each owns a part. Adding zeros to those joins them.
         rows = torch.zeros(len(kinds), local(parameter).numel(), dtype=dtype)
         if segment := owned.get(name):
-            start = segment.offset - _first_entry(parameter)
+            start = segment.offset - first_entry(parameter)
             for row, vector in zip(rows, state.vectors, strict=False):
                 row[start : start + segment.length] = vector.read(at, at + segment.length)
             at += segment.length
@@ -118,7 +113,7 @@ def load_state_dict(aggregator: ShardedMomentAggregator, tensors: Mapping[str, T
     def vector(kind: str) -> Vector:
         own = [tensors[f"{prefix}/{kind}/{name}"] for name in shapes]
         starts = [
-            aggregator.layout.starts[n] + _first_entry(t) for n, t in zip(shapes, own, strict=True)
+            aggregator.layout.starts[n] + first_entry(t) for n, t in zip(shapes, own, strict=True)
         ]
         return Vector(0, [local(tensor).reshape(-1) for tensor in own], starts)
 

@@ -55,9 +55,7 @@ class ShardedPosterior:
         own = Summary.zero(gaussian.columns, gaussian.device)
         for start, stop in self.spans:
             own.add(gaussian, gaussian.block(start, stop))
-        return Summary(
-            own.columns, *map(self.owners.sum, (own.gram, own.whitened_gram, own.totals))
-        )
+        return own.summed(self.owners.sum)
 
     @property
     def spans(self) -> list[Range]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from swag_dist.errors import UsageError, listing
 from swag_dist.posterior.packed import is_dense
-from swag_dist.posterior.shards import Place, first_row, local, place_of, reshard
+from swag_dist.posterior.shards import Place, first_entry, local, place_of, reshard
 from swag_dist.posterior.vector import Range, Vector, share
 
 _WRAPPER_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile, checkpointing
@@ -175,18 +175,13 @@ class FlatWeights:
         """The model's other parameters, and its buffers."""
         return {n: t for n, t in named_tensors(self.model).items() if n not in self.parameters}
 
-    def _first_held(self, name: str) -> int:
-        return first_row(self.parameters[name]) * math.prod(self.layout.shapes[name][1:])
-
     @property
     def held(self) -> list[Range]:
         """The ranges that this rank has, with adjacent ones joined."""
         ranges: list[Range] = []
         for name, parameter in self.parameters.items():
-            start, size = (
-                self.layout.starts[name] + self._first_held(name),
-                local(parameter).numel(),
-            )
+            start = self.layout.starts[name] + first_entry(parameter)
+            size = local(parameter).numel()
             if ranges and ranges[-1][1] == start:
                 ranges[-1] = ranges[-1][0], start + size
             elif size:
@@ -199,7 +194,7 @@ class FlatWeights:
 
     def read_segments(self, segments: Iterable[Segment]) -> Iterator[Tensor]:
         for name, offset, length in segments:
-            start = offset - self._first_held(name)
+            start = offset - first_entry(self.parameters[name])
             yield local(self.parameters[name]).reshape(-1)[start : start + length]
 
     @contextmanager
@@ -208,9 +203,8 @@ class FlatWeights:
         reshard(self.model)
         targets = [local(parameter) for parameter in self.parameters.values()]
         flats = [t.view(-1) if t.is_contiguous() else t.new_empty(t.numel()) for t in targets]
-        yield Vector(
-            0, flats, [self.layout.starts[n] + self._first_held(n) for n in self.parameters]
-        )
+        starts = [self.layout.starts[name] + first_entry(p) for name, p in self.parameters.items()]
+        yield Vector(0, flats, starts)
         for target, flat in zip(targets, flats, strict=True):
             if not target.is_contiguous():
                 target.copy_(flat.view(target.shape))

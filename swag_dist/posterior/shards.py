@@ -61,6 +61,11 @@ def first_row(tensor: Tensor) -> int:
     return place_of(tensor).rows(len(tensor))[0] if is_sharded(tensor) else 0
 
 
+def first_entry(tensor: Tensor) -> int:
+    """Where this rank's rows start among the whole tensor's entries."""
+    return first_row(tensor) * tensor.shape[1:].numel()
+
+
 def mesh_of(tensors: Iterable[Any]) -> Any:
     """The DeviceMesh of the first sharded tensor, or None."""
     return next((tensor.device_mesh for tensor in tensors if is_sharded(tensor)), None)

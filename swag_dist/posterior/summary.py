@@ -1,5 +1,6 @@
 """Sums over the flat vector that describe a posterior. Those of shares add up to the whole's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -38,6 +39,10 @@ class Summary:
             self.totals[1] += block.between.double().sum()
         self.totals[2] += (block.within.sqrt() <= COLLAPSED * block.mean.abs()).sum()
         self.totals[3] += len(variance)
+
+    def summed(self, over_ranks: Callable[[Tensor], Tensor]) -> "Summary":
+        """The summary of all weights, from each rank's of its own. Call on every rank."""
+        return Summary(self.columns, *map(over_ranks, (self.gram, self.whitened_gram, self.totals)))
 
     @property
     def spectrum(self) -> Tensor:
