@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from swag_dist.cli.options import ConfigName, Overrides, Verbose, resumable, terminal
+from swag_dist.cli.options import ConfigName, NoRay, Overrides, Verbose, resumable, terminal
+from swag_dist.errors import UsageError
 
 
 class Command(StrEnum):
@@ -19,16 +20,21 @@ def sweep(
     config: ConfigName,
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and stop.")] = False,
+    no_ray: NoRay = False,
     verbose: Verbose = False,
 ) -> None:
-    """Search sweep.space, training only where needed. The same command resumes."""
+    """Find good settings: those in sweep.space, or else by a default search. It resumes."""
     from swag_dist.config.load import load_config
-    from swag_dist.config.stored import check_claim, folder_of
+    from swag_dist.config.stored import beside_any_run, check_claim, folder_of
     from swag_dist.jobs.launch import Launcher
+    from swag_dist.sweep.default import with_default_sweep
     from swag_dist.sweep.space import Space
 
-    settings = load_config(config, overrides or ())
-    space, launcher = Space(settings), Launcher(settings, terminal(), verbose=verbose)
+    settings = beside_any_run(with_default_sweep(load_config(config, overrides or ())))
+    launcher = Launcher(settings, terminal(), not no_ray, verbose)
+    if no_ray and launcher.workers > 1:
+        raise UsageError("sweep --no-ray works in one process, so it can't run under torchrun.")
+    space = Space(settings, launcher.workers)
     check_claim(folder_of(settings), settings)
     with resumable():
         from swag_dist.jobs import sweep as job

@@ -226,6 +226,10 @@ def own_modules(config: Config) -> list[str]:
     """The top-level modules of the model, the task and the callbacks, where they aren't built in."""
     swept = flatten(config.sweep.space).items() if config.sweep else ()
     lists = [v for k, v in swept if k.startswith(("model.name", "task")) and isinstance(v, list)]
+    for recipe in config.sweep.recipes if config.sweep else ():
+        lists.append(
+            [v for k, v in flatten(recipe).items() if k in ("model", "model.name", "task")]
+        )
     paths = [
         config.model.name,
         config.task or "",

@@ -30,10 +30,11 @@ def memory_bytes() -> int:
 
 def check_workers(config: Config, workers: int) -> None:
     chains, batch = config.swag.chains, config.train.batch_size
-    if workers % chains:
+    if workers % chains and not (workers == 1 and config.independent):
         raise UsageError(
             f"swag.chains={chains} doesn't divide the number of workers, {workers}. "
-            "Every chain needs the same number of replicas."
+            "Every chain needs the same number of replicas, except that a single worker can "
+            "train any number with swag.mode=independent."
         )
     sharing = workers // chains if config.independent or not config.start_epoch else workers
     if batch < sharing:
@@ -44,7 +45,7 @@ def check_workers(config: Config, workers: int) -> None:
 
 def workers_for_gpus(workers: int, chains: int, gpus: int) -> int:
     """One a GPU, in whole chains. With more chains than GPUs, the chains share them."""
-    return max(chains, min(workers, gpus) // chains * chains)
+    return min(workers, max(chains, min(workers, gpus) // chains * chains))
 
 
 def check_cores(config: Config) -> None:

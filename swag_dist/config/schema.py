@@ -147,11 +147,11 @@ class ModelConfig(Section):
     """The network. `model: NAME` is short for `model.name`."""
 
     name: str = "mlp"
-    """`mlp`, `cnn`, `tabular`, `text`, `language`, `unet`, `vgg16`, `preresnet164`,
+    """`mlp`, `cnn`, `convnet`, `tabular`, `text`, `language`, `unet`, `vgg16`, `preresnet164`,
     `wideresnet28x10`, `resnet152`, or your own as `module:factory`."""
     args: dict[str, Any] = {}
     """Keyword arguments for the factory. `mlp` takes `hidden`, `cnn` `channels` and `hidden`,
-    `tabular` `hidden` and `bins`, `text` and `language` `lora_rank` and `layers`, and `unet`
+    `tabular` `hidden` and `bins`, `text` and `language` `lora_rank` and `layers`, and `convnet` and `unet`
     `channels`."""
     weights: str | None = None
     """Pretrained weights to start from, for fine-tuning: a file, a folder of safetensors, or a run,
@@ -236,7 +236,7 @@ class SwagConfig(Section):
     the weights. 0 keeps only the diagonal."""
     chains: Count = 1
     """Splits the workers into this many SGD chains, which explore separately. It must divide the
-    number of workers. See [chains](chains.md)."""
+    number of workers, unless a single one trains independent chains. See [chains](chains.md)."""
     mode: Literal["forked", "independent"] = "forked"
     """`forked` chains share their burn-in and are pooled into one Gaussian. `independent` chains
     start apart and are mixed (MultiSWAG)."""
@@ -409,8 +409,12 @@ class TrackingConfig(Section):
 class SweepConfig(Section):
     """What `swag-dist sweep` searches. See [sweeps](sweeps.md)."""
 
-    space: Annotated[dict[str, Any], Field(min_length=1)]
-    """Config keys, each with a list of values or a range to try."""
+    space: dict[str, Any] = {}
+    """Config keys, each with a list of values or a range to try. With neither this nor
+    `sweep.recipes`, the sweep tries rates, starts and numbers of chains at the config's cost."""
+    recipes: list[dict[str, Any]] = []
+    """Settings that belong together, as in `[{train.epochs: 20, swag.start_epoch: 10}, ...]`. Each
+    is combined with all of `sweep.space`."""
     search: Literal["grid", "random", "optuna"] = "grid"
     """`grid` tries every combination. Use `random` or `optuna` for ranges and large spaces."""
     trials: Count | None = None
@@ -467,6 +471,12 @@ class Config(Section):
         """The epochs of burn-in: by default, half of all."""
         start = self.swag.start_epoch
         return self.train.epochs // 2 if start is None else start
+
+    @property
+    def epochs_in_all(self) -> int:
+        """Of all chains together. Forked ones share their burn-in."""
+        shared = 0 if self.independent else self.start_epoch
+        return shared + self.swag.chains * (self.train.epochs - shared)
 
     @property
     def own_loop(self) -> bool:

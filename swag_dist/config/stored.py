@@ -60,6 +60,13 @@ def open_run(uri: str) -> tuple[RunFolder, Config]:
     return run, change(config, {"run.storage": run.root.parent.uri})
 
 
+def beside_any_run(sweep: Config) -> Config:
+    """A sweep of a config that has been trained as it is takes the name NAME-sweep."""
+    own, other = folder_of(sweep), change(sweep, {"run.name": f"{sweep.run.name[:120]}-sweep"})
+    is_trained = own.config.exists() and _read_config(own.config).sweep is None
+    return other if is_trained else sweep
+
+
 def _read_config(file: Location) -> Config:
     return validate(read_tree(file.read_bytes(), str(file)))
 
@@ -105,6 +112,10 @@ def check_claim(run: RunFolder, config: Config) -> None:
         if not _differences(first, settings_of(config, free)):
             return
     stored = open_run(run.root.uri)[1]
+    if stored.sweep and not config.sweep:
+        raise UsageError(
+            f"{run.root} holds a sweep, whose winner is {run.root / 'best'}. Set another run.name."
+        )
     if differences := _differences(settings_of(stored, free), settings_of(config, free)):
         advice = "Set another run.name, or delete that folder."
         if _is_longer(stored, config):

@@ -20,7 +20,6 @@ from torch import Tensor, nn
 from swag_dist.data.batch import Batch
 from swag_dist.inference.ensemble import Ensemble
 from swag_dist.inference.scorer import Block, Scorer
-from swag_dist.inference.scores import Scores
 from swag_dist.posterior.vector import chunks
 from swag_dist.user_code import wrap_user_errors
 
@@ -197,17 +196,3 @@ class SplitScorer:
             block = self._block(name, start, stop)
             (statistics,) = self._timed_average(ensemble, [block], (), lambda *_: None)
             yield slice(start, stop), statistics, block.targets
-
-    def scores_by_count(
-        self, ensemble: Ensemble, name: str, counts: Collection[int]
-    ) -> dict[int, Scores]:
-        """Score the average of the first so many members, for each count, in one pass."""
-        scores = {count: Scores(self.scorer.task, self.splits[name].examples) for count in counts}
-
-        def add(block: Block, count: int, statistics: Tensor) -> None:
-            scores[count].add(statistics, block.targets)
-
-        for start, stop in self._ranges(name):
-            block = self._block(name, start, stop)
-            self._timed_average(ensemble, [block], set(counts), partial(add, block))
-        return scores

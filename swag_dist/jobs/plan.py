@@ -51,7 +51,8 @@ class Plan:
     def model_bytes(self, workers: int) -> int:
         """The weights, their gradients and the optimiser's state on one worker."""
         shards = self.shards(workers)
-        own = 4 * (self.parameters + self.trainable + self._optimizer_values()) // shards
+        chains = self.config.swag.chains if workers == 1 else 1
+        own = 4 * chains * (self.parameters + self.trainable + self._optimizer_values()) // shards
         return own + (2 * 4 * self.gathered if shards > 1 else 0)  # with their gradients
 
     @property

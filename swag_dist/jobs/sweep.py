@@ -8,7 +8,8 @@ from typing import Any
 from swag_dist.config.load import change, config_text, own_modules
 from swag_dist.config.schema import Config
 from swag_dist.config.stored import claim, folder_of
-from swag_dist.errors import SwagError, UsageError
+from swag_dist.errors import SwagError, UsageError, listing
+from swag_dist.jobs import sweep_alone
 from swag_dist.jobs.launch import Launcher
 from swag_dist.jobs.plan import Plan
 from swag_dist.jobs.stored_run import holding, publish_evaluation
@@ -18,17 +19,17 @@ from swag_dist.report.sweep import show_sweep, write_sweep_report
 from swag_dist.store.documents import write_json
 from swag_dist.store.lease import lease
 from swag_dist.store.run import RunFolder, read_if_present
-from swag_dist.sweep.scoring import scorings
+from swag_dist.sweep.advice import edge_advice
+from swag_dist.sweep.scoring import Scoring, scorings
 from swag_dist.sweep.space import Space, describe
 from swag_dist.sweep.trials import Trial, burn_in_key
-from swag_dist.sweep.winner import adopt, choose
-from swag_dist.terminal import Terminal
+from swag_dist.sweep.winner import adopt, choose, ranking
 from swag_dist.tracking.settings import tracking_uri
 from swag_dist.tracking.tracker import tracked
 from swag_dist.user_code import store_code
 from swag_dist.worker.job import Job
 
-SWEEP_VERSION = 1
+SWEEP_VERSION = 2
 
 
 def _plan(space: Space, folder: RunFolder, launcher: Launcher) -> list[Plan]:
@@ -44,22 +45,32 @@ def _plan(space: Space, folder: RunFolder, launcher: Launcher) -> list[Plan]:
             raise UsageError(
                 "A sweep chooses on validation data, but there is none. Set data.validation."
             )
-    burn_ins = {burn_in_key(plan.schedule): plan.config.start_epoch for plan in plans}
+    burn_ins: dict[str | None, int] = {}
+    for plan in plans:
+        chains = plan.config.swag.chains if plan.config.independent else 1
+        burn_ins[burn_in_key(plan.schedule)] = chains * plan.config.start_epoch
     epochs = sum(burn_ins.values()) + sum(
-        p.config.train.epochs - p.config.start_epoch for p in plans
+        p.config.swag.chains * (p.config.train.epochs - p.config.start_epoch) for p in plans
     )
     stored = sum(p.stored_bytes() for p in plans) + max(p.stored_bytes() for p in plans)
     terminal.end_progress()
     terminal.say(
         f"{folder.root.name}: {len(space.combinations)} combinations{' (estimated)' * optuna}"
     )
+    for key in space.varied if space.settings.recipes else ():
+        values = dict.fromkeys(describe(own, [key]).partition("=")[2] for own in space.combinations)
+        terminal.say(f"  {key:20} {listing(values, 8)}")
     terminal.say(
-        f"  trainings    {len(trials)} at K = {space.max_rank}, from {len(burn_ins)} burn-in(s): {epochs} epochs"
+        f"  trainings    {len(trials)} at K = {space.max_rank}, from {len(burn_ins)} burn-in(s): "
+        f"{epochs:,} epochs, {epochs / space.base.epochs_in_all:.1f} times the config's own"
     )
     terminal.say(
-        f"  evaluations  {sum(len(scorings(space, t)) for t in trials)} on snapshots, each for every sample count"
+        f"  evaluations  {sum(len(scorings(space, t)) for t in trials)} on snapshots, "
+        "each for every scale and sample count"
     )
     terminal.say(f"  storage      about {stored / 1e6:,.1f} MB in {folder.root}")
+    if space.settings.asha and not launcher.use_ray:
+        terminal.warn("sweep.asha needs Ray Tune. With --no-ray, every training runs to its end.")
     return plans
 
 
@@ -78,68 +89,83 @@ def sweep(launcher: Launcher, space: Space, *, dry_run: bool) -> None:
                 )
                 with launcher.cluster(plans[0], [folder.config]) as cuda:
                     tracker.start()
-                    summary = _search(space, folder, cuda, terminal)
+                    summary = _search(launcher, space, folder, cuda)
                     _finish_winner(launcher, space, summary, folder, cuda)
                 write_sweep_report(folder, config, summary, best.read_results())
     show_sweep(terminal, folder, config)
 
 
-def _search(space: Space, folder: RunFolder, cuda: bool, terminal: Terminal) -> dict[str, Any]:
-    from swag_dist.runtime.tune import run_scorings, run_trainings
-
-    if summary := read_if_present(folder.root / "sweep.json"):  # the choice, once made, stands
-        return dict(summary)
+def _train(launcher: Launcher, space: Space, folder: RunFolder, cuda: bool) -> list[Trial]:
+    """Run the trainings that are due, and return all."""
+    terminal = launcher.terminal
     optuna = space.settings.search == "optuna"
     total = space.settings.trials if optuna else len(space.trainings())
-    ended = count(
-        1
-        + sum(t.outcome()["status"] not in ("pending", "failed") for t in Trial.stored(folder.root))
-    )
+    ended = count(1 + sum(not trial.is_due() for trial in Trial.stored(folder.root)))
 
     def announce(trial: Trial) -> None:
         outcome, done = trial.outcome(), next(ended)
         why = f" {outcome['message']}" if outcome["message"] else ""
         terminal.say(
-            f"[{done}/{total}] {describe(trial.settings)}: {outcome['status']} after epoch {outcome['epochs']}.{why}"
+            f"[{done}/{total}] {describe(trial.settings, space.varied)}: "
+            f"{outcome['status']} after epoch {outcome['epochs']}.{why}"
         )
         terminal.progress("training", done, total)
 
     terminal.progress("training", 0, total)
-    run_trainings(space, folder.root, cuda, announce)
-    trials = (
-        Trial.stored(folder.root)
-        if optuna
-        else [Trial(folder.root, own) for own in space.trainings()]
-    )
+    if launcher.use_ray:
+        from swag_dist.runtime.tune import run_trainings
+
+        run_trainings(space, folder.root, cuda, announce)
+    else:
+        sweep_alone.run_trainings(launcher, space, folder.root, cuda, announce)
+    if optuna:
+        return Trial.stored(folder.root)
+    return [Trial(folder.root, own) for own in space.trainings()]
+
+
+def _score(
+    launcher: Launcher, space: Space, folder: RunFolder, pending: list[Scoring], cuda: bool
+) -> None:
+    scored = count()
+
+    def advance() -> None:
+        launcher.terminal.progress("evaluating", next(scored), len(pending))
+
+    advance()
+    if launcher.use_ray:
+        from swag_dist.runtime.tune import run_scorings
+
+        run_scorings(space, folder.root, pending, cuda, advance)
+    else:
+        sweep_alone.run_scorings(pending, cuda, advance)
+
+
+def _search(launcher: Launcher, space: Space, folder: RunFolder, cuda: bool) -> dict[str, Any]:
+    if summary := read_if_present(folder.root / "sweep.json"):  # the choice, once made, stands
+        return dict(summary)
+    trials = _train(launcher, space, folder, cuda)
     outcomes = {trial.name: trial.outcome() for trial in trials}
     groups = [scoring for trial in trials for scoring in scorings(space, trial)]
     pending = [
         s for s in groups if outcomes[s.trial.name]["status"] == "finished" and not s.file.exists()
     ]
-    scored = count(1)
-    terminal.progress("evaluating", 0, len(pending))
-    run_scorings(
-        space,
-        folder.root,
-        pending,
-        cuda,
-        lambda: terminal.progress("evaluating", next(scored), len(pending)),
-    )
+    _score(launcher, space, folder, pending, cuda)
     rows = [row | {"status": outcomes[s.trial.name]["status"]} for s in groups for row in s.rows()]
-    if all(row["nll"] is None for row in rows):
+    if not ranking(rows):
         statuses = Counter(outcome["status"] for outcome in outcomes.values())
         raise SwagError(
             f"No trial gave a result: {', '.join(f'{n} {s}' for s, n in statuses.items())}."
         )
     summary = {
         "format_version": SWEEP_VERSION,
-        "keys": list(space.dimensions),
+        "keys": space.varied,
         "trainings": len(trials),
     }
     summary |= choose(rows, space.settings.tolerance) | {
         "trials": list(outcomes.values()),
         "rows": rows,
     }
+    summary["advice"] = edge_advice(space, summary["best"])
     write_json(folder.root / "sweep.json", summary)
     return summary
 
@@ -150,7 +176,7 @@ def _finish_winner(
     """Only here is the test set read."""
     configs: dict[str, Config] = {}
     for name in ("best", "recommended"):
-        settings = {key: summary[name][key] for key in space.dimensions}
+        settings = {key: summary[name][key] for key in space.keys}
         configs[name] = space.config_of(settings | {"run.name": f"{folder.root.name[:100]}-{name}"})
         (folder.root / f"{name}.yaml").write_bytes(config_text(configs[name]).encode())
     config = change(configs["best"], {"tracking.uri": tracking_uri(space.base)})

@@ -36,7 +36,7 @@ def watching(
         history = read_if_present(run.history, [])
         for row in history[shown:]:
             terminal.step(_describe(row, epochs))
-        shown = len(history)
+        shown = max(shown, len(history))
         if "stage" in state:
             training = history and state["stage"] == "training"
             detail = _describe(history[-1], epochs) if training else ""

@@ -65,9 +65,15 @@ class MultiSwagCalibrated(SwagCalibrated):
 
 def best_calibrated(context: FitContext) -> Fitted:
     """The calibrated SWAG that `predict` uses by default, for methods that make it cheaper."""
-    methods = (kind(context.config) for kind in (SwagCalibrated, MultiSwagCalibrated))
-    fitted = {method.name: context.fitted(method) for method in methods if method.applies()}
+    return context.fitted(default_method(context))
+
+
+def default_method(context: FitContext) -> Method:
+    """Fit both kinds of calibrated SWAG, and return the one that `predict` uses by default."""
+    kinds = (kind(context.config) for kind in (SwagCalibrated, MultiSwagCalibrated))
+    methods = {method.name: method for method in kinds if method.applies()}
+    fitted = {name: context.fitted(method) for name, method in methods.items()}
     fits = {name: own.calibration for name, own in fitted.items() if own.calibration}
     with_draws = {name: fit for name, fit in fits.items() if fitted[name].keeps_draws}
     without_draws = {name: fit for name, fit in fits.items() if name not in with_draws}
-    return fitted[context.agree(choose_posterior(with_draws, without_draws))]
+    return methods[context.agree(choose_posterior(with_draws, without_draws))]

@@ -1,13 +1,14 @@
 """`FitContext`: what a method has to work with."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from torch import nn
 
-from swag_dist.config.schema import ModelConfig
+from swag_dist.config.schema import EvaluateConfig, ModelConfig
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.mesh import Axis, Mesh
 from swag_dist.inference.calibration import TemperatureFit, fit_temperature, split_validation
@@ -77,6 +78,13 @@ class FitContext:
         self._ensembles: dict[object, Ensemble] = {}
         self._fitted: dict[str, Fitted] = {}
         self._stored: dict[Ensemble, EnsembleRecord] = {}
+
+    def with_settings(self, settings: EvaluateConfig) -> Self:
+        """For other scales, ranks or numbers of draws. Averages that both need are made once."""
+        other = copy.copy(self)
+        other.config = self.config.model_copy(update={"evaluate": settings})
+        other.settings, other._fitted = settings, {}
+        return other
 
     def split(self, name: str) -> Split:
         return self.data.ordered(name)

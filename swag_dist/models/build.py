@@ -25,6 +25,7 @@ from swag_dist.user_code import import_object, wrap_user_errors
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "mlp": small.mlp,
     "cnn": small.cnn,
+    "convnet": small.convnet,
     "tabular": Tabular,
     "unet": UNet,
     "text": TextModel,

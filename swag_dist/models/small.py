@@ -39,3 +39,22 @@ def cnn(
     return nn.Sequential(
         OrderedDict(body=nn.Sequential(*body), head=nn.Linear(hidden, num_outputs))
     )
+
+
+def convnet(
+    input_shape: Sequence[int], num_outputs: int, channels: Sequence[int] = (32, 64, 128, 128)
+) -> nn.Module:
+    """A convolution and BatchNorm for each of `channels`, then the average over the image.
+
+    Each convolution but the last is pooled at once, which leaves BatchNorm a quarter of the work.
+    """
+    depth = input_shape[0]
+    body: list[nn.Module] = []
+    for index, size in enumerate(channels, 1):
+        body.append(nn.Conv2d(depth, size, 3, padding=1, bias=False))
+        if index < len(channels):
+            body.append(nn.MaxPool2d(2, ceil_mode=True))
+        body += [nn.BatchNorm2d(size), nn.ReLU()]
+        depth = size
+    body += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0)]
+    return nn.Sequential(OrderedDict(body=nn.Sequential(*body), head=nn.Linear(depth, num_outputs)))

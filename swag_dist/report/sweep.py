@@ -10,6 +10,7 @@ from swag_dist.report.tables import DisplayTable, judged_split, metrics_table, n
 from swag_dist.store.documents import read_json
 from swag_dist.store.run import RunFolder
 from swag_dist.sweep.space import describe
+from swag_dist.sweep.winner import passes, ranked_nll, ranking
 from swag_dist.terminal import Terminal
 
 SweepSummary = dict[str, Any]
@@ -20,19 +21,22 @@ def _cell(value: Any) -> str:
 
 
 def _ranking(summary: SweepSummary, most: int) -> DisplayTable:
-    rows = sorted(
-        (row for row in summary["rows"] if row["nll"] is not None), key=lambda row: row["nll"]
-    )
+    """`calibrated` is the validation NLL of what predict would use, and `plain` that of SWAG as it is."""
+    columns = {"calibrated_nll": "calibrated nll", "nll": "plain nll"}
+    figures = {key: title for key, title in columns.items() if key in summary["best"]}
     cells = [
-        [*(_cell(row[key]) for key in summary["keys"]), number(row["nll"])] for row in rows[:most]
+        [*(_cell(row[key]) for key in summary["keys"]), *(number(row[key]) for key in figures)]
+        for _, row in ranking(summary["rows"])[:most]
     ]
-    return [*summary["keys"], "validation nll"], cells
+    return [*(key.partition(".")[2] or key for key in summary["keys"]), *figures.values()], cells
 
 
 def sentence(summary: SweepSummary) -> str:
     def words(name: str) -> str:
         row = summary[name]
-        return f"{describe({key: row[key] for key in summary['keys']})} (validation NLL {row['nll']:.4f})"
+        method = f" of {row['calibrated_method']}" if "calibrated_method" in row else ""
+        settings = describe({key: row[key] for key in summary["keys"]})
+        return f"{settings} (validation NLL {ranked_nll(row):.4f}{method})"
 
     within = f"the cheapest within {summary['tolerance']:g} of"
     if summary["best"] == summary["recommended"]:
@@ -40,55 +44,66 @@ def sentence(summary: SweepSummary) -> str:
     return f"Best: {words('best')}. Recommended, as {within} it: {words('recommended')}."
 
 
-def _figures(summary: SweepSummary) -> Iterator[tuple[str, str, bytes]]:
+def _cost_figure(summary: SweepSummary) -> bytes:
     from swag_dist.report.figures import panels, png
 
-    rows = [row for row in summary["rows"] if row["nll"] is not None]
     figure, (axis,) = panels(1)
     figure.set_figwidth(7)
-    curve, best, cheap = summary["cost_curve"], summary["best"], summary["recommended"]
+    curve, cheap, lowest = (
+        summary["cost_curve"],
+        summary["recommended"],
+        ranking(summary["rows"])[0][0],
+    )
     axis.plot(
-        [row["forward_passes"] for row in curve],
-        [row["nll"] for row in curve],
-        "o-",
-        label="best at each cost",
+        list(map(passes, curve)), list(map(ranked_nll, curve)), "o-", label="best at each cost"
     )
-    axis.axhspan(
-        best["nll"],
-        best["nll"] + summary["tolerance"],
-        color="0.9",
-        zorder=0,
-        label="within the tolerance",
-    )
-    axis.plot(cheap["forward_passes"], cheap["nll"], "*", markersize=14, label="recommended")
+    within = lowest + summary["tolerance"]
+    axis.axhspan(lowest, within, color="0.9", zorder=0, label="within the tolerance")
+    axis.plot(passes(cheap), ranked_nll(cheap), "*", markersize=14, label="recommended")
     axis.set(xlabel="forward passes for a prediction", ylabel="validation NLL")
     axis.legend()
-    yield "cost", "NLL against the cost of predicting.", png(figure)
+    return png(figure)
+
+
+def _keys_figure(summary: SweepSummary, keys: list[str]) -> bytes:
+    from swag_dist.report.figures import panels, png
+
+    nlls, rows = zip(*ranking(summary["rows"]), strict=True)
+    figure, axes = panels(len(keys))
+    for axis, key in zip(axes, keys, strict=True):
+        numeric = all(type(row[key]) in (int, float) for row in rows)
+        values = [row[key] if numeric else str(row[key]).replace("$", r"\$") for row in rows]
+        lowest: dict[Any, float] = {}
+        for value, nll in zip(values, nlls, strict=True):
+            lowest.setdefault(value, nll)
+        axis.plot(values, nlls, ".", color="0.7")
+        axis.plot(*zip(*sorted(lowest.items()), strict=True), "o-" if numeric else "o")
+        span = max(nlls[len(nlls) * 9 // 10], *lowest.values()) - nlls[0] or 1e-3
+        axis.set(xlabel=key, ylim=(nlls[0] - 0.05 * span, nlls[0] + 1.05 * span))
+    axes[0].set_ylabel("validation NLL")
+    return png(figure)
+
+
+def _figures(summary: SweepSummary) -> Iterator[tuple[str, str, bytes]]:
+    if len(summary["cost_curve"]) > 1:
+        yield "cost", "NLL against the cost of predicting.", _cost_figure(summary)
     for first in range(0, len(summary["keys"]), 4):
-        figure, axes = panels(len(keys := summary["keys"][first : first + 4]))
-        for axis, key in zip(axes, keys, strict=True):
-            numeric = all(type(row[key]) in (int, float) for row in rows)
-            values = [row[key] if numeric else str(row[key]).replace("$", r"\$") for row in rows]
-            lowest: dict[Any, float] = {}
-            for value, row in zip(values, rows, strict=True):
-                lowest[value] = min(row["nll"], lowest.get(value, row["nll"]))
-            axis.plot(values, [row["nll"] for row in rows], ".", color="0.7")
-            axis.plot(*zip(*sorted(lowest.items()), strict=True), "o-" if numeric else "o")
-            worst = sorted(row["nll"] for row in rows)[len(rows) * 9 // 10]
-            span = max(worst, *lowest.values()) - best["nll"] or 1e-3
-            axis.set(xlabel=key, ylim=(best["nll"] - 0.05 * span, best["nll"] + 1.05 * span))
-        axes[0].set_ylabel("validation NLL")
         yield (
             f"keys-{first // 4 + 1}",
             "Each key's best result, over the others' in grey.",
-            png(figure),
+            _keys_figure(summary, summary["keys"][first : first + 4]),
         )
+
+
+def _advice(summary: SweepSummary, winner: dict[str, Any]) -> list[str]:
+    return [*summary.get("advice", ()), *winner.get("advice", ())]
 
 
 def write_sweep_report(
     folder: RunFolder, config: Config, summary: SweepSummary, winner: dict[str, Any]
 ) -> None:
-    trials = [[describe(t["settings"]), t["status"], str(t["epochs"])] for t in summary["trials"]]
+    named = [(describe(trial["settings"], summary["keys"]), trial) for trial in summary["trials"]]
+    trials = [[name, trial["status"], str(trial["epochs"])] for name, trial in named]
     split = judged_split(winner)
     write_page(
         folder,
@@ -100,8 +115,10 @@ def write_sweep_report(
             winner["verdict"]["sentence"],
         ],
         warnings=[
-            f"{describe(t['settings'])}: {t['message']}" for t in summary["trials"] if t["message"]
+            *(f"{name}: {trial['message']}" for name, trial in named if trial["message"]),
+            *winner["warnings"],
         ],
+        advice=_advice(summary, winner),
         tables={
             "The best combinations": _ranking(summary, 10),
             f"The winner on the {split} set": metrics_table(winner[split]),
@@ -119,7 +136,13 @@ def show_sweep(terminal: Terminal, folder: RunFolder, config: Config) -> None:
     terminal.table(*_ranking(summary, 5))
     terminal.say("")
     terminal.explain(sentence(summary), "bold")
-    terminal.explain(f"In the winner's run: {best.read_results()['verdict']['sentence']}")
+    winner = best.read_results()
+    terminal.explain(f"In the winner's run: {winner['verdict']['sentence']}")
+    for warning in winner["warnings"]:
+        terminal.warn(warning)
+    for advice in _advice(summary, winner):
+        terminal.say("")
+        terminal.explain(advice)
     terminal.say("")
     terminal.say(f"Report     {folder.report}")
     terminal.say(f"Winner     {best.root}")

@@ -1,7 +1,6 @@
 """The two stages of a sweep on Ray Tune: Ray Train trials, then cheap trials on their snapshots."""
 
 import logging
-import math
 import os
 import threading
 import time
@@ -13,24 +12,22 @@ from typing import Any
 
 from ray import tune
 
-from swag_dist.config.load import config_text
-from swag_dist.config.schedule import Schedule
 from swag_dist.data.prepare import prepare_data
-from swag_dist.errors import BusyError, DivergedError, SwagError
+from swag_dist.errors import BusyError, SwagError
 from swag_dist.runtime.capacity import Needs, is_embedded
 from swag_dist.runtime.cluster import restore_home
 from swag_dist.runtime.train import run_on_ray
 from swag_dist.store.checkpoint import newest_first
 from swag_dist.store.lease import lease
 from swag_dist.store.location import Location
-from swag_dist.store.run import RunFolder, read_if_present
+from swag_dist.store.run import read_if_present
+from swag_dist.sweep import optuna_search
+from swag_dist.sweep.optuna_search import WORST
 from swag_dist.sweep.scoring import Scoring, score, score_together
 from swag_dist.sweep.space import Settings, Space
-from swag_dist.sweep.trials import Trial, burn_in_key
-from swag_dist.user_code import describe
+from swag_dist.sweep.trials import Trial
 from swag_dist.worker.job import Job
 
-_WORST = 1e9  # the measure of a trial that has none
 _DEFAULTS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints tables even at verbose=0
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -45,13 +42,10 @@ def _ignore(message: str) -> None:
 
 
 def _settings(space: Space, chosen: dict[str, Any]) -> Settings:
-    """Optuna chooses numbers: a value from a range, or a position in a list."""
+    """A grid's trial has them whole, and Optuna's has a point."""
     if "settings" in chosen:
         return dict(chosen["settings"])
-    return {
-        key: chosen[key] if d.is_range else d.values[chosen[key]]
-        for key, d in space.searched.items()
-    }
+    return optuna_search.settings_at(space, chosen)
 
 
 class _Training(tune.Trainable):  # type: ignore[misc]
@@ -82,7 +76,7 @@ class _Training(tune.Trainable):  # type: ignore[misc]
         while True:
             running = self._thread.is_alive()
             measures = [
-                row.get("swa_validation_nll", _WORST)
+                row.get("swa_validation_nll", WORST)
                 for row in read_if_present(self._trial.run.history, [])
                 if row["collections"]
             ]
@@ -92,7 +86,7 @@ class _Training(tune.Trainable):  # type: ignore[misc]
             if not running:
                 failed = self._trial.outcome()["status"] in ("diverged", "failed") or not measures
                 return {
-                    "nll": _WORST if failed else measures[-1],
+                    "nll": WORST if failed else measures[-1],
                     "collected": self._reported,
                     "done": True,
                 }
@@ -107,11 +101,8 @@ class _Training(tune.Trainable):  # type: ignore[misc]
     def _run_or_record(self) -> None:
         try:
             self._run()
-        except Exception as error:  # one trial's end mustn't be the sweep's
-            message = str(error) if isinstance(error, SwagError) else describe(error)
-            self._trial.record(
-                "diverged" if isinstance(error, DivergedError) else "failed", message
-            )
+        except Exception as error:
+            self._trial.record_failure(error)
 
     @contextmanager
     def _turn(self, folder: Location, needless: Callable[[], bool]) -> Iterator[str | None]:
@@ -128,15 +119,9 @@ class _Training(tune.Trainable):  # type: ignore[misc]
     def _run(self) -> None:
         trial, config = self._trial, self._trial.config(self._space)
         with self._turn(trial.run.root, lambda: False) as token:
-            if token is None or trial.outcome()["status"] not in ("pending", "failed"):
+            if token is None or not trial.is_due():
                 return  # Optuna may propose a setting twice
-            trial.record("pending")
-            trial.run.stop.delete()
-            trial.run.config.write_bytes(config_text(config).encode())
-            RunFolder(self._folder).code.copy_tree(trial.run.code)
-            dataset = prepare_data(config)
-            key = burn_in_key(Schedule.of(config, dataset.splits["train"].examples))
-            shared = self._folder / f"burn-in/{key}" if key else None
+            dataset, shared = trial.begin(config)
             with ExitStack() as stack:
                 if shared:  # the first to come makes the burn-in, and the others wait for it
                     stack.enter_context(self._turn(shared, lambda: bool(newest_first(shared))))
@@ -214,37 +199,19 @@ def _fit(
 
 def _optuna(space: Space, trials: Sequence[Trial]) -> Any:
     """A searcher that knows what has ended, and first proposes what hasn't."""
-    import optuna
     from ray.tune.search.optuna import OptunaSearch
 
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    kinds, distributions = optuna.distributions, {}
-    for key, d in space.searched.items():
-        if d.is_range:
-            kind = kinds.IntDistribution if d.whole else kinds.FloatDistribution
-            distributions[key] = kind(*d.values, log=d.kind == "loguniform")
-        else:
-            distributions[key] = kinds.CategoricalDistribution(range(len(d.values)))
-
-    def point(trial: Trial) -> dict[str, Any]:
-        values = trial.settings
-        return {
-            k: values[k] if d.is_range else d.values.index(values[k])
-            for k, d in space.searched.items()
-        }
-
-    waiting = [point(trial) for trial in trials if is_due(trial)]
-    seed = space.base.run.seed % 2**31 + len(trials)  # else it would propose the same again
-    searcher = OptunaSearch(distributions, "nll", "min", points_to_evaluate=waiting, seed=seed)
-    for trial in (trial for trial in trials if not is_due(trial)):
-        outcome = trial.outcome()
-        usable = outcome["status"] != "diverged" and outcome["swa_nll"] is not None
-        searcher.add_evaluated_point(point(trial), outcome["swa_nll"] if usable else _WORST)
+    point = partial(optuna_search.point_of, space)
+    searcher = OptunaSearch(
+        optuna_search.distributions(space),
+        "nll",
+        "min",
+        points_to_evaluate=[point(trial.settings) for trial in trials if trial.is_due()],
+        seed=optuna_search.seed(space, len(trials)),
+    )
+    for trial in (trial for trial in trials if not trial.is_due()):
+        searcher.add_evaluated_point(point(trial.settings), optuna_search.measure(trial))
     return searcher
-
-
-def is_due(trial: Trial) -> bool:
-    return trial.outcome()["status"] in ("pending", "failed")
 
 
 def run_trainings(
@@ -254,11 +221,11 @@ def run_trainings(
     options: dict[str, Any] = {}
     if settings.search == "optuna":
         known = Trial.stored(folder)
-        count = (settings.trials or 0) - sum(not is_due(trial) for trial in known)
+        count = (settings.trials or 0) - sum(not trial.is_due() for trial in known)
         options |= {"search_alg": _optuna(space, known), "num_samples": count}
         grid = None
     else:
-        due = [{"settings": own} for own in space.trainings() if is_due(Trial(folder, own))]
+        due = [{"settings": own} for own in space.trainings() if Trial(folder, own).is_due()]
         count, grid = len(due), {"settings": tune.grid_search([own["settings"] for own in due])}
     if count <= 0:
         return
@@ -299,8 +266,8 @@ def run_trainings(
 
 def _scoring_trial(config: dict[str, Any], pending: Sequence[Scoring], cuda: bool) -> None:
     restore_home()
-    for metrics in score(pending[config["index"]], cuda):
-        tune.report(metrics | {"nll": math.inf if metrics["nll"] is None else metrics["nll"]})
+    for row in score(pending[config["index"]], cuda):
+        tune.report({"nll": WORST if row["calibrated_nll"] is None else row["calibrated_nll"]})
 
 
 def _score_on_workers(

@@ -171,9 +171,12 @@ class Snapshot:
         return read_parts(self.folder, chain["rest"], chain.get("frozen"))
 
     def verify(self) -> None:
-        """Raise FormatError unless all its files are whole."""
-        for file in files_of(self.manifest):
+        """Raise FormatError unless all its files are whole, and hold what the manifest says."""
+        for file in files_of(self.manifest):  # `rest` opens only the first shard's
             map_file(self.folder, file)
+        for index in range(len(self.counts)):
+            self.chain(index)
+            self.rest(index)
 
     def copy_to(self, folder: Location) -> None:
         """Copy the shards, and then the manifest."""

@@ -1,4 +1,4 @@
-"""The cheap stage: validation metrics of a stored snapshot at some K and scale, for every S."""
+"""The cheap stage: validation metrics of a stored snapshot at some K, for every scale and S."""
 
 import gc
 from collections.abc import Sequence
@@ -14,7 +14,10 @@ from swag_dist.data.prepare import prepare_data
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.mesh import Axis, Mesh
 from swag_dist.evaluation.results import without_nan
+from swag_dist.inference.ensemble import Ensemble
+from swag_dist.inference.scores import Scores
 from swag_dist.keys import tag
+from swag_dist.methods.calibrated import default_method
 from swag_dist.methods.context import FitContext
 from swag_dist.store.documents import write_json
 from swag_dist.store.location import Location
@@ -25,12 +28,12 @@ from swag_dist.tasks.choose import build_task
 from swag_dist.training.reporter import Reporter
 from swag_dist.user_code import use_code
 
-SAMPLES = "evaluate.num_samples"
+SAMPLES, SCALE = "evaluate.num_samples", "evaluate.scale"
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """Combinations that differ only in S. The first s of S draws are the s-draw average."""
+    """Combinations that differ only in S and the scale. Calibration tries the same draws for each."""
 
     trial: Trial
     combinations: Sequence[Settings]
@@ -38,17 +41,19 @@ class Scoring:
 
     @property
     def file(self) -> Location:
-        return self.trial.run.root / f"scores/{tag(self.combinations)}.json"
+        return self.trial.run.root / f"scores/calibrated-{tag(self.combinations)}.json"
 
     def rows(self) -> list[dict[str, Any]]:
-        """One for each combination. Its `nll` is null if there is no result."""
-        scores = read_if_present(self.file) or [{"nll": None}] * len(self.configs)
+        """One for each combination. Its `nll` and `calibrated_nll` are null if there is no result."""
+        scores = read_if_present(self.file) or [{"nll": None, "calibrated_nll": None}] * len(
+            self.configs
+        )
         return [
             combination
             | {
                 "train.schedule": config.train.schedule,
                 "swag.max_rank": config.swag.max_rank,
-                "evaluate.scale": config.evaluate.scale,
+                SCALE: config.evaluate.scale,
                 SAMPLES: config.evaluate.num_samples,
                 "training": self.trial.name,
                 "method": "multiswag" if config.independent else "swag",
@@ -63,7 +68,7 @@ class Scoring:
 def scorings(space: Space, trial: Trial) -> list[Scoring]:
     groups: dict[str, list[Settings]] = {}
     for combination in space.combinations_of(trial.settings):
-        groups.setdefault(tag(combination | {SAMPLES: None}), []).append(combination)
+        groups.setdefault(tag(combination | {SAMPLES: None, SCALE: None}), []).append(combination)
     return [Scoring(trial, group, [space.config_of(c) for c in group]) for group in groups.values()]
 
 
@@ -83,8 +88,8 @@ def score_together(scorings: Sequence[Scoring], cuda: bool) -> None:
 
 
 def score(scoring: Scoring, cuda: bool, world: Axis | None = None) -> list[dict[str, Any]]:
-    """Store each combination's metrics, and return them by rising S. No test example is read."""
-    config = max(scoring.configs, key=lambda config: config.evaluate.num_samples)
+    """Store each combination's metrics, and return them. No test example is read."""
+    config = scoring.configs[0]
     use_code(RunFolder(scoring.trial.sweep).code, own_modules(config))
     dataset = prepare_data(config)
     dataset = replace(
@@ -96,13 +101,28 @@ def score(scoring: Scoring, cuda: bool, world: Axis | None = None) -> list[dict[
     context = FitContext(data, task, scoring.trial.run, world or Axis(), Reporter())
     rank = config.swag.max_rank if config.evaluate.rank is None else config.evaluate.rank
     rank = min(rank, context.posterior.snapshot.held)
-    draws = context.draws(config.evaluate.scale, mixture=config.independent, rank=rank)
-    counts = [own.evaluate.num_samples for own in scoring.configs]
-    if config.evaluate.scale == 0:  # each chain's mean, whatever the number asked for
-        counts = [draws.size] * len(counts)
-    by_count = context.splits.scores_by_count(draws, "validation", counts)
     scores = [
-        without_nan(by_count[count].metrics()) | {"forward_passes": count} for count in counts
+        _row(context.with_settings(own.evaluate.model_copy(update={"rank": rank})))
+        for own in scoring.configs
     ]
     context.world.first(lambda: write_json(scoring.file, scores))
-    return sorted(scores, key=lambda row: row["forward_passes"] or 0)
+    return scores
+
+
+def _row(context: FitContext) -> dict[str, Any]:
+    """The metrics of SWAG at the settings as they are, and those of what `predict` would use."""
+    method = default_method(context)
+    fitted = context.fitted(method)
+    calibrated = _metrics(context, fitted.ensemble, fitted.temperature) | fitted.chosen
+    calibrated |= {"temperature": fitted.temperature, "method": method.name}
+    plain = context.draws(context.settings.scale, mixture=context.config.independent)
+    return _metrics(context, plain) | {f"calibrated_{k}": v for k, v in calibrated.items()}
+
+
+def _metrics(context: FitContext, draws: Ensemble, temperature: float = 1.0) -> dict[str, Any]:
+    scores = Scores(context.task, context.splits.splits["validation"].examples)
+    for _, averaged, targets in context.splits.blocks(draws, "validation"):
+        if temperature != 1:
+            averaged = context.task.temper(averaged, temperature)
+        scores.add(averaged, targets)
+    return dict(without_nan(scores.metrics()), forward_passes=draws.size)

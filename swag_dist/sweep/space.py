@@ -3,7 +3,10 @@
 import itertools
 import math
 import random
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import getitem
 from typing import Any
 
 from swag_dist.config.load import change, known_keys, unknown_key
@@ -12,6 +15,7 @@ from swag_dist.config.schema import Config, SweepConfig
 from swag_dist.config.stored import OPERATIONAL
 from swag_dist.errors import UsageError, suggest
 from swag_dist.keys import derive_seed, tag
+from swag_dist.sweep.default import with_default_sweep
 
 Settings = dict[str, Any]  # by dotted key
 
@@ -37,7 +41,10 @@ class Dimension:
         return self.kind.endswith("uniform")
 
     def draw(self, generator: random.Random) -> Any:
-        share = generator.random()  # the one method whose stream Python keeps across versions
+        return self.at(generator.random())  # the one method whose stream Python keeps
+
+    def at(self, share: float) -> Any:
+        """The value this share of the way, in [0, 1), through the list or the range."""
         if not self.is_range:
             return self.values[int(share * len(self.values))]
         low, high = self.values[0], self.values[1] + self.whole
@@ -58,9 +65,9 @@ def _entries(space: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return entries
 
 
-def _dimension(config: Config, key: str, entry: Any) -> Dimension:
+def _check_key(key: str, where: str) -> None:
     if key not in set(known_keys()) and not key.startswith("model.args."):
-        raise UsageError(f"In sweep.space, {unknown_key(key)}")
+        raise UsageError(f"In {where}, {unknown_key(key)}")
     if (
         f"{key}.".startswith((*OPERATIONAL, "sweep", "baselines.", "run.", "evaluate.ood"))
         and key != "run.seed"
@@ -68,6 +75,29 @@ def _dimension(config: Config, key: str, entry: Any) -> Dimension:
         raise UsageError(
             f"{key} doesn't change the posterior's validation NLL, so it can't be swept."
         )
+
+
+def _recipes(config: Config, entries: list[dict[str, Any]]) -> list[Settings]:
+    """Each with the same keys: where one leaves a key out, it has the config's value."""
+    recipes = [_entries(entry) for entry in entries]
+    keys, own = (
+        list(dict.fromkeys(key for recipe in recipes for key in recipe)),
+        config.model_dump(),
+    )
+    for key in keys:
+        _check_key(key, "sweep.recipes")
+
+    def value(recipe: Settings, key: str) -> Any:
+        try:
+            return recipe[key] if key in recipe else reduce(getitem, key.split("."), own)
+        except (KeyError, TypeError):
+            raise UsageError(f"The config has no {key}, so all of sweep.recipes need it.") from None
+
+    return [{key: value(recipe, key) for key in keys} for recipe in recipes] or [{}]
+
+
+def _dimension(config: Config, key: str, entry: Any) -> Dimension:
+    _check_key(key, "sweep.space")
     entry = {"grid": entry} if isinstance(entry, list) else entry
     kind, values = (
         next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else ("", None)
@@ -101,21 +131,31 @@ def _product(dimensions: dict[str, Dimension]) -> list[Settings]:
 
 
 class Space:
-    """Checks every value, and every combination that is known in advance."""
+    """Checks every value, and every combination that is known in advance.
 
-    def __init__(self, config: Config) -> None:
-        if config.sweep is None:
-            raise UsageError(
-                "The config has no sweep.space. See `swag-dist examples sweep-digits`."
-            )
+    `workers` are those of each training; by default the config's.
+    """
+
+    def __init__(self, config: Config, workers: int | None = None) -> None:
+        config = with_default_sweep(config)
+        assert config.sweep is not None
         self.settings: SweepConfig = config.sweep
+        self._workers = workers or config.scaling.workers
         self.base = change(config, {"sweep": None})
         self.dimensions = {
             key: _dimension(self.base, key, entry)
             for key, entry in _entries(self.settings.space).items()
         }
         self.searched = {key: d for key, d in self.dimensions.items() if needs_training(key)}
+        self.recipes = _recipes(self.base, self.settings.recipes)
+        self.keys = [*self.recipes[0], *self.dimensions]
+        if both := self.recipes[0].keys() & self.dimensions.keys():
+            raise UsageError(f"{min(both)} is in both sweep.recipes and sweep.space.")
         search, trials = self.settings.search, self.settings.trials
+        if search != "grid" and not self.dimensions:
+            raise UsageError(f"sweep.search: {search} needs a sweep.space.")
+        if search == "optuna" and self.settings.recipes:
+            raise UsageError("Optuna chooses what to train, so it can't be given sweep.recipes.")
         if search == "grid" and (trials or any(d.is_range for d in self.dimensions.values())):
             raise UsageError("Ranges and sweep.trials need sweep.search: random or optuna.")
         if search != "grid" and not trials:
@@ -131,6 +171,7 @@ class Space:
             and not (search == "optuna" and key in self.searched)
         }
         size = (trials or 1) * math.prod(len(d.values) for d in self._grid.values())
+        size *= len(self.recipes)
         if size > MAX_COMBINATIONS:
             raise UsageError(
                 f"sweep.space has {size:,} combinations; the limit is {MAX_COMBINATIONS:,}."
@@ -141,26 +182,35 @@ class Space:
         ends = [drawn[0] | {k: v} for k, d in self.dimensions.items() for v in d.values]
         for combination in (*ends, *self.combinations):
             self.config_of(combination)
-        ranks = self.dimensions.get("swag.max_rank")
-        self.max_rank: int = max(ranks.values) if ranks else self.base.swag.max_rank
+        self.max_rank: int = max(
+            own.get("swag.max_rank", self.base.swag.max_rank) for own in (*ends, *drawn)
+        )
 
     def drawn(self, trial: int | str) -> list[Settings]:
-        """The grid, with one seeded draw of every other key."""
+        """Each recipe with the grid, and with one seeded draw of every other key."""
         generator = random.Random(derive_seed(self.base.run.seed, "sweep", trial))
         draw = {k: d.draw(generator) for k, d in self.dimensions.items() if k not in self._grid}
         return [
-            {key: (draw | point)[key] for key in self.dimensions} for point in _product(self._grid)
+            recipe | {key: (draw | point)[key] for key in self.dimensions}
+            for recipe in self.recipes
+            for point in _product(self._grid)
         ]
 
     def config_of(self, combination: Settings) -> Config:
         try:
             config = change(self.base, combination)
-            check_workers(config, config.scaling.workers)
+            check_workers(config, self._workers)
         except UsageError as error:
             raise UsageError(
-                f"sweep.space leads to {describe(combination)}, where: {error}"
+                f"The sweep leads to {describe(combination)}, where: {error}"
             ) from None
         return config
+
+    @cached_property
+    def varied(self) -> list[str]:
+        """The keys to show: all but those that every recipe sets alike."""
+        differ = [key for key in self.recipes[0] if len({tag(r[key]) for r in self.recipes}) > 1]
+        return [*differ, *self.dimensions] or self.keys
 
     def trainings(self) -> list[Settings]:
         """The distinct training settings."""
@@ -176,9 +226,11 @@ def training_part(combination: Settings) -> Settings:
     return {key: value for key, value in combination.items() if needs_training(key)}
 
 
-def describe(settings: Settings) -> str:
+def describe(settings: Settings, keys: Collection[str] | None = None) -> str:
+    """With `keys`, only those."""
     words = (
         f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}"
         for key, value in settings.items()
+        if keys is None or key in keys
     )
     return " ".join(words) or "the config's settings"

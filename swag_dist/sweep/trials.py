@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
-from swag_dist.config.load import change
+from swag_dist.config.load import change, config_text
 from swag_dist.config.schedule import Schedule
 from swag_dist.config.schema import Config
 from swag_dist.config.stored import AFTER_TRAINING, OPERATIONAL, settings_of
-from swag_dist.errors import FormatError
+from swag_dist.data.index import Dataset
+from swag_dist.data.prepare import prepare_data
+from swag_dist.errors import DivergedError, FormatError, SwagError
 from swag_dist.keys import tag
 from swag_dist.store.checkpoint import is_finished, read_last
 from swag_dist.store.documents import write_json
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.sweep.space import Settings, Space
+from swag_dist.user_code import describe
 
 # These act on the burn-in only through its learning rates, or not at all.
 _NOT_IN_BURN_IN = (
@@ -80,6 +83,24 @@ class Trial:
             self.run.root / "trial.json",
             {"settings": self.settings, "status": status, "message": message},
         )
+
+    def record_failure(self, error: Exception) -> None:
+        """One trial's end mustn't be the sweep's."""
+        message = str(error) if isinstance(error, SwagError) else describe(error)
+        self.record("diverged" if isinstance(error, DivergedError) else "failed", message)
+
+    def is_due(self) -> bool:
+        return self.outcome()["status"] in ("pending", "failed")
+
+    def begin(self, config: Config) -> tuple[Dataset, Location | None]:
+        """Make its folder ready. Return its data, and where its burn-in is shared, if it has one."""
+        self.record("pending")
+        self.run.stop.delete()
+        self.run.config.write_bytes(config_text(config).encode())
+        RunFolder(self.sweep).code.copy_tree(self.run.code)
+        dataset = prepare_data(config)
+        key = burn_in_key(Schedule.of(config, dataset.splits["train"].examples))
+        return dataset, self.sweep / f"burn-in/{key}" if key else None
 
     def outcome(self) -> dict[str, Any]:
         """The status is `finished`, `stopped`, `diverged`, `failed` or `pending`."""

@@ -9,24 +9,37 @@ from swag_dist.store.snapshot import Snapshot
 Row = dict[str, Any]
 
 
+def ranked_nll(row: Row) -> float | None:
+    """That of the method that `predict` would use. Sweeps of version 1 have only plain SWAG's."""
+    nll: float | None = row.get("calibrated_nll", row["nll"])
+    return nll
+
+
+def passes(row: Row) -> int:
+    """The forward passes of that method."""
+    return int(row.get("calibrated_forward_passes", row["forward_passes"]))
+
+
 def _cost(row: Row) -> tuple[int, int]:
-    return row["forward_passes"], row["swag.max_rank"]
+    return passes(row), row["swag.max_rank"]
+
+
+def ranking(rows: list[Row]) -> list[tuple[float, Row]]:
+    """The rows that have a result, best first, each with its `ranked_nll`."""
+    scored = [(nll, row) for row in rows if (nll := ranked_nll(row)) is not None]
+    return sorted(scored, key=lambda own: (own[0], _cost(own[1]), own[1]["nll"] or 0))
 
 
 def choose(rows: list[Row], tolerance: float) -> dict[str, Any]:
     """`best` has the lowest NLL, and `recommended` is the cheapest within `tolerance` of it."""
-    scored = sorted(
-        (row for row in rows if row["nll"] is not None), key=lambda row: (row["nll"], _cost(row))
-    )
-    best = scored[0]
-    passes = sorted({row["forward_passes"] for row in scored})
+    ranked = ranking(rows)
+    lowest, best = ranked[0]
+    counts = sorted({passes(row) for _, row in ranked})
     return {
         "best": best,
-        "recommended": min(
-            (row for row in scored if row["nll"] <= best["nll"] + tolerance), key=_cost
-        ),
+        "recommended": min((row for nll, row in ranked if nll <= lowest + tolerance), key=_cost),
         "tolerance": tolerance,
-        "cost_curve": [next(row for row in scored if row["forward_passes"] == n) for n in passes],
+        "cost_curve": [next(row for _, row in ranked if passes(row) == n) for n in counts],
     }
 
 

@@ -8,6 +8,7 @@ from swag_dist.store.documents import read_json
 from swag_dist.store.run import RunFolder
 from swag_dist.sweep.space import describe
 from swag_dist.sweep.trials import Trial
+from swag_dist.sweep.winner import ranking
 from swag_dist.tracking.client import Store, TrackedRun
 from swag_dist.tracking.mirror import RunMirror, history_points, versions
 
@@ -21,7 +22,11 @@ class SweepMirror:
         self._folder, self._store = folder, Store(config)
         self._parent = self._store.run_of(folder.root, folder.root.name)
         assert config.sweep is not None
-        swept = tuple(flatten(config.sweep.space))  # the parent has no one value of these
+        # The parent has no one value of these.
+        swept = (
+            "sweep.recipes",
+            *(k for own in (config.sweep.space, *config.sweep.recipes) for k in flatten(own)),
+        )
         self._parent.describe(
             settings_of(config, swept), versions() | {"swag_dist.run": str(folder.root)}
         )
@@ -51,7 +56,7 @@ class SweepMirror:
     def _send_results(self) -> None:
         root, parent = self._folder.root, self._parent
         summary = read_json(root / "sweep.json")
-        for row in (row for row in summary["rows"] if row["nll"] is not None):
+        for _, row in ranking(summary["rows"]):
             params = {
                 key: value for key, value in row.items() if "." in key or key in summary["keys"]
             }
@@ -64,7 +69,7 @@ class SweepMirror:
                 key for key in row.keys() - params.keys() if isinstance(row[key], int | float)
             )
             child.log(
-                (key if key == "forward_passes" else f"validation.{key}", row[key], 0)
+                (key if key.endswith("forward_passes") else f"validation.{key}", row[key], 0)
                 for key in scores
             )
             child.set_status("FINISHED")
@@ -73,6 +78,7 @@ class SweepMirror:
             [
                 ("trainings", summary["trainings"], 0),
                 ("best.validation.nll", summary["best"]["nll"], 0),
+                ("best.validation.calibrated_nll", ranking(summary["rows"])[0][0], 0),
             ]
         )
         parent.attach(

@@ -22,11 +22,11 @@ from swag_dist.store.checkpoint import read_last
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 from swag_dist.tasks.choose import build_task
-from swag_dist.training.build import build_trainer
 from swag_dist.training.reporter import Reporter
 from swag_dist.user_code import use_code
 from swag_dist.worker import failures
 from swag_dist.worker.baselines import branches_for, train_baselines
+from swag_dist.worker.chains import train_chains
 from swag_dist.worker.log import RankLog
 from swag_dist.worker.reporter import FolderReporter, Listener
 from swag_dist.worker.stalls import Heart, interval, repeating, this_process
@@ -88,11 +88,8 @@ def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener
     use_code(run.code, own_modules(config))
     data, task = RunData(config, job.dataset, device), build_task(config.task, job.dataset.spec)
     if job.trains:
-        mesh = Mesh.create(config.swag.chains)
         branches = branches_for(data, run) if job.evaluates else None
-        if not build_trainer(
-            config, data, task, mesh, run, reporter, burn_in=job.burn_in, branches=branches
-        ).run():
+        if not train_chains(data, task, run, reporter, burn_in=job.burn_in, branches=branches):
             return
         gc.collect()  # FSDP2's hooks keep the trained model alive in cycles
     if job.then:

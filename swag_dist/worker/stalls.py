@@ -78,15 +78,15 @@ def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
 
 
 def _state_of(frames: Sequence[FrameType]) -> Literal["step", "waiting", "busy"]:
-    # A GPU's backward pass is compiled in another thread.
-    everywhere = (
+    # A GPU's backward pass is compiled in another thread, and a single worker's chains are threads.
+    everywhere = [
         frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)
-    )
+    ]
     if any(frame.f_globals.get("__name__") in _COMPILERS for frame in everywhere):
         return "busy"
     if is_talking(frames):
         return "waiting"
-    return "step" if passes_through(frames, Trainer.train_step) else "busy"
+    return "step" if passes_through(everywhere, Trainer.train_step) else "busy"
 
 
 class Heart:

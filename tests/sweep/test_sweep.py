@@ -69,12 +69,14 @@ def test_a_row_equals_a_separate_training_with_its_settings(swept, images, tmp_p
     assert {name: row[name] for name in alone["validation"]["swag"]} == pytest.approx(
         alone["validation"]["swag"], abs=1e-6
     )
+    predicting = alone["validation"][alone["default_method"]]
+    assert row["calibrated_nll"] == pytest.approx(predicting["nll"], abs=1e-5)
 
 
 def test_the_winner_is_a_run_and_a_config(swept, images):
     folder, summary, _ = swept
     best = summary["best"]
-    assert best["nll"] == min(row["nll"] or 9 for row in summary["rows"])
+    assert best["calibrated_nll"] == min(row["calibrated_nll"] or 9 for row in summary["rows"])
     assert results_of(folder / "best")["validation"]["swag"]["nll"] == pytest.approx(
         best["nll"], abs=1e-6
     )
