@@ -2,7 +2,8 @@
 data:
   source: cifar10
   validation: 5000
-  augment: {crop: 4, flip: true}
+  normalize: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
+  augment: {crop: 4, fill: black, flip: true}
 model: vgg16
 train:
   epochs: 300

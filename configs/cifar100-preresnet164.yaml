@@ -2,7 +2,8 @@
 data:
   source: cifar100
   validation: 5000
-  augment: {crop: 4, flip: true}
+  normalize: {mean: [0.4914, 0.4822, 0.4465], std: [0.2023, 0.1994, 0.2010]}
+  augment: {crop: 4, fill: black, flip: true}
 model: preresnet164
 train:
   epochs: 300
@@ -15,5 +16,8 @@ swag:
   start_epoch: 160  # the first collection is at the end of epoch 161
   lr: 0.05
   max_rank: 20
+evaluate:
+  batchnorm_examples: 50000  # all
+  batchnorm_augment: true
 baselines:
   methods: [sgd]

@@ -2,8 +2,11 @@
 data:
   source: cifar100
   validation: 5000
-  augment: {crop: 4, flip: true}
-model: wideresnet28x10
+  normalize: {mean: [0.4914, 0.4822, 0.4465], std: [0.2023, 0.1994, 0.2010]}
+  augment: {crop: 4, fill: black, flip: true}
+model:
+  name: wideresnet28x10
+  args: {as_paper: true}
 train:
   epochs: 300
   batch_size: 128
@@ -15,5 +18,8 @@ swag:
   start_epoch: 160  # the first collection is at the end of epoch 161
   lr: 0.05
   max_rank: 20
+evaluate:
+  batchnorm_examples: 50000  # all
+  batchnorm_augment: true
 baselines:
   methods: [sgd]

@@ -3,6 +3,7 @@
 data:
   source: imagenet
   image_size: 224
+  center_crop: 0.875  # as if resized to 256 and then cropped
   normalize: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
   augment: {resized_crop: true, flip: true}
   memory_mb: 4096
@@ -23,6 +24,8 @@ swag:
   max_rank: 20
 evaluate:
   batch_size: 128
+  batchnorm_examples: 128000  # a tenth, as in the authors' code
+  batchnorm_augment: true
 scaling:
   workers: 8
   cpus_per_worker: 8

@@ -89,6 +89,8 @@ class AugmentConfig(Section):
 
     crop: Natural = 0
     """Shifts each image by up to this many pixels. 4 is usual for CIFAR."""
+    fill: Literal["mean", "black"] = "mean"
+    """The colour of the border that a shift uncovers. The paper's recipes use `black`."""
     flip: bool = False
     """Mirrors half of the images. Leave it off where left and right differ, as in digits."""
     resized_crop: bool = False
@@ -134,6 +136,9 @@ class DataConfig(Section):
     out-of-domain examples, which tests whether uncertainty notices them."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Resizes images to this many pixels a side. Set it to what a pretrained model expects."""
+    center_crop: Annotated[float, Field(gt=0, le=1)] = 1
+    """Uses only this share of an image file's shorter side, wherever no resized crop is cut. 0.875
+    is ImageNet's usual 224 of 256."""
     normalize: NormalizeConfig | None = None
     augment: AugmentConfig = AugmentConfig()
     memory_mb: Positive = 512
@@ -151,8 +156,8 @@ class ModelConfig(Section):
     `wideresnet28x10`, `resnet152`, or your own as `module:factory`."""
     args: dict[str, Any] = {}
     """Keyword arguments for the factory. `mlp` takes `hidden`, `cnn` `channels` and `hidden`,
-    `tabular` `hidden` and `bins`, `text` and `language` `lora_rank` and `layers`, and `convnet` and `unet`
-    `channels`."""
+    `tabular` `hidden` and `bins`, `text` and `language` `lora_rank` and `layers`, `convnet` and `unet`
+    `channels`, and `wideresnet28x10` `as_paper`."""
     weights: str | None = None
     """Pretrained weights to start from, for fine-tuning: a file, a folder of safetensors, or a run,
     whose mean is then taken."""
@@ -210,7 +215,7 @@ class TrainConfig(Section):
     fit in memory."""
     activation_checkpointing: bool = False
     """Computes the activations of each of `scaling.blocks` again in the backward pass, instead of
-    keeping them. Set it if they don't fit in memory. It costs about a third more time."""
+    keeping them. Set it if they don't fit in memory. It costs a second forward pass."""
     find_unused_parameters: bool = False
     """DDP's option of that name. Set it if batches differ in the parameters that they use."""
     validate_every: Natural = 1
@@ -277,6 +282,9 @@ class EvaluateConfig(Section):
     batchnorm_examples: Annotated[int, Field(ge=2)] = 2560
     """Training examples from which each draw's BatchNorm statistics are recomputed. More is slower
     and slightly more exact."""
+    batchnorm_augment: bool = False
+    """Augments those examples, as the paper does. They are then read again for each draw instead
+    of being kept, so they may be the whole training set."""
     scales: list[NonNegative] = [0.1, 0.25, 0.5, 1.0]
     """The scales that calibration tries, besides 0 and `evaluate.scale`. Each costs one set of
     draws over the validation data."""

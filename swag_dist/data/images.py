@@ -76,11 +76,15 @@ def open_image(content: bytes, name: str | None = None) -> Image.Image:
 
 
 def to_array(
-    image: Image.Image, shape: Sequence[int], box: Sequence[float] | None = None
+    image: Image.Image,
+    shape: Sequence[int],
+    box: Sequence[float] | None = None,
+    center_crop: float = 1,
 ) -> NDArray[np.uint8]:
     """Resize a part of the image to `shape` (channels, height, width).
 
-    `box` is (left, top, right, bottom) as fractions; by default the largest central part.
+    `box` is (left, top, right, bottom) as fractions; by default the largest central part,
+    shrunk by the factor `center_crop`.
     """
     size = (shape[2], shape[1])
     if box is not None:
@@ -92,8 +96,8 @@ def to_array(
             bottom * image.height,
         )
         image = image.resize(size, Image.Resampling.BILINEAR, pixels)
-    elif image.size != size:
-        image = ImageOps.fit(image, size, Image.Resampling.BILINEAR)
+    elif image.size != size or center_crop < 1:
+        image = ImageOps.fit(image, size, Image.Resampling.BILINEAR, bleed=(1 - center_crop) / 2)
     if shape[0] == 1:
         return np.asarray(image.convert("L"))[None]
     return np.asarray(image).transpose(2, 0, 1)

@@ -75,6 +75,7 @@ class Spec(BaseModel):
     encoded: bool = False  # `x` is an image file, and decodes to its field's shape
     channels_last: bool = False  # `x` is stored as (height, width, channels)
     image_size: int | None = None  # an array is resized to this square
+    center_crop: float = 1  # the share of an image file's shorter side that is used
     columns: list[Column] | None = None
     mean: list[float] = []  # for each feature or channel, over the training split
     std: list[float] = []  # 0 where it is constant there; the model then always gets 0

@@ -157,6 +157,13 @@ def _with_ood(dataset: Dataset, other: Dataset) -> Dataset:
 
 def _adjusted(spec: Spec, settings: DataConfig) -> Spec:
     """Apply the image settings."""
+    if settings.center_crop < 1:
+        if not spec.encoded or spec.has_masks:
+            raise UsageError(
+                "data.center_crop applies to image files of several sizes, without masks. "
+                "These examples were packed as arrays."
+            )
+        spec = spec.model_copy(update={"center_crop": settings.center_crop})
     if not (settings.image_size or settings.normalize or settings.augment != AugmentConfig()):
         return spec
     if spec.kind != "image" or len(spec.input_shape) != 3:

@@ -53,7 +53,7 @@ class Preprocessor:
             image, box = open_image(examples["x"][row]), None
             if uniforms is not None and self.augmentation.resized_crop:
                 box = augment.resized_crop_box(uniforms[row], image.width / image.height)
-            return to_array(image, self.spec.inputs["x"].shape, box)
+            return to_array(image, self.spec.inputs["x"].shape, box, self.spec.center_crop)
 
         rows = range(len(examples["x"]))
         arrays = self._pool.map(decode, rows) if self._pool else map(decode, rows)
@@ -82,7 +82,11 @@ class Preprocessor:
         if uniforms is not None:
             if self.augmentation.resized_crop and not self.spec.encoded:
                 values = augment.resized_crop(values, uniforms)
-            values = augment.crop_and_flip(values, uniforms, self.augmentation)
+            if self.augmentation.fill == "black":
+                black = (-self._mean / self._std).float()
+                values = augment.crop_and_flip(values - black, uniforms, self.augmentation) + black
+            else:
+                values = augment.crop_and_flip(values, uniforms, self.augmentation)
             if self.spec.has_masks:
                 batch["y"] = augment.move_masks(batch["y"], uniforms, self.augmentation)
         return batch | {"x": values}

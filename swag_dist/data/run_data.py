@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -78,12 +79,16 @@ class RunData:
         key = derive_seed(settings.seed, "shift")
         return OrderedSplit(self.loader(split), settings.batch_size, noise_std, key)
 
+    @property
+    def _batchnorm_batch_size(self) -> int:
+        return max(4, min(self.config.train.batch_size, 256))
+
     @cached_property
     def batchnorm_batches(self) -> list[Batch]:
         """The fixed training examples behind every BatchNorm refresh, in training-sized batches."""
         loader, settings = self.loader("train"), self.config.evaluate
         examples = loader.subset(settings.batchnorm_examples, settings.seed)
-        total, largest = len(examples["y"]), max(4, min(self.config.train.batch_size, 256))
+        total, largest = len(examples["y"]), self._batchnorm_batch_size
         size = math.ceil(total / math.ceil(total / largest))
         batches = [loader.preprocess(part) for part in rebatch([examples], size)]
         return [batch for batch in batches if len(batch["y"]) > 1] or batches
@@ -97,4 +102,14 @@ class RunData:
             for batch in self.batchnorm_batches:  # copies, as a model may change its input in place
                 yield {name: values.clone() for name, values in batch.items()}
 
-        refresh_batchnorm(model, batches(), forward=forward, autocast=self.autocast_dtype)
+        chosen = self._augmented() if self.config.evaluate.batchnorm_augment else batches()
+        refresh_batchnorm(model, chosen, forward=forward, autocast=self.autocast_dtype)
+
+    def _augmented(self) -> Iterator[Batch]:
+        """The start of one fixed training epoch."""
+        settings, size = self.config.evaluate, self._batchnorm_batch_size
+        loader = self.loader("train")
+        epoch = loader.epoch(
+            derive_seed(settings.seed, "batchnorm"), min(size, loader.examples), 0, 1
+        )
+        yield from islice(epoch, math.ceil(settings.batchnorm_examples / size))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from swag_dist.config.schema import EvaluateConfig
 from swag_dist.evaluation import coverage
-from swag_dist.evaluation.out_of_domain import separation
+from swag_dist.evaluation.out_of_domain import auroc, separation
 from swag_dist.inference.calibration import evidence_ratio
 from swag_dist.inference.conformal import Conformal, conformal_scores, tie_breakers
 from swag_dist.inference.ensemble import Ensemble
@@ -142,7 +142,9 @@ class MethodScoring:
         self, rows: slice, averaged: Tensor, targets: Tensor
     ) -> dict[str, Tensor]:
         parts = self._task.uncertainty(averaged) if "ood" in self._splits.splits else None
-        return {} if parts is None else {"uncertainty": parts[0] + parts[1]}
+        if parts is None:
+            return {}
+        return {"uncertainty": parts[0] + parts[1], "model_uncertainty": parts[1]}
 
     def _judging_columns(self, rows: slice, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
         columns = self._uncertainty_column(rows, averaged, targets)
@@ -177,7 +179,12 @@ class MethodScoring:
                 if self._conformal.kind != "per_class":
                     self._warnings += coverage.uncovered_classes_warning(by_class, level)
         if "uncertainty" in scores.columns:
-            outside = self._score("ood", self._uncertainty_column).columns["uncertainty"]
-            top = math.log(len(classes)) if classes else None
-            entries["ood"] = separation(scores.columns["uncertainty"].numpy(), outside.numpy(), top)
+            both = scores.columns, self._score("ood", self._uncertainty_column).columns
+            total, model = (
+                [own[n].numpy() for own in both] for n in ("uncertainty", "model_uncertainty")
+            )
+            entries["ood"] = separation(
+                total[0], total[1], math.log(len(classes)) if classes else None
+            )
+            entries["ood"]["auroc_model"] = auroc(*model) if self._ensemble.size > 1 else None
         return entries

@@ -1,7 +1,7 @@
 """The networks of the paper's experiments."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
@@ -36,7 +36,9 @@ def vgg16(input_shape: Sequence[int], num_outputs: int) -> nn.Module:
 class _PreActivation(nn.Module):
     """x + f(x), where each convolution of f follows BatchNorm and ReLU (He et al. 2016)."""
 
-    def __init__(self, convs: Sequence[nn.Conv2d], stride: int) -> None:
+    def __init__(
+        self, convs: Sequence[nn.Conv2d], stride: int, make: Callable[..., nn.Conv2d] = _conv
+    ) -> None:
         super().__init__()
         layers: list[nn.Module] = []
         for conv in convs:
@@ -44,7 +46,7 @@ class _PreActivation(nn.Module):
         self.residual = nn.Sequential(*layers)
         inputs, outputs = convs[0].in_channels, convs[-1].out_channels
         same = inputs == outputs and stride == 1
-        self.shortcut = nn.Identity() if same else _conv(inputs, outputs, 1, stride)
+        self.shortcut = nn.Identity() if same else make(inputs, outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         total: Tensor = self.shortcut(x) + self.residual(x)
@@ -70,15 +72,27 @@ def preresnet164(input_shape: Sequence[int], num_outputs: int) -> nn.Module:
     return _classifier(body + _pooled(depth), depth, num_outputs)
 
 
-def wideresnet28x10(input_shape: Sequence[int], num_outputs: int) -> nn.Module:
-    """Zagoruyko and Komodakis 2016."""
-    body: list[nn.Module] = [_conv(input_shape[0], depth := 16, 3)]
+def _plain_conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
+    """With a bias, and PyTorch's own initialisation."""
+    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2)
+
+
+def wideresnet28x10(
+    input_shape: Sequence[int], num_outputs: int, as_paper: bool = False
+) -> nn.Module:
+    """Zagoruyko and Komodakis 2016.
+
+    `as_paper` gives the variant behind SWAG's figures: its convolutions are plain ones, and a block
+    strides in its second, not its first. It isn't the default, as stored runs have the other.
+    """
+    conv: Callable[..., nn.Conv2d] = _plain_conv if as_paper else _conv
+    body: list[nn.Module] = [conv(input_shape[0], depth := 16, 3)]
     for width in (160, 320, 640):
         for block in range(4):
             stride = 2 if block == 0 and width > 160 else 1
-            body.append(
-                _PreActivation([_conv(depth, width, 3, stride), _conv(width, width, 3)], stride)
-            )
+            first, second = (1, stride) if as_paper else (stride, 1)
+            convs = [conv(depth, width, 3, first), conv(width, width, 3, second)]
+            body.append(_PreActivation(convs, stride, conv))
             depth = width
     return _classifier(body + _pooled(depth), depth, num_outputs)
 

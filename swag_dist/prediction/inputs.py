@@ -190,7 +190,7 @@ def _from_images(images: Iterator[Any], spec: Spec) -> Iterator[Examples]:
             if isinstance(image, bytes)
             else open_image(read_file(image), str(image))
         )
-        array = to_array(opened, shape, WHOLE if spec.has_masks else None)
+        array = to_array(opened, shape, WHOLE if spec.has_masks else None, spec.center_crop)
         return (array.transpose(1, 2, 0) if spec.channels_last else array).reshape(
             spec.inputs["x"].shape
         )

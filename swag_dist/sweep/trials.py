@@ -32,6 +32,13 @@ _NOT_IN_BURN_IN = (
     "swag.parameters",
     "baselines.",
 )
+# Left out while they have these defaults, so that sweeps of version 1 find their burn-ins.
+_SINCE_VERSION_1 = {
+    "data.label": None,
+    "data.input": None,
+    "data.center_crop": 1,
+    "data.augment.fill": "mean",
+}
 
 
 def burn_in_key(schedule: Schedule) -> str | None:
@@ -39,8 +46,8 @@ def burn_in_key(schedule: Schedule) -> str | None:
     if not schedule.burn_in:
         return None
     settings = settings_of(schedule.config, (*OPERATIONAL, *AFTER_TRAINING, *_NOT_IN_BURN_IN))
-    for key in ("data.label", "data.input"):  # sweeps of version 1 have keys without these
-        if settings[key] is None:
+    for key, default in _SINCE_VERSION_1.items():
+        if settings[key] == default:
             del settings[key]
     return tag(settings, [schedule.rate(step) for step in range(schedule.burn_in)])
 

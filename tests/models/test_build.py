@@ -11,7 +11,7 @@ from swag_dist.data.index import Field, Spec
 from swag_dist.models.build import BUILT_IN, build_model
 from swag_dist.models.pretrained import load_pretrained
 from tests.support.dense import flatten
-from tests.support.runs import command, trainer
+from tests.support.runs import command, complete, pack_arrays, trainer
 
 
 def task(classes):
@@ -34,6 +34,42 @@ def test_the_paper_s_networks_have_their_published_sizes(name, classes, millions
     with torch.device("meta"):
         model = BUILT_IN[name]((3, 32, 32), classes)
     assert round(sum(p.numel() for p in model.parameters()) / 1e6, 2) == millions
+
+
+def test_the_paper_s_wideresnet_has_biases_and_strides_late_and_the_default_is_unchanged():
+    with torch.device("meta"):
+        default, paper = (
+            BUILT_IN["wideresnet28x10"]((3, 32, 32), 10, own) for own in (False, True)
+        )
+    for model, strides, biased in ((default, [2, 1, 2], False), (paper, [1, 2, 2], True)):
+        convs = [own for own in model.body[5].modules() if isinstance(own, torch.nn.Conv2d)]
+        assert [(own.stride[0], own.bias is not None) for own in convs] == [
+            (s, biased) for s in strides
+        ]
+    assert sum(p.numel() for p in paper.parameters()) == 36_489_290
+
+
+def test_the_small_cifar_recipe_trains_on_20_classes_of_a_packed_folder(tmp_path):
+    x, y = (
+        np.random.default_rng(0).integers(256, size=(88, 32, 32, 3), dtype=np.uint8),
+        np.arange(88) % 22,
+    )
+    packed = pack_arrays(
+        tmp_path / "packed", {"train": (x, y), "test": (x[:44], y[:44])}, validation=22
+    )
+    shorter = [
+        "train.epochs=2",
+        "swag.start_epoch=0",
+        "train.batch_size=30",
+        "evaluate.num_samples=2",
+    ]
+    where = [f"data.source={packed}", f"run.storage={tmp_path}", "evaluate.scales=[]"]
+    results = complete(load_config("cifar100-small", [*shorter, *where]))
+    assert len(results["data"]["classes"]) == 20 and results["data"]["examples"]["ood"] == 4
+    assert (
+        0 <= results["ood"]["swag"]["auroc_model"] <= 1
+        and results["ood"]["swa"]["auroc_model"] is None
+    )
 
 
 def raw_files(name, folder):
@@ -70,7 +106,8 @@ def raw_files(name, folder):
 
 
 @pytest.mark.parametrize(
-    "recipe", [name for name in examples() if name.startswith(("cifar", "imagenet"))]
+    "recipe",
+    [name for name in examples() if name.startswith(("cifar", "imagenet")) and "small" not in name],
 )
 def test_each_recipe_takes_steps_on_files_in_its_real_format(recipe, tmp_path):
     changes = raw_files(recipe.split("-")[0], tmp_path)
