@@ -1,5 +1,6 @@
 PYTHON ?= python3
 DEVICE ?= cuda
+CLUSTER ?= cluster
 BIN := .venv/bin
 EXTRAS := .venv-extras/bin
 
@@ -20,7 +21,7 @@ install: .venv/installed
 	touch $@
 
 demo: .venv/installed
-	$(BIN)/swag-dist train configs/digits.yaml
+	$(BIN)/swag-dist train configs/demo.yaml --no-ray
 
 test: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadfile
@@ -29,7 +30,7 @@ test-extras: .venv-extras/installed
 	$(EXTRAS)/pytest -m extras tests/extras
 
 test-cluster: .venv/installed
-	$(BIN)/pytest -m cluster -n 2 --dist loadgroup
+	$(BIN)/pytest -m '$(CLUSTER)' -n 2 --dist loadgroup
 
 # It installs nothing, so that it works offline: PYTHON needs a CUDA build of torch, and pytest.
 test-gpu:

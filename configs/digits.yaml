@@ -1,4 +1,4 @@
-# A first run: scikit-learn's digits on 2 workers, with no download.
+# A quick check of Ray: scikit-learn's digits on 2 workers, with no download.
 data:
   source: digits
   validation: 300

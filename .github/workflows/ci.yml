@@ -12,6 +12,10 @@ jobs:
   ci:
     runs-on: ubuntu-latest
     timeout-minutes: 75
+    strategy:
+      fail-fast: false
+      matrix:
+        part: [product, infrastructure]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -21,4 +25,4 @@ jobs:
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
       - name: Install the tools that .ci/run needs root for
         run: sudo apt-get update && sudo apt-get install -y g++ make shellcheck strace
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.part }}

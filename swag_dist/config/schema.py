@@ -297,6 +297,8 @@ class EvaluateConfig(Section):
     max_passes: Annotated[float, Field(ge=1)] | None = None
     """Adds the method `swag_cascade`, which spends draws only on unsure examples, and at most this
     many forward passes an example on average. Try 7 if all the draws are too slow to serve."""
+    examples: Annotated[int, Field(ge=0, le=50)] = 0
+    """Shows this many of a classifier's surest test predictions, and as many of its least sure."""
     ood: str | None = None
     """A second data set, whose test split is scored as out of domain. It shows whether uncertainty
     notices unfamiliar inputs."""

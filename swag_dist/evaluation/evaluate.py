@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from swag_dist.errors import HardwareError, StorageError, SwagError
-from swag_dist.evaluation.examples import segmented_examples
+from swag_dist.evaluation.examples import segmented_examples, sure_and_unsure
 from swag_dist.evaluation.geometry import loss_along_directions
 from swag_dist.evaluation.progress import MethodResult, has_result, save_result
 from swag_dist.evaluation.results import method_record, write_results
@@ -38,6 +38,8 @@ def evaluate_run(context: FitContext) -> None:
         experiments["geometry"] = loss_along_directions(context, context.settings.geometry)
     if context.task.spec.has_masks and context.task.spec.kind == "image":
         experiments["examples"] = segmented_examples(context)
+    if context.settings.examples:
+        experiments["predictions"] = sure_and_unsure(context, context.settings.examples)
     context.announce("writing results")
     finished = [method for method in methods if method.name not in failures]
     world.first(partial(write_results, context, finished, failures, experiments, context.health()))

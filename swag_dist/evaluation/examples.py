@@ -1,4 +1,4 @@
-"""A few segmented images for the report, small enough to keep in `results.json`."""
+"""A few examples for the report, small enough to keep in `results.json`."""
 
 import base64
 import io
@@ -11,8 +11,9 @@ from PIL import Image
 
 from swag_dist.data.index import IGNORED
 from swag_dist.inference.scorer import Block
-from swag_dist.methods.calibrated import best_calibrated
+from swag_dist.methods.calibrated import best_calibrated, default_method
 from swag_dist.methods.context import FitContext
+from swag_dist.methods.swag import Swag
 
 _EXAMPLES, _WIDTH = 3, 240
 
@@ -50,3 +51,26 @@ def segmented_examples(context: FitContext) -> list[dict[str, str]]:
             pixels, truths, columns["mask"], columns["uncertainty_map"], strict=True
         )
     ]
+
+
+def sure_and_unsure(context: FitContext, count: int) -> list[dict[str, Any]]:
+    """Of the judged split's first block, as `predict` would give them. Call on every rank."""
+    task, classes = context.task, context.task.spec.classes or []
+    method = default_method(context) if context.has_validation else Swag(context.config)
+    fitted = context.fitted(method)
+    _, averaged, targets = next(context.splits.blocks(fitted.ensemble, context.splits.judged))
+    averaged = task.temper(averaged, fitted.temperature)
+    order, parts = task.doubt(averaged).argsort(stable=True).tolist(), task.uncertainty(averaged)
+    examples = []
+    for row in dict.fromkeys(order[:count] + order[-count:]):
+        probabilities, likeliest = averaged[row, : len(classes)].topk(2)
+        examples.append(
+            {
+                "row": row,
+                "target": classes[int(targets[row])],
+                "labels": [classes[index] for index in likeliest.tolist()],
+                "probabilities": probabilities.tolist(),
+                "model_uncertainty": float(parts[1][row]) if parts else None,
+            }
+        )
+    return examples

@@ -8,7 +8,7 @@ import torch
 from swag_dist.config.schema import Config
 from swag_dist.config.stored import OPERATIONAL, settings_of
 from swag_dist.errors import UsageError
-from swag_dist.jobs.plan import check_conformal_kind
+from swag_dist.jobs.plan import check_classification_settings
 from swag_dist.jobs.stored_run import holding, publish_evaluation
 from swag_dist.prediction.opened import OpenedRun
 from swag_dist.prediction.options import InputOptions
@@ -42,7 +42,7 @@ def evaluate_on_new_data(
     device = "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
     with holding(run), tempfile.TemporaryDirectory(prefix="swag-dist-data-") as scratch:
         opened = OpenedRun(run.root.uri, trust_code=True, device=device)
-        check_conformal_kind(settings, opened.task)
+        check_classification_settings(settings, opened.task)
         terminal.progress("reading the data")
         data = spill(
             opened,

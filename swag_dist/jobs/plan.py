@@ -161,7 +161,10 @@ class Plan:
         return files + [Location.of(uri) for uri in [self.config.model.weights] if uri]
 
 
-def check_conformal_kind(settings: EvaluateConfig, task: Task) -> None:
+def check_classification_settings(settings: EvaluateConfig, task: Task) -> None:
+    """Raise for settings that only a classification can have."""
+    if settings.examples and not isinstance(task, Classification):
+        raise UsageError("evaluate.examples shows classes, so it needs a classification.")
     if settings.conformal != "marginal" and not isinstance(task, Classification):
         raise UsageError(
             f"evaluate.conformal={settings.conformal} makes sets of classes, so it needs a "
@@ -198,7 +201,7 @@ def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
         raise UsageError(
             "evaluate.shift adds noise to the test inputs, so it needs some that are numbers."
         )
-    check_conformal_kind(settings, task)
+    check_classification_settings(settings, task)
     for method in methods_for(config, has_validation="validation" in dataset.splits):
         method.check(dataset, task)
     weights = Layout.of(model, config.swag.parameters).size

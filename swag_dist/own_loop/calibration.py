@@ -17,7 +17,7 @@ from swag_dist.errors import UsageError
 from swag_dist.evaluation.evaluate import evaluate_run
 from swag_dist.inference.calibration import split_validation
 from swag_dist.inference.conformal import least_examples
-from swag_dist.jobs.plan import check_conformal_kind
+from swag_dist.jobs.plan import check_classification_settings
 from swag_dist.jobs.stored_run import publish_evaluation
 from swag_dist.library.posterior import Posterior
 from swag_dist.methods.registry import methods_for
@@ -112,7 +112,7 @@ def calibrate(
 
         spec = _spec_of(model, splits, placing, config, classes, world)
         data, own_task = OwnData(config, spec, device, splits, inputs), build_task(task, spec)
-        check_conformal_kind(config.evaluate, own_task)
+        check_classification_settings(config.evaluate, own_task)
         for method in methods_for(config):
             method.check(data.dataset, own_task)
         world.first(lambda: stack.enter_context(lease(run.root)))

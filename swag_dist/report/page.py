@@ -6,7 +6,14 @@ from importlib.resources import files
 
 from swag_dist.config.load import config_text
 from swag_dist.config.schema import Config
-from swag_dist.report.tables import DisplayTable, cost_table, judged_split, metrics_table, number
+from swag_dist.report.tables import (
+    DisplayTable,
+    cost_table,
+    judged_split,
+    metrics_table,
+    number,
+    predictions_table,
+)
 from swag_dist.store.run import RunFolder, read_if_present
 
 
@@ -63,6 +70,8 @@ def write_report(run: RunFolder, out: RunFolder, config: Config) -> None:
         tables["Validation set, on which scales and temperatures were fitted"] = metrics_table(
             results["validation"]
         )
+    if "predictions" in results:
+        tables["The surest and the least sure predictions"] = predictions_table(results)
     if results["conformal"]:
         tables["Conformal sets or intervals"] = metrics_table(
             results["conformal"], skip=("threshold", "kind")

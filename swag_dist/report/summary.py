@@ -2,7 +2,7 @@
 
 from swag_dist.config.schema import Config
 from swag_dist.redaction import redact
-from swag_dist.report.tables import judged_split, metrics_table, passes
+from swag_dist.report.tables import judged_split, metrics_table, passes, predictions_table
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.terminal import Terminal
 
@@ -26,6 +26,10 @@ def show_results(terminal: Terminal, run: RunFolder, out: RunFolder, config: Con
     terminal.say("")
     terminal.table([f"{split} set", *header[1:]], rows, bold=results["default_method"])
     terminal.say("")
+    if "predictions" in results:
+        terminal.say("The surest and the least sure predictions:")
+        terminal.table(*predictions_table(results))
+        terminal.say("")
     terminal.explain(results["verdict"]["sentence"], "bold")
     if "new_data" in results:
         terminal.say("")

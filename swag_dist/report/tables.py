@@ -61,3 +61,20 @@ def cost_table(results: dict[str, Any]) -> DisplayTable:
         "predicting s",
         "fitted on validation",
     ], rows
+
+
+def predictions_table(results: dict[str, Any]) -> DisplayTable:
+    """The surest examples first."""
+    rows = []
+    for own in results["predictions"]:
+        likeliest = [
+            f"{n} ({p:.1%})" for n, p in zip(own["labels"], own["probabilities"], strict=True)
+        ]
+        rows.append([str(own["row"]), own["target"], *likeliest, number(own["model_uncertainty"])])
+    return [
+        f"{judged_split(results)} example",
+        "truth",
+        "prediction",
+        "runner-up",
+        "model uncertainty",
+    ], rows

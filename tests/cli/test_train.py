@@ -8,7 +8,7 @@ import zipfile
 import pytest
 from mlflow import MlflowClient
 
-from swag_dist import Posterior, SwagError
+from swag_dist import Posterior, Predictor, SwagError
 from swag_dist.store.lease import lease
 from swag_dist.store.location import Location
 from tests.support.runs import ROOT, cli, command, results_of
@@ -130,3 +130,24 @@ def test_four_processes_can_open_a_fresh_mlflow_store_together(tmp_path):
     processes = [subprocess.Popen([sys.executable, "-c", code, f"key{i}"]) for i in range(4)]
     assert [process.wait() for process in processes] == [0] * 4
     assert len(MlflowClient(f"sqlite:///{tmp_path}/mlflow.db").search_runs(["1"])) == 4
+
+
+def test_the_demo_shows_sure_and_unsure_predictions_as_predict_gives_them(tmp_path, capsys):
+    short = ["train.epochs=6", "swag.start_epoch=2", "baselines.methods=[]", "evaluate.scales=[]"]
+    command(
+        "train", "demo", f"run.storage={tmp_path}", *short, "tracking.enabled=false", "--no-ray"
+    )
+    assert "The surest and the least sure" in capsys.readouterr().out
+    assert "runner-up" in (tmp_path / "demo/report.html").read_text()
+    shown = results_of(tmp_path / "demo")["predictions"]
+    frame = Predictor(tmp_path / "demo").predict(next(tmp_path.glob("_data/digits-*")))
+    ranked = frame.sort_values("confidence", ascending=False)
+    for own, (row, predicted) in zip(
+        shown, ranked.iloc[[0, 1, 2, -3, -2, -1]].iterrows(), strict=True
+    ):
+        assert (own["row"], own["target"], own["labels"][0]) == (
+            row,
+            predicted["target"],
+            predicted["label"],
+        )
+        assert own["probabilities"][0] == pytest.approx(predicted["confidence"], abs=1e-5)
