@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from swag_dist.cli.options import ConfigName, NoRay, Overrides, Verbose, resumable, terminal
+from swag_dist.cli.options import ConfigName, Overrides, Verbose, resumable, terminal
 from swag_dist.errors import UsageError
 
 
@@ -20,10 +20,10 @@ def sweep(
     config: ConfigName,
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and stop.")] = False,
-    no_ray: NoRay = False,
     verbose: Verbose = False,
+    no_ray: Annotated[bool, typer.Option("--no-ray", help="Work in this process alone.")] = False,
 ) -> None:
-    """Find good settings: those in sweep.space, or else by a default search. It resumes."""
+    """Search sweep.space, or by default rates, starts and chains. The same command resumes."""
     from swag_dist.config.load import load_config
     from swag_dist.config.stored import beside_any_run, check_claim, folder_of
     from swag_dist.jobs.launch import Launcher
