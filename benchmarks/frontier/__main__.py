@@ -29,15 +29,25 @@ def tried_configs(case: Case, common: Settings) -> list[Config]:
     return [config_of(case, common, dict(zip(case.tries, own, strict=True)), 0) for own in together]
 
 
+def seed_configs(
+    case: Case, common: Settings, best: dict[str, int], seed: int
+) -> dict[str, Config]:
+    """For each family, the run that has its best try."""
+    chosen = {family: case.tries[family][best[family]] for family in case.tries}
+    configs = dict.fromkeys(best, config_of(case, common, chosen, seed))
+    if best["mean"] != best["swag"]:
+        configs["mean"] = config_of(case, common, {"mean": case.tries["swag"][best["mean"]]}, seed)
+    return configs
+
+
 def measure(case: Case, common: Settings, seeds: int, pool: Executor) -> Measured:
     tried = tried_configs(case, common)
     prepare_data(tried[0])
     nlls = list(pool.map(partial(validation_nlls, case), tried))
     print_tries(case, nlls)
-    best = {f: min(range(len(tried)), key=lambda index: nlls[index][f]) for f in case.tries}
-    chosen = {family: case.tries[family][index] for family, index in best.items()}
+    best = {f: min(range(len(tried)), key=lambda index: nlls[index][f]) for f in case.families}
     runs = [{family: tried[index] for family, index in best.items()}]
-    runs += [dict.fromkeys(best, config_of(case, common, chosen, seed)) for seed in range(1, seeds)]
+    runs += [seed_configs(case, common, best, seed) for seed in range(1, seeds)]
     by_seed = list(pool.map(partial(seed_points, case), runs))
     measured = {family: [own[family] for own in by_seed] for family in best}
     print_table(case, measured)
@@ -52,6 +62,7 @@ def main() -> None:
     parser.add_argument("--storage", type=Path, default=Path("runs/frontier"))
     parser.add_argument("--seeds", type=int, default=3, choices=range(2, 11))
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on a core each")
+    parser.add_argument("--bf16", action="store_true", help="for CIFAR, if the processor has it")
     options = parser.parse_args()
     storage = options.storage.absolute()
     if not (digits := storage / "digits-28").exists():
@@ -60,7 +71,10 @@ def main() -> None:
     if options.cifar100:
         if not (packed := storage / "cifar100-packed").exists():
             command("pack", options.cifar100, "--validation-size", 5000, "--out", packed)
-        data["cifar100"] = {"data.source": str(packed)}
+        data["cifar100"] = {
+            "data.source": str(packed),
+            "train.precision": "bf16" if options.bf16 else "fp32",
+        }
     spawning = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(options.jobs, spawning, torch.set_num_threads, (1,)) as pool:
         results = [

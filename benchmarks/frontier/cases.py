@@ -35,7 +35,10 @@ def swag(chains: int, epochs: int, start: int, every: float, lr: float, swag_lr:
 
 @dataclass(frozen=True)
 class Case:
-    """Each family has as many `tries`, of at most `budget` epochs in all."""
+    """Each family has as many `tries`, of at most `budget` epochs in all.
+
+    SWAG's are judged twice: by its draws, and by the first chain's mean, which costs one pass.
+    """
 
     title: str
     config: str
@@ -44,6 +47,10 @@ class Case:
     settings: Settings  # for all families
     student_epochs: int = 0
     outside_scales: tuple[float, ...] = ()  # at which draws are also tried out of domain
+
+    @property
+    def families(self) -> dict[str, list[Settings]]:
+        return self.tries | {"mean": self.tries["swag"]}
 
 
 CASES = {
@@ -75,12 +82,18 @@ CASES = {
         "cifar100-small",
         budget=80,
         tries={
-            "single": [single(80, 0.1), single(80, 0.2), single(40, 0.1)],
-            "ensemble": [ensemble(2, 40, 0.1), ensemble(2, 40, 0.2), ensemble(3, 26, 0.1)],
+            "single": [single(80, 0.1), single(80, 0.2), single(40, 0.1), single(80, 0.3)],
+            "ensemble": [
+                ensemble(2, 40, 0.1),
+                ensemble(2, 40, 0.2),
+                ensemble(3, 26, 0.1),
+                ensemble(2, 40, 0.05),
+            ],
             "swag": [
                 swag(1, 80, 48, 0.5, 0.1, 0.1),
                 swag(1, 80, 48, 0.5, 0.2, 0.2),
                 swag(2, 40, 24, 0.5, 0.1, 0.1),
+                swag(2, 40, 28, 0.25, 0.05, 0.05),
             ],
         },
         settings={"evaluate.scales": [0.1, 0.25]},

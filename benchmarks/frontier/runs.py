@@ -42,7 +42,7 @@ def config_of(case: Case, common: Settings, recipes: dict[str, Settings], seed: 
         "run.name": f"{case.config}-{tag(settings)}-seed{seed}",
         "run.seed": seed,
         "train.validate_every": 0,
-        "baselines.methods": ["deep_ensemble"],
+        "baselines.methods": ["deep_ensemble"] if "ensemble" in recipes else [],
     }
     return change(load_config(case.config), case.settings | common | settings | fixed)
 
@@ -73,6 +73,8 @@ def _tempered(context: FitContext, ensemble: Ensemble) -> Fitted:
 def _candidate(context: FitContext, family: str) -> Fitted:
     if family == "swag":
         return best_calibrated(context)
+    if family == "mean":
+        return _tempered(context, context.draws(0))
     method = Sgd if family == "single" else DeepEnsemble
     return _tempered(context, method(context.config).fit(context).ensemble)
 
@@ -81,7 +83,7 @@ def validation_nlls(case: Case, config: Config) -> dict[str, float]:
     """Of each family's recipe. No test example is read."""
 
     def compute(context: FitContext) -> dict[str, float]:
-        fitted = {family: _candidate(context, family) for family in case.tries}
+        fitted = {family: _candidate(context, family) for family in case.families}
         return {
             f: context.validation_nll(own.ensemble, own.temperature) for f, own in fitted.items()
         }
@@ -122,18 +124,19 @@ def _ensemble_points(case: Case, context: FitContext) -> Iterator[Point]:
     yield _point(context, "ensemble", whole, whole.ensemble.size * each, row=True)
 
 
+def _mean_points(case: Case, context: FitContext) -> Iterator[Point]:
+    epochs = context.config.train.epochs
+    yield _point(context, "SWAG's mean", _candidate(context, "mean"), epochs, row=True)
+
+
 def _swag_points(case: Case, context: FitContext) -> Iterator[Point]:
     config, best = context.config, best_calibrated(context)
     chains, epochs, mixture = config.swag.chains, config.epochs_in_all, config.independent
-    mean = _tempered(context, context.draws(0))
-    yield _point(
-        context, "SWAG's mean" + ", one chain" * mixture, mean, config.train.epochs, row=True
-    )
     if mixture:
         first = context.fitted(SwagCalibrated(config))
         yield _point(context, "SWAG, one chain", first, config.train.epochs, row=False)
         means = _tempered(context, context.draws(0, mixture=True))
-        yield _point(context, "SWAG's means", means, epochs, row=True)
+        yield _point(context, "each chain's mean", means, epochs, row=True)
     fewer = SomeMembers(best.ensemble, range(min(max(4, 2 * chains), best.ensemble.size)))
     yield _point(context, "SWAG, fewer draws", _tempered(context, fewer), epochs, row=False)
     yield _point(context, "SWAG", best, epochs, row=True) | best.chosen
@@ -147,7 +150,12 @@ def _swag_points(case: Case, context: FitContext) -> Iterator[Point]:
 
 def seed_points(case: Case, configs: dict[str, Config]) -> dict[str, list[Point]]:
     """One seed's test figures. `configs` says for each family which run has its chosen recipe."""
-    makers = {"single": _single_points, "ensemble": _ensemble_points, "swag": _swag_points}
+    makers = {
+        "single": _single_points,
+        "ensemble": _ensemble_points,
+        "swag": _swag_points,
+        "mean": _mean_points,
+    }
 
     def points(family: str) -> list[Point]:
         config = change(configs[family], {"distill.epochs": case.student_epochs})

@@ -11,8 +11,13 @@ from benchmarks.frontier.cases import Case, Settings
 from benchmarks.frontier.runs import Point
 
 Measured = dict[str, list[list[Point]]]  # by family, then by seed
-_NAMES = {"single": "one annealed network", "ensemble": "annealed ensemble", "swag": "SWAG"}
-_COLOURS = {"single": "0.35", "ensemble": "tab:orange", "swag": "tab:blue"}
+_NAMES = {
+    "single": "one annealed network",
+    "ensemble": "annealed ensemble",
+    "swag": "SWAG",
+    "mean": "SWAG's mean",
+}
+_COLOURS = {"single": "0.35", "ensemble": "tab:orange", "swag": "tab:blue", "mean": "tab:cyan"}
 
 
 def _in_words(family: str, recipe: Settings) -> str:
@@ -26,7 +31,7 @@ def _in_words(family: str, recipe: Settings) -> str:
 
 def print_tries(case: Case, nlls: list[dict[str, float]]) -> None:
     print(f"\n{case.title}: validation NLL of each try, with seed 0\n")
-    for family, recipes in case.tries.items():
+    for family, recipes in case.families.items():
         tried = sorted(
             (own[family], _in_words(family, r)) for own, r in zip(nlls, recipes, strict=True)
         )
