@@ -60,7 +60,9 @@ def sure_and_unsure(context: FitContext, count: int) -> list[dict[str, Any]]:
     fitted = context.fitted(method)
     _, averaged, targets = next(context.splits.blocks(fitted.ensemble, context.splits.judged))
     averaged = task.temper(averaged, fitted.temperature)
-    order, parts = task.doubt(averaged).argsort(stable=True).tolist(), task.uncertainty(averaged)
+    doubt, parts = task.doubt(averaged), task.uncertainty(averaged)
+    assert doubt is not None
+    order = doubt.argsort(stable=True).tolist()
     examples = []
     for row in dict.fromkeys(order[:count] + order[-count:]):
         probabilities, likeliest = averaged[row, : len(classes)].topk(2)

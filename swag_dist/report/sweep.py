@@ -49,17 +49,13 @@ def _cost_figure(summary: SweepSummary) -> bytes:
 
     figure, (axis,) = panels(1)
     figure.set_figwidth(7)
-    curve, cheap, lowest = (
-        summary["cost_curve"],
-        summary["recommended"],
-        ranking(summary["rows"])[0][0],
-    )
-    axis.plot(
-        list(map(passes, curve)), list(map(ranked_nll, curve)), "o-", label="best at each cost"
-    )
+    curve, cheap = ranking(summary["cost_curve"]), summary["recommended"]
+    lowest = curve[0][0]
+    points = sorted((passes(row), nll) for nll, row in curve)
+    axis.plot(*zip(*points, strict=True), "o-", label="best at each cost")
     within = lowest + summary["tolerance"]
     axis.axhspan(lowest, within, color="0.9", zorder=0, label="within the tolerance")
-    axis.plot(passes(cheap), ranked_nll(cheap), "*", markersize=14, label="recommended")
+    axis.plot(passes(cheap), ranking([cheap])[0][0], "*", markersize=14, label="recommended")
     axis.set(xlabel="forward passes for a prediction", ylabel="validation NLL")
     axis.legend()
     return png(figure)

@@ -17,7 +17,8 @@ def ranked_nll(row: Row) -> float | None:
 
 def passes(row: Row) -> int:
     """The forward passes of that method."""
-    return int(row.get("calibrated_forward_passes", row["forward_passes"]))
+    count: float = row.get("calibrated_forward_passes", row["forward_passes"])
+    return int(count)
 
 
 def _cost(row: Row) -> tuple[int, int]:
