@@ -17,8 +17,7 @@ def ranked_nll(row: Row) -> float | None:
 
 def passes(row: Row) -> int:
     """The forward passes of that method."""
-    count: float = row.get("calibrated_forward_passes", row["forward_passes"])
-    return int(count)
+    return int(row.get("calibrated_forward_passes") or row["forward_passes"])
 
 
 def _cost(row: Row) -> tuple[int, int]:
