@@ -9,7 +9,7 @@ model:
 train:
   epochs: 60
   batch_size: 20
-  lr: 0.15
+  lr: 0.3
   weight_decay: 5e-3
   schedule: constant
   validate_every: 10
@@ -21,9 +21,8 @@ swag:
 evaluate:
   num_samples: 12
   examples: 3
-baselines:  # as many epochs as both chains have, at the best of the three rates that each side tried
+baselines:  # the best of ten settings on validation data; it overfits with more epochs
   methods: [sgd]
-  epochs: {sgd: 240}
-  lr: {sgd: 0.15}
+  epochs: {sgd: 30}
 scaling:
   device: cpu
