@@ -34,6 +34,8 @@ def watching(
             warned.add(message)
             terminal.warn(message)
         history = read_if_present(run.history, [])
+        if state.get("stage") == "training" and history and not shown:
+            terminal.progress("training")  # in a log, it stands above the first epoch
         for row in history[shown:]:
             terminal.step(_describe(row, epochs))
         shown = max(shown, len(history))

@@ -32,7 +32,7 @@ def test_on_one_gpu_two_workers_become_one_and_two_chains_share_it(one_gpu, imag
     for name in examples():
         config = load_config(name, ["data.source=any", "scaling.device=auto"])
         needs = capacity.Needs.of(config, cuda=True)
-        assert needs.least == needs.most == config.swag.chains
+        assert needs.least == needs.most == min(config.swag.chains, config.scaling.workers)
         assert 0.9 < needs.most * needs.bundle["GPU"] <= 1
     with pytest.raises(SwagError, match="needs 2 GPUs"):
         plan_of(images, tmp_path, {"scaling.device": "cuda"}).check_this_machine(
