@@ -25,12 +25,13 @@ def sweep(
 ) -> None:
     """Search sweep.space, or by default rates, starts and chains. The same command resumes."""
     from swag_dist.config.load import load_config
-    from swag_dist.config.stored import beside_any_run, check_claim, folder_of
+    from swag_dist.config.stored import beside_any_run, check_claim, folder_of, swept_chains
     from swag_dist.jobs.launch import Launcher
     from swag_dist.sweep.default import with_default_sweep
     from swag_dist.sweep.space import Space
 
-    settings = beside_any_run(with_default_sweep(load_config(config, overrides or ())))
+    settings = beside_any_run(load_config(config, overrides or ()))
+    settings = with_default_sweep(settings, swept_chains(settings))
     launcher = Launcher(settings, terminal(), not no_ray, verbose)
     if no_ray and launcher.workers > 1:
         raise UsageError("sweep --no-ray works in one process, so it can't run under torchrun.")

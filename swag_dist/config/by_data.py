@@ -3,21 +3,22 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from swag_dist.config.continuing import LENGTH
 from swag_dist.config.schema import Config
 from swag_dist.errors import SwagError
 
 
 def without_overridden(config: Config, overridden: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The entries, less all that the user has set on the command line."""
-    taken = set(overridden)
-    if taken.intersection(LENGTH):  # these keys only make sense together
-        taken.update(LENGTH)
+    taken, epochs = set(overridden), overridden.get("train.epochs")
+    if "swag.start_epoch" in taken:  # an entry's epochs may not reach it
+        taken.add("train.epochs")
     if taken & {"model", "model.name"}:
         taken |= {"model"}
 
     def left_of(settings: dict[str, Any]) -> dict[str, Any]:
         free = {key: value for key, value in settings.items() if not _is_within(key, taken)}
+        if epochs and (free.get("swag.start_epoch") or 0) > config.train.epochs // 2:
+            free["swag.start_epoch"] = None  # half of the user's epochs
         # An entry that replaces a whole mapping mustn't take the user's keys in it along.
         return free | {key: value for key, value in overridden.items() if _is_within(key, free)}
 

@@ -4,9 +4,8 @@ from swag_dist.config.schedule import Schedule
 from swag_dist.config.schema import Config
 
 LENGTH = ("train.epochs", "swag.start_epoch")
-_EPOCH_STEPS = (
-    20  # any number would do, as a rate depends on the share of the training that is done
-)
+# Any number would do, as a rate depends on the share of the training that is done.
+_EPOCH_STEPS = 20
 
 
 def shared_epochs(first: Config, second: Config, epoch_steps: int = _EPOCH_STEPS) -> int:
@@ -17,10 +16,15 @@ def shared_epochs(first: Config, second: Config, epoch_steps: int = _EPOCH_STEPS
     return next(differing, steps) // epoch_steps
 
 
-def obstacle(stored: Config, longer: Config) -> str | None:
-    """Why `longer`, which has more epochs, can't go on from where `stored` ends. None if it can."""
-    done, start, new_start = stored.train.epochs, stored.start_epoch, longer.start_epoch
-    keep = f"With swag.start_epoch={start} it can go on."
+def obstacle(stored: Config, done: int, longer: Config) -> str | None:
+    """Why `longer` can't go on from `done` epochs of `stored`. None if it can."""
+    start, new_start = stored.start_epoch, longer.start_epoch
+    if (stored.train.epochs, start) == (longer.train.epochs, new_start):
+        return None
+    if longer.train.epochs < done:
+        return f"It has trained for longer already: train.epochs must be at least {done}."
+    possible = start if start < longer.train.epochs else done
+    keep = f"With swag.start_epoch={possible} it can go on."
     if stored.train.schedule == "annealed":
         return "An annealed schedule depends on the number of epochs, so it can't be continued."
     if new_start == start:

@@ -5,6 +5,7 @@ import os
 import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from swag_dist.config import yaml_text
 from swag_dist.config.by_data import settings_for_data, without_overridden
+from swag_dist.config.continuing import LENGTH
 from swag_dist.config.schema import Config
 from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.redaction import redact, redact_tree
@@ -168,6 +170,15 @@ def read_tree(content: bytes, origin: str) -> dict[str, Any]:
     return tree
 
 
+def _validate_recipe(tree: dict[str, Any], overridden: Mapping[str, Any]) -> Config:
+    """With `by_data`, the file's own start needn't suit the user's epochs: an entry may replace it."""
+    if tree.get("by_data") and overridden.keys() & set(LENGTH) == {"train.epochs"}:
+        with suppress(UsageError):
+            return validate(tree)
+        assign(tree, "swag.start_epoch", None)
+    return validate(tree)
+
+
 def load_config(name: str, overrides: Sequence[str] = (), *, reads_data: bool = True) -> Config:
     """Without `reads_data`, `by_data` is left for the machine that can reach the data."""
     path = find_config(name)
@@ -180,7 +191,7 @@ def load_config(name: str, overrides: Sequence[str] = (), *, reads_data: bool = 
         assign(tree, key, value)
     if isinstance(run := tree.setdefault("run", {}), dict):
         run.setdefault("name", path.stem)
-    config = resolve_paths(validate(tree), path.parent)
+    config = resolve_paths(_validate_recipe(tree, parse_overrides(overrides)), path.parent)
     if config.by_data:
         config = change(config, {"by_data": without_overridden(config, parse_overrides(overrides))})
     if config.by_data and reads_data:

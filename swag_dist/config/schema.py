@@ -177,8 +177,8 @@ class TrainConfig(Section):
     """The optimisation."""
 
     epochs: Count = 40
-    """Passes over the training data, the burn-in included. Raise it if the run warns that the
-    weights were still drifting: the same command then goes on from where the run ended."""
+    """Passes over the training data, the burn-in included. If you raise it for a finished run, the
+    same command goes on from where that ended, where the schedule allows it."""
     batch_size: Count = 128
     """One chain's global batch, which its workers share. Results therefore don't change with the
     number of workers."""

@@ -1,12 +1,13 @@
 """The config that a run keeps, and which other configs may go on with that run."""
 
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
 from swag_dist.config.continuing import LENGTH, obstacle
 from swag_dist.config.load import change, config_text, flatten, read_tree, validate
 from swag_dist.config.schema import Config
-from swag_dist.errors import UsageError, listing
+from swag_dist.errors import FormatError, UsageError, listing
 from swag_dist.redaction import redact_tree
 from swag_dist.store.location import Location
 from swag_dist.store.publishing import current_evaluation
@@ -67,32 +68,70 @@ def beside_any_run(sweep: Config) -> Config:
     return other if is_trained else sweep
 
 
+def swept_chains(sweep: Config) -> list[int]:
+    """The numbers of chains in the recipes that this sweep was begun with, if it was."""
+    file = folder_of(sweep).config
+    begun = _read_config(file).sweep if file.exists() else None
+    # The first recipe of a default sweep is the config's own.
+    return sorted({own.get("swag.chains", 1) for own in begun.recipes[1:]}) if begun else []
+
+
 def _read_config(file: Location) -> Config:
     return validate(read_tree(file.read_bytes(), str(file)))
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     changed = (key for key in {**old, **new} if old.get(key) != new.get(key))
-    return [f"{key} was {old.get(key)!r}, not {new.get(key)!r}" for key in changed]
+    return [f"{key} was {_brief(old.get(key))}, not {_brief(new.get(key))}" for key in changed]
 
 
-def _is_longer(stored: Config, config: Config) -> bool:
-    """Whether it has more epochs, and trains alike otherwise."""
+def _brief(value: Any) -> str:
+    return textwrap.shorten(repr(value), 80) if isinstance(value, list) else repr(value)
+
+
+def _has_other_length(stored: Config, config: Config) -> bool:
+    """Whether it has another number of epochs, and trains alike otherwise."""
     free = (*OPERATIONAL, *AFTER_TRAINING, *LENGTH)
     is_alike = settings_of(stored, free) == settings_of(config, free)
-    return is_alike and config.train.epochs > stored.train.epochs and not config.sweep
+    return is_alike and config.train.epochs != stored.train.epochs and not config.sweep
+
+
+def _earlier(run: RunFolder, epochs: int) -> RunFolder:
+    return RunFolder(run.root / f"earlier/{epochs}-epochs")
+
+
+def _as_trained(run: RunFolder, stored: Config) -> tuple[Config, int]:
+    """The config behind the last checkpoint, and the epochs that it has begun."""
+    from swag_dist.store.checkpoint import read_last
+
+    try:
+        last = read_last(run.checkpoints)
+    except FormatError:
+        return stored, stored.train.epochs
+    epochs = len(last["history"])
+    if last["step"] != last["steps"]:
+        return stored, epochs + 1
+    before = _earlier(run, epochs).config  # if it was made longer, but has stored nothing since
+    return _read_config(before) if before.exists() else stored, epochs
 
 
 def _set_aside(run: RunFolder, epochs: int) -> None:
     """Keep the results of a run that will train on, and drop what was made for its posterior."""
-    earlier = RunFolder(run.root / f"earlier/{epochs}-epochs")
+    earlier, evaluations = _earlier(run, epochs), run.root / "evaluations"
+    evaluations.copy_tree(earlier.root / "evaluations")
     if run.results.exists():
         for file in (run.config, run.losses, run.report, run.results):
             if file.exists():
                 file.copy_to(earlier.root / file.name, durable=True)
     stale = (run.results, run.report, run.figures, run.losses, run.predictor, run.pending.root)
     # MLflow can't change a run's results, so the longer training becomes another run there.
-    for own in (*stale, run.first_config, run.root / "baselines", run.root / "mlflow.json"):
+    for own in (
+        *stale,
+        evaluations,
+        run.first_config,
+        run.root / "baselines",
+        run.root / "mlflow.json",
+    ):
         own.delete()
 
 
@@ -103,9 +142,10 @@ def check_claim(run: RunFolder, config: Config) -> None:
         if any(not name.endswith(".partial") for name in contents):
             raise UsageError(f"{run.root} exists and isn't a run. Set another run.name.")
         return
-    if not contents & {"checkpoints", "posterior", "results.json", "trials"}:
+    is_sweep = bool(contents & {"trials", "sweep.json"})
+    if not is_sweep and not contents & {"checkpoints", "posterior", "results.json"}:
         return
-    evaluated = "trials" in contents or current_evaluation(run).results.exists()
+    evaluated = is_sweep or current_evaluation(run).results.exists()
     free = OPERATIONAL + (() if evaluated else AFTER_TRAINING)
     if run.first_config.exists():
         first = settings_of(_read_config(run.first_config), free)
@@ -118,8 +158,10 @@ def check_claim(run: RunFolder, config: Config) -> None:
         )
     if differences := _differences(settings_of(stored, free), settings_of(config, free)):
         advice = "Set another run.name, or delete that folder."
-        if _is_longer(stored, config):
-            if (why := obstacle(stored, config)) is None:
+        if not evaluated:
+            advice += f" To finish it as it was, run: swag-dist train {run.config}"
+        if _has_other_length(stored, config):
+            if (why := obstacle(*_as_trained(run, stored), config)) is None:
                 return
             advice = f"{why} Or set another run.name."
         if all(text.startswith(AFTER_TRAINING) for text in differences) and not config.sweep:
@@ -137,7 +179,7 @@ def claim(run: RunFolder, config: Config) -> Config:
     Return the config to go on with: after `evaluate --replace`, that evaluation's settings stay.
     """
     check_claim(run, config)
-    if run.config.exists() and _is_longer(stored := open_run(run.root.uri)[1], config):
+    if run.config.exists() and _has_other_length(stored := open_run(run.root.uri)[1], config):
         _set_aside(run, stored.train.epochs)
     if run.first_config.exists() and run.results.exists():
         kept = open_run(run.root.uri)[1].model_dump()

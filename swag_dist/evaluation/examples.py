@@ -54,25 +54,26 @@ def segmented_examples(context: FitContext) -> list[dict[str, str]]:
 
 
 def sure_and_unsure(context: FitContext, count: int) -> list[dict[str, Any]]:
-    """Of the judged split's first block, as `predict` would give them. Call on every rank."""
+    """Of the judged split, as `predict` would give them. Call on every rank."""
     task, classes = context.task, context.task.spec.classes or []
     method = default_method(context) if context.has_validation else Swag(context.config)
-    fitted = context.fitted(method)
-    _, averaged, targets = next(context.splits.blocks(fitted.ensemble, context.splits.judged))
-    averaged = task.temper(averaged, fitted.temperature)
-    doubt, parts = task.doubt(averaged), task.uncertainty(averaged)
-    assert doubt is not None
-    order = doubt.argsort(stable=True).tolist()
-    examples = []
-    for row in dict.fromkeys(order[:count] + order[-count:]):
-        probabilities, likeliest = averaged[row, : len(classes)].topk(2)
-        examples.append(
-            {
+    fitted, by_doubt = context.fitted(method), {}
+    for rows, averaged, targets in context.splits.blocks(fitted.ensemble, context.splits.judged):
+        averaged = task.temper(averaged, fitted.temperature)
+        doubt, parts = task.doubt(averaged), task.uncertainty(averaged)
+        assert doubt is not None
+        for index in _ends(doubt.argsort(stable=True).tolist(), count):
+            probabilities, likeliest = averaged[index, : len(classes)].topk(2)
+            row = (rows.start or 0) + index
+            by_doubt[float(doubt[index]), row] = {
                 "row": row,
-                "target": classes[int(targets[row])],
-                "labels": [classes[index] for index in likeliest.tolist()],
+                "target": classes[int(targets[index])],
+                "labels": [classes[own] for own in likeliest.tolist()],
                 "probabilities": probabilities.tolist(),
-                "model_uncertainty": float(parts[1][row]) if parts else None,
+                "model_uncertainty": float(parts[1][index]) if parts else None,
             }
-        )
-    return examples
+    return [by_doubt[key] for key in _ends(sorted(by_doubt), count)]
+
+
+def _ends(ordered: list[Any], count: int) -> list[Any]:
+    return list(dict.fromkeys(ordered[:count] + ordered[-count:]))

@@ -81,6 +81,7 @@ def write_results(
             cheap=cheap_baselines(methods),
             annealed=any(method.annealed for method in methods),
             split=context.splits.judged,
+            epochs={name: cost.get("epochs") for name, cost in document["cost"].items()},
         ),
         "losses": write_losses(
             run.pending, losses[default]["judged"], tag(shards, judged.labels, task.spec.classes)

@@ -50,6 +50,7 @@ def verdict(
     cheap: Collection[str],
     split: str,
     annealed: bool = False,
+    epochs: Mapping[str, float | None] | None = None,
 ) -> dict[str, Any]:
     """Judge `default` on `split`.
 
@@ -60,6 +61,7 @@ def verdict(
         cheap: the baselines of one forward pass. Without validation data the first is taken.
         split: `test`, or `validation` for a run without a test set.
         annealed: whether one of the cheap baselines was trained with an annealed rate.
+        epochs: the training that each method took in all, where it is known.
     """
     ranked = {name: nll for name, nll in validation_nll.items() if math.isfinite(nll)}
     baseline = min(cheap, key=lambda name: ranked.get(name, math.inf))
@@ -93,6 +95,11 @@ def verdict(
     if best not in (default, baseline):
         sentences.append(
             f"Of all methods, {best} was, and has a {split} NLL of {losses[best].mean():.3f}."
+        )
+    ours, theirs = ((epochs or {}).get(name) for name in (default, baseline))
+    if ours and theirs and theirs < ours:
+        sentences.append(
+            f"The baseline had {theirs:g} epochs of training, and SWAG {ours:g} in all."
         )
     if interval is None:
         sentences.append(

@@ -12,6 +12,7 @@ from swag_dist.config.schema import Config, EvaluateConfig
 from swag_dist.data.index import Dataset
 from swag_dist.errors import UsageError
 from swag_dist.evaluation.coverage import validation_size_warning
+from swag_dist.methods.base import Method
 from swag_dist.methods.registry import methods_for
 from swag_dist.models.blocks import find_blocks
 from swag_dist.models.build import build_skeleton
@@ -172,6 +173,16 @@ def check_classification_settings(settings: EvaluateConfig, task: Task) -> None:
         )
 
 
+def _check_trainings(method: Method, dataset: Dataset) -> None:
+    for training in method.trainings():
+        try:
+            Schedule.of(training.config(method.config), dataset.splits["train"].examples)
+        except UsageError as error:
+            raise UsageError(
+                f"The baseline {method.name} can't be trained, so check baselines.epochs. {error}"
+            ) from None
+
+
 def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
     schedule = Schedule.of(config, dataset.splits["train"].examples)
     task, settings = build_task(config.task, dataset.spec), config.evaluate
@@ -203,6 +214,7 @@ def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
         )
     check_classification_settings(settings, task)
     for method in methods_for(config, has_validation="validation" in dataset.splits):
+        _check_trainings(method, dataset)
         method.check(dataset, task)
     weights = Layout.of(model, config.swag.parameters).size
     return Plan(

@@ -170,6 +170,14 @@ def _search(launcher: Launcher, space: Space, folder: RunFolder, cuda: bool) -> 
     return summary
 
 
+def _with_whole_baseline(winner: Config) -> Config:
+    """If short chains have won, the annealed network still gets the epochs of all of them."""
+    if not winner.independent or not winner.baselines.methods:
+        return winner
+    epochs = {"sgd": winner.epochs_in_all} | winner.baselines.epochs
+    return change(winner, {"baselines.epochs": epochs})
+
+
 def _finish_winner(
     launcher: Launcher, space: Space, summary: dict[str, Any], folder: RunFolder, cuda: bool
 ) -> None:
@@ -177,7 +185,8 @@ def _finish_winner(
     configs: dict[str, Config] = {}
     for name in ("best", "recommended"):
         settings = {key: summary[name][key] for key in space.keys}
-        configs[name] = space.config_of(settings | {"run.name": f"{folder.root.name[:100]}-{name}"})
+        settings["run.name"] = f"{folder.root.name[:100]}-{name}"
+        configs[name] = _with_whole_baseline(space.config_of(settings))
         (folder.root / f"{name}.yaml").write_bytes(config_text(configs[name]).encode())
     config = change(configs["best"], {"tracking.uri": tracking_uri(space.base)})
     run, terminal = RunFolder(folder.root / "best"), launcher.terminal

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from swag_dist.config.load import own_modules
@@ -10,7 +10,7 @@ from swag_dist.config.schema import Config
 from swag_dist.config.stored import claim, folder_of
 from swag_dist.data.index import fingerprint
 from swag_dist.data.prepare import prepare_data
-from swag_dist.errors import UsageError
+from swag_dist.errors import FormatError, UsageError
 from swag_dist.jobs import torchrun
 from swag_dist.jobs.launch import Launcher
 from swag_dist.jobs.plan import Plan, make_plan
@@ -23,6 +23,7 @@ from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.terminal import Terminal
 from swag_dist.tracking.tracker import tracked
+from swag_dist.training.resuming import check_same_data
 from swag_dist.user_code import store_code, use_code
 from swag_dist.worker.job import Job
 
@@ -51,6 +52,7 @@ def train(launcher: Launcher) -> None:
         plan = prepare(config, launcher)
         launcher.check(plan)
         with holding(run) as token:
+            _check_data(plan, run)
             settings = claim(run, config)
             with tracked(run, settings, terminal) as tracker:
                 if _is_finished(run, terminal):
@@ -74,6 +76,14 @@ def train(launcher: Launcher) -> None:
         show_results(terminal, run, run, config)
 
     _as_driver(launcher, drive)
+
+
+def _check_data(plan: Plan, run: RunFolder) -> None:
+    """Before a run that is made longer gives up its results and its predictor."""
+    with suppress(FormatError):  # the workers deal with missing or damaged checkpoints
+        last = read_last(run.checkpoints)
+        if len(last["history"]) < plan.config.train.epochs:
+            check_same_data(last, fingerprint(plan.dataset), run)
 
 
 def _is_finished(run: RunFolder, terminal: Terminal) -> bool:

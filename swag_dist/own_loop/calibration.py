@@ -133,6 +133,8 @@ def check_arguments(
         check_reusable(name, own)
     for name in settings.keys() & _NEEDS_A_JOB:
         raise UsageError(f"calibrate doesn't take `{name}`, which needs a job's own data.")
+    if settings.get("batchnorm_augment"):
+        raise UsageError("calibrate can't augment. Give it `refresh` batches that are augmented.")
     return validate(
         {
             "data": {"source": OWN_LOOP},

@@ -28,7 +28,13 @@ def _ranking(summary: SweepSummary, most: int) -> DisplayTable:
         [*(_cell(row[key]) for key in summary["keys"]), *(number(row[key]) for key in figures)]
         for _, row in ranking(summary["rows"])[:most]
     ]
-    return [*(key.partition(".")[2] or key for key in summary["keys"]), *figures.values()], cells
+    return [*map(_title, summary["keys"]), *figures.values()], cells
+
+
+def _title(key: str) -> str:
+    """Without its section, so that the table fits, unless other sections have the name too."""
+    name = key.partition(".")[2]
+    return key if name in ("", "lr", "seed", "batch_size") else name
 
 
 def sentence(summary: SweepSummary) -> str:

@@ -6,6 +6,7 @@ one long chain against several short ones. All its recipes cost the epochs that 
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from swag_dist.config.load import change
@@ -17,14 +18,14 @@ _CHAINS, _LEAST_CHAIN_EPOCHS = (2, 3, 4), 4
 _LEAST_COLLECTIONS = 20
 
 
-def with_default_sweep(config: Config) -> Config:
-    """The config itself if it says what to try."""
+def with_default_sweep(config: Config, chain_counts: Sequence[int] = ()) -> Config:
+    """The config itself if it says what to try. By default its workers decide the `chain_counts`."""
     if config.sweep and (config.sweep.space or config.sweep.recipes):
         return config
     recipes = [
         _recipe(config, chains, share, factor)
         for chains, share, factor in itertools.product(
-            _chain_counts(config), _BURN_IN_SHARES, _RATE_FACTORS
+            chain_counts or _chain_counts(config), _BURN_IN_SHARES, _RATE_FACTORS
         )
     ]
     # The config's own is among them, so that the winner is never worse on validation data.

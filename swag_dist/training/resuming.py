@@ -1,15 +1,26 @@
 """The hooks that let a training go on where it, or another with the same burn-in, stopped."""
 
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from swag_dist.distributed.diagnostics import diagnose
 from swag_dist.errors import UsageError
 from swag_dist.posterior.state import check_fit, load_tensors, model_state
 from swag_dist.store import checkpoint as stored
 from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder
 from swag_dist.training.checkpoints import Checkpointer
 from swag_dist.training.optimizers import load_optimizer, optimizer_tensors
 from swag_dist.training.trainer import POLL_STEPS, Hook, Trainer
+
+
+def check_same_data(checkpoint: Mapping[str, Any], fingerprint: str, run: RunFolder) -> None:
+    if checkpoint["data"] != fingerprint:
+        raise UsageError(
+            f"The training data has changed since {run.root} was started. "
+            "Restore it, or set another run.name."
+        )
 
 
 class Checkpoint(Hook):
@@ -26,11 +37,7 @@ class Checkpoint(Hook):
     def before_training(self, trainer: Trainer) -> None:
         if (state := self.files.restore(trainer.schedule.burn_in)) is not None:
             last, run = self.files.last, self.files.run
-            if last["data"] != self._data_fingerprint:
-                raise UsageError(
-                    f"The training data has changed since {run.root} was started. "
-                    "Restore it, or set another run.name."
-                )
+            check_same_data(last, self._data_fingerprint, run)
             shapes = {name: tensor.shape for name, tensor in state["model"].items()}
             check_fit(trainer.model, shapes, str(run.checkpoints))
             load_tensors(trainer.model, state["model"])

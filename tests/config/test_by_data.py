@@ -26,3 +26,10 @@ def test_the_command_line_wins_also_inside_a_mapping_that_an_entry_replaces(tmp_
     own = ["model.args.layers=2", "train.lr=0.5"]
     config = recipe(tmp_path, "text-classifier", {"text": {"a": 1}}, 100, *own)
     assert (config.model.name, config.model.args, config.train.lr) == ("text", {"layers": 2}, 0.5)
+
+
+@pytest.mark.parametrize(("epochs", "start"), [(48, 12), (150, 12), (10, 5)])
+def test_more_epochs_keep_the_recipe_s_start_so_that_a_run_goes_on(tmp_path, epochs, start):
+    own = f"train.epochs={epochs}"
+    config = recipe(tmp_path, "tabular-regression", {"table": {"a": 1}}, 5000, own)
+    assert (config.train.epochs, config.start_epoch) == (epochs, start)

@@ -44,3 +44,10 @@ def test_a_better_method_is_named_after_the_one_that_predict_uses():
 def test_one_example_gives_no_interval():
     result = judge(0.1, examples=1)
     assert result["default"]["interval"] is None and "too few examples" in result["sentence"]
+
+
+@pytest.mark.parametrize(("epochs", "said"), [(20, True), (40, False), (None, False)])
+def test_it_says_if_the_baseline_had_less_training(epochs, said):
+    losses, costs = {"swa": BASE, "swag": BASE - 0.1}, {"swa": epochs, "swag": 40}
+    result = verdict(losses, {}, default="swag", cheap=["swa"], split="test", epochs=costs)
+    assert ("had 20 epochs of training, and SWAG 40" in result["sentence"]) == said

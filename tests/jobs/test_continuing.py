@@ -58,7 +58,7 @@ def test_continued_to_twice_its_epochs_it_equals_a_run_of_those(
 @pytest.mark.parametrize(
     ("first", "then", "message"),
     [
-        ({}, {"train.epochs": 3}, "other settings"),
+        ({}, {"train.epochs": 3, "swag.start_epoch": 1}, "must be at least 4"),
         ({}, {"train.epochs": 8, "train.lr": 0.01}, "other settings"),
         ({"swag.start_epoch": None}, {"train.epochs": 6}, "With swag.start_epoch=2 it can go on"),
         (
@@ -74,6 +74,44 @@ def test_a_run_that_would_end_otherwise_is_not_continued(images, tmp_path, first
     complete(config := small(images, tmp_path, CONSTANT | first))
     with pytest.raises(SwagError, match=message):
         check_claim(folder_of(config), change(config, then))
+
+
+def test_a_run_whose_data_has_changed_keeps_its_predictor(images, tmp_path, monkeypatch):
+    complete(config := small(images, tmp_path, CONSTANT))
+    monkeypatch.setattr("swag_dist.jobs.train.fingerprint", lambda _: "other")
+    with pytest.raises(SwagError, match="data has changed"):
+        complete(change(config, {"train.epochs": 8}))
+    assert len(Predictor(tmp_path / "run").predict(image_arrays(2, 0)[0])) == 2
+
+
+@pytest.mark.parametrize(
+    ("stopped_in", "epochs", "start"), [(4, 4, None), (5, 12, None), (5, 7, 2)]
+)
+def test_mistyped_epochs_can_be_taken_back(
+    images, tmp_path, monkeypatch, stopped_in, epochs, start
+):
+    config = small(images, tmp_path, CONSTANT | {"swag.start_epoch": start})
+    complete(config)
+    command("evaluate", tmp_path / "run", "--no-ray")
+    step = Trainer.train_step
+
+    def failing(own, batch):
+        assert len(own.history) < stopped_in, "stopped"
+        step(own, batch)
+
+    with monkeypatch.context() as patch, pytest.raises(Exception, match="stopped"):
+        patch.setattr(Trainer, "train_step", failing)
+        complete(change(config, {"train.epochs": 400}))
+    meant = change(config, {"train.epochs": epochs})
+    assert complete(meant)["test"] == complete(change(meant, {"run.name": "unbroken"}))["test"]
+    assert (tmp_path / "run/earlier/4-epochs/evaluations/1/results.json").exists()
+
+
+def test_a_baseline_s_epochs_are_checked_before_any_training(images, tmp_path, steps):
+    changes = {"baselines.methods": ["sgld"], "baselines.epochs": {"sgld": 1}}
+    with pytest.raises(SwagError, match=r"baseline sgld.*baselines\.epochs"):
+        complete(small(images, tmp_path, changes))
+    assert not steps
 
 
 def test_the_annealed_baseline_branches_from_the_burn_in_and_ends_as_if_it_had_not(

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -40,10 +41,21 @@ def test_the_default_sweep_runs_beside_the_config_s_run_and_its_winner_is_reprod
     alone = complete(load_config(str(folder / "best.yaml")))
     assert alone["test"] == winner["test"]
 
-    command("sweep", file, "--no-ray")
+    shutil.rmtree(folder / "trials")
+    with pytest.raises(SwagError, match="other settings"):
+        command("sweep", file, "train.momentum=0.1", "--no-ray")
+    command("sweep", file, "scaling.workers=3", "--no-ray")
     assert "[1/13]" not in capsys.readouterr().out
     with pytest.raises(SwagError, match="holds a sweep"):
         command("train", file, "run.name=run-sweep", "--no-ray")
+
+
+def test_short_chains_are_judged_against_a_network_with_all_their_epochs(images, tmp_path):
+    recipe = {"swag.chains": 2, "swag.mode": "independent", "train.epochs": 4}
+    changes = {"train.epochs": 8, "baselines.methods": ["sgd"], "sweep": {"recipes": [recipe]}}
+    command("sweep", written(images, tmp_path, changes), "--no-ray")
+    cost = results_of(tmp_path / "run/best")["cost"]
+    assert cost["sgd"]["epochs"] == cost["multiswag"]["epochs"] == 8
 
 
 def test_optuna_resumes_and_a_diverged_trial_is_recorded(images, tmp_path):
