@@ -82,29 +82,12 @@ CASES = {
         "cifar100-small",
         budget=80,
         tries={
-            "single": [
-                single(80, 0.1),
-                single(80, 0.2),
-                single(40, 0.1),
-                single(80, 0.3),
-                single(80, 0.6),
-                single(80, 0.4),
-            ],
-            "ensemble": [
-                ensemble(2, 40, 0.1),
-                ensemble(2, 40, 0.2),
-                ensemble(3, 26, 0.1),
-                ensemble(2, 40, 0.05),
-                ensemble(2, 40, 0.3),
-                ensemble(2, 40, 0.15),
-            ],
+            # Shorter networks, more members, more chains and lower rates did worse in a wider search.
+            "single": [single(80, lr) for lr in (0.2, 0.3, 0.5)],
+            "ensemble": [ensemble(2, 40, lr) for lr in (0.05, 0.1, 0.2)],
             "swag": [
-                swag(1, 80, 48, 0.5, 0.1, 0.1),
-                swag(1, 80, 48, 0.5, 0.2, 0.2),
-                swag(2, 40, 24, 0.5, 0.1, 0.1),
-                swag(2, 40, 28, 0.25, 0.05, 0.05),
-                swag(1, 80, 48, 0.5, 0.3, 0.1),
-                swag(1, 80, 48, 0.5, 0.4, 0.2),
+                swag(1, 80, 48, 0.5, lr, swag_lr)
+                for lr, swag_lr in ((0.2, 0.2), (0.3, 0.3), (0.5, 0.2))
             ],
         },
         settings={"evaluate.scales": [0.1, 0.25]},
