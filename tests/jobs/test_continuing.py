@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from swag_dist import Posterior, Predictor, SwagError
-from swag_dist.config.load import change
+from swag_dist.config.load import change, config_text
 from swag_dist.config.stored import check_claim, folder_of
 from swag_dist.posterior.layout import FlatWeights, Layout
 from swag_dist.store.checkpoint import read_last
@@ -80,7 +80,7 @@ def test_a_run_whose_data_has_changed_keeps_its_predictor(images, tmp_path, monk
     complete(config := small(images, tmp_path, CONSTANT))
     monkeypatch.setattr("swag_dist.jobs.train.fingerprint", lambda _: "other")
     with pytest.raises(SwagError, match="data has changed"):
-        complete(change(config, {"train.epochs": 8}))
+        command("train", tmp_path / "run/config.yaml", "train.epochs=8", "--no-ray")
     assert len(Predictor(tmp_path / "run").predict(image_arrays(2, 0)[0])) == 2
 
 
@@ -108,9 +108,10 @@ def test_mistyped_epochs_can_be_taken_back(
 
 
 def test_a_baseline_s_epochs_are_checked_before_any_training(images, tmp_path, steps):
-    changes = {"baselines.methods": ["sgld"], "baselines.epochs": {"sgld": 1}}
+    changes = {"baselines.methods": ["sgld"], "baselines.epochs": {"sgld": 1}, "swag.every": 1}
+    (file := tmp_path / "config.yaml").write_text(config_text(small(images, tmp_path, changes)))
     with pytest.raises(SwagError, match=r"baseline sgld.*baselines\.epochs"):
-        complete(small(images, tmp_path, changes))
+        command("train", file, "--no-ray")
     assert not steps
 
 
