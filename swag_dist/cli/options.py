@@ -15,7 +15,7 @@ ConfigName = Annotated[
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or s3:// URI.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[key=value ...]", help="Settings, such as train.epochs=10."),
+    typer.Argument(metavar="[key=value ...]", help="Settings, such as evaluate.num_samples=10."),
 ]
 Decimal = Annotated[
     str | None, typer.Option(help="A table's decimal mark, . or , where it is in doubt.")

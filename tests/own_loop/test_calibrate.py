@@ -336,6 +336,7 @@ def test_mistakes_are_named_before_anything_is_written(tmp_path):
         ({"posterior": SWAG(model)}, r"swag.posterior\(\), not SWAG"),
         ({"classes": ["a", "b"]}, "has 3 classes"),
         ({"num_sample": 3}, "num_samples"),
+        ({"batchnorm_augment": True}, "batches that are augmented"),
         ({"rank": 9}, "the posterior has 3"),
         ({"out": tmp_path / "theirs"}, "already holds results.json"),
     ):
