@@ -98,7 +98,7 @@ def _cost(results: Results) -> Figure | None:
         beyond = scored[name] > best + 3 * (middle - best)
         x, y = results["cost"][name]["forward_passes"], np.nan if beyond else scored[name]
         label = f"{name} ({scored[name]:.3f}, off the top)" if beyond else name
-        axis.plot(x, y, "osD^v"[index % 5], color=f"C{index}", label=label, alpha=0.85)
+        axis.plot(x, y, "osD^vPX"[index % 7], color=f"C{index}", label=label, alpha=0.85)
     axis.set(xscale="log", xlabel="forward passes an example", ylabel=f"{split} NLL")
     axis.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
     axis.xaxis.set_major_formatter("{x:g}")
