@@ -53,15 +53,16 @@ class Case:
         return self.tries | {"mean": self.tries["swag"]}
 
 
+_RATES = (0.025, 0.05, 0.1)
 CASES = {
     "fashion": Case(
         "Fashion-MNIST, MLP",
         "fashion-mlp",
         budget=40,
         tries={
-            "single": [single(epochs, lr) for epochs in (40, 20, 10) for lr in (0.05, 0.1)],
+            "single": [single(epochs, lr) for epochs in (40, 20, 10) for lr in _RATES],
             "ensemble": [
-                ensemble(members, 40 // members, lr) for members in (2, 3, 4) for lr in (0.05, 0.1)
+                ensemble(members, 40 // members, lr) for members in (2, 3, 4) for lr in _RATES
             ],
             "swag": [
                 swag(chains, epochs, start, every, 0.05, rate)
@@ -70,7 +71,7 @@ CASES = {
                     (2, 20, 6, 0.5),
                     (4, 10, 3, 0.25),
                 )
-                for rate in (0.05, 0.1)
+                for rate in _RATES
             ],
         },
         settings={},
