@@ -8,7 +8,7 @@ model: convnet
 train:
   epochs: 80
   batch_size: 128
-  lr: 0.1
+  lr: 0.2
   weight_decay: 5e-4
   schedule: constant
   channels_last: true
