@@ -92,10 +92,11 @@ def save_plot(results: list[tuple[Case, Measured]], file: Path) -> None:
         axes[1].set_xticks([1, 2, 4, 10, 30])
         axes[1].xaxis.set_major_formatter(ScalarFormatter())
         axes[1].xaxis.set_minor_formatter(NullFormatter())
-        axes[1].legend(frameon=False)
         for axis in axes:
             axis.spines[["top", "right"]].set_visible(False)
             axis.grid(alpha=0.25)
+    handles, labels = rows[0][0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
     figure.savefig(file, dpi=110, metadata={"Software": None})
 
 
