@@ -29,27 +29,18 @@ def tried_configs(case: Case, common: Settings) -> list[Config]:
     return [config_of(case, common, dict(zip(case.tries, own, strict=True)), 0) for own in together]
 
 
-def seed_configs(
-    case: Case, common: Settings, best: dict[str, int], seed: int
-) -> dict[str, Config]:
-    """For each family, the run that has its best try."""
-    chosen = {family: case.tries[family][best[family]] for family in case.tries}
-    configs = dict.fromkeys(best, config_of(case, common, chosen, seed))
-    if best["mean"] != best["swag"]:
-        configs["mean"] = config_of(case, common, {"mean": case.tries["swag"][best["mean"]]}, seed)
-    return configs
-
-
 def measure(case: Case, common: Settings, seeds: int, pool: Executor) -> Measured:
     tried = tried_configs(case, common)
     prepare_data(tried[0])
     nlls = list(pool.map(partial(validation_nlls, case), tried))
     print_tries(case, nlls)
-    best = {f: min(range(len(tried)), key=lambda index: nlls[index][f]) for f in case.families}
+    best = {f: min(range(len(tried)), key=lambda index: nlls[index][f]) for f in case.tries}
+    chosen = {family: case.tries[family][index] for family, index in best.items()}
     runs = [{family: tried[index] for family, index in best.items()}]
-    runs += [seed_configs(case, common, best, seed) for seed in range(1, seeds)]
+    runs += [dict.fromkeys(best, config_of(case, common, chosen, seed)) for seed in range(1, seeds)]
+    runs = [own | {"mean": own["swag"]} for own in runs]
     by_seed = list(pool.map(partial(seed_points, case), runs))
-    measured = {family: [own[family] for own in by_seed] for family in best}
+    measured = {family: [own[family] for own in by_seed] for family in case.families}
     print_table(case, measured)
     return measured
 

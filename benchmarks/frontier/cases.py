@@ -37,7 +37,7 @@ def swag(chains: int, epochs: int, start: int, every: float, lr: float, swag_lr:
 class Case:
     """Each family has as many `tries`, of at most `budget` epochs in all.
 
-    SWAG's are judged twice: by its draws, and by the first chain's mean, which costs one pass.
+    SWAG's recipe is chosen by its draws. Its first chain's mean, which costs one pass, is scored too.
     """
 
     title: str
