@@ -17,3 +17,4 @@ swag:
   every: 0.5
 evaluate:
   num_samples: 10
+  scales: [0.1, 0.25]

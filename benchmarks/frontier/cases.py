@@ -44,7 +44,6 @@ class Case:
     config: str
     budget: int
     tries: dict[str, list[Settings]]
-    settings: Settings  # for all families
     student_epochs: int = 0
     outside_scales: tuple[float, ...] = ()  # at which draws are also tried out of domain
 
@@ -74,7 +73,6 @@ CASES = {
                 for rate in _RATES
             ],
         },
-        settings={},
         student_epochs=10,
         outside_scales=(1, 4),
     ),
@@ -83,7 +81,8 @@ CASES = {
         "cifar100-small",
         budget=80,
         tries={
-            # Shorter networks, more members, more chains and lower rates did worse in a wider search.
+            # Shorter trainings, more members and lower rates did worse in a wider search, and more
+            # chains no better.
             "single": [single(80, lr) for lr in (0.2, 0.3, 0.5)],
             "ensemble": [ensemble(2, 40, lr) for lr in (0.05, 0.1, 0.2)],
             "swag": [
@@ -91,6 +90,5 @@ CASES = {
                 for lr, swag_lr in ((0.2, 0.2), (0.3, 0.3), (0.5, 0.2))
             ],
         },
-        settings={"evaluate.scales": [0.1, 0.25]},
     ),
 }

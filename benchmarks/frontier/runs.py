@@ -44,7 +44,7 @@ def config_of(case: Case, common: Settings, recipes: dict[str, Settings], seed: 
         "train.validate_every": 0,
         "baselines.methods": ["deep_ensemble"] if "ensemble" in recipes else [],
     }
-    return change(load_config(case.config), case.settings | common | settings | fixed)
+    return change(load_config(case.config), common | settings | fixed)
 
 
 def _trained(config: Config) -> FitContext:
