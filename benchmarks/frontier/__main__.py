@@ -36,11 +36,11 @@ def measure(case: Case, common: Settings, seeds: int, pool: Executor) -> Measure
     print_tries(case, nlls)
     best = {f: min(range(len(tried)), key=lambda index: nlls[index][f]) for f in case.tries}
     chosen = {family: case.tries[family][index] for family, index in best.items()}
+    best["mean"] = best["swag"]  # it is scored in the same run
     runs = [{family: tried[index] for family, index in best.items()}]
     runs += [dict.fromkeys(best, config_of(case, common, chosen, seed)) for seed in range(1, seeds)]
-    runs = [own | {"mean": own["swag"]} for own in runs]
     by_seed = list(pool.map(partial(seed_points, case), runs))
-    measured = {family: [own[family] for own in by_seed] for family in case.families}
+    measured = {family: [own[family] for own in by_seed] for family in best}
     print_table(case, measured)
     return measured
 

@@ -42,7 +42,7 @@ def config_of(case: Case, common: Settings, recipes: dict[str, Settings], seed: 
         "run.name": f"{case.config}-{tag(settings)}-seed{seed}",
         "run.seed": seed,
         "train.validate_every": 0,
-        "baselines.methods": ["deep_ensemble"] if "ensemble" in recipes else [],
+        "baselines.methods": ["deep_ensemble"],
     }
     return change(load_config(case.config), common | settings | fixed)
 
