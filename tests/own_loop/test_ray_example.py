@@ -8,7 +8,8 @@ from tests.support.runs import ROOT, results_of
 
 
 @pytest.mark.ray
-def test_a_user_s_own_train_function_calibrates_and_counts_each_example_once(tmp_path):
+def test_a_user_s_own_train_function_calibrates_and_counts_each_example_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")  # or it joins the machine's last `ray start`
     with loopback(), private_home(str(tmp_path)):
         subprocess.run(
             [sys.executable, ROOT / "examples/with_ray_train.py"], cwd=tmp_path, check=True
