@@ -39,16 +39,23 @@ def check_connection(world: Axis, device: torch.device) -> None:
 
 
 def _is_lost_peer(error: Exception) -> bool:
-    if not dist.is_initialized() or dist.get_world_size() == 1:
-        return False
     if isinstance(error, dist.DistError):
         return True
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return type(error) is RuntimeError and is_talking(frames)  # gloo has no type of its own
 
 
-def classified(error: Exception, run: RunFolder) -> SwagError:
-    """The error to report for an exception, in words for the user."""
+def _lost_touch(error: Exception, world: Axis) -> LostWorkerError:
+    reason = redact(describe(error).splitlines()[0])
+    return LostWorkerError(f"Rank {world.rank} lost touch with another worker. {reason}")
+
+
+def classified(error: Exception, run: RunFolder, world: Axis) -> SwagError:
+    """The error to report for an exception, in words for the user. `world` is as the job began."""
+    # Once a worker has failed, Ray destroys the others' process groups while they still run.
+    # Whatever they raise after that is only a consequence.
+    if world.size > 1 and not dist.is_initialized():
+        return _lost_touch(error, world)
     if isinstance(error, SwagError):
         return type(error)(redact(str(error)))
     if "find_unused_parameters" in str(error):  # DDP's advice, which has no type of its own
@@ -57,10 +64,9 @@ def classified(error: Exception, run: RunFolder) -> SwagError:
         )
     if fault := hardware_fault(error):
         return fault
-    if _is_lost_peer(error):
-        reason = redact(describe(error).splitlines()[0])
-        return LostWorkerError(f"Rank {dist.get_rank()} lost touch with another worker. {reason}")
-    where = f" on rank {dist.get_rank()}" if dist.is_initialized() else ""
+    if world.size > 1 and _is_lost_peer(error):
+        return _lost_touch(error, world)
+    where = f" on rank {world.rank}" if world.size > 1 else ""
     return SwagError(
         redact(f"The job failed{where} with {describe(error)}\nTraceback: {run.error}")
     )

@@ -71,7 +71,7 @@ def work(job: Job, listener: Listener | None = None, group: str | None = None) -
         log.note("ended")
     except Exception as error:
         log.note(traceback.format_exc())
-        failure = failures.classified(error, run)
+        failure = failures.classified(error, run, world)
         with suppress(SwagError):
             reporter.check_ownership()
             failures.record(failure, run)

@@ -8,7 +8,7 @@ from torch import nn
 
 from swag_dist import SwagError
 from swag_dist.config.schema import TrainConfig
-from swag_dist.distributed.mesh import Mesh
+from swag_dist.distributed.mesh import Axis, Mesh
 from swag_dist.errors import ConnectError, may_pass
 from swag_dist.store import location
 from swag_dist.store.location import Location
@@ -23,17 +23,17 @@ RUN = RunFolder(Location("/runs/any"))
 BATCH = {"x": torch.ones(2, 3), "y": torch.ones(2)}
 
 
-def failure_of(action):
+def failure_of(action, world=None):
     with pytest.raises(Exception) as raised:
         action()
-    return classified(raised.value, RUN)
+    return classified(raised.value, RUN, world or Mesh.create().world)
 
 
 @pytest.mark.parametrize(("code", "passes"), [(214, True), (719, True), (710, False), (700, False)])
 def test_a_gpu_s_fault_is_tried_again_but_not_the_program_s(code, passes):
     error = torch.AcceleratorError("CUDA error: something\nadvice")
     error.error_code = code  # ECC, a failed launch, a failed assertion, an illegal address
-    assert may_pass(classified(error, RUN)) == passes
+    assert may_pass(classified(error, RUN, Axis())) == passes
     with pytest.raises(SwagError) as in_the_model, wrap_user_errors("The model"):
         raise error
     assert may_pass(in_the_model.value) == passes
@@ -89,6 +89,26 @@ def test_a_lost_peer_is_tried_again_but_not_a_failure_to_connect(tmp_path):
         on_ranks(2, leave_or_go_on, tmp_path)
     assert (tmp_path / "kinds").read_text() == "LostWorkerError LostWorkerError ConnectError"
     assert not may_pass(ConnectError.because("NCCL error: unhandled system error"))
+
+
+def go_on_without_a_group(folder):
+    """Rank 1 ends, and rank 0's group is destroyed, as Ray does it. Rank 0 notes what follows."""
+    parallel, world = wrapped(lambda model, batch: model(batch["x"]).sum()), Mesh.create().world
+    if world.rank == 0:
+        with pytest.raises(RuntimeError) as in_flight:
+            parallel.backward(BATCH, 0)
+        dist.destroy_process_group()
+        later = (lambda: world.gather(None), dist.barrier, lambda: Mesh.create(chains=2))
+        failures = [classified(in_flight.value, RUN, world)]
+        failures += [failure_of(action, world) for action in later]
+        (folder / "kinds").write_text(" ".join(type(own).__name__ for own in failures))
+    os._exit(world.rank == 0)
+
+
+def test_whatever_follows_the_loss_of_the_process_group_is_tried_again(tmp_path):
+    with pytest.raises(AssertionError, match="a rank died"):
+        on_ranks(2, go_on_without_a_group, tmp_path)
+    assert (tmp_path / "kinds").read_text().split() == ["LostWorkerError"] * 4
 
 
 def test_a_log_goes_on_after_a_restart_and_holds_no_password(tmp_path):
