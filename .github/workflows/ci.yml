@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [product, infrastructure]
+        part: [product, slow]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -22,7 +22,7 @@ from tests.data.test_webdataset import written
 from tests.support.runs import cli, complete, small
 from tests.support.servers import free_port, wait_for
 
-pytestmark = [pytest.mark.cluster, pytest.mark.infrastructure]
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from tests.cluster.conftest import CONFIG, MODEL
 from tests.support.hosts import hosts
 from tests.support.servers import wait_for
 
-pytestmark = [pytest.mark.cluster, pytest.mark.infrastructure]
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 S3 = "endpoint_override=services:9000&scheme=http&region=us-east-1"
 

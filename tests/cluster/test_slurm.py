@@ -12,7 +12,7 @@ from tests.support.runs import ROOT
 
 pytestmark = [
     pytest.mark.cluster,
-    pytest.mark.infrastructure,
+    pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("slurmctld"), reason="needs slurmctld and slurmd"),
     pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores"),
 ]

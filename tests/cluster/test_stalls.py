@@ -18,7 +18,7 @@ from tests.cluster.jobs import (
 )
 from tests.support.servers import wait_for
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 ECC_ERROR = """
 error = torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")

@@ -8,7 +8,7 @@ import pytest
 from swag_dist import Predictor
 from tests.support.runs import cli, results_of
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
 def sweep(job, storage, *settings):

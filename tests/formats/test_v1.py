@@ -163,6 +163,7 @@ def test_a_run_is_scored_on_new_data_and_gains_review_flags(table, capsys):
 
 
 @pytest.mark.cluster
+@pytest.mark.slow
 def test_an_unfinished_sweep_goes_on_and_chooses_the_same(table):
     with_absolute_paths("sweep")
     before = json.loads(Path("sweep/sweep.json").read_text())
