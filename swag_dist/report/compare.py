@@ -79,10 +79,13 @@ def _short_names(uris: Sequence[str]) -> list[str]:
 def _against(run: _Run, first: _Run) -> str:
     for own in (first, run):
         if "losses" not in own.results:
-            return (
+            cause = (
                 f"{run.name} has no interval against {first.name}, as an older release evaluated "
-                f"{own.name}. To get one, run: swag-dist evaluate {own.evaluation.root} --replace"
+                f"{own.name}."
             )
+            if not own.evaluation.trained.posterior.exists():  # its run has trained on since
+                return cause
+            return f"{cause} To get one, run: swag-dist evaluate {own.evaluation.root} --replace"
     if run.results["losses"]["examples"] != first.results["losses"]["examples"]:
         return (
             f"{run.name} and {first.name} were scored on different examples, so their metrics can't "

@@ -159,7 +159,18 @@ def test_a_run_is_scored_on_new_data_and_gains_review_flags(table, capsys):
     frame = Predictor("houses/evaluations/1").predict("new-houses.csv", max_error=1000)
     assert not frame["review"].any()
     command("compare", "houses", "houses/evaluations/1")
-    assert "older release evaluated houses" in " ".join(capsys.readouterr().out.split())
+    assert "evaluated houses. To get one, run" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_finished_run_trains_on_and_compares_with_what_it_was(table, capsys):
+    with_absolute_paths("houses")
+    longer = ["train.epochs=8", "scaling.workers=1", "tracking.enabled=false"]
+    command("train", "houses/config.yaml", *longer, "--no-ray")
+    assert Posterior.load("houses/posterior").count == 6
+    capsys.readouterr()
+    command("compare", "houses/earlier/6-epochs", "houses")
+    output = " ".join(capsys.readouterr().out.split())
+    assert "older release evaluated 6-epochs." in output and "--replace" not in output
 
 
 @pytest.mark.cluster
