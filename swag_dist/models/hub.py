@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from swag_dist.data.index import TextInput
+from swag_dist.data.tables.text import NEEDS_EXTRA
 from swag_dist.errors import UsageError
 from swag_dist.posterior.layout import named_tensors
 from swag_dist.posterior.state import load_tensors
@@ -38,9 +39,7 @@ class HubModel(nn.Module):
             import peft
             import transformers
         except ImportError:
-            raise UsageError(
-                "Text needs transformers and peft: install the extra `text`."
-            ) from None
+            raise UsageError(NEEDS_EXTRA) from None
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.checkpoint, self._auto_class = text.name, getattr(transformers, kind)

@@ -12,7 +12,7 @@ from swag_dist.data.index import Examples, Field, TextInput
 from swag_dist.errors import UsageError
 
 MAX_TOKENS = 512
-_NEEDS_EXTRA = "Text needs transformers and peft: install the extra `text`."
+NEEDS_EXTRA = "Text needs transformers and peft: install the extra `text`."
 
 
 def _load(name: str) -> tuple[Any, Any, str]:
@@ -20,7 +20,7 @@ def _load(name: str) -> tuple[Any, Any, str]:
     try:
         import transformers
     except ImportError:
-        raise UsageError(_NEEDS_EXTRA) from None
+        raise UsageError(NEEDS_EXTRA) from None
     transformers.logging.set_verbosity_error()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -90,7 +90,7 @@ def _tokenizer(stored: str, length: int | None) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError:
-        raise UsageError(_NEEDS_EXTRA) from None
+        raise UsageError(NEEDS_EXTRA) from None
     tokenizer = Tokenizer.from_str(zlib.decompress(base64.b64decode(stored)).decode())
     if length:
         tokenizer.enable_truncation(length)
