@@ -31,12 +31,17 @@ def main() -> None:
         from ray.cluster_utils import Cluster
 
         cluster = Cluster()
-        size = {"num_cpus": options.cpus, "object_store_memory": 200 << 20}
+        each = {
+            "num_cpus": options.cpus,
+            "object_store_memory": 200 << 20,
+            # Any free one. Another Ray on this machine holds the default, and then no job starts.
+            "dashboard_agent_listen_port": 0,
+        }
         try:
-            nodes = [cluster.add_node(include_dashboard=True, dashboard_port=options.port, **size)]
+            nodes = [cluster.add_node(include_dashboard=True, dashboard_port=options.port, **each)]
             for index in range(1, options.nodes):
                 # Nodes that shared this folder would replace a job's files under one another.
-                nodes.append(cluster.add_node(runtime_env_dir_name=f"runtime{index}", **size))
+                nodes.append(cluster.add_node(runtime_env_dir_name=f"runtime{index}", **each))
             raylets = [node.all_processes["raylet"][0].process.pid for node in nodes]
             where = {
                 "submit_to": f"http://127.0.0.1:{options.port}",

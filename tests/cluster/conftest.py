@@ -3,8 +3,10 @@
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,8 @@ from pyarrow import fs
 
 from tests.support.runs import ROOT
 from tests.support.servers import free_port, kill_tree, serving
+
+RAY_AGENT_PORT = 52365  # Ray's default
 
 # Slow enough in training for a test to strike at a chosen epoch. A test makes something happen on a
 # rank by writing Python to `orders/RANK-train` or `orders/RANK-eval`, which is run once.
@@ -138,7 +142,17 @@ def mlflow_server(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cluster(environment, tmp_path_factory):
+def agent_port_in_use():
+    """As on a machine where another Ray runs, such as the one that `swag-dist train` starts."""
+    with socket.socket() as holder:
+        with suppress(OSError):  # one does
+            holder.bind(("127.0.0.1", RAY_AGENT_PORT))
+            holder.listen()
+        yield
+
+
+@pytest.fixture(scope="module")
+def cluster(environment, agent_port_in_use, tmp_path_factory):
     command = [sys.executable, ROOT / "cluster/loopback.py", "--port", str(free_port())]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, cwd=tmp_path_factory.mktemp("head")
