@@ -99,12 +99,10 @@ def test_every_method_predicts_the_same(name, run, inputs):
         assert_predicts(streaming.predict(V1 / inputs), columns)
 
 
-def with_absolute_paths(run):
+def with_absolute_paths(run, data="houses-packed"):
     """As the release stored them."""
     config = Path(run, "config.yaml")
-    config.write_text(
-        config.read_text().replace("houses-packed", str(Path("houses-packed").absolute()))
-    )
+    config.write_text(config.read_text().replace(data, str(Path(data).absolute())))
 
 
 def test_a_finished_run_stays_finished_and_its_baseline_is_not_trained_again(table, capsys):
