@@ -3,10 +3,12 @@
 data:
   source: packed
   image_size: 32
-  augment: {crop: 2, flip: true}
 model: cnn
 train:
   epochs: 30
   batch_size: 32
   lr: 0.01
   weight_decay: 5e-4
+by_data:
+  - kind: images  # a shift keeps a class, but would falsify a position
+    set: {data.augment.crop: 2}  # add data.augment.flip where a mirror image has the same class

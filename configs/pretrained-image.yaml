@@ -3,7 +3,7 @@ data:
   source: packed
   image_size: 224
   normalize: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
-  augment: {flip: true}
+  augment: {flip: false}  # true helps where a mirror image has the same class
 model:
   name: torchvision.models:resnet18
   args: {num_classes: 2}  # as many as the data has

@@ -1,8 +1,8 @@
 # A small U-Net for packed images and masks. Set data.source.
-#   swag-dist pack FOLDER --task segmentation --ignore 255 --out packed
+#   swag-dist pack FOLDER --task segmentation --out packed
 data:
   source: packed
-  augment: {flip: true, crop: 8}
+  augment: {crop: 8}  # add flip: true unless classes differ by left and right
 task: segmentation
 model:
   name: unet

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from swag_dist.tasks.classification import Classification
     from swag_dist.tasks.regression import Regression
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "SWAG",
     "Classification",

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from swag_dist.errors import SwagError, UsageError, hardware_fault, suggest
+from swag_dist.redaction import redact
 from swag_dist.store.location import Location
 
 _LIBRARIES = (
@@ -32,7 +33,7 @@ def own_place(places: Sequence[tuple[str, int | None]]) -> str | None:
 def describe(error: BaseException) -> str:
     """One line for an exception, with the last place in the user's own files that it passed."""
     place = own_place([(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)])
-    return f"{type(error).__name__}: {error}" + (f" ({place})" if place else "")
+    return redact(f"{type(error).__name__}: {error}") + (f" ({place})" if place else "")
 
 
 @contextmanager

@@ -67,6 +67,13 @@ def pack(
     test_size: Annotated[
         str, typer.Option(help="The same for the test set, if none is given.")
     ] = "0.1",
+    random_split: Annotated[
+        bool,
+        typer.Option(
+            "--random-split",
+            help="Hold out single examples at random, without looking for copies, groups or a trend.",
+        ),
+    ] = False,
     task: Annotated[
         TaskName | None, typer.Option(help="By default it is guessed from the target.")
     ] = None,
@@ -82,9 +89,13 @@ def pack(
         _for_tables("A column of numbers, even if it looks like an id. Repeatable."),
     ] = None,
     group: Annotated[
-        str | None, _for_tables("Keep the rows that share this column's value in one split.")
+        str | None,
+        _for_tables("Keep the rows that share this column's value in one split."),
     ] = None,
-    time: Annotated[str | None, _for_tables("Hold out the latest rows by this column.")] = None,
+    time: Annotated[
+        str | None,
+        _for_tables("Hold out the latest rows by this column."),
+    ] = None,
     no_header: Annotated[
         bool,
         _for_tables("The first row is data. Columns are named 1, 2, 3 and so on.", "--no-header"),
@@ -110,7 +121,13 @@ def pack(
     as_is: Annotated[
         bool, typer.Option("--as-is", help="Hand arrays to the model unchanged, as sequences need.")
     ] = False,
-    ignore: Annotated[int | None, _for_masks("The value of pixels that have no label.")] = None,
+    ignore: Annotated[
+        int | None,
+        typer.Option(
+            help="The label of pixels or examples that have none. By default it is -100 or 255, "
+            "among classes that are counted from 0."
+        ),
+    ] = None,
     image_size: Annotated[
         str | None, _for_masks("Resize to this, such as 240x180; by default to at most 256 a side.")
     ] = None,
@@ -141,6 +158,7 @@ def pack(
         log_target=log_target,
         group=group,
         time=time,
+        random_split=random_split,
         text=text,
         tokenizer=tokenizer,
         block_size=block_size,

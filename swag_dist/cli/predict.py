@@ -53,13 +53,21 @@ def predict(
         float | None,
         typer.Option(min=0, help="The memory that may hold the draws; by default a quarter."),
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a file that isn't earlier predictions.")
+    ] = False,
     trust_code: TrustCode = False,
 ) -> None:
     """Predict with uncertainty. It needs neither the training data nor Ray."""
     from swag_dist.jobs.predict import predict_to_file
     from swag_dist.prediction.options import InputOptions
 
-    options = InputOptions(split, keep or [], decimal, encoding=encoding)
+    options = InputOptions(
+        split,
+        list({name.casefold(): name for name in keep or ()}.values()),
+        decimal,
+        encoding=encoding,
+    )
     predict_to_file(
         run,
         source,
@@ -72,5 +80,6 @@ def predict(
         device=device,
         max_error=max_error,
         memory_mb=memory_mb,
+        overwrite=overwrite,
         trust_code=trust_code,
     )

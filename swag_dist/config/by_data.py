@@ -34,6 +34,8 @@ def settings_for_data(config: Config) -> dict[str, Any]:
     index, changes = _index_of(config.data.source), dict[str, Any]()
     spec = index.get("spec", {})
     kind = "text" if spec.get("text") else "table" if spec.get("table") else None
+    if spec.get("kind") == "image" and spec.get("classes"):
+        kind = "images"
     for entry in config.by_data:
         if entry.kind == kind and index["splits"]["train"]["examples"] >= entry.examples:
             changes |= entry.set

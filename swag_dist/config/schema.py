@@ -131,6 +131,9 @@ class DataConfig(Section):
     chosen on them."""
     seed: Natural = 0
     """Seeds which examples are held out. Keep it the same for runs that you compare."""
+    keep_apart: bool = True
+    """Scores a run only on examples that its weights never saw: no copies among WebDataset shards or
+    in `evaluate --data`, and none that trained the run in `model.weights`. `false` doesn't look."""
     classes: Annotated[list[Natural | str], Field(min_length=2)] | None = None
     """The names or numbers of the classes to train on; by default all. The others become
     out-of-domain examples, which tests whether uncertainty notices them."""
@@ -291,9 +294,9 @@ class EvaluateConfig(Section):
     conformal_level: Annotated[float, Field(gt=0, lt=1)] | None = 0.9
     """The share of targets that conformal sets or intervals must cover. `null` turns them off, and
     leaves all validation data to the temperature."""
-    conformal: Literal["marginal", "per_class", "adaptive"] = "marginal"
-    """`marginal` covers on average over all examples. Use `per_class` if rare classes matter, or
-    `adaptive` for sets that are never empty. See [calibration](method.md#calibration)."""
+    conformal: Literal["auto", "marginal", "per_class", "adaptive"] = "auto"
+    """`auto` covers each class, and the rarest as a group. `marginal` gives smaller sets, which may
+    miss rare classes. See [conformal sets](method.md#conformal-sets-and-intervals)."""
     max_passes: Annotated[float, Field(ge=1)] | None = None
     """Adds the method `swag_cascade`, which spends draws only on unsure examples, and at most this
     many forward passes an example on average. Try 7 if all the draws are too slow to serve."""
@@ -444,11 +447,11 @@ class SweepConfig(Section):
 
 
 class ByData(BaseModel):
-    """Settings for data that `pack` made from a `table` or a `text`, with at least so many `examples`."""
+    """Settings for a packed `table`, `text` or `images` with classes, from so many `examples` on."""
 
     model_config = Section.model_config
 
-    kind: Literal["table", "text"]
+    kind: Literal["table", "text", "images"]
     examples: Natural = 0
     set: dict[str, Any]
 
@@ -473,8 +476,8 @@ class Config(Section):
     sweep: SweepConfig | None = None
     by_data: list[ByData] = []
     """Settings that depend on the data, as in `[{kind: table, examples: 5000, set: {train.epochs:
-    30}}]`. An entry applies to a packed `table` or `text` with at least that many training examples.
-    Later entries win over earlier ones, and the command line over all."""
+    30}}]`. An entry applies to a packed `table`, `text` or `images` with classes, with at least that
+    many training examples. Later entries win over earlier ones, and the command line over all."""
 
     @property
     def start_epoch(self) -> int:

@@ -19,6 +19,7 @@ OPERATIONAL = (
     "run.storage",
     "run.code",
     "data.folder",
+    "data.keep_apart",  # what it changes shows in the data itself
     "data.memory_mb",
     "data.loader_threads",
     "train.find_unused_parameters",
@@ -135,6 +136,30 @@ def _set_aside(run: RunFolder, epochs: int) -> None:
         own.delete()
 
 
+def _is_ours(file: Location) -> bool:
+    """A run's config has every section, and no comments."""
+    lines = file.read_bytes().splitlines()
+    return (
+        b"checkpoint:" in lines
+        and b"baselines:" in lines
+        and not any(own.startswith(b"#") for own in lines)
+    )
+
+
+def _with_stored_default(run: RunFolder, config: Config) -> Config:
+    """A finished run keeps `marginal`, which was the default of `evaluate.conformal` before `auto`."""
+    if config.evaluate.conformal != "auto" or not (
+        run.results.exists() or (config.sweep and run.config.exists())
+    ):
+        return config
+    was_marginal = open_run(run.root.uri)[1].evaluate.conformal == "marginal"
+    return (
+        change(config, {"evaluate.conformal": "marginal"})
+        if was_marginal and not run.lineage.exists()
+        else config
+    )
+
+
 def check_claim(run: RunFolder, config: Config) -> None:
     """Raise unless the folder is new, holds nothing trained yet, or is this config's own."""
     contents = set(run.root.children()) - {"lease.json"}
@@ -144,7 +169,12 @@ def check_claim(run: RunFolder, config: Config) -> None:
         return
     is_sweep = bool(contents & {"trials", "sweep.json"})
     if not is_sweep and not contents & {"checkpoints", "posterior", "results.json"}:
+        if not _is_ours(run.config):
+            raise UsageError(
+                f"{run.config} isn't a run's, and would be replaced. Set another run.name."
+            )
         return
+    config = _with_stored_default(run, config)
     evaluated = is_sweep or current_evaluation(run).results.exists()
     free = OPERATIONAL + (() if evaluated else AFTER_TRAINING)
     if run.first_config.exists():
@@ -179,6 +209,7 @@ def claim(run: RunFolder, config: Config) -> Config:
     Return the config to go on with: after `evaluate --replace`, that evaluation's settings stay.
     """
     check_claim(run, config)
+    config = _with_stored_default(run, config)
     if run.config.exists() and _has_other_length(stored := open_run(run.root.uri)[1], config):
         _set_aside(run, stored.train.epochs)
     if run.first_config.exists() and run.results.exists():

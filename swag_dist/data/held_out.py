@@ -46,6 +46,7 @@ def copy_rows(
             [copies[shards.root / record["path"]][name] for record in shards.records],
             shards.labels,
             SampleFields(numeric=shards.fields.numeric),
+            shards.groups,
         )
         for name, shards in splits.items()
     }
@@ -66,4 +67,6 @@ def with_held_out_copied(
     folder = cache / f"held-out-{key}"
     if not (folder / INDEX).exists():
         Dataset(dataset.spec, copy_rows(scattered, folder, spread, progress)).write_index(folder)
-    return replace(dataset, splits=dataset.splits | Dataset.open(folder).splits)
+    copies = Dataset.open(folder).splits
+    copies = {name: replace(own, groups=scattered[name].groups) for name, own in copies.items()}
+    return replace(dataset, splits=dataset.splits | copies)

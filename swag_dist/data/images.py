@@ -16,6 +16,8 @@ IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff")
 WHOLE = (0, 0, 1, 1)  # as a box: all of an image, stretched if need be
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+_DEEP_GREY, _DEEP_WHITE = "I;16", 65_535  # the start of Pillow's modes for 16 bits
+_DIM = 32  # of 255
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # refused below
 
@@ -32,11 +34,15 @@ class NamedImage(bytes):
 
 
 @contextmanager
-def _opened(content: bytes, name: str | None) -> Iterator[Image.Image]:
+def _opened(content: bytes | Image.Image, name: str | None) -> Iterator[Image.Image]:
     """Reads only the header. What goes wrong in the context is blamed on the file."""
     name = name or getattr(content, "name", "An image")
     try:
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        image = (
+            Image.open(io.BytesIO(content), formats=_FORMATS)
+            if isinstance(content, bytes)
+            else content
+        )
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         if image.mode in ("I", "F"):
@@ -63,16 +69,75 @@ def image_size(content: bytes) -> tuple[int, int]:
         return (image.height, image.width) if is_turned else image.size
 
 
-def open_image(content: bytes, name: str | None = None) -> Image.Image:
-    """Decode to RGB, upright by its EXIF tag, with transparency on white."""
+def open_image(
+    content: bytes | Image.Image, name: str | None = None, levels: tuple[int, int] | None = None
+) -> Image.Image:
+    """Decode to RGB, upright by its EXIF tag, with transparency on white.
+
+    `levels` are the values of a 16-bit image that become black and white.
+    """
     with _opened(content, name) as image:
         image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):  # 16-bit grey, which `convert` would clip to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode.startswith(_DEEP_GREY):  # which `convert` would clip to white
+            black, white = levels or (0, _DEEP_WHITE)
+            shades = (np.asarray(image, np.int32) - black) * 256 // (white - black + 1)
+            image = Image.fromarray(shades.clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
+            paper = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(paper, image.convert("RGBA"))
         return image.convert("RGB")
+
+
+def deep_pixels(content: bytes) -> bytes | None:
+    """All 16 bits of each pixel, if it is such a grey image."""
+    with _opened(content, None) as image:
+        return np.asarray(image, "<u2").tobytes() if image.mode.startswith(_DEEP_GREY) else None
+
+
+def as_png(content: bytes, name: str) -> bytes:
+    """A PNG file that decodes to the same."""
+    converted = io.BytesIO()
+    with _opened(content, name) as image:
+        if image.mode.startswith(_DEEP_GREY):
+            pixels = np.asarray(ImageOps.exif_transpose(image), np.uint16)
+            Image.fromarray(pixels).save(converted, "PNG")
+        else:
+            open_image(content, name).save(converted, "PNG")
+    return converted.getvalue()
+
+
+class Levels:
+    """Finds the part of their range that a set's 16-bit images use, as scanners fill only 10 or 12 bits."""
+
+    def __init__(self) -> None:
+        self._spans: list[
+            NDArray[np.float64]
+        ] = []  # of each grey image, less its few hottest pixels
+        self._colour: dict[str, int] = {}  # the brightest value in each colour image
+
+    def add(self, content: bytes, name: str | None = None) -> None:
+        with _opened(content, name) as image:
+            if image.mode.startswith(_DEEP_GREY):
+                pixels = np.asarray(image)
+                span = np.quantile(pixels, [0.001, 0.999], method="nearest")
+                self._spans.append(span if np.ptp(span) else np.quantile(pixels, [0, 1]))
+            elif any(";16" in str(tile.args) for tile in getattr(image, "tile", ())):
+                brightest = int(np.asarray(image.convert("RGB")).max())
+                self._colour[name or getattr(content, "name", "an image")] = brightest
+
+    def found(self) -> tuple[int, int] | None:
+        """Black and white for `open_image`, or None if the images use most of their range."""
+        if self._colour and max(self._colour.values()) < _DIM:
+            raise UsageError(
+                f"The 16-bit colour images, such as {next(iter(self._colour))}, use so little of their "
+                "range that they would turn black. Stretch them, or save them as grey or as arrays."
+            )
+        if not self._spans:
+            return None
+        lows, highs = np.array(self._spans).T
+        black = int(np.quantile(lows, 0.02, method="lower"))
+        white = int(np.quantile(highs, 0.98, method="higher"))
+        return (black, white) if white - black < _DEEP_WHITE / 2 else None
 
 
 def to_array(

@@ -3,9 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
+from numpy.typing import NDArray
 
+from swag_dist.data.images import Levels
 from swag_dist.data.index import (
     Dataset,
     Label,
@@ -14,13 +17,15 @@ from swag_dist.data.index import (
     Shards,
     Spec,
     count,
+    distinct,
     select,
 )
-from swag_dist.data.packing import ProgressCallback, Splitter
+from swag_dist.data.packing import ProgressCallback
 from swag_dist.data.patterns import Listed
-from swag_dist.data.shards import keeping, kept_rows, read_shard, read_whole
+from swag_dist.data.shards import keeping, kept_rows, only_rows, read_shard, read_whole
 from swag_dist.data.sources.image_folder import image_spec
-from swag_dist.data.statistics import LabelCounts, Statistics
+from swag_dist.data.splitting import SPLITS, assign_at_random
+from swag_dist.data.statistics import STATISTICS_IMAGES, LabelCounts, Statistics
 from swag_dist.data.survey import Spread, Survey, survey_shard
 from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.store.location import Location
@@ -77,6 +82,12 @@ def _interpreted(
 
 
 def _normalised(train: Shards, spec: Spec) -> tuple[Spec, list[str]]:
+    if spec.encoded:
+        levels = Levels()
+        images = (image for own in train.records for image in read_shard(train, own, spec)["x"])
+        for image in islice(images, STATISTICS_IMAGES):
+            levels.add(image)
+        spec = spec.model_copy(update={"levels": levels.found()})
     statistics = Statistics(spec)
     for record in train.records:
         if not statistics.has_enough:
@@ -90,6 +101,7 @@ def scan(
     seed: int,
     fields: SampleFields,
     *,
+    keep_apart: bool,
     surveys_in: Location,
     spread: Spread,
     progress: ProgressCallback,
@@ -102,7 +114,10 @@ def scan(
         surveys[file] = survey
         progress(len(surveys), len(files))
     fields, classes = _interpreted(fields, surveys)
-    spec = _common_spec(surveys).model_copy(update={"classes": classes})
+    by_chance = 2 * sum(own.repeats_by_chance for own in surveys.values()) > len(surveys)
+    spec = _common_spec(surveys).model_copy(
+        update={"classes": classes, "repeats_by_chance": by_chance}
+    )
 
     records: dict[str, list[ShardRecord]] = {name: [] for name in splits}
     counts = LabelCounts(spec)
@@ -122,23 +137,39 @@ def scan(
     warnings = counts.check(given=splits)
 
     whole = records["train"]
-    splitter = Splitter(sum(record["examples"] for record in whole), held_out, seed)
-    records |= {name: [] for name in ("train", *held_out)}
-    for record in whole:
-        for name, rows in splitter.deal(record["examples"]):
-            records[name].append(keeping(record, rows))
-    shards = {
-        name: Shards(splits.get(name, splits["train"])[0], own, fields=fields)
-        for name, own in records.items()
-        if own
+    keys = {
+        name: np.concatenate([np.array(surveys[root / path].keys, np.uint64) for path in paths])
+        for name, (root, paths) in splits.items()
     }
+    chosen = assign_at_random(
+        {name: len(own) for name, own in keys.items()},
+        keys if keep_apart and not by_chance else None,
+        held_out,
+        [record["examples"] for record in whole],
+        seed,
+    )
+    shards = {}
+    for index, split in enumerate(SPLITS):
+        part = split if split in splits else "train"
+        if kept := only_rows(records[part], chosen.owners[part] == index):
+            groups = chosen.groups_in(split) if index else None
+            shards[split] = Shards(splits[part][0], kept, fields=fields, groups=groups)
+        elif split in splits:
+            raise UsageError(f"Every example of data.{split} is a copy of one in another split.")
+    records["train"] = shards["train"].records
     some = {record["path"] for record in whole[:: -(-len(whole) // _STATISTICS_SHARDS)]}
     sampled = [record for record in records["train"] if record["path"] in some]
     measured = replace(shards["train"], records=sampled or records["train"][:1])
     ((spec, doubts),) = spread(partial(_normalised, spec=spec), [measured])
     if len(measured.records) < len(records["train"]) and 0 in spec.std:  # it may vary elsewhere
         spec, doubts = spec.model_copy(update={"std": [std or 1.0 for std in spec.std]}), []
-    return Dataset(spec, shards, [*warnings, *doubts])
+    return Dataset(
+        spec.model_copy(update={"positive": counts.positive}),
+        shards,
+        [*warnings, *chosen.warnings, *doubts],
+        chosen.remarks,
+        lambda: distinct(keys["train"][chosen.owners["train"] == 0]),
+    )
 
 
 def narrow(dataset: Dataset, chosen: Sequence[int | str]) -> Dataset:
@@ -154,19 +185,26 @@ def narrow(dataset: Dataset, chosen: Sequence[int | str]) -> Dataset:
             )
     kept = sorted({names.index(item) if isinstance(item, str) else item for item in chosen})
     labels = [kept.index(label) if label in kept else -1 for label in range(len(names))]
-    spec = dataset.spec.model_copy(update={"classes": [names[label] for label in kept]})
+    spec = dataset.spec.model_copy(
+        update={"classes": [names[label] for label in kept], "positive": 1}
+    )
     statistics = Statistics(spec)  # the other classes mustn't leak in through the normalisation
     splits: dict[str, Shards] = {}
+    in_use: dict[str, list[NDArray[np.bool_]]] = {}  # which of a split's examples stay
     for name, shards in dataset.splits.items():
         for record in shards.records:
             examples = read_whole(shards, record)
             used, inside = kept_rows(record, count(examples)), np.isin(examples["y"], kept)
+            in_use.setdefault(name, []).append(inside[used])
             for split, rows in ((name, used & inside), ("ood", used & ~inside & (name == "test"))):
                 if rows.any():
-                    empty = replace(shards, records=[], labels=labels)
+                    empty = replace(shards, records=[], labels=labels, groups=None)
                     splits.setdefault(split, empty).records.append(keeping(record, rows))
                     if split == "train":
                         statistics.add(select(examples, rows))
     if "train" not in splits:
         raise UsageError("No training example has one of data.classes.")
-    return Dataset(statistics.spec(), splits)
+    for name, rows_used in in_use.items():
+        if name in splits and (groups := dataset.splits[name].groups) is not None:
+            splits[name] = replace(splits[name], groups=groups[np.concatenate(rows_used)])
+    return Dataset(statistics.spec(), splits, seen=dataset.seen)

@@ -1,8 +1,10 @@
 """The index of a data set (docs/formats.md): what an example is, and which shards hold them."""
 
+import io
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, Literal, NotRequired
 
 import numpy as np
@@ -13,13 +15,20 @@ from swag_dist.errors import FormatError
 from swag_dist.keys import tag
 from swag_dist.store.data import FORMAT
 from swag_dist.store.data import INDEX as INDEX
-from swag_dist.store.documents import FileRecord, interpreting
+from swag_dist.store.documents import (
+    FileRecord,
+    check_content,
+    interpreting,
+    locate,
+    write_recorded,
+)
 from swag_dist.store.location import Location
 
 IGNORED = -1  # the class of a pixel without a label, or of a token that isn't scored
 
 # Examples by field, as stored: `x` is the input and `y` the target. An encoded image is `bytes`.
 Examples = dict[str, NDArray[Any]]
+Keys = NDArray[np.uint64]  # hashes, which are equal for the same example or the same group
 
 
 class Column(BaseModel):
@@ -34,13 +43,23 @@ class Column(BaseModel):
     unit: str = ""
     is_date: bool = False
     date_order: str | None = None
+    is_time: bool = False  # a number that grows as dates do, such as a year
+    latest: float | None = None  # the model gets this for any later time, as no trend goes on
+
+    @cached_property
+    def pooled_keys(self) -> frozenset[str]:
+        return frozenset(self.pooled or ())
 
 
 class TableForm(BaseModel):
     """How the packed table was saved, which is the best guess for the tables to predict."""
 
     encoding: str
+    delimiter: str = ""
+    decimal: str | None = None  # its mark, if any number showed one
     headerless_columns: int | None
+    groups: list[str] = []  # the columns whose rows were kept together
+    time: str | None = None  # the column by which the latest rows were held out
 
 
 class TextInput(BaseModel):
@@ -75,18 +94,26 @@ class Spec(BaseModel):
     encoded: bool = False  # `x` is an image file, and decodes to its field's shape
     channels_last: bool = False  # `x` is stored as (height, width, channels)
     image_size: int | None = None  # an array is resized to this square
+    levels: tuple[int, int] | None = None  # black and white in 16-bit files, if not 0 and 65,535
     center_crop: float = 1  # the share of an image file's shorter side that is used
     columns: list[Column] | None = None
     mean: list[float] = []  # for each feature or channel, over the training split
     std: list[float] = []  # 0 where it is constant there; the model then always gets 0
+    low: list[float] = []  # the least value there, and the greatest
+    high: list[float] = []
+    repeats_by_chance: bool = False  # inputs have so few values that equal ones aren't copies
     target: str = "y"
     target_shape: list[int] = []
     classes: list[str] | None = None
+    positive: int = 1  # of two classes, the one that precision and recall are about
     target_mean: float = 0
     target_std: float = 1
     target_means: list[float] = []  # of each number, where a target has several
     target_stds: list[float] = []
     log_target: bool = False  # the model predicts the logarithm, and those moments are of it
+    tempered_mean: bool = (
+        False  # a predictor of format 2 let the temperature move the target's mean
+    )
     noise_std: float | None = None  # of the target, for a model that predicts no variance
     targets: list[str] | None = None  # a table's target columns
     target_units: list[str] = []
@@ -186,6 +213,7 @@ class Shards:
     records: list[ShardRecord]
     labels: list[int] | None = None  # each stored label's class, if they were renumbered
     fields: SampleFields = field(default_factory=SampleFields)
+    groups: Keys | None = field(default=None, compare=False)  # of held-out examples, if related
 
     def described(self) -> dict[str, Any]:
         """Its entry in an index."""
@@ -200,6 +228,30 @@ class Shards:
     def examples(self) -> int:
         return sum(record["examples"] for record in self.records)
 
+    @property
+    def independent(self) -> int:
+        """The number of its examples, with each group counted as one."""
+        return self.examples if self.groups is None else len(distinct(self.groups))
+
+
+def distinct(keys: Keys) -> Keys:
+    """Sorted. `np.unique` builds a hash table, which for millions takes ten times the time and memory."""
+    ordered = np.sort(keys)
+    return ordered.compress(np.append(True, ordered[1:] != ordered[:-1])[: len(keys)])
+
+
+def write_keys(folder: Location, name: str, keys: Keys) -> FileRecord:
+    return write_recorded(folder, name, partial(np.save, arr=keys), durable=False)
+
+
+def read_keys(folder: Location, record: FileRecord) -> Keys:
+    file = locate(folder, record["path"])
+    if not file.exists():
+        raise FormatError(f"{file} is missing.")
+    check_content(file, record["bytes"], record["crc32"], content := file.read_bytes())
+    keys: Keys = np.load(io.BytesIO(content))
+    return keys
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -208,6 +260,11 @@ class Dataset:
     spec: Spec
     splits: dict[str, Shards]
     warnings: Sequence[str] = ()  # what looked wrong when the data was packed or indexed
+    remarks: Sequence[str] = ()  # how it was split, where that wasn't at random
+    seen: Callable[[], Keys] | None = None  # reads the keys of the training examples and groups
+    inherited: Keys | None = field(
+        default=None, compare=False
+    )  # those that trained the first weights
 
     @classmethod
     def open(cls, folder: Location, roots: dict[str, Location] | None = None) -> "Dataset":
@@ -223,15 +280,24 @@ class Dataset:
                         split["shards"],
                         split["labels"],
                         SampleFields.model_validate(split.get("fields", {})),
+                        read_keys(folder, split["groups"]) if "groups" in split else None,
                     )
                     for name, split in body["splits"].items()
                 },
                 body.get("warnings", ()),
+                body.get("remarks", ()),
+                partial(read_keys, folder, body["seen"]) if "seen" in body else None,
             )
 
     def write_index(self, folder: Location) -> None:
         splits = {name: shards.described() for name, shards in self.splits.items()}
-        body = {"spec": self.spec.model_dump(), "splits": splits, "warnings": list(self.warnings)}
+        for name, shards in self.splits.items():
+            if shards.groups is not None:
+                splits[name]["groups"] = write_keys(folder, f"{name}-groups.npy", shards.groups)
+        body: dict[str, Any] = {"spec": self.spec.model_dump(), "splits": splits}
+        body |= {"warnings": list(self.warnings), "remarks": list(self.remarks)}
+        if self.seen:
+            body["seen"] = write_keys(folder, "seen.npy", self.seen())
         FORMAT.write(folder / INDEX, body)
 
     def check_present(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,7 +19,7 @@ from swag_dist.data.batch import Batch
 from swag_dist.data.held_out import copy_rows
 from swag_dist.data.index import Examples, Shards, count, join, rebatch, select
 from swag_dist.data.preprocess import Preprocessor
-from swag_dist.data.shards import keeping, read_shard
+from swag_dist.data.shards import only_rows, read_shard
 from swag_dist.keys import derive_seed
 from swag_dist.posterior.vector import chunks, share
 from swag_dist.store.location import Location
@@ -95,11 +95,7 @@ class Loader:
 
     def only(self, chosen: NDArray[np.bool_]) -> "Loader":
         """A loader of the examples that the mask marks. They are copied to a temporary folder."""
-        records = []
-        for record, span in zip(self.shards.records, pairwise(self._starts), strict=True):
-            assert "keep" not in record, "Evaluated splits have shards of their own."
-            if (rows := chosen[slice(*span)]).any():
-                records.append(keeping(record, rows))
+        records = only_rows(self.shards.records, chosen)
         folder = tempfile.mkdtemp(prefix="swag-dist-sample-")
         copies = copy_rows({"sample": replace(self.shards, records=records)}, Location(folder))
         loader = Loader(copies["sample"], self.preprocess, memory_bytes=0)

@@ -1,32 +1,33 @@
 """Splits a stream of examples and writes it as shards with an index, in bounded memory."""
 
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from swag_dist.data.copies import training_keys
 from swag_dist.data.index import (
     INDEX,
     Dataset,
     Examples,
+    Keys,
     ShardRecord,
     Shards,
     Spec,
     count,
+    distinct,
     rebatch,
     select,
 )
 from swag_dist.data.shards import write_shard
+from swag_dist.data.splitting import SPLITS, Assignment, assign_at_random
 from swag_dist.data.statistics import LabelCounts, Statistics
 from swag_dist.errors import UsageError
-from swag_dist.keys import derive_seed
 from swag_dist.store.location import Location, locked
 
-SPLITS = ("train", "validation", "test")
 SHARD_BYTES = 32 << 20
 _BLOCK_BYTES, _BLOCK_EXAMPLES = 4 << 20, 1024
 _UNFINISHED = "unfinished-pack"  # marks the shards of an interrupted pack in an object store
@@ -48,49 +49,13 @@ class Source:
 
     spec: Spec
     streams: dict[str, Stream]
-    owners: NDArray[np.int8] | None = None  # the split of each example of `train`, if it has chosen
+    assignment: Assignment | None = None  # if it has chosen the splits itself
     notes: Sequence[tuple[str, str]] = ()  # what became of each column
     warnings: Sequence[str] = ()
-
-
-def held_out_sizes(total: int, held_out: Mapping[str, int | float]) -> dict[str, int]:
-    """A float in `held_out` is a fraction, and an int a number of examples."""
-    sizes = {
-        name: size if isinstance(size, int) else max(size > 0, round(size * total))
-        for name, size in held_out.items()
-    }
-    if min(sizes.values(), default=0) < 0 or sum(sizes.values()) >= total:
-        asked = " and ".join(f"{size:,} for {name}" for name, size in sizes.items())
-        raise UsageError(f"There are only {total:,} examples: too few to hold out {asked}.")
-    return sizes
-
-
-class Splitter:
-    """Deals a stream of known length at random to splits of exact sizes."""
-
-    def __init__(self, total: int, held_out: dict[str, int | float], seed: int) -> None:
-        sizes = held_out_sizes(total, held_out)
-        self._names = ["train", *sizes]
-        self._left = np.array([total - sum(sizes.values()), *sizes.values()])
-        self._generator = np.random.default_rng(derive_seed(seed, "split"))
-
-    def deal(self, size: int) -> Iterator[tuple[str, NDArray[np.bool_]]]:
-        """Yield each split that gets any of the next `size` examples, and which."""
-        shares = self._generator.multivariate_hypergeometric(self._left, size)
-        self._left -= shares
-        owners = self._generator.permutation(np.repeat(np.arange(len(shares)), shares))
-        return ((name, owners == i) for i, name in enumerate(self._names) if shares[i])
-
-
-class _Chosen:
-    """Deals examples to the splits that their source has chosen."""
-
-    def __init__(self, owners: NDArray[np.int8]) -> None:
-        self._left = owners
-
-    def deal(self, size: int) -> Iterator[tuple[str, NDArray[np.bool_]]]:
-        owners, self._left = self._left[:size], self._left[size:]
-        return ((name, owners == i) for i, name in enumerate(SPLITS) if (owners == i).any())
+    remarks: Sequence[str] = ()  # what else was decided for the user
+    copies: dict[str, Keys] | None = (
+        None  # each stream's keys, if `pack` is to keep copies together
+    )
 
 
 class _SplitWriter:
@@ -120,6 +85,14 @@ def block_size(spec: Spec) -> int:
     return 16 if spec.encoded else max(1, min(_BLOCK_EXAMPLES, _BLOCK_BYTES // spec.example_bytes))
 
 
+def _assignment(source: Source, asked: Mapping[str, int | float], seed: int) -> Assignment:
+    examples = {name: stream.examples for name, stream in source.streams.items()}
+    whole, rest = divmod(examples["train"], size := block_size(source.spec))
+    return assign_at_random(
+        examples, source.copies, asked, [size] * whole + [rest] * (rest > 0), seed
+    )
+
+
 def check_unused(out: Location) -> None:
     """Raise if packing to `out` would lose anything. An unfinished pack's shards don't count."""
     names = [out.name] if out.size() is not None else out.children()
@@ -142,16 +115,14 @@ def pack(
     On disk the folder appears whole or not at all. In an object store the index comes last.
     """
     check_unused(out)
-    held_out = {"validation": validation, "test": test}
-    held_out = {name: size for name, size in held_out.items() if name not in source.streams}
-    examples = source.streams["train"].examples
-    splitter = (
-        Splitter(examples, held_out, seed) if source.owners is None else _Chosen(source.owners)
+    chosen = source.assignment or _assignment(
+        source, {"validation": validation, "test": test}, seed
     )
     staging = out.parent / f".{out.name}.{uuid.uuid4().hex[:8]}.partial" if out.is_local else out
     writers = {n: _SplitWriter(staging, n, shard_bytes) for n in SPLITS}
     statistics, labels = Statistics(source.spec), LabelCounts(source.spec)
     done, total = 0, sum(stream.examples for stream in source.streams.values())
+    seen: list[Keys] = []
     in_use = ExitStack()
     try:
         if out.is_local:
@@ -160,20 +131,32 @@ def pack(
         if out.is_local:
             in_use.enter_context(locked(staging.base))
         for name, stream in source.streams.items():
-            # Blocks of a fixed size make the split independent of how the source was read.
+            left = chosen.owners[name]
             for block in rebatch(stream.blocks, block_size(source.spec)):
-                deals = splitter.deal(count(block)) if name == "train" else [(name, slice(None))]
-                for split, rows in deals:
-                    writers[split].add(part := select(block, rows))
-                    labels.add(split, part["y"])
-                    if split == "train":
+                owners, left = left[: count(block)], left[count(block) :]
+                for index in np.unique(owners[owners >= 0]):
+                    writers[SPLITS[index]].add(part := select(block, owners == index))
+                    labels.add(SPLITS[index], part["y"])
+                    if not index:
                         statistics.add(part)
+                        seen.append(training_keys(part, source.spec))
                 progress(done := done + count(block), total)
-        for writer in writers.values():
+        splits = {}
+        for name, writer in writers.items():
             writer.flush()
-        splits = {name: Shards(out, w.records) for name, w in writers.items() if w.records}
-        warnings = [*source.warnings, *labels.check(given=source.streams), *statistics.warnings()]
-        dataset = Dataset(statistics.spec(), splits, warnings)
+            if writer.records:
+                groups = None if name == "train" else chosen.groups_in(name)
+                splits[name] = Shards(out, writer.records, groups=groups)
+        if (groups := chosen.groups_in("train")) is not None:
+            seen.append(groups)
+        warnings = [*source.warnings, *chosen.warnings, *labels.check(given=source.streams)]
+        dataset = Dataset(
+            statistics.spec().model_copy(update={"positive": labels.positive}),
+            splits,
+            [*warnings, *statistics.warnings()],
+            [*source.remarks, *chosen.remarks],
+            lambda: distinct(np.concatenate(seen)),
+        )
         dataset.write_index(staging)
         (staging / _UNFINISHED).delete()
         if out.is_local:

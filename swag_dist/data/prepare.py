@@ -2,22 +2,27 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from swag_dist.config.load import BUILT_IN_DATA
 from swag_dist.config.schema import AugmentConfig, Config, DataConfig
+from swag_dist.config.stored import open_run
 from swag_dist.data.held_out import with_held_out_copied
 from swag_dist.data.in_place import narrow, scan
-from swag_dist.data.index import INDEX, Dataset, Field, SampleFields, Spec
+from swag_dist.data.index import INDEX, Dataset, Field, Keys, SampleFields, Spec, fingerprint
+from swag_dist.data.lineage import keys_trained_on, stored_keys, without_seen
 from swag_dist.data.packing import ProgressCallback, pack
 from swag_dist.data.patterns import TAR_SUFFIXES, expand, is_pattern, without_overlap
 from swag_dist.data.sources.built_in import built_in
 from swag_dist.data.survey import Spread, in_threads
-from swag_dist.errors import UsageError, suggest
+from swag_dist.errors import SwagError, UsageError, suggest
 from swag_dist.keys import tag
+from swag_dist.store.checkpoint import read_last
 from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder
 
 CACHE = "_data"  # under run.storage, which every node reaches
 
@@ -26,8 +31,12 @@ def prepare_data(
     config: Config,
     progress: ProgressCallback = lambda done, total: None,
     spread: Spread = in_threads,
+    run: RunFolder | None = None,
 ) -> Dataset:
-    """`spread` runs the work on each shard, if there is any left to do."""
+    """`spread` runs the work on each shard, if there is any left to do.
+
+    `run` is the config's own, if it has begun. It remembers what its starting weights had seen.
+    """
     cache, settings = Location.of(config.run.storage) / CACHE, config.data
     fields = SampleFields(
         label=settings.label, input=settings.input, numeric=config.task == "regression"
@@ -48,6 +57,12 @@ def prepare_data(
         other = _open(DataConfig(source=config.evaluate.ood), fields, cache, progress, spread)
         dataset = _with_ood(dataset, other)
     dataset = with_held_out_copied(dataset, cache, spread, progress)
+    if (
+        settings.keep_apart
+        and (seen := _seen_by_starting_weights(config, dataset, run)) is not None
+    ):
+        dataset = without_seen(dataset, seen, str(Location.of(config.model.weights or "")))
+        dataset = with_held_out_copied(dataset, cache, spread, progress)
     warnings = list(dataset.warnings)
     if (
         len(dataset.spec.target_shape) == 1
@@ -59,6 +74,31 @@ def prepare_data(
             "image, such as boxes or key points, turn it off."
         )
     return replace(dataset, spec=_adjusted(dataset.spec, settings), warnings=warnings)
+
+
+def _seen_by_starting_weights(
+    config: Config, dataset: Dataset, run: RunFolder | None
+) -> Keys | None:
+    """None unless `model.weights` is a run that a job trained. Of other weights nothing is known."""
+    if config.model.weights is None:
+        return None
+    parent = RunFolder(Location.of(config.model.weights))
+    if parent.root.size() is not None or not parent.config.exists():
+        return stored_keys(run, "inherited") if run else None
+    if (seen := stored_keys(parent, "seen")) is not None:
+        return seen
+    if (theirs := open_run(parent.root.uri)[1]).own_loop:
+        return None
+    with suppress(SwagError):  # an earlier release stored it, so its data must say
+        trained_on = read_last(parent.checkpoints)["data"]
+        if trained_on == fingerprint(dataset) and theirs.model.weights is None:
+            return keys_trained_on(dataset)
+        if trained_on == fingerprint(their_data := prepare_data(theirs)):
+            return keys_trained_on(their_data)
+    raise UsageError(
+        f"It can't be told which examples trained {parent.root}, as its data, {theirs.data.source}, is "
+        "gone or has changed. If none of the held-out ones did, set data.keep_apart=false."
+    )
 
 
 def _custom(fields: SampleFields) -> list[dict[str, Any]]:
@@ -134,8 +174,16 @@ def _open(
         [(str(root / p), (root / p).version()) for p in paths] for root, paths in splits.values()
     ]
     roots = {name: splits.get(name, splits["train"])[0] for name in ("train", *given)}
-    key = tag(versions, held_out, settings.seed, *_custom(fields))
-    make = partial(scan, splits, held_out, settings.seed, fields, surveys_in=cache / "surveys")
+    key = tag(versions, held_out, settings.seed, settings.keep_apart, *_custom(fields))
+    make = partial(
+        scan,
+        splits,
+        held_out,
+        settings.seed,
+        fields,
+        keep_apart=settings.keep_apart,
+        surveys_in=cache / "surveys",
+    )
     return _indexed(cache / f"shards-{key}", roots, partial(make, spread=spread, progress=progress))
 
 

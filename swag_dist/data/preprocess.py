@@ -41,6 +41,10 @@ class Preprocessor:
         divisors = [std or math.inf for std in spec.std]
         self._std = torch.tensor(divisors or [1], dtype=self._dtype, device=device).view(shape)
         columns = spec.columns or []
+        self._latest = None
+        if any(column.latest is not None for column in columns):
+            latest = [math.inf if column.latest is None else column.latest for column in columns]
+            self._latest = torch.tensor(latest, dtype=self._dtype, device=device)
         has_categories = any(column.categories for column in columns)
         self._one_hot = _OneHot(columns, device) if has_categories else None
 
@@ -50,7 +54,7 @@ class Preprocessor:
             return examples
 
         def decode(row: int) -> NDArray[np.uint8]:
-            image, box = open_image(examples["x"][row]), None
+            image, box = open_image(examples["x"][row], levels=self.spec.levels), None
             if uniforms is not None and self.augmentation.resized_crop:
                 box = augment.resized_crop_box(uniforms[row], image.width / image.height)
             return to_array(image, self.spec.inputs["x"].shape, box, self.spec.center_crop)
@@ -73,6 +77,7 @@ class Preprocessor:
         x = batch["x"]
         if self.spec.kind == "image":
             x = x[:, None] if x.ndim == 3 else x.movedim(-1, 1) if self.spec.channels_last else x
+        x = x if self._latest is None else x.minimum(self._latest)
         values = x.to(self._dtype, copy=True).sub_(self._mean).div_(self._std).float()
         if self._one_hot:
             values = self._one_hot(x, values)

@@ -75,6 +75,16 @@ def keeping(record: ShardRecord, rows: NDArray[np.bool_]) -> ShardRecord:
     return narrowed
 
 
+def only_rows(records: Iterable[ShardRecord], chosen: NDArray[np.bool_]) -> list[ShardRecord]:
+    """The records of the examples that the mask marks, among shards that are wholly in use."""
+    kept, done = [], 0
+    for record in records:
+        assert "keep" not in record
+        if (rows := chosen[done : (done := done + record["examples"])]).any():
+            kept.append(keeping(record, rows))
+    return kept
+
+
 def read_whole(shards: Shards, record: ShardRecord) -> Examples:
     """Verify a shard and return all that it stores."""
     file = locate(shards.root, record["path"])

@@ -11,8 +11,9 @@ from swag_dist.data.index import Examples, Spec, count
 from swag_dist.errors import UsageError, listing
 
 LARGEST_VALUE = 1e140  # beyond this, a sum of squares overflows float64
-_STATISTICS_IMAGES = 2000  # image files decoded for the normalisation
+STATISTICS_IMAGES = 2000  # image files decoded for the normalisation
 _DOMINANT_SHARE, _LEAST_ROWS = 0.99, 50  # of a column's variance, from one value
+_POSITIVE, _RARER = ("1", "1.0", "y", "yes", "t", "true", "pos", "positive"), 0.4
 
 
 def too_large(value: float) -> str:
@@ -55,8 +56,9 @@ class Statistics:
         if not (spec.predicts_classes or spec.is_language) and len(spec.target_shape) < 2:
             self._target.add(np.log(examples["y"]) if spec.log_target else examples["y"])
         if spec.encoded:
-            for content in examples["x"][: max(0, _STATISTICS_IMAGES - self._images)]:
-                self._inputs.add(to_array(open_image(content), spec.input_shape).reshape(3, -1).T)
+            for content in examples["x"][: max(0, STATISTICS_IMAGES - self._images)]:
+                image = open_image(content, levels=spec.levels)
+                self._inputs.add(to_array(image, spec.input_shape).reshape(3, -1).T)
             self._images += count(examples)
         elif spec.kind == "image":
             x = examples["x"][:, None] if examples["x"].ndim == 3 else examples["x"]
@@ -68,12 +70,18 @@ class Statistics:
     @property
     def has_enough(self) -> bool:
         """Whether further examples would change nothing."""
-        return self._images >= _STATISTICS_IMAGES and self._spec.classes is not None
+        return self._images >= STATISTICS_IMAGES and self._spec.classes is not None
 
     def spec(self) -> Spec:
         update: dict[str, Any] = {}
         if self._inputs.count:
             update |= {"mean": self._inputs.mean.tolist(), "std": self._inputs.std.tolist()}
+        if self._inputs.count and (self._spec.kind, self._spec.inputs["x"].dtype) != (
+            "image",
+            "uint8",
+        ):
+            update["low"] = self._inputs.low.astype(float).tolist()
+            update["high"] = self._inputs.high.astype(float).tolist()
         if self._target.count and self._spec.target_shape:
             stds = [std or 1.0 for std in self._target.std.tolist()]
             update |= {"target_means": self._target.mean.tolist(), "target_stds": stds}
@@ -125,6 +133,14 @@ class LabelCounts:
         if self._classes:
             counts = np.bincount(labels[labels >= 0], minlength=len(self._classes))
             self._counts[split] = self._counts.get(split, 0) + counts
+
+    @property
+    def positive(self) -> int:
+        """Of two classes: the second of a pair such as no and yes, and else the clearly rarer."""
+        if len(self._classes) != 2 or self._classes[1].casefold() in _POSITIVE:
+            return 1
+        first, second = self._counts["train"]
+        return 0 if first < _RARER * (first + second) else 1
 
     def check(self, given: Collection[str]) -> list[str]:
         """Return warnings. Raise if most of a split that the user `given` has such classes."""

@@ -40,5 +40,10 @@ def show_packed(
         fields = packed.spec.inputs.items()
         terminal.say(f"Inputs: {listing(f'{n} {f.dtype}{f.shape}' for n, f in fields)}")
     terminal.say(_task_in_words(packed.spec))
+    for remark in packed.remarks:
+        terminal.explain(remark)
+    are_grouped = any(shards.groups is not None for shards in packed.splits.values())
+    if are_grouped or (packed.spec.table and packed.spec.table.time):
+        terminal.say("--random-split holds out single examples at random instead.")
     for warning in packed.warnings:
         terminal.warn(warning)

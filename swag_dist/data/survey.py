@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from pydantic import BaseModel
 
+from swag_dist.data.copies import example_keys, repeat_by_chance
 from swag_dist.data.images import image_size
 from swag_dist.data.index import Label, SampleFields, Spec
 from swag_dist.data.samples import check_whole, parse_shard
@@ -22,7 +23,7 @@ from swag_dist.store.location import Location
 T = TypeVar("T")
 U = TypeVar("U")
 
-_FORMAT = Format("shard-survey", 1)
+_FORMAT = Format("shard-survey", 2)
 _THREADS = 4  # each holds a shard in memory
 
 
@@ -42,17 +43,22 @@ def in_threads(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
 
 
 class Survey(BaseModel):
-    """One shard's size and checksum, the form of its inputs, and each example's label."""
+    """One shard's size and checksum, the form of its inputs, and each example's label and key."""
 
     size: int
     checksum: int
     spec: Spec
     labels: list[Label]
+    keys: list[int]  # equal for copies
+    repeats_by_chance: bool
 
 
 def survey_shard(file: Location, *, fields: SampleFields, kept_in: Location) -> Survey:
     """The result is kept, so neither an interruption nor another split reads the shard again."""
-    note = kept_in / f"{tag(str(file), file.version(), fields.label, fields.input)}.json"
+    note = (
+        kept_in
+        / f"{tag(_FORMAT.version, str(file), file.version(), fields.label, fields.input)}.json"
+    )
     try:
         return Survey.model_validate(_FORMAT.read(note))
     except FormatError:
@@ -66,11 +72,14 @@ def _survey(file: Location, fields: SampleFields) -> Survey:
     examples, keys = parse_shard(file, content, fields)
     if not keys:
         raise UsageError(f"{file} is packed data: name its folder, which must have its index.json.")
+    x, labels, spec = examples["x"], examples["y"], _describe(file, examples["x"], keys)
     return Survey(
         size=len(content),
         checksum=zlib.crc32(content),
-        spec=_describe(file, examples["x"], keys),
-        labels=examples["y"].tolist(),
+        spec=spec,
+        labels=labels.tolist(),
+        keys=example_keys(examples, spec).tolist(),
+        repeats_by_chance=spec.kind == "features" and repeat_by_chance(x, labels.astype(str)),
     )
 
 

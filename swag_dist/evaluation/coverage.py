@@ -9,7 +9,7 @@ from scipy.stats import binom
 from torch import Tensor
 
 from swag_dist.errors import listing
-from swag_dist.inference.calibration import HELD_OUT_SHARE
+from swag_dist.inference.calibration import HELD_OUT_SHARE, can_hold_out
 from swag_dist.inference.conformal import Conformal, least_examples
 
 _SHORTFALL = 0.25  # of a class's coverage below the level, from which it is warned of
@@ -60,37 +60,39 @@ def uncovered_classes_warning(by_class: Mapping[str, Mapping[str, Any]], level: 
         return []
     return [
         f"Conformal sets cover {level:.0%} of all examples, but far less of some classes: "
-        f"{listing(short, 5)}. evaluate.conformal=per_class holds the level within each class."
+        f"{listing(short, 5)}. evaluate.conformal=auto holds the level within each class."
     ]
 
 
-def validation_size_warning(examples: int, level: float | None) -> list[str]:
-    """Say if there are too few validation examples for any conformal threshold."""
-    needed = 0 if level is None else round(least_examples(level) / HELD_OUT_SHARE)
+def validation_size_warning(
+    examples: int, level: float | None, groups: int | None = None
+) -> list[str]:
+    """Say if the validation examples, or their `groups`, are too few for any conformal threshold."""
+    least = 0 if level is None else least_examples(level)
+    needed = round(least / HELD_OUT_SHARE)
     if not examples:
         sets = f" Conformal prediction needs at least {needed}." if needed else ""
         return [f"There are no validation examples, so predictions are not calibrated.{sets}"]
-    if examples >= needed:
+    if can_hold_out(examples, groups or examples, least):
         return []
+    lack = f"{needed} validation examples, and there are {examples}"
+    if examples >= needed:
+        lack = (
+            f"{math.ceil(needed / 2)} groups among the validation examples, and there are {groups}"
+        )
     return [
-        f"There are no conformal sets or intervals: evaluate.conformal_level={level:g} needs at "
-        f"least {needed} validation examples, and there are {examples}."
+        f"There are no conformal sets or intervals: evaluate.conformal_level={level:g} needs at least {lack}."
     ]
 
 
-def rare_classes_warning(
-    held_out: Tensor, examples: int, level: float, classes: Sequence[str]
-) -> list[str]:
-    """Name the classes too rare for a threshold of their own. `held_out` (n,) holds labels."""
-    counts, least = torch.bincount(held_out, minlength=len(classes)).tolist(), least_examples(level)
-    rare = [name for name, count in zip(classes, counts, strict=True) if count < least]
+def rare_classes_warning(conformal: Conformal, level: float, classes: Sequence[str]) -> list[str]:
+    """Name the classes that are too rare for any threshold."""
+    rare = [name for name, own in zip(classes, conformal.thresholds, strict=True) if own >= 1]
     if not rare:
         return []
-    needed = math.ceil(examples * least / max(1, min(counts)))
     return [
-        f"These classes are in every conformal set, as each needs {least} held-out examples for a "
-        f"threshold of its own: {listing(rare)}. That takes {'about' if min(counts) else 'over'} "
-        f"{needed:,} validation examples, and there are {examples:,}."
+        f"These classes are in every conformal set, as a threshold takes {least_examples(level)} held-out "
+        f"examples of them: {listing(rare)}. More validation data would make the sets smaller."
     ]
 
 

@@ -5,15 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from swag_dist.tasks.risk import auroc
+
 _BINS = 20
 _EMPTY_BIN = 1e-7  # keeps the divergence finite
-
-
-def auroc(inside: NDArray[Any], outside: NDArray[Any]) -> float:
-    """The chance that an outside example is the more uncertain of a pair."""
-    ordered = np.sort(inside)
-    below = (ordered.searchsorted(outside, "left") + ordered.searchsorted(outside, "right")) / 2
-    return float(below.mean() / len(inside))
 
 
 def separation(inside: NDArray[Any], outside: NDArray[Any], top: float | None) -> dict[str, Any]:

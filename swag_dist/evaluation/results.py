@@ -7,8 +7,10 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from swag_dist.data.index import Keys, Spec
 from swag_dist.evaluation.advice import next_steps
 from swag_dist.evaluation.coverage import validation_size_warning
 from swag_dist.evaluation.health import warnings_from, without_config_keys
@@ -39,6 +41,7 @@ from swag_dist.store.run import RESULTS_VERSION, RunFolder, read_if_present
 _TABLES = (
     "test",
     "validation",
+    "error",
     "fitted",
     "cost",
     "conformal",
@@ -70,6 +73,7 @@ def write_results(
     for result in results.values():
         diagnostics |= result.diagnostics
     examples = {name: shards.examples for name, shards in context.data.dataset.splits.items()}
+    validation = context.data.dataset.splits.get("validation")
     judged = context.data.dataset.splits[context.splits.judged]
     shards = [(shard["crc32"], shard.get("keep")) for shard in judged.records]
     document |= {
@@ -82,14 +86,18 @@ def write_results(
             annealed=any(method.annealed for method in methods),
             split=context.splits.judged,
             epochs={name: cost.get("epochs") for name, cost in document["cost"].items()},
+            groups=judged.groups,
         ),
         "losses": write_losses(
-            run.pending, losses[default]["judged"], tag(shards, judged.labels, task.spec.classes)
+            run.pending,
+            losses[default]["judged"],
+            tag(shards, judged.labels, task.spec.classes),
+            judged.groups,
         ),
         "failures": failures,
         "plotted": [method.name for method in methods if method.plotted],
         "reliability_axes": task.reliability_axes,
-        "data": {"examples": examples, "classes": task.spec.classes or task.spec.labels},
+        "data": data_figures(examples, task.spec),
         "posterior": {
             "weights": snapshot.layout.size,
             "collections": snapshot.counts,
@@ -104,6 +112,7 @@ def write_results(
             *validation_size_warning(
                 examples.get("validation", 0),
                 None if task.spec.has_many_targets else context.settings.conformal_level,
+                validation.independent if validation else None,
             ),
             *results[default].warnings,
             *warnings_from(diagnostics),
@@ -128,11 +137,23 @@ def cheap_baselines(methods: Sequence[Method]) -> list[str]:
     return [method.name for method in sorted(cheap, key=lambda method: not method.predicts)]
 
 
-def write_losses(out: RunFolder, losses: Tensor, examples_tag: str) -> dict[str, Any]:
+def data_figures(examples: Mapping[str, int], spec: Spec) -> dict[str, Any]:
+    figures: dict[str, Any] = {"examples": examples, "classes": spec.classes or spec.labels}
+    if spec.classes and len(spec.classes) == 2 and not spec.has_masks:
+        figures["positive"] = spec.classes[spec.positive]
+    return figures
+
+
+def write_losses(
+    out: RunFolder, losses: Tensor, examples_tag: str, groups: Keys | None
+) -> dict[str, Any]:
     """Keep the default method's NLL of each example, for `compare`. The tag says which they are."""
+    tensors = {"nll": losses}
+    if groups is not None:
+        tensors["group"] = torch.from_numpy(np.unique(groups, return_inverse=True)[1])
     return {
         "examples": examples_tag,
-        "file": write_tensors(out.root, out.losses.name, {"nll": losses}),
+        "file": write_tensors(out.root, out.losses.name, tensors),
     }
 
 

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from swag_dist.config.schema import EvaluateConfig
 from swag_dist.evaluation import coverage
-from swag_dist.evaluation.out_of_domain import auroc, separation
+from swag_dist.evaluation.intervals import error_interval
+from swag_dist.evaluation.out_of_domain import separation
 from swag_dist.inference.calibration import evidence_ratio
-from swag_dist.inference.conformal import Conformal, conformal_scores, tie_breakers
+from swag_dist.inference.conformal import Conformal, conformal_scores, kind_for, tie_breakers
 from swag_dist.inference.ensemble import Ensemble
 from swag_dist.inference.scores import Scores
 from swag_dist.inference.splits import SplitScorer
 from swag_dist.tasks.base import Task
-from swag_dist.tasks.risk import risk_by_coverage
+from swag_dist.tasks.risk import auroc, risk_by_coverage
 
 # Further numbers to keep of a block, from its rows, averaged statistics (n, m) and targets.
 _Extra = Callable[[slice, Tensor, Tensor], dict[str, Tensor]]
@@ -64,7 +65,8 @@ class MethodScoring:
     ) -> None:
         self._splits, self._settings, self._task = splits, settings, splits.scorer.task
         self._ensemble, self._temperature, self._conformal = ensemble, temperature, conformal
-        self._guarantees = guarantees and len(splits.held_out_rows) > 0
+        self._guarantees = guarantees and len(splits.rows.held_out) > 0
+        self._kind = kind_for(settings.conformal, self._task)
         self._warnings: list[str] = []
 
     def run(self) -> Scored:
@@ -111,32 +113,39 @@ class MethodScoring:
             return {}
         examples = self._splits.splits["validation"].examples
         uniform = tie_breakers(examples, self._settings.seed)[rows]
-        found = conformal_scores(self._settings.conformal, self._task, averaged, targets, uniform)
-        return {} if found is None else {"conformal_score": found} | self._labels(targets)
+        found = conformal_scores(self._kind, self._task, averaged, targets, uniform)
+        columns = {"conformal_score": found, "predicted": self._task.predicted_class(averaged)}
+        return {name: own for name, own in columns.items() if own is not None} | self._labels(
+            targets
+        )
 
     def _fit_conformal(self, validation: Scores) -> None:
-        kind, level = self._settings.conformal, self._settings.conformal_level
+        level, used = self._settings.conformal_level, self._splits.rows
         if level is None or "conformal_score" not in validation.columns:
             return
-        rows = self._splits.held_out_rows
+        rows = torch.cat([used.spare, used.held_out])
         scores = validation.columns["conformal_score"][rows]
-        labels = validation.columns["label"][rows] if kind == "per_class" else torch.empty(0)
-        if scores.isfinite().all():
-            self._conformal = Conformal.fit(kind, level, self._task, scores, labels)
-        if kind == "per_class":
-            classes = self._task.spec.classes or []
-            self._warnings += coverage.rare_classes_warning(
-                labels, validation.examples, level, classes
-            )
+        labels = (
+            validation.columns["label"][rows] if "label" in validation.columns else torch.empty(0)
+        )
+        if not scores.isfinite().all():
+            return
+        self._conformal = Conformal.fit(
+            self._kind, level, self._task, scores, labels, len(used.spare)
+        )
+        if self._conformal.threshold is None:
+            names = self._task.spec.classes or self._task.spec.labels or []
+            self._warnings += coverage.rare_classes_warning(self._conformal, level, names)
 
     def _outcomes(self, validation: Scores) -> dict[str, Tensor]:
+        """Of one example of each group."""
         if not validation.finite or not {"doubt", "error"} <= validation.columns.keys():
             return {}
-        held_out = torch.zeros(validation.examples, dtype=torch.bool)
-        held_out[self._splits.held_out_rows] = True
-        return {name: validation.columns[name] for name in ("doubt", "error")} | {
-            "held_out": held_out
-        }
+        used = self._splits.rows
+        rows = torch.cat([used.spare, used.held_out]).sort().values
+        names = [name for name in ("doubt", "error", "predicted") if name in validation.columns]
+        held_out = torch.isin(rows, used.held_out)
+        return {name: validation.columns[name][rows] for name in names} | {"held_out": held_out}
 
     def _uncertainty_column(
         self, rows: slice, averaged: Tensor, targets: Tensor
@@ -156,6 +165,8 @@ class MethodScoring:
         """Reliability, risk, conformal coverage and out-of-domain detection."""
         entries: dict[str, dict[str, Any]] = {}
         classes, level = self._task.spec.classes, self._settings.conformal_level
+        if "error" in scores.columns and scores.columns["error"].ndim == 1:
+            entries["error"] = error_interval(scores.columns["error"].numpy(), self._splits.groups)
         if points := scores.reliability():
             entries["reliability"] = {"stated": points[0].tolist(), "observed": points[1].tolist()}
         if {"doubt", "error"} <= scores.columns.keys():
@@ -176,7 +187,7 @@ class MethodScoring:
                     scores.columns, scores.columns["label"], classes
                 )
                 entries["conformal_by_class"] = by_class
-                if self._conformal.kind != "per_class":
+                if self._conformal.kind in ("marginal", "adaptive"):
                     self._warnings += coverage.uncovered_classes_warning(by_class, level)
         if "uncertainty" in scores.columns:
             both = scores.columns, self._score("ood", self._uncertainty_column).columns

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from swag_dist.evaluation.intervals import group_sums, variance_of_mean
+
 LEAST_EXAMPLES = 30  # for an interval
 NO_ANNEALED = (
     "It was not compared with ordinary annealed training, which baselines.methods=[sgd] adds."
@@ -18,16 +20,20 @@ _RESAMPLES = 2000
 _NORMAL_FROM = 20_000  # examples, from which the bootstrap is slow and the normal interval as good
 
 
-def paired_interval(differences: NDArray[Any]) -> tuple[float, float] | None:
-    """The 95% interval of the mean of `differences` (n,), or None if they are too few for one."""
-    count = len(differences)
+def paired_interval(
+    differences: NDArray[Any], groups: NDArray[Any] | None = None
+) -> tuple[float, float] | None:
+    """The 95% interval of the mean of `differences` (n,), or None if their groups are too few for one."""
+    sums, sizes = group_sums(differences, groups)
+    count = len(sums)
     if count < LEAST_EXAMPLES:
         return None
     if count >= _NORMAL_FROM:
-        mean, margin = differences.mean(), 1.96 * differences.std(ddof=1) / math.sqrt(count)
+        mean, margin = differences.mean(), 1.96 * math.sqrt(variance_of_mean(sums, sizes))
         return float(mean - margin), float(mean + margin)
     generator = np.random.default_rng(0)
-    means = [differences[generator.integers(count, size=count)].mean() for _ in range(_RESAMPLES)]
+    draws = (generator.integers(count, size=count) for _ in range(_RESAMPLES))
+    means = [sums[drawn].sum() / sizes[drawn].sum() for drawn in draws]
     low, high = np.quantile(means, [0.025, 0.975])
     return float(low), float(high)
 
@@ -51,6 +57,7 @@ def verdict(
     split: str,
     annealed: bool = False,
     epochs: Mapping[str, float | None] | None = None,
+    groups: NDArray[Any] | None = None,
 ) -> dict[str, Any]:
     """Judge `default` on `split`.
 
@@ -62,6 +69,7 @@ def verdict(
         split: `test`, or `validation` for a run without a test set.
         annealed: whether one of the cheap baselines was trained with an annealed rate.
         epochs: the training that each method took in all, where it is known.
+        groups: the group of each example, if any are related.
     """
     ranked = {name: nll for name, nll in validation_nll.items() if math.isfinite(nll)}
     baseline = min(cheap, key=lambda name: ranked.get(name, math.inf))
@@ -71,7 +79,11 @@ def verdict(
 
     def against_baseline(name: str) -> dict[str, Any]:
         gains = losses[baseline] - losses[name]
-        return {"method": name, "gain": float(gains.mean()), "interval": paired_interval(gains)}
+        return {
+            "method": name,
+            "gain": float(gains.mean()),
+            "interval": paired_interval(gains, groups),
+        }
 
     own = against_baseline(default)
     interval, examples = own["interval"], len(losses[default])
@@ -102,8 +114,11 @@ def verdict(
             f"The baseline had {theirs:g} epochs of training, and SWAG {ours:g} in all."
         )
     if interval is None:
+        what, count = (
+            ("examples", examples) if groups is None else ("groups", len(np.unique(groups)))
+        )
         sentences.append(
-            f"An interval needs {LEAST_EXAMPLES} {split} examples, and the run has {examples}."
+            f"An interval needs {LEAST_EXAMPLES} {split} {what}, and the run has {count}."
         )
     if not annealed:
         sentences.append(NO_ANNEALED)

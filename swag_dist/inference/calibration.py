@@ -11,10 +11,11 @@ plain best fit, and a few dozen easy ones hardly move anything.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
@@ -32,17 +33,39 @@ HELD_OUT_SHARE = 1 / 3  # of the validation set
 _CLEAR_GAIN, _STANDARD_ERRORS, _LEAST_EXAMPLES = 0.005, 3.0, 30
 
 
-def split_validation(examples: int, least_held_out: int | None, seed: int) -> tuple[Tensor, Tensor]:
-    """Return the rows that fit temperatures, and the rows held out for conformal thresholds.
+@dataclass(frozen=True)
+class ValidationRows:
+    """What each validation example is used for. The rows are in a seeded random order."""
 
-    None are held out if `least_held_out` is None, or more than their share.
+    fitting: Tensor  # these fit temperatures
+    held_out: Tensor  # these give guarantees, so they are of different groups, none of which fits
+    spare: Tensor  # one of each group that fits
+
+
+def split_validation(
+    examples: int, least_held_out: int | None, seed: int, groups: NDArray[Any] | None = None
+) -> ValidationRows:
+    """None are held out if `least_held_out` is None, or more than their share.
+
+    With `groups` (examples,), whole groups are held out, up to twice the share if they are few.
     """
-    generator = np.random.default_rng(derive_seed(seed, "conformal"))
-    order = torch.from_numpy(generator.permutation(examples))
-    held_out = int(examples * HELD_OUT_SHARE)
-    if least_held_out is None or held_out < least_held_out:
-        held_out = 0
-    return order[held_out:], order[:held_out]
+    order = np.random.default_rng(derive_seed(seed, "conformal")).permutation(examples)
+    units = order
+    if groups is not None:
+        units = order[np.unique(groups[order], return_index=True)[1]]  # a random row of each
+        units = np.random.default_rng(derive_seed(seed, "groups")).permutation(units)
+    count = int(len(units) * HELD_OUT_SHARE)
+    if least_held_out is None or not can_hold_out(examples, len(units), least_held_out):
+        count = 0
+    elif count < least_held_out:
+        count = least_held_out
+    held_out, spare = units[:count], units[count:]
+    fitting = spare if groups is None else order[~np.isin(groups[order], groups[held_out])]
+    return ValidationRows(*map(torch.from_numpy, (fitting, held_out, spare)))
+
+
+def can_hold_out(examples: int, groups: int, least: int) -> bool:
+    return int(min(examples, 2 * groups) * HELD_OUT_SHARE) >= least
 
 
 @dataclass(frozen=True)

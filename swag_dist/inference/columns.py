@@ -19,7 +19,9 @@ def output_columns(
     if conformal is None or conformal.kind == "marginal":
         columns = task.columns(averaged, conformal.threshold if conformal else None)
     else:
-        sets = set_column(task.spec.classes or [], conformal.class_sets(averaged).numpy())
+        sets = set_column(
+            task.spec.classes or task.spec.labels or [], conformal.class_sets(averaged).numpy()
+        )
         columns = task.columns(averaged, None) | {"conformal_set": sets}
     if uncertainty := task.uncertainty(averaged):
         data, model = (part.numpy() for part in uncertainty)

@@ -9,9 +9,15 @@ target whose score would be at most the ⌈(n + 1) · level⌉-th smallest of th
                 probabilities add up to the threshold. Hard examples get larger sets, and no set is
                 empty. Sets include the class that crosses the threshold, so they cover more than
                 the level.
+    classes     As `per_class`, but classes with too few examples share a threshold, and a set always
+                has the likeliest class.
+    labels      For sets of labels: `marginal`, made more lenient for each label that it would miss.
+
+The setting `auto` takes whichever of the last two the task allows, and else `marginal`.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,8 +27,19 @@ from torch import Tensor
 
 from swag_dist.keys import derive_seed
 from swag_dist.tasks.base import Task
+from swag_dist.tasks.classification import Classification
+from swag_dist.tasks.multilabel import Multilabel
 
-Kind = Literal["marginal", "per_class", "adaptive"]
+Kind = Literal["marginal", "per_class", "adaptive", "classes", "labels"]
+
+
+def kind_for(setting: Kind | Literal["auto"], task: Task) -> Kind:
+    if setting != "auto":
+        return setting
+    score = type(task).nonconformity  # a task's own score may mean anything
+    if score is Classification.nonconformity:
+        return "classes"
+    return "labels" if score is Multilabel.nonconformity else "marginal"
 
 
 def least_examples(level: float) -> int:
@@ -43,7 +60,12 @@ def tie_breakers(examples: int, seed: int) -> Tensor:
 def conformal_scores(
     kind: Kind, task: Task, averaged: Tensor, targets: Tensor, uniform: Tensor
 ) -> Tensor | None:
-    """Each example's score: (n,), or None for a task without conformal prediction."""
+    """Each example's score: (n,), or None for a task without conformal prediction.
+
+    For `labels` it is (n, labels), with −1 for those that an example doesn't have.
+    """
+    if kind == "labels":
+        return torch.where(targets.bool(), 1 - averaged[:, :-1], -1)
     if kind != "adaptive":
         return task.nonconformity(averaged, targets)
     probabilities = averaged[:, :-1]
@@ -52,37 +74,68 @@ def conformal_scores(
     return likelier + (1 - uniform) * of_target[:, 0]
 
 
+def _threshold_or_all(scores: Tensor, level: float) -> float:
+    """No class's score is above 1, so with too few examples it is in every set."""
+    return conformal_threshold(scores, level) if len(scores) >= least_examples(level) else 1.0
+
+
+def _each_or_pooled(
+    classes: Sequence[tuple[Tensor, Tensor]], level: float, spare: int
+) -> list[float]:
+    """Each class comes as the scores of all examples, and a mask of those that are in it."""
+    least, thresholds, rare = least_examples(level), dict[int, float](), []
+    for index, (scores, has) in enumerate(classes):
+        held_out, every = scores[spare:][has[spare:]], scores[has]
+        if len(every) >= least:
+            thresholds[index] = conformal_threshold(
+                held_out if len(held_out) >= least else every, level
+            )
+        else:
+            rare.append(every)
+    pooled = _threshold_or_all(torch.cat(rare), level) if rare else 1.0
+    return [thresholds.get(index, pooled) for index in range(len(classes))]
+
+
 @dataclass(frozen=True)
 class Conformal:
     """Fitted thresholds, and the regions that they give."""
 
     kind: Kind
-    thresholds: list[float]  # one, or for `per_class` one for each class
+    thresholds: list[float]  # one, or one for each class or label
 
     @classmethod
     def fit(
-        cls, kind: Kind, level: float, task: Task, scores: Tensor, targets: Tensor
+        cls, kind: Kind, level: float, task: Task, scores: Tensor, targets: Tensor, spare: int = 0
     ) -> "Conformal":
-        if kind != "per_class":
-            return cls(kind, [conformal_threshold(scores, level)])
-        thresholds = []
-        for label in range(len(task.spec.classes or ())):
-            own = scores[targets == label]
-            # No score is above 1, so a class with too few examples is in every set.
-            enough = len(own) >= least_examples(level)
-            thresholds.append(conformal_threshold(own, level) if enough else 1.0)
-        return cls(kind, thresholds)
+        """The first `spare` examples have also fitted the temperature. Only rare classes use them."""
+        if kind in ("marginal", "adaptive"):
+            return cls(kind, [conformal_threshold(scores[spare:], level)])
+        if kind == "labels":
+            of_all = conformal_threshold(scores[spare:].amax(1).clamp_min(0), level)
+            each = _each_or_pooled([(own, own >= 0) for own in scores.T], level, spare)
+            return cls(kind, [max(of_all, own) for own in each])
+        classes = [(scores, targets == label) for label in range(len(task.spec.classes or ()))]
+        if kind == "classes":
+            return cls(kind, _each_or_pooled(classes, level, spare))
+        return cls(
+            kind, [_threshold_or_all(scores[spare:][has[spare:]], level) for _, has in classes]
+        )
 
     @property
     def threshold(self) -> float | None:
-        """The one threshold, unless each class has its own."""
-        return None if self.kind == "per_class" else self.thresholds[0]
+        """The one threshold, unless each class or label has its own."""
+        return self.thresholds[0] if self.kind in ("marginal", "adaptive") else None
 
     def class_sets(self, averaged: Tensor) -> Tensor:
-        """Which classes are in each set, for `per_class` and `adaptive`: boolean (n, classes)."""
+        """Which classes are in each set, for all kinds but `marginal`: boolean (n, classes)."""
         probabilities = averaged[:, :-1]
-        if self.kind == "per_class":
-            return 1 - probabilities <= probabilities.new_tensor(self.thresholds)
+        if self.kind != "adaptive":
+            sets = 1 - probabilities <= probabilities.new_tensor(self.thresholds)
+            return (
+                sets.scatter_(1, probabilities.argmax(1, True), True)
+                if self.kind == "classes"
+                else sets
+            )
         ordered = probabilities.sort(1, descending=True).values
         last = (ordered.cumsum(1) < self.thresholds[0]).sum(1, keepdim=True)
         return probabilities >= ordered.gather(1, last.clamp_max(ordered.shape[1] - 1))
@@ -91,7 +144,10 @@ class Conformal:
         """Whether each region holds its target (`covered`), and its `region_size`: (n,) each."""
         if self.kind != "marginal":
             sets = self.class_sets(averaged)
-            covered = sets.gather(1, targets[:, None])[:, 0]
+            if self.kind == "labels":
+                covered = (sets | ~targets.bool()).all(1)
+            else:
+                covered = sets.gather(1, targets[:, None])[:, 0]
             return {"covered": covered, "region_size": sets.sum(1).double()}
         scores = task.nonconformity(averaged, targets)
         assert scores is not None

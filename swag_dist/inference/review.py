@@ -6,6 +6,10 @@ the one asked for. Thresholds are tested in a fixed order, from strict to lenien
 That needs no correction for testing many (Angelopoulos et al. 2021, "Learn then Test").
 
 The order comes from the other validation examples, so the held-out ones choose nothing.
+
+A common class that is easy can hide a rare one that is mostly wrong. So a predicted class whose accepted
+examples clearly exceed the rate gets a stricter threshold. That takes away predictions that are worse
+than the rate, so the bound on all still holds.
 """
 
 import math
@@ -14,10 +18,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import bdtr
+from scipy.special import bdtr, bdtrc
 
 CONFIDENCE = 0.95
 _THRESHOLDS = 100
+_CLEARLY = 1.25  # times the rate, from which a class's mean doubt counts as exceeding it
 
 
 @dataclass(frozen=True)
@@ -49,3 +54,24 @@ def safe_threshold(guide: Outcomes, held_out: Outcomes, rate: float) -> float | 
     accepted, wrong = held_out.counts(thresholds[start:])
     passed = np.logical_and.accumulate(bdtr(wrong, accepted, rate) <= 1 - CONFIDENCE).sum()
     return float(thresholds[start + passed - 1]) if passed else None
+
+
+def class_threshold(own: Outcomes, overall: float, rate: float) -> float:
+    """The threshold of one predicted class. `own` are all validation examples predicted to be in it.
+
+    A rare class has too few of them for its mistakes to show much. Their doubt, which is calibrated as
+    the chance of a mistake, then says what to expect.
+    """
+    thresholds = np.unique(own.doubt[own.doubt <= overall])
+    if not len(thresholds):
+        return min(overall, rate)
+    accepted, wrong = own.counts(thresholds)
+    expected = np.sort(own.doubt).cumsum()[accepted - 1]
+    is_within = expected <= rate * accepted
+    if bdtrc(wrong[-1] - 1, accepted[-1], rate) <= 1 - CONFIDENCE:
+        is_within &= (wrong <= rate * accepted) & (accepted >= 1 / rate)
+        return float(thresholds[is_within].max(initial=-np.inf))
+    is_shown_safe = bdtr(wrong[-1], accepted[-1], rate) <= 1 - CONFIDENCE
+    if is_shown_safe or expected[-1] <= _CLEARLY * rate * accepted[-1]:
+        return overall
+    return float(thresholds[is_within].max(initial=min(overall, rate)))

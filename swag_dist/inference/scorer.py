@@ -93,6 +93,7 @@ class Scorer:
     def statistics(self, model: nn.Module, batch: Batch) -> Tensor:
         """One forward pass on this rank: (n, m) on the model's device, in float64 unless wide."""
         inputs = batch
+        torch.clear_autocast_cache()  # a caller's autocast would keep the last member's weights
         if self._changes_inputs.get(model, True):  # the next member needs them as they are
             inputs = {name: values.clone() for name, values in batch.items()}
         statistics = self.task.statistics(self.task.forward(model, inputs))

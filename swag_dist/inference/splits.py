@@ -12,12 +12,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from swag_dist.data.batch import Batch
+from swag_dist.inference.calibration import ValidationRows
 from swag_dist.inference.ensemble import Ensemble
 from swag_dist.inference.scorer import Block, Scorer
 from swag_dist.posterior.vector import chunks
@@ -57,26 +59,27 @@ class SplitScorer:
     Args:
         scorer: what runs the models.
         splits: by name. The first, which is the validation set if there is one, gives the sample.
-        rows: that split's rows that things may be fitted on, in a seeded random order, and its rows
-            that are held out for guarantees.
+        rows: what that split's rows are used for.
         model: any model of the right form, to learn how wide the statistics are.
         memory_bytes: the budget.
+        groups: the group of each example that is reported on, if any are related.
     """
 
     def __init__(
         self,
         scorer: Scorer,
         splits: Mapping[str, Split],
-        rows: tuple[Tensor, Tensor],
+        rows: ValidationRows,
         model: nn.Module,
         memory_bytes: float,
+        groups: NDArray[Any] | None = None,
     ) -> None:
         self.scorer, self.splits, self._memory_bytes = scorer, splits, memory_bytes
         self.progress: Callable[[float], None] = lambda share_done: None
         self.seconds: dict[Ensemble, float] = {}  # spent on each ensemble so far
         self._cache: OrderedDict[tuple[Ensemble, str], Averaged] = OrderedDict()
         self._first = next(iter(splits))
-        fit_rows, self.held_out_rows = rows
+        self.rows, self.groups, fit_rows = rows, groups, rows.fitting
         self.has_validation = "validation" in splits
         self.judged = "test" if "test" in splits else "validation"  # the split that is reported on
         with wrap_user_errors("The model"):

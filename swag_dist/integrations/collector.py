@@ -11,6 +11,7 @@ from torch import nn
 
 from swag_dist.distributed.mesh import Mesh
 from swag_dist.errors import UsageError
+from swag_dist.integrations.checks import try_first_batch
 from swag_dist.library.posterior import Posterior
 from swag_dist.library.swag import SWAG
 from swag_dist.own_loop.batches import check_reusable
@@ -20,6 +21,8 @@ from swag_dist.posterior.batchnorm import tracking_layers
 from swag_dist.posterior.moments import check_rank
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
+
+_NOT_SETTINGS = ("test", "refresh", "task", "classes", "prepare")
 
 
 @dataclass
@@ -84,9 +87,7 @@ class Collector:
             if out is None:
                 raise UsageError("Calibrating needs `out`, the folder for the results.")
             batches = {n: options[n] for n in ("test", "refresh") if options.get(n) is not None}
-            settings = {
-                k: v for k, v in options.items() if k not in ("test", "refresh", "task", "classes")
-            }
+            settings = {k: v for k, v in options.items() if k not in _NOT_SETTINGS}
             check_arguments(batches | {"validation": validation}, options.get("task"), settings)
         self._run = None if out is None else RunFolder(Location.of(out))
         self._start_epoch, self._start_step, self._lr, self._every = (
@@ -111,6 +112,8 @@ class Collector:
         if run := self._run:
             world = Mesh.create(1, next(model.parameters()).device).world
             world.first(lambda: check_folder(run, None))
+        if self._validation is not None and self._has_built_in_task:
+            try_first_batch("validation", model, self._validation, self._prepare)
         if resumed:
             return
         if math.isinf(steps) and self._start_epoch is None and self._start_step is None:
@@ -125,6 +128,14 @@ class Collector:
                 f"SWAG needs 2 collections, but starts at step {first:.0f} of {steps:.0f}.",
                 stacklevel=2,
             )
+
+    @property
+    def _has_built_in_task(self) -> bool:
+        return ":" not in (self._options.get("task") or "")
+
+    def _prepare(self, batch: Any) -> Any:
+        """What the framework does to a batch between its loader and the model, and then the user."""
+        return self._options["prepare"](batch) if self._options.get("prepare") else batch
 
     def _refresh(self, model: nn.Module, training_batches: Any) -> Any:
         """The batches for BatchNorm, if the model has any and will be calibrated."""
@@ -193,6 +204,7 @@ class Collector:
         self.swag.save(run.posterior.uri)
         if self._validation is not None:
             options = self._options | {"refresh": self._refresh(self._model, training_batches)}
+            options["prepare"] = self._prepare
             posterior = Posterior.load(run.posterior.uri)
             self.results = calibrate(
                 self._model, posterior, validation=self._validation, out=run.root.uri, **options

@@ -1,10 +1,13 @@
 """SWAG for Lightning's `Trainer`. It needs the extra `lightning`."""
 
 import math
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from swag_dist.errors import UsageError
+from swag_dist.integrations.checks import first_inputs, refuse_other_inputs, try_first_batch
 from swag_dist.integrations.collector import Collector
 
 
@@ -15,7 +18,8 @@ def _groups(trainer: Trainer) -> list[dict[str, Any]]:
 class SWAGCallback(Collector, Callback):  # type: ignore[misc]
     """Pass it in `Trainer(callbacks=...)`. Its state goes into Lightning's checkpoints.
 
-    To calibrate, the LightningModule needs a `forward` that takes the batches' inputs.
+    To calibrate, the LightningModule needs a `forward` that takes the batches' inputs. Its
+    batch hooks, or the DataModule's, are applied as in validation.
     """
 
     _resumed: dict[str, Any] | None = None
@@ -29,6 +33,8 @@ class SWAGCallback(Collector, Callback):  # type: ignore[misc]
         self._resumed = state_dict  # the model isn't on its device yet
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._trainer, self._watching = trainer, ExitStack()
+        self._is_checked = self._validation is None or not self._has_built_in_task
         resumed, self._resumed = self._resumed or {}, None
         if not trainer.global_step:  # any state is from a checkpoint that was only tested
             resumed = {}
@@ -43,12 +49,37 @@ class SWAGCallback(Collector, Callback):  # type: ignore[misc]
         if self.swag:
             self.swag.load_state_dict(resumed["posterior"])
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+    def _prepare(self, batch: Any) -> Any:
+        trainer, stage = self._trainer, self._trainer.state.stage
+        trainer.validating = True  # hooks ask it whether to augment
+        try:
+            batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+            return super()._prepare(trainer.strategy.batch_to_device(batch, dataloader_idx=0))
+        finally:
+            trainer.state.stage = stage
+
+    def _watch_first_step(self, module: LightningModule, batch: Any) -> None:
+        """A `training_step` that scales its inputs itself trains on others than `forward` gets."""
+        with (
+            first_inputs(module) as scored,
+            suppress(UsageError),
+        ):  # training batches may differ in form
+            try_first_batch("training", module, [batch], super()._prepare)
+        self._watching.callback(lambda: refuse_other_inputs(scored, trained))
+        trained = self._watching.enter_context(first_inputs(module))
+
+    def on_train_batch_start(
+        self, trainer: Trainer, module: LightningModule, batch: Any, *_: Any
+    ) -> None:
+        if not self._is_checked:
+            self._is_checked = True
+            self._watch_first_step(module, batch)
         self._step_before = trainer.global_step  # which counts each optimiser's steps
         done = trainer.global_step // len(trainer.optimizers)
         self._before_step(_groups(trainer), done, trainer.current_epoch)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._watching.close()
         if trainer.global_step > self._step_before:
             self._after_step(_groups(trainer))
 

@@ -7,6 +7,7 @@ import torch
 
 from swag_dist.config.schema import Config
 from swag_dist.config.stored import OPERATIONAL, settings_of
+from swag_dist.data.lineage import stored_keys
 from swag_dist.errors import UsageError
 from swag_dist.jobs.plan import check_classification_settings
 from swag_dist.jobs.stored_run import holding, publish_evaluation
@@ -44,16 +45,19 @@ def evaluate_on_new_data(
         opened = OpenedRun(run.root.uri, trust_code=True, device=device)
         check_classification_settings(settings, opened.task)
         terminal.progress("reading the data")
-        data = spill(
+        data, trained_on = spill(
             opened,
             source,
             InputOptions(decimal=decimal, labelled=True),
             Path(scratch),
             batch_size=settings.batch_size,
             halving_seed=settings.seed if recalibrate else None,
+            seen=stored_keys(run, "seen") if config.data.keep_apart else None,
         )
         run.pending.root.delete()
-        Rescoring(opened, config, run.read_results(), data, terminal.progress).write(source)
+        Rescoring(opened, config, run.read_results(), data, terminal.progress).write(
+            source, trained_on
+        )
         out = run if replace else run.next_evaluation()
         publish_evaluation(run, out, config, replaces=replace)
         with tracked(run, config, terminal, evaluation=out):

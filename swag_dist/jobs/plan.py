@@ -61,8 +61,8 @@ class Plan:
         """What the user should hear before the training starts."""
         validation = self.dataset.splits.get("validation")
         level = None if self.dataset.spec.has_many_targets else self.config.evaluate.conformal_level
-        examples = validation.examples if validation else 0
-        return [*self.dataset.warnings, *validation_size_warning(examples, level)]
+        examples, groups = (validation.examples, validation.independent) if validation else (0, 0)
+        return [*self.dataset.warnings, *validation_size_warning(examples, level, groups)]
 
     def state_bytes(self, workers: int) -> int:
         """SWAG's state on one worker."""
@@ -166,7 +166,7 @@ def check_classification_settings(settings: EvaluateConfig, task: Task) -> None:
     """Raise for settings that only a classification can have."""
     if settings.examples and not isinstance(task, Classification):
         raise UsageError("evaluate.examples shows classes, so it needs a classification.")
-    if settings.conformal != "marginal" and not isinstance(task, Classification):
+    if settings.conformal not in ("auto", "marginal") and not isinstance(task, Classification):
         raise UsageError(
             f"evaluate.conformal={settings.conformal} makes sets of classes, so it needs a "
             "classification. Conformal intervals already widen with each prediction's std."

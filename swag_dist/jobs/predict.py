@@ -1,19 +1,24 @@
 """`swag-dist predict`."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
 
 from swag_dist.config.machine import cpu_count
-from swag_dist.errors import UsageError
-from swag_dist.prediction.maps import maps_folder, with_maps_written
+from swag_dist.data.index import Examples
+from swag_dist.data.tables.files import TYPED_SUFFIXES, TypedTable, open_table
+from swag_dist.errors import UsageError, listing
+from swag_dist.prediction.maps import check_maps_replaceable, maps_folder, with_maps_written
 from swag_dist.prediction.options import InputOptions
-from swag_dist.prediction.output import check_output, write_predictions
+from swag_dist.prediction.output import check_output, check_replaceable, write_predictions
 from swag_dist.prediction.predictor import InputReader, Predictor, default_memory_mb, memory_of
+from swag_dist.prediction.unseen import Unseen
 from swag_dist.runtime.cluster import cluster_address, connected
 from swag_dist.store.location import Location
 from swag_dist.store.predictor import read_predictor
@@ -43,6 +48,24 @@ def _needs_sharding(run: str, workers: int, device: str, memory_mb: float | None
     return False
 
 
+def _noting_unseen(
+    blocks: Iterable[Examples], unseen: Unseen, counts: Counter[str]
+) -> Iterator[Examples]:
+    for block in blocks:
+        if (marks := unseen(block)) is not None:
+            counts.update(unseen.by_name(marks))
+        yield block
+
+
+def _typed(source: str, inputs: InputOptions) -> TypedTable | None:
+    """The input, if columns are copied from it that have types of their own."""
+    path = Path(source).expanduser()
+    if not inputs.keep or path.suffix.lower() not in TYPED_SUFFIXES:
+        return None
+    table = open_table(path, inputs.keep, inputs.encoding)
+    return table if isinstance(table, TypedTable) else None
+
+
 def predict_to_file(
     run: str,
     source: str,
@@ -53,6 +76,7 @@ def predict_to_file(
     workers: int,
     max_error: float | None = None,
     wait_seconds: float = 300,
+    overwrite: bool = False,
     **options: Any,
 ) -> None:
     """`options` are those of Predictor. Without `workers`, Ray isn't imported."""
@@ -65,11 +89,16 @@ def predict_to_file(
         # With workers this one only reads, and learns whether theirs will keep the draws.
         kind = InputReader if sharded else Predictor
         predictor = kind(uri, **(options | {"device": "cpu"} if workers else options))
+    if not overwrite:
+        check_replaceable(file, predictor.columns)
+        if predictor.spec.has_masks:
+            check_maps_replaceable(maps_folder(file))
     for message in (*predictor.caveats, *(str(warning.message) for warning in caught)):
         terminal.warn(message)
     rule = None if max_error is None else predictor.review_rule(max_error)
     flagged = unseen = 0
-    blocks = predictor.blocks(source, inputs)
+    by_column: Counter[str] = Counter()
+    blocks = _noting_unseen(predictor.blocks(source, inputs), Unseen(predictor.spec), by_column)
 
     def counted(frames: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         nonlocal flagged, unseen
@@ -96,15 +125,16 @@ def predict_to_file(
             )
         if predictor.spec.has_masks:
             frames = with_maps_written(frames, maps_folder(file), len(predictor.spec.classes or ()))
-        rows = write_predictions(counted(frames), file)
+        rows = write_predictions(counted(frames), file, _typed(source, inputs), inputs.keep)
     terminal.end_progress()
     terminal.say(f"Wrote {rows:,} predictions of {predictor.method} to {file}")
     if predictor.spec.has_masks:
         terminal.say(f"Their masks and uncertainty maps are in {maps_folder(file)}")
     if unseen:
+        columns = listing(f"{name} ({count:,})" for name, count in (+by_column).most_common())
         terminal.warn(
-            f"{unseen:,} of the rows have a category, or a gap, that training never saw. The column "
-            "`unseen` marks them."
+            f"{unseen:,} of the rows have what training never saw: a value far outside its range, a new "
+            f"category or a gap. The column `unseen` marks them. By column: {columns}."
         )
     if rule:
         terminal.explain(f"{flagged:,} of them ({flagged / rows:.1%}) are flagged. {rule.promise}")

@@ -11,6 +11,7 @@ from swag_dist.config.stored import claim, folder_of
 from swag_dist.errors import SwagError, UsageError, listing
 from swag_dist.jobs import sweep_alone
 from swag_dist.jobs.launch import Launcher
+from swag_dist.jobs.origin import check_origin, record_origin
 from swag_dist.jobs.plan import Plan
 from swag_dist.jobs.stored_run import holding, publish_evaluation
 from swag_dist.jobs.train import prepare
@@ -81,9 +82,16 @@ def sweep(launcher: Launcher, space: Space, *, dry_run: bool) -> None:
         return
     best = RunFolder(folder.root / "best")
     with lease(folder.root):
+        alike = [
+            own.run
+            for own in Trial.stored(folder.root)
+            if own.config(space).data == plans[0].config.data
+        ]
+        check_origin(plans[0].config, plans[0].dataset, folder, alike)
         claim(folder, config)
         with tracked(folder, config, terminal) as tracker:
             if not folder.report.exists():
+                record_origin(plans[0].config, plans[0].dataset, folder)
                 store_code(
                     config.run.code, [m for p in plans for m in own_modules(p.config)], folder.code
                 )
@@ -194,6 +202,7 @@ def _finish_winner(
         claim(run, config)
         if not run.results.exists():
             dataset = prepare(config, launcher).dataset
+            record_origin(config, dataset, run)
             adopt(
                 RunFolder(folder.root / "trials" / summary["best"]["training"]),
                 run,

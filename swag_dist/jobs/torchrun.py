@@ -104,7 +104,7 @@ def follow(terminal: Terminal) -> None:
         raise SwagError("Rank 0 ended before the job started.") from None
     if orders:
         config, run = validate(orders["config"]), RunFolder(Location.of(orders["run"]))
-        _work(Job(config, prepare_data(config), run, **orders["fields"]), terminal)
+        _work(Job(config, prepare_data(config, run=run), run, **orders["fields"]), terminal)
 
 
 def dismiss() -> None:

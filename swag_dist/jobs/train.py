@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 
 from swag_dist.config.load import own_modules
@@ -10,9 +10,10 @@ from swag_dist.config.schema import Config
 from swag_dist.config.stored import claim, folder_of
 from swag_dist.data.index import fingerprint
 from swag_dist.data.prepare import prepare_data
-from swag_dist.errors import FormatError, UsageError
+from swag_dist.errors import UsageError
 from swag_dist.jobs import torchrun
 from swag_dist.jobs.launch import Launcher
+from swag_dist.jobs.origin import check_origin, record_origin
 from swag_dist.jobs.plan import Plan, make_plan
 from swag_dist.jobs.stored_run import damage_of, holding, publish_evaluation
 from swag_dist.jobs.watch import watching
@@ -23,16 +24,17 @@ from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.terminal import Terminal
 from swag_dist.tracking.tracker import tracked
-from swag_dist.training.resuming import check_same_data
 from swag_dist.user_code import store_code, use_code
 from swag_dist.worker.job import Job
 
 
-def prepare(config: Config, launcher: Launcher, *, trains: bool = True) -> Plan:
+def prepare(config: Config, launcher: Launcher, *, evaluated: RunFolder | None = None) -> Plan:
+    """For a training, unless a run is named that is only to be `evaluated`."""
+    trains = evaluated is None
     if trains and config.run.code:
         use_code(Location.of(config.run.code), own_modules(config))
     progress = partial(launcher.terminal.progress, "preparing the data")
-    dataset = prepare_data(config, progress, launcher.spread)
+    dataset = prepare_data(config, progress, launcher.spread, evaluated)
     return make_plan(config, dataset, trains=trains)
 
 
@@ -52,7 +54,7 @@ def train(launcher: Launcher) -> None:
         plan = prepare(config, launcher)
         launcher.check(plan)
         with holding(run) as token:
-            _check_data(plan, run)
+            check_origin(config, plan.dataset, run, [run])
             settings = claim(run, config)
             with tracked(run, settings, terminal) as tracker:
                 if _is_finished(run, terminal):
@@ -63,6 +65,7 @@ def train(launcher: Launcher) -> None:
                 else:
                     if settings != config:
                         plan = prepare(settings, launcher)
+                    record_origin(settings, plan.dataset, run)
                     store_code(config.run.code, own_modules(config), run.code)
                     _announce(plan, launcher, run)
                     job = Job(settings, plan.dataset, run, token, False, evaluates=True)
@@ -76,14 +79,6 @@ def train(launcher: Launcher) -> None:
         show_results(terminal, run, run, config)
 
     _as_driver(launcher, drive)
-
-
-def _check_data(plan: Plan, run: RunFolder) -> None:
-    """Before a run that is made longer gives up its results and its predictor."""
-    with suppress(FormatError):  # the workers deal with missing or damaged checkpoints
-        last = read_last(run.checkpoints)
-        if len(last["history"]) < plan.config.train.epochs:
-            check_same_data(last, fingerprint(plan.dataset), run)
 
 
 def _is_finished(run: RunFolder, terminal: Terminal) -> bool:
@@ -102,6 +97,8 @@ def _announce(plan: Plan, launcher: Launcher, run: RunFolder) -> None:
         f"{config.run.name}: {config.model.name} with {plan.weights:,} weights, {examples:,} examples, "
         f"{config.train.epochs} epochs, {plan.schedule.collections} collections, {workers}"
     )
+    for remark in plan.dataset.remarks:
+        launcher.terminal.explain(remark)
     for warning in plan.warnings:
         launcher.terminal.warn(warning)
     if history := read_if_present(run.history):
@@ -119,7 +116,7 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
                 f"{run.root} hasn't finished training. Its `train` command resumes it."
             )
         use_code(run.code, own_modules(config))
-        plan = prepare(config, launcher, trains=False)
+        plan = prepare(config, launcher, evaluated=run)
         if fingerprint(plan.dataset) != last["data"]:
             raise UsageError(f"{config.data.source} isn't the data that {run.root} was trained on.")
         with holding(run) as token:

@@ -69,12 +69,14 @@ class FitContext:
             next(iter(splits.values())).examples,
             least_examples(level) if level else None,
             self.settings.seed,
+            data.dataset.splits[next(iter(splits))].groups,
         )
         memory_bytes = self.settings.memory_mb * 2**20
         self.scorer = Scorer(
             task, partial(data.refresh_batchnorm, forward=task.forward), memory_bytes
         )
-        self.splits = SplitScorer(self.scorer, splits, rows, self.model, memory_bytes)
+        groups = data.dataset.splits["test" if "test" in splits else "validation"].groups
+        self.splits = SplitScorer(self.scorer, splits, rows, self.model, memory_bytes, groups)
         self._ensembles: dict[object, Ensemble] = {}
         self._fitted: dict[str, Fitted] = {}
         self._stored: dict[Ensemble, EnsembleRecord] = {}

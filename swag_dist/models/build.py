@@ -18,7 +18,7 @@ from swag_dist.models.language import CausalModel
 from swag_dist.models.tabular import Tabular
 from swag_dist.models.text import TextModel
 from swag_dist.models.unet import UNet
-from swag_dist.redaction import HIDDEN
+from swag_dist.redaction import HIDDEN, watch_for
 from swag_dist.tasks.base import Task
 from swag_dist.user_code import import_object, wrap_user_errors
 
@@ -68,6 +68,7 @@ def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
 
     A factory that has one of the parameters below gets it from the data, unless `args` sets it.
     """
+    watch_for(settings.args)
     shape = task.spec.input_shape
     factory = _factory(settings.name, shape)
     offered: dict[str, Any] = {

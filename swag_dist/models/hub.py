@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from swag_dist.data.index import TextInput
-from swag_dist.data.tables.text import NEEDS_EXTRA
+from swag_dist.data.tables.text import NEEDS_EXTRA, QUANTISED
 from swag_dist.errors import UsageError
 from swag_dist.posterior.layout import named_tensors
 from swag_dist.posterior.state import load_tensors
@@ -43,6 +43,8 @@ class HubModel(nn.Module):
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.checkpoint, self._auto_class = text.name, getattr(transformers, kind)
+        if text.config.get("quantization_config"):
+            raise UsageError(f"{text.name} {QUANTISED}")
         config = transformers.AutoConfig.for_model(**text.config)
         with _parameters_on_meta():
             network = self._auto_class.from_config(config, trust_remote_code=False).float()
@@ -59,6 +61,10 @@ class HubModel(nn.Module):
             for name, module in layer.named_modules()
             if isinstance(module, nn.Linear | transposed)
         }
+        if not linear:
+            raise UsageError(
+                f"{text.name} has no linear layers to adapt. Set model.args.lora_rank=0."
+            )
         adapters = peft.LoraConfig(
             r=lora_rank,
             lora_alpha=lora_rank,
@@ -78,14 +84,18 @@ class HubModel(nn.Module):
         pretrained = self._auto_class.from_pretrained(
             self.checkpoint, dtype="auto", trust_remote_code=False
         )
+        if getattr(pretrained.config, "quantization_config", None):
+            raise UsageError(f"{self.checkpoint} {QUANTISED}")
         weights = pretrained.state_dict()
         names = [name for name in named_tensors(network) if ".lora_" not in name]
         load_tensors(network, {name: weights[name.replace(".base_layer.", ".")] for name in names})
 
 
 def _last_layers(network: nn.Module, count: int | None) -> dict[str, nn.Module]:
-    """The layers are the entries of the model's longest module list."""
+    """The layers are the entries of the model's longest module list, embeddings aside."""
     lists = {name: own for name, own in network.named_modules() if isinstance(own, nn.ModuleList)}
-    prefix = max(lists, key=lambda name: len(lists[name]))
+    prefix = max(
+        lists, key=lambda name: sum(not isinstance(own, nn.Embedding) for own in lists[name])
+    )
     layers = [(f"{prefix}.{index}", layer) for index, layer in enumerate(lists[prefix])]
     return dict(layers if count is None else layers[max(0, len(layers) - count) :])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from swag_dist.config.schema import ModelConfig
+from swag_dist.data.tables.text import QUANTISED
 from swag_dist.errors import UsageError
 from swag_dist.library.posterior import choose_chains
 from swag_dist.models.hub import HubModel
@@ -84,6 +85,10 @@ def load_pretrained(model: nn.Module, settings: ModelConfig) -> None:
     state = {name.replace("_orig_mod.", ""): t for name, t in _read_weights(file).items()}
     if all(n.startswith("module.") for n in state) and not state.keys() & own.keys():
         state = {name.removeprefix("module."): tensor for name, tensor in state.items()}
+    for name, parameter in unwrap(model).named_parameters():
+        # One byte holds a weight only with a scale, which the model has no place for.
+        if name in state and state[name].dtype.itemsize == 1 < parameter.dtype.itemsize:
+            raise UsageError(f"{file} {QUANTISED}")
     first_names = {id(tensor): name for name, tensor in own.items()}
     for alias, tensor in unwrap(model).named_parameters(remove_duplicate=False):
         if alias in state:  # a tied weight may be stored under any of its names

@@ -38,7 +38,8 @@ class TextModel(HubModel):
             ids, mask = (
                 own[rows.to(own.device), :longest].long() for own in (input_ids, attention_mask)
             )
-            tokens = self.encoder(input_ids=ids, attention_mask=mask).last_hidden_state
+            output = self.encoder.base_model(input_ids=ids, attention_mask=mask, return_dict=True)
+            tokens = output.last_hidden_state
             pooled.append((tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
         logits: Tensor = self.head(
             self.norm(torch.cat(pooled)[order.argsort().to(input_ids.device)])

@@ -1,7 +1,7 @@
 """Turns whatever a user's loader yields into batches of named tensors."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,11 +41,13 @@ def _is_array(value: object) -> bool:
 class BatchReader:
     """Names a batch's inputs as the model's `forward` does. A single one is called `x`."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, prepare: Callable[[Any], Any] | None = None) -> None:
+        self._prepare = prepare
         self._arguments = inspect.signature(model.forward).parameters
 
     def __call__(self, name: str, given: Any, *, labelled: bool = True) -> Batch:
         """`name` is the argument that it came from. Without `labelled`, any target is left out."""
+        given = self._prepare(given) if self._prepare else given
         if isinstance(given, Mapping):
             target = next((key for key in TARGET_KEYS if key in given), None)
             y = given[target] if target else None

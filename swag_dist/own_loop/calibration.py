@@ -53,6 +53,7 @@ def calibrate(
     out: str | os.PathLike[str],
     task: str | None = None,
     classes: Sequence[str] | None = None,
+    prepare: Callable[[Any], Any] | None = None,
     process_group: Any = None,
     **settings: Any,
 ) -> dict[str, Any]:
@@ -73,6 +74,7 @@ def calibrate(
         task: `classification`, `regression`, `multilabel`, `segmentation` or `module:Class`. By
             default it follows from the outputs and the targets.
         classes: the names of the classes or labels; by default their numbers.
+        prepare: what your loop does to a batch before the model gets it, such as normalising.
         process_group: the ranks that call it; by default all.
         settings: keys of the config's section `evaluate`, such as `num_samples=10`.
     """
@@ -100,7 +102,7 @@ def calibrate(
         reporter = TerminalReporter(terminal) if world.rank == 0 else Reporter()
         reporter.progress("reading the batches", 0, 0)
         placing = _Placing(model)
-        loaders = stack.enter_context(closing(Loaders(BatchReader(model), placing, world)))
+        loaders = stack.enter_context(closing(Loaders(BatchReader(model, prepare), placing, world)))
         splits = {name: loaders.split(name, batches) for name, batches in given.items()}
         inputs = []
         if needs_refresh and refresh is not None:
@@ -219,7 +221,7 @@ def _spec_of(
                 placing.targets(split.stored(index)["y"])
     if spec.noise_std:
         least = least_examples(level) if level else None
-        rows, _ = split_validation(validation.examples, least, config.evaluate.seed)
+        rows = split_validation(validation.examples, least, config.evaluate.seed).fitting
         spec = spec.model_copy(
             update={"noise_std": world.gather(noise_std(model, validation, rows))[0]}
         )

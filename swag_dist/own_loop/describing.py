@@ -23,7 +23,7 @@ def _field(values: Tensor) -> Field:
 
 
 @torch.no_grad()
-def _output(model: nn.Module, batch: Batch) -> Tensor:
+def model_output(model: nn.Module, batch: Batch) -> Tensor:
     with wrap_user_errors("The model"):
         output = call_model(model, batch)
     output = output.get("out", output) if isinstance(output, dict) else output  # torchvision's
@@ -64,7 +64,7 @@ def describe(
         return spec.model_copy(
             update={"classes": classes and list(classes), "target_shape": list(y.shape[1:])}
         )
-    output = _output(model, first)
+    output = model_output(model, first)
     if output.ndim <= 2:
         y = torch.cat([batch["y"].cpu() for batch in validation.batches(0, validation.examples)])
     task = task or _guess(output, y)
@@ -136,5 +136,5 @@ def target_reader(spec: Spec) -> Callable[[Tensor], Tensor]:
 def noise_std(model: nn.Module, validation: StoredBatches, rows: Tensor) -> float:
     """For a regression that predicts no variance: the spread of its errors on these rows."""
     batches = validation.batches(0, validation.examples)
-    errors = torch.cat([_output(model, own).flatten() - own["y"].cpu() for own in batches])
+    errors = torch.cat([model_output(model, own).flatten() - own["y"].cpu() for own in batches])
     return max(float(errors[rows].square().mean().sqrt()), 1e-12)

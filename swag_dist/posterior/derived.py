@@ -47,6 +47,7 @@ def replacing_weights(model: nn.Module) -> Iterator[None]:
     else:
         yield
         refresh_spectral_norms(model)
+    torch.clear_autocast_cache()  # which keeps each weight's cast until its context ends
 
 
 @torch.no_grad()

@@ -102,6 +102,10 @@ def check_fit(model: nn.Module, shapes: Mapping[str, Sequence[int]], source: str
         return key in own or (owner in modules and modules[owner]._buffers.get(leaf, 0) is None)
 
     problem = f"The model doesn't fit {source}:"
+    if lazy := [name for name, tensor in own.items() if nn.parameter.is_lazy(tensor)]:
+        raise UsageError(
+            f"{problem} its {lazy[0]} is lazy, and has no shape yet. Run one batch through it."
+        )
     if missing := [key for key in stored if not has_place(key)]:
         raise UsageError(f"{problem} it has no {listing(missing)} (or ties them to others).")
     if extra := [name for name in own if name not in stored]:

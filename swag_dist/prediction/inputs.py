@@ -1,6 +1,5 @@
 """Whatever a user has, as blocks of stored examples with the columns that identify them."""
 
-import io
 import os
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -11,18 +10,19 @@ import numpy as np
 import torch
 from PIL import Image
 
+from swag_dist.data.copies import example_keys, keys_of
 from swag_dist.data.images import WHOLE, open_image, to_array
 from swag_dist.data.index import INDEX, Dataset, Examples, Spec
 from swag_dist.data.shards import read_shard
 from swag_dist.data.sources import arrays, masks
 from swag_dist.data.sources.choose import kind_of
 from swag_dist.data.sources.corpus import token_blocks
-from swag_dist.data.sources.image_folder import class_folders, image_files, read_file
+from swag_dist.data.sources.image_folder import as_stored, class_folders, image_files, read_file
 from swag_dist.errors import UsageError, listing
 from swag_dist.prediction import tables
 from swag_dist.prediction.labels import target_array, targets_of
 from swag_dist.prediction.language import read_texts
-from swag_dist.prediction.options import COPIED, InputOptions
+from swag_dist.prediction.options import COPIED, GROUP, KEY, NEW, InputOptions
 from swag_dist.store.location import Location
 
 _IMAGES_AT_A_TIME = 256
@@ -40,6 +40,8 @@ def read_inputs(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Exam
         raise UsageError("predict takes a batch of inputs of any size, not a DataLoader.")
     if spec.input_names:
         return tables.from_memory(inputs, spec, options)
+    if isinstance(inputs, bytes | Image.Image):
+        inputs = [inputs]
     if (
         isinstance(inputs, list | tuple)
         and inputs
@@ -107,8 +109,15 @@ def _from_packed(folder: Location, spec: Spec, options: InputOptions) -> Iterato
             f"{folder} was packed with other inputs, columns or categories than this run's data. "
             "Give the raw file instead."
         )
-    for record in dataset.splits[split].records:
-        examples = read_shard(dataset.splits[split], record, theirs)
+    shards, done = dataset.splits[split], 0
+    for record in shards.records:
+        examples = read_shard(shards, record, theirs)
+        if spec.table and spec.columns:  # a new category was packed without a code
+            examples[NEW] = (examples["x"] < 0) & [bool(own.categories) for own in spec.columns]
+        if options.labelled and spec.encoded:
+            examples[KEY] = example_keys(examples, spec)
+        if options.labelled and shards.groups is not None:
+            examples[GROUP] = shards.groups[done : (done := done + record["examples"])]
         y = examples.pop("y")
         target = np.array(theirs.classes, dtype=object)[y] if theirs.classes and y.ndim == 1 else y
         if (options.labelled or spec.is_language) and y.ndim > 1:
@@ -165,7 +174,10 @@ def _from_class_folders(folder: Path, spec: Spec) -> Iterator[Examples]:
         raise UsageError(f"{folder} should hold a folder of images for each class.")
     labels = targets_of(np.array(list(classes), dtype=object), spec, str(folder))
     for label, files in zip(labels, classes.values(), strict=True):
+        paths = iter(files)
         for block in _from_images(iter(files), spec):
+            if spec.encoded:
+                block[KEY] = keys_of(map(as_stored, islice(paths, len(block["x"]))))
             yield block | {"y": np.full(len(block["x"]), label)}
 
 
@@ -182,14 +194,10 @@ def _from_images(images: Iterator[Any], spec: Spec) -> Iterator[Examples]:
         )
 
     def decode(image: Any) -> Any:
-        if isinstance(image, Image.Image):
-            image.save(content := io.BytesIO(), "TIFF", exif=image.getexif())
-            image = content.getvalue()
-        opened = (
-            open_image(image)
-            if isinstance(image, bytes)
-            else open_image(read_file(image), str(image))
-        )
+        if isinstance(image, bytes | Image.Image):
+            opened = open_image(image, levels=spec.levels)
+        else:
+            opened = open_image(read_file(image), str(image), spec.levels)
         array = to_array(opened, shape, WHOLE if spec.has_masks else None, spec.center_crop)
         return (array.transpose(1, 2, 0) if spec.channels_last else array).reshape(
             spec.inputs["x"].shape
@@ -197,7 +205,7 @@ def _from_images(images: Iterator[Any], spec: Spec) -> Iterator[Examples]:
 
     while part := list(islice(images, _IMAGES_AT_A_TIME)):
         block = {"x": np.stack([decode(image) for image in part])}
-        if isinstance(part[0], str | os.PathLike):
+        if all(isinstance(image, str | os.PathLike) for image in part):
             names = [os.fsencode(path).decode(errors="replace") for path in part]
             block[f"{COPIED}file"] = np.array(names, dtype=object)
         yield block

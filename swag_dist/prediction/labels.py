@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from swag_dist.data.index import Spec
 from swag_dist.data.sources.arrays import StoredArray
 from swag_dist.data.tables.cells import category_key
+from swag_dist.data.tables.encoding import codes_by_key
 from swag_dist.errors import UsageError, listing, suggest
 
 
@@ -42,9 +43,9 @@ def targets_of(values: NDArray[Any], spec: Spec, origin: str) -> NDArray[Any]:
                 f"This run predicts numbers above 0, but {origin} has {values.min():g}."
             )
         return values.astype(np.float64)
-    known = {category_key(name): label for label, name in enumerate(spec.classes)}
+    known = codes_by_key(tuple(spec.classes))
     if not any(key.lstrip("-").isdigit() for key in known):  # then a number can only be a position
-        known |= {str(label): label for label in range(len(spec.classes))}
+        known = known | {str(label): label for label in range(len(spec.classes))}
     names, positions = np.unique(values.astype(str), return_inverse=True)
     for name in names.tolist():
         if category_key(name) not in known:

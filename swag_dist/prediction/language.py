@@ -13,10 +13,11 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import softmax
 
+from swag_dist.data.decoding import encoding_of, plain_lines
 from swag_dist.data.index import IGNORED, Examples, Spec
 from swag_dist.data.tables.rows import fold, name_columns
 from swag_dist.data.tables.text import token_ids
-from swag_dist.data.text_files import PLAIN_SUFFIXES, plain_lines, table_columns
+from swag_dist.data.text_files import PLAIN_SUFFIXES, table_columns
 from swag_dist.errors import UsageError, listing
 from swag_dist.prediction.options import COPIED, ROW, InputOptions
 from swag_dist.prediction.tables import named_columns
@@ -30,7 +31,7 @@ Columns = dict[str, NDArray[Any]]
 def _file_columns(path: Path, name: str, options: InputOptions) -> Iterator[Mapping[str, Any]]:
     if path.suffix.lower() in PLAIN_SUFFIXES and path.is_file():
         done = 0
-        for lines in plain_lines(path, options.encoding):
+        for lines in plain_lines(path, encoding_of(path, options.encoding)):
             filled = {n: line for n, line in enumerate(lines, done + 1) if line.strip()}
             done += len(lines)
             yield {name: [line.removesuffix("\n") for line in filled.values()], _LINE: list(filled)}

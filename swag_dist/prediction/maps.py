@@ -7,15 +7,29 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from swag_dist.data.images import image_size
 from swag_dist.data.sources.image_folder import read_file
+from swag_dist.errors import UsageError
 from swag_dist.store.location import Location
+
+_MARK = "Software", "swag-dist"  # in the header of each file
 
 
 def maps_folder(out: Location) -> Location:
     return out.parent / f"{Path(out.name).stem}-maps"
+
+
+def check_maps_replaceable(folder: Location) -> None:
+    mark = "\0".join(_MARK).encode()
+    for name in folder.children():
+        is_map = name.endswith(("-mask.png", "-uncertainty.png"))
+        if is_map and mark not in (folder / name).stream(lambda file: file.read(128)):
+            raise UsageError(
+                f"{folder / name} isn't one of predict's own maps, and could be replaced. Name "
+                "another --out, or add --overwrite."
+            )
 
 
 def with_maps_written(
@@ -26,6 +40,7 @@ def with_maps_written(
     An uncertainty map is black where the prediction is certain, and white where all classes are alike.
     """
     taken: set[str] = set()
+    (mark := PngImagePlugin.PngInfo()).add_text(*_MARK)
     for frame in frames:
         paths: dict[str, list[str]] = {"mask": [], "uncertainty_map": []}
         for row in frame.itertuples():
@@ -42,6 +57,6 @@ def with_maps_written(
             ):
                 image = Image.fromarray(values).resize(size, resampling)
                 target = folder / f"{name}-{column.removesuffix('_map')}.png"
-                target.write(partial(image.save, format="PNG"), durable=False)
+                target.write(partial(image.save, format="PNG", pnginfo=mark), durable=False)
                 paths[column].append(str(target))
         yield frame.assign(**paths)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 COPIED = "copied:"  # a field with this prefix goes to the output as it is
 ROW = "input:row"  # each example's number in the input, counted from 1
-UNSEEN = "input:unseen"  # whether a row has a category or a gap that training never saw
+NEW = "input:new"  # (n, inputs): which are a category or a gap that training never saw
+KEY = "input:key"  # of a labelled image, whose stored form is not the one that is read here
+GROUP = "input:group"  # the key of a labelled row's id, if the run was split by one
 
 
 @dataclass(frozen=True)

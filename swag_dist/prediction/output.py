@@ -1,8 +1,11 @@
 """Writes predictions as Parquet or CSV, block by block. The file appears whole or not at all."""
 
+import csv
+import io
+import json
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,11 +13,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from swag_dist.data.tables.files import TypedTable
+from swag_dist.data.tables.rows import fold
 from swag_dist.errors import UsageError
 from swag_dist.store.location import Location
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
+_LAST_COLUMNS, _HEADER_BYTES = ("model_uncertainty", "review", "unseen"), 4 << 20
 
 
 def inert(value: Any) -> Any:
@@ -33,37 +39,95 @@ def _write_csv(frames: Iterable[pd.DataFrame], sink: IO[bytes]) -> int:
     return rows
 
 
-def _write_parquet(frames: Iterable[pd.DataFrame], sink: IO[bytes]) -> int:
+def _write_parquet(tables: Iterable[Any], sink: IO[bytes]) -> int:
     rows, writer = 0, None
     try:
-        for frame in frames:
-            table = pa.Table.from_pandas(frame, preserve_index=False)
+        for table in tables:
             writer = writer or pq.ParquetWriter(sink, table.schema)
             writer.write_table(table)
-            rows += len(frame)
+            rows += len(table)
     finally:
         if writer is not None:
             writer.close()
     return rows
 
 
-_WRITERS = {".csv": _write_csv, ".parquet": _write_parquet}
+def _with_types(tables: Iterable[Any], source: TypedTable, keep: Sequence[str]) -> Iterator[Any]:
+    """Put the source's own values in place of the first columns, which hold their text."""
+    names = list(dict.fromkeys(source.names[fold(name)] for name in keep))
+    batches, held = source.batches(), source.schema.empty_table().select(names)
+    described = {
+        own["name"]: own for own in (source.schema.pandas_metadata or {}).get("columns", ())
+    }
+    for table in tables:
+        while len(held) < len(table):
+            held = pa.concat_tables([held, pa.table(next(batches).select(names))])
+        metadata = table.schema.pandas_metadata  # by which pandas keeps integers that have gaps
+        for index, name in enumerate(names):
+            table = table.set_column(
+                index, title := table.column_names[index], held[name][: len(table)]
+            )
+            own = described.get(name, metadata["columns"][index] | {"numpy_type": "object"})
+            metadata["columns"][index] = own | {"name": title, "field_name": title}
+        held = held[len(table) :]
+        yield table.replace_schema_metadata({"pandas": json.dumps(metadata)})
+
+
+def _holds_predictions(file: Location, outputs: Collection[str]) -> bool:
+    """Whether it ends in a column of `predict`'s. One that a person has added to doesn't."""
+    try:
+        if _is_parquet(file):
+            with file.local_copy() as path:
+                header = pq.read_schema(path).names
+        else:
+            start = file.stream(lambda stream: stream.read(_HEADER_BYTES)).decode(errors="replace")
+            header = next(csv.reader(io.StringIO(start)))
+    except (pa.ArrowException, csv.Error):
+        return False
+    return any(
+        set(own) <= set(header) and header[-1] in (*own, *_LAST_COLUMNS)
+        for own in (outputs, ["total_uncertainty"])
+    )
+
+
+def _is_parquet(file: Location) -> bool:
+    return file.name.lower().endswith(".parquet")
 
 
 def check_output(out: Location, source: Location) -> None:
-    if Path(out.name).suffix.lower() not in _WRITERS:
+    if not out.name.lower().endswith((".parquet", ".csv")):
         raise UsageError(f"--out should end in .parquet or .csv, unlike {out.name}.")
     if out == source or (out.is_local and Path(out.base).resolve() == Path(source.base).resolve()):
         raise UsageError(f"--out is the input itself, {out}, which would be lost.")
 
 
-def write_predictions(frames: Iterable[pd.DataFrame], out: Location) -> int:
-    """Return the number of rows."""
-    write = _WRITERS[Path(out.name).suffix.lower()]
+def check_replaceable(out: Location, outputs: Collection[str]) -> None:
+    """`outputs` are the columns of the run's task."""
+    if out.size() and not _holds_predictions(out, outputs):
+        raise UsageError(
+            f"{out} exists, and holds more than earlier predictions. Name another --out, or add "
+            "--overwrite."
+        )
+
+
+def write_predictions(
+    frames: Iterable[pd.DataFrame],
+    out: Location,
+    typed: TypedTable | None = None,
+    keep: Sequence[str] = (),
+) -> int:
+    """Return the number of rows. `typed` is the input, if its columns to `keep` have types."""
+
+    def write(sink: IO[bytes]) -> int:
+        if not _is_parquet(out):
+            return _write_csv(frames, sink)
+        tables: Iterable[Any] = (pa.Table.from_pandas(own, preserve_index=False) for own in frames)
+        return _write_parquet(_with_types(tables, typed, keep) if typed else tables, sink)
+
     out.clear_partial_writes()
     if out.is_local:
-        return out.write(lambda sink: write(frames, sink))
+        return out.write(write)
     with tempfile.TemporaryDirectory() as folder:  # an upload may be retried; the frames can't be
-        rows = write_predictions(frames, staged := Location(folder) / out.name)
+        rows = (staged := Location(folder) / out.name).write(write)
         staged.copy_to(out)
     return rows

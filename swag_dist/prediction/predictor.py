@@ -27,8 +27,9 @@ from swag_dist.prediction.frames import frame_of
 from swag_dist.prediction.inputs import read_inputs
 from swag_dist.prediction.language import TEXT, Columns, score_texts
 from swag_dist.prediction.opened import OpenedRun
-from swag_dist.prediction.options import COPIED, ROW, UNSEEN, InputOptions
+from swag_dist.prediction.options import COPIED, ROW, InputOptions
 from swag_dist.prediction.review import ReviewRule, review_rule
+from swag_dist.prediction.unseen import Unseen
 from swag_dist.store.arrow import read_tensors
 
 _BLOCK_BYTES, _BLOCK_EXAMPLES = 128 << 20, 8192
@@ -80,8 +81,9 @@ class Predictor:
         self.method: str = method or opened.record.default
         self._record, self._conformal = opened.method(self.method), opened.conformal(self.method)
         self.spec = spec = opened.spec
+        self.columns: list[str] = [name for name, _ in self._record.outputs]  # of every prediction
         self.caveats: list[str] = list(self._record.caveats)
-        self._scorer = Scorer(opened.task)
+        self._scorer, self._unseen = Scorer(opened.task), Unseen(spec)
         outputs = _KEPT_OF_A_TOKEN if spec.is_language else opened.task.outputs
         input_values = max(spec.example_bytes, math.prod(spec.input_shape))
         example_bytes = 4 * input_values + 8 * _OUTPUT_COPIES * outputs * spec.pixels
@@ -135,7 +137,8 @@ class Predictor:
         share_within = None
         if not self.spec.predicts_classes:
             share_within = (record.conformal and record.conformal.level) or 0.9
-        rule = review_rule(read_tensors(self._run.files, record.outcomes), max_error, share_within)
+        outcomes = read_tensors(self._run.files, record.outcomes)
+        rule = review_rule(outcomes, max_error, share_within, self.spec)
         if len(self._rules) < _RULES_KEPT:
             self._rules[max_error] = rule
         return rule
@@ -155,8 +158,10 @@ class Predictor:
             columns = score_texts(block, self.spec, self._columns_in_blocks)
         else:
             columns = self._columns(block, rule)
-        if UNSEEN in block:
-            columns["unseen"] = block[UNSEEN]
+        if (unseen := self._unseen(block)) is not None:
+            columns["unseen"] = np.asarray(unseen.any(1))
+            if "review" in columns:
+                columns["review"] |= columns["unseen"]
         copied = {
             name.removeprefix(COPIED): v for name, v in block.items() if name.startswith(COPIED)
         }
@@ -184,7 +189,7 @@ class Predictor:
             task, averaged, self._conformal, splits_uncertainty=record.splits_uncertainty
         )
         if rule and (doubt := task.doubt(averaged)) is not None:
-            columns["review"] = (doubt > rule.threshold).numpy()
+            columns["review"] = rule.flags(doubt, task.predicted_class(averaged))
         return columns
 
 

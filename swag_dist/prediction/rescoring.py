@@ -11,6 +11,7 @@ from swag_dist.evaluation.coverage import validation_size_warning
 from swag_dist.evaluation.progress import MethodResult
 from swag_dist.evaluation.results import (
     cheap_baselines,
+    data_figures,
     method_record,
     method_tables,
     without_nan,
@@ -51,14 +52,15 @@ class Rescoring:
         self._recalibrates = "validation" in data
         has_regions = self._recalibrates and not run.spec.has_many_targets
         level = self._settings.conformal_level if has_regions else None
-        examples = next(iter(data.values())).examples
-        rows = split_validation(
-            examples, least_examples(level) if level else None, self._settings.seed
-        )
+        first, least = next(iter(data.values())), least_examples(level) if level else None
+        rows = split_validation(first.examples, least, self._settings.seed, first.groups)
         budget = self._settings.memory_mb * 2**20
-        self._splits = SplitScorer(Scorer(run.task, None, budget), data, rows, run.model, budget)
+        self._splits = SplitScorer(
+            Scorer(run.task, None, budget), data, rows, run.model, budget, data["test"].groups
+        )
 
-    def write(self, source: str) -> None:
+    def write(self, source: str, trained_on: int) -> None:
+        """`trained_on` counts the examples of `source` that were left out for that reason."""
         record, default = self._run.record, self._run.record.default
         results, losses = {}, {}
         for name in record.methods:
@@ -72,9 +74,14 @@ class Rescoring:
 
         tables, warnings = method_tables(results), results[default].warnings
         examples = {name: split.examples for name, split in self._data.items()}
+        if trained_on:
+            warnings.append(
+                f"{trained_on:,} of the examples have trained this run, and are left out."
+            )
         if self._recalibrates:
+            groups = len(self._splits.rows.spare) + len(self._splits.rows.held_out)
             warnings += validation_size_warning(
-                examples["validation"], self._settings.conformal_level
+                examples["validation"], self._settings.conformal_level, groups
             )
         chosen_by = tables["validation"] or self._before["validation"]
         document = {
@@ -97,11 +104,14 @@ class Rescoring:
                 ],
                 split="test",
                 annealed=any(m.annealed and m.name in results for m in methods_for(self._config)),
+                groups=self._splits.groups,
             ),
-            "losses": write_losses(self._out, losses[default], self._data["test"].tag),
+            "losses": write_losses(
+                self._out, losses[default], self._data["test"].tag, self._splits.groups
+            ),
             "failures": {},
             "plotted": self._before.get("plotted", []),
-            "data": {"examples": examples, "classes": self._run.spec.classes},
+            "data": data_figures(examples, self._run.spec),
             "settings": redact_tree(self._settings.model_dump()),
             "warnings": warnings,
         }

@@ -1,13 +1,22 @@
 """Turns `--max-error` into a threshold on doubt, and says in words what it promises."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from swag_dist.errors import UsageError
-from swag_dist.inference.review import CONFIDENCE, Outcomes, least_examples, safe_threshold
+from swag_dist.data.index import Spec
+from swag_dist.errors import UsageError, listing
+from swag_dist.inference.review import (
+    CONFIDENCE,
+    Outcomes,
+    class_threshold,
+    least_examples,
+    safe_threshold,
+)
 
 
 @dataclass(frozen=True)
@@ -16,17 +25,26 @@ class ReviewRule:
 
     threshold: float
     promise: str
+    by_class: Sequence[float] = ()  # that of each predicted class, where they are known
+
+    def flags(self, doubt: Tensor, predicted: Tensor | None) -> NDArray[np.bool_]:
+        """From (n,) each."""
+        if predicted is None or not self.by_class:
+            return doubt.numpy() > self.threshold
+        flagged: NDArray[np.bool_] = doubt.numpy() > np.take(self.by_class, predicted.numpy())
+        return flagged
 
 
 def review_rule(
-    validation: Mapping[str, Tensor], max_error: float, share_within: float | None
+    validation: Mapping[str, Tensor], max_error: float, share_within: float | None, spec: Spec
 ) -> ReviewRule:
     """Raise UsageError if the validation data can't support it.
 
     Args:
-        validation: each example's `doubt` and `error`, and whether it is `held_out`.
+        validation: each example's `doubt` and `error`, whether it is `held_out`, and any `predicted` class.
         max_error: the share of wrong classes allowed or, for regression, a distance.
         share_within: for regression, the share of predictions that must be within that distance.
+        spec: of the run's data.
     """
     if share_within is None and not 0 < max_error < 1:
         raise UsageError(
@@ -51,12 +69,25 @@ def review_rule(
         claim = f"at least {100 * share_within:g}% are within ±{max_error:g} of the truth"
     threshold = threshold_for(max_error)
     if threshold is not None:
-        return ReviewRule(
-            threshold,
+        predicted, classes, by_class = validation.get("predicted"), spec.classes or [], []
+        for label in range(0 if predicted is None else len(classes)):
+            rows = np.asarray(predicted) == label
+            by_class.append(
+                class_threshold(Outcomes(doubt[rows], error[rows] > 0), threshold, max_error)
+            )
+        flagged = ReviewRule(threshold, "", by_class).flags(validation["doubt"], predicted)
+        promise = [
             f"With {CONFIDENCE:.0%} confidence, among the rows that aren't flagged for review {claim}. "
             f"That holds for data like the {held_out.sum():,} held-out validation examples, of which "
-            f"{(doubt[held_out] > threshold).mean():.0%} are flagged.",
-        )
+            f"{flagged[held_out].mean():.0%} are flagged."
+        ]
+        if strict := [classes[label] for label, own in enumerate(by_class) if own < threshold]:
+            promise.append(
+                f"Predictions of {listing(strict)} would exceed that, so more of them are."
+            )
+        if spec.table and spec.table.time:
+            promise.append(f"Rows that are later by {spec.table.time} may have drifted from those.")
+        return ReviewRule(threshold, " ".join(promise), by_class)
 
     advice = ["Use more validation data."]
     if (needed := least_examples(rate_for(max_error))) > held_out.sum():

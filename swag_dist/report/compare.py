@@ -59,8 +59,10 @@ class _Run:
             "forward passes": passes(cost),
         }
 
-    def losses(self) -> NDArray[Any]:
-        return read_tensors(self.evaluation.root, self.results["losses"]["file"])["nll"].numpy()
+    def losses(self) -> dict[str, NDArray[Any]]:
+        """Each example's `nll`, and its `group` if any are related."""
+        tensors = read_tensors(self.evaluation.root, self.results["losses"]["file"])
+        return {name: own.numpy() for name, own in tensors.items()}
 
 
 def _short_names(uris: Sequence[str]) -> list[str]:
@@ -91,14 +93,14 @@ def _against(run: _Run, first: _Run) -> str:
             f"{run.name} and {first.name} were scored on different examples, so their metrics can't "
             "be compared. `evaluate --data` scores both on the same."
         )
-    gains = first.losses() - run.losses()
+    gains = first.losses()["nll"] - run.losses()["nll"]
     if not np.isfinite(gains).all():
         return f"{run.name} can't be compared with {first.name}: some predictions aren't finite."
     if not gains.any():
         return f"{run.name} predicts exactly as {first.name} does."
-    interval = paired_interval(gains)
+    interval = paired_interval(gains, first.losses().get("group"))
     if interval is None:
-        outcome = f"can't be judged on fewer than {LEAST_EXAMPLES} examples"
+        outcome = f"can't be judged on fewer than {LEAST_EXAMPLES} independent examples"
     elif interval[0] <= 0 <= interval[1]:
         outcome = "isn't clearly different"
     else:

@@ -9,6 +9,7 @@ from swag_dist.config.schema import Config
 from swag_dist.report.tables import (
     DisplayTable,
     cost_table,
+    error_in_words,
     judged_split,
     metrics_table,
     number,
@@ -89,11 +90,12 @@ def write_report(run: RunFolder, out: RunFolder, config: Config) -> None:
         [[key, number(value)] for key, value in figures.items()],
     )
     notes = [
+        *error_in_words(results),
         f"predict uses {results['default_method']}. The posterior covers {posterior['weights']:,} weights, "
         f"from {sum(posterior['collections'])} iterates. Examples: "
         + ", ".join(f"{count:,} {name}" for name, count in data["examples"].items())
         + ".",
-        "The interval resamples examples. It doesn't show how much another seed would change.",
+        "Intervals count related examples as one group. They don't show how much another seed would change.",
     ]
     if "new_data" in results:
         notes.insert(0, f"Scored on {results['new_data']['source']}.")

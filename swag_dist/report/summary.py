@@ -2,7 +2,13 @@
 
 from swag_dist.config.schema import Config
 from swag_dist.redaction import redact
-from swag_dist.report.tables import judged_split, metrics_table, passes, predictions_table
+from swag_dist.report.tables import (
+    error_in_words,
+    judged_split,
+    metrics_table,
+    passes,
+    predictions_table,
+)
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.terminal import Terminal
 
@@ -21,7 +27,8 @@ def show_results(terminal: Terminal, run: RunFolder, out: RunFolder, config: Con
         name: metrics | {"passes": passes(results["cost"][name])}
         for name, metrics in results[split].items()
     }
-    header, rows = metrics_table(scores, skip=("ece_equal_mass",))
+    crowded = ("brier", "aurc") if "auroc" in scores[results["default_method"]] else ()
+    header, rows = metrics_table(scores, skip=("ece_equal_mass", *crowded))
     terminal.end_progress()
     terminal.say("")
     terminal.table([f"{split} set", *header[1:]], rows, bold=results["default_method"])
@@ -29,6 +36,9 @@ def show_results(terminal: Terminal, run: RunFolder, out: RunFolder, config: Con
     if "predictions" in results:
         terminal.say("The surest and the least sure predictions:")
         terminal.table(*predictions_table(results))
+        terminal.say("")
+    if sentences := error_in_words(results):
+        terminal.explain(" ".join(sentences))
         terminal.say("")
     terminal.explain(results["verdict"]["sentence"], "bold")
     if "new_data" in results:

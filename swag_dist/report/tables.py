@@ -3,6 +3,16 @@
 from typing import Any
 
 DisplayTable = tuple[list[str], list[list[str]]]
+_SHARES = (
+    "accuracy",
+    "precision",
+    "recall",
+    "coverage_95",
+    "coverage",
+    "fpr_at_95_tpr",
+    "level",
+    "empty_share",
+)
 
 
 def number(value: float | str | None, metric: str = "") -> str:
@@ -12,7 +22,7 @@ def number(value: float | str | None, metric: str = "") -> str:
         return "n/a"
     if isinstance(value, int):
         return f"{value:,}"
-    if metric in ("accuracy", "coverage_95", "coverage", "fpr_at_95_tpr", "level", "empty_share"):
+    if metric in _SHARES:
         return f"{value:.2%}"
     return f"{value:.4f}" if 1e-4 <= abs(value) < 1e4 or not value else f"{value:.3g}"
 
@@ -30,6 +40,30 @@ def training_cost(cost: dict[str, Any]) -> tuple[str, str]:
 
 def judged_split(results: dict[str, Any]) -> str:
     return "test" if results["test"] else "validation"
+
+
+def _error(value: float, is_rate: bool) -> str:
+    if is_rate:
+        return f"{value:.1%}"
+    return f"{value:.4g}" if value < 1000 else f"{value:,.0f}"
+
+
+def error_in_words(results: dict[str, Any]) -> list[str]:
+    """Sentences on the default method's error, and on what precision and recall refer to."""
+    sentences, method = [], results["default_method"]
+    if (own := results.get("error", {}).get(method)) and own["interval"]:
+        is_rate = own["metric"] == "error_rate"
+        value, low, high = (_error(figure, is_rate) for figure in (own["value"], *own["interval"]))
+        groups = f" in {own['groups']:,} groups" if own["groups"] < own["examples"] else ""
+        sentences.append(
+            f"The {judged_split(results)} {'error' if is_rate else 'RMSE'} of {method} is {value} (95% "
+            f"interval {low} to {high}, from {own['examples']:,} examples{groups})."
+        )
+    if "precision" in results[judged_split(results)][method] and "positive" in results["data"]:
+        sentences.append(
+            f"Precision and recall are those of the class {results['data']['positive']}."
+        )
+    return sentences
 
 
 def metrics_table(scores: dict[str, dict[str, Any]], skip: tuple[str, ...] = ()) -> DisplayTable:

@@ -2,5 +2,5 @@
 
 from swag_dist.store.documents import Format
 
-FORMAT = Format("data", 2)
+FORMAT = Format("data", 3)
 INDEX = "index.json"

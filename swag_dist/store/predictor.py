@@ -13,7 +13,7 @@ from swag_dist.store.run import PREDICTOR_FILE, RunFolder
 from swag_dist.store.snapshot import Manifest, Snapshot
 from swag_dist.store.tensors import files_in
 
-FORMAT = Format("predictor", 2)
+FORMAT = Format("predictor", 3)
 
 File = Any  # a FileRecord, which pydantic can't check before Python 3.12. Reading the file does.
 
@@ -62,7 +62,7 @@ class EnsembleRecord(Record):
 class ConformalRecord(Record):
     """The thresholds of conformal sets or intervals."""
 
-    kind: Literal["marginal", "per_class", "adaptive"]
+    kind: Literal["marginal", "per_class", "adaptive", "classes", "labels"]
     thresholds: list[float]
     level: float | None = None  # version 1 didn't record it
 
@@ -76,7 +76,7 @@ class MethodRecord(Record):
     outputs: list[tuple[str, bool]]  # each column's name, and whether it is text
     caveats: list[str] = []  # what `predict` warns of
     splits_uncertainty: bool = True
-    # Each validation example's `doubt` and `error`, and whether it is `held_out`, for `--max-error`.
+    # Each validation example's `doubt`, `error`, any `predicted` class, and whether it is `held_out`.
     outcomes: File = None
 
     @property
@@ -120,6 +120,8 @@ def read_predictor(folder: Location) -> PredictorRecord:
         for method in body["methods"].values():
             if "ensemble" not in method:
                 _upgrade_version_1(method)
+        if body["spec"].get("log_target") and "tempered_mean" not in body["spec"]:
+            _upgrade_logarithm(body)
         return PredictorRecord.model_validate(body)
 
 
@@ -128,6 +130,18 @@ def _upgrade_version_1(method: dict[str, Any]) -> None:
     threshold = method["conformal_threshold"]
     marginal = {"kind": "marginal", "thresholds": [threshold]}
     method["conformal"] = None if threshold is None else marginal
+
+
+def _upgrade_logarithm(body: dict[str, Any]) -> None:
+    """Version 2 let the temperature move the mean, and its results and review flags rest on that."""
+    body["spec"]["tempered_mean"] = True
+    for method in body["methods"].values():
+        if method["temperature"] != 1:
+            method["caveats"] = [
+                *method.get("caveats", ()),
+                "This run's calibration moves its `mean`, often for the worse. `swag-dist evaluate RUN "
+                "--replace` mends that.",
+            ]
 
 
 def open_snapshot(run: RunFolder, record: PredictorRecord) -> Snapshot:

@@ -81,6 +81,11 @@ class RunFolder:
         return self.root / "history.json"
 
     @property
+    def lineage(self) -> Location:
+        """What it was trained from, and which examples its weights have seen."""
+        return self.root / "lineage.json"
+
+    @property
     def progress(self) -> Location:
         return self.root / "progress.json"
 

@@ -15,6 +15,7 @@ from swag_dist.config.schema import Config, SweepConfig
 from swag_dist.config.stored import OPERATIONAL
 from swag_dist.errors import UsageError, suggest
 from swag_dist.keys import derive_seed, tag
+from swag_dist.redaction import redact_tree
 from swag_dist.sweep.default import with_default_sweep
 
 Settings = dict[str, Any]  # by dotted key
@@ -65,7 +66,12 @@ def _entries(space: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return entries
 
 
-def _check_key(key: str, where: str) -> None:
+def _check_key(key: str, where: str, values: Any) -> None:
+    if redact_tree(values, key) != values:
+        raise UsageError(
+            f"In {where}, {key} holds a password or key, which the sweep would store with each trial. "
+            "Set it outside the sweep, or in the environment."
+        )
     if key not in set(known_keys()) and not key.startswith("model.args."):
         raise UsageError(f"In {where}, {unknown_key(key)}")
     if (
@@ -85,7 +91,7 @@ def _recipes(config: Config, entries: list[dict[str, Any]]) -> list[Settings]:
         config.model_dump(),
     )
     for key in keys:
-        _check_key(key, "sweep.recipes")
+        _check_key(key, "sweep.recipes", [recipe.get(key) for recipe in recipes])
 
     def value(recipe: Settings, key: str) -> Any:
         try:
@@ -97,7 +103,7 @@ def _recipes(config: Config, entries: list[dict[str, Any]]) -> list[Settings]:
 
 
 def _dimension(config: Config, key: str, entry: Any) -> Dimension:
-    _check_key(key, "sweep.space")
+    _check_key(key, "sweep.space", entry)
     entry = {"grid": entry} if isinstance(entry, list) else entry
     kind, values = (
         next(iter(entry.items())) if isinstance(entry, dict) and len(entry) == 1 else ("", None)

@@ -17,6 +17,8 @@ def call_model(model: nn.Module, batch: Batch) -> Any:
     output = model(inputs["x"]) if list(inputs) == ["x"] else model(**inputs)
     if isinstance(output, dict) and "logits" in output:
         return output["logits"]
+    if isinstance(output, tuple | list) and len(output) == 1:
+        return output[0]
     return getattr(output, "logits", output)
 
 
@@ -40,7 +42,7 @@ class Task(ABC):
         return len(self.spec.classes or ()) or torch.Size(self.spec.target_shape).numel()
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
-        """Call `model(x)`, or with named inputs `model(**inputs)`, and take any `logits`."""
+        """Call `model(x)`, or with named inputs `model(**inputs)`, and take any `logits`, or a tuple's only item."""
         named = self.spec.kind == "fields" and list(self.spec.inputs) != ["x"]
         return call_model(model, batch if named else {"x": batch["x"]})
 
@@ -88,6 +90,10 @@ class Task(ABC):
 
     def doubt(self, averaged: Tensor) -> Tensor | None:
         """Ranks predictions for review: (n,), high where the `error` of `example_scores` is likely."""
+        return None
+
+    def predicted_class(self, averaged: Tensor) -> Tensor | None:
+        """Each example's likeliest class, if it has one: (n,). Review then looks at each class."""
         return None
 
     def distillation_loss(self, output: Any, taught: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from swag_dist.data.batch import Batch
 from swag_dist.data.index import Spec
 from swag_dist.errors import UsageError
 from swag_dist.tasks.base import Task
-from swag_dist.tasks.risk import aurc
+from swag_dist.tasks.risk import aurc, auroc
 
 WIDTH_BINS, MASS_BINS = 15, 20
 _TINY = 1e-300
@@ -88,7 +88,14 @@ class Classification(Task):
         probabilities = averaged[:, :-1]
         confidence, predicted = probabilities.max(1)
         of_target = probabilities.gather(1, targets[:, None])[:, 0]
-        return super().example_scores(averaged, targets) | {
+        scores = super().example_scores(averaged, targets)
+        if len(self.classes) == 2:
+            positive = self.spec.positive
+            scores |= {
+                "of_positive": probabilities[:, positive],
+                "is_positive": targets == positive,
+            }
+        return scores | {
             "confidence": confidence,
             "error": predicted != targets,
             "doubt": self.doubt(averaged),
@@ -102,13 +109,20 @@ class Classification(Task):
             share, stated, observed = calibration_bins(confidence, correct, equal_mass=equal_mass)
             return float((share * (stated - observed).abs()).sum())
 
-        return super().metrics_from_scores(scores) | {
+        metrics = super().metrics_from_scores(scores) | {
             "accuracy": float(correct.double().mean()),
             "ece": ece(equal_mass=False),
             "ece_equal_mass": ece(equal_mass=True),
             "brier": float(scores["brier"].mean()),
             "aurc": aurc(scores["doubt"], scores["error"]),
         }
+        if "is_positive" in scores:
+            chances, truth = scores["of_positive"].numpy(), scores["is_positive"]
+            found, predicted = int((truth & correct).sum()), int((truth == correct).sum())
+            metrics["auroc"] = auroc(chances[~truth.numpy()], chances[truth.numpy()])
+            metrics["precision"] = found / max(1, predicted)
+            metrics["recall"] = found / max(1, int(truth.sum()))
+        return metrics
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:
         """softmax(log p / T) of the averaged p. The model's share of the entropy stays as it was."""
@@ -124,6 +138,9 @@ class Classification(Task):
 
     def doubt(self, averaged: Tensor) -> Tensor:
         return 1 - averaged[:, :-1].amax(1)
+
+    def predicted_class(self, averaged: Tensor) -> Tensor:
+        return averaged[:, :-1].argmax(1)
 
     def distillation_loss(self, output: Any, taught: Tensor) -> Tensor:
         return functional.cross_entropy(self._logits(output), taught[:, :-1].float())

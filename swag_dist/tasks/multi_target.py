@@ -95,7 +95,7 @@ class MultiTargetRegression(Task):
 
     def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
         """Summed over the targets, each in units of its own variance in the training data."""
-        mean, square, variance = averaged.unflatten(1, (-1, 3)).unbind(2)
+        mean, square, variance, *_ = averaged.unflatten(1, (len(self._each), -1)).unbind(2)
         return variance.sum(1), (square - mean.square()).clamp_min(0).sum(1)
 
     def nonconformity(self, averaged: Tensor, targets: Tensor) -> Tensor:

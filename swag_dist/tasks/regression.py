@@ -30,7 +30,8 @@ class Regression(Task):
     """The model returns (batch, 2): the standardised mean, and its variance before a softplus.
 
     The statistics are that mean, its square and the variance. Results are in the target's units,
-    also where the model predicts its logarithm.
+    also where the model predicts its logarithm. The target's mean then depends on that variance, and
+    a temperature mustn't move it. So a fourth statistic holds the temperature that has been applied.
     """
 
     reliability_axes = ("level of the central interval", "share of targets inside")
@@ -65,7 +66,8 @@ class Regression(Task):
 
     def statistics(self, output: Any) -> Tensor:
         mean, variance = (values.double() for values in self._gaussian(output))
-        return torch.stack([mean, mean.square(), variance], 1)
+        applied = [torch.ones_like(mean)] if self.spec.log_target else []
+        return torch.stack([mean, mean.square(), variance, *applied], 1)
 
     def _modelled(self, targets: Tensor) -> Tensor:
         return targets.log() if self.spec.log_target else targets
@@ -74,7 +76,7 @@ class Regression(Task):
         return modelled.exp() if self.spec.log_target else modelled
 
     def _variances(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
-        mean, square, variance = averaged.unbind(1)
+        mean, square, variance, *_ = averaged.unbind(1)
         unit = self.spec.target_std**2
         return variance * unit, (square - mean.square()).clamp_min(0) * unit
 
@@ -83,12 +85,15 @@ class Regression(Task):
         data, model = self._variances(averaged)
         return averaged[:, 0] * self.spec.target_std + self.spec.target_mean, (data + model).sqrt()
 
-    def _moments(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+    def _moments(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
         """The same two in the target's own units."""
+        mean, std = self._predictive(averaged)
         if not self.spec.log_target:
             return mean, std
-        expected = (mean + std.square() / 2).exp()
-        return expected, expected * std.square().expm1().sqrt()
+        temperature = 1 if self.spec.tempered_mean else averaged[:, 3]
+        variance = std.square() / temperature
+        expected = (mean + variance / 2).exp()
+        return expected, expected * (temperature * variance.expm1()).sqrt()
 
     def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
         """The draws' mean variance, and the variance of their means."""
@@ -99,12 +104,12 @@ class Regression(Task):
         return data * factor, model * factor
 
     def doubt(self, averaged: Tensor) -> Tensor:
-        return self._moments(*self._predictive(averaged))[1]
+        return self._moments(averaged)[1]
 
     def distillation_loss(self, output: Any, taught: Tensor) -> Tensor:
         """The student's expected NLL of a target from the teacher's Gaussian."""
         mean, variance = self._gaussian(output)
-        centre, square, noise = taught.unbind(1)
+        centre, square, noise, *_ = taught.unbind(1)
         spread = (square - centre.square() + noise).float()
         return (
             0.5 * (variance.log() + ((centre.float() - mean).square() + spread) / variance).mean()
@@ -121,7 +126,7 @@ class Regression(Task):
         return nll + targets if self.spec.log_target else nll  # the density of y, not of log y
 
     def example_scores(self, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        mean, _ = self._moments(*self._predictive(averaged))
+        mean, _ = self._moments(averaged)
         return super().example_scores(averaged, targets) | {
             "error": (targets - mean).abs(),
             "doubt": self.doubt(averaged),
@@ -137,9 +142,11 @@ class Regression(Task):
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:
         """Multiply the predictive variance."""
-        mean, square, variance = averaged.unbind(1)
+        mean, square, *scaled = averaged.unbind(1)
         spread = temperature * (square - mean.square())
-        return torch.stack([mean, mean.square() + spread, temperature * variance], 1)
+        return torch.stack(
+            [mean, mean.square() + spread, *(temperature * own for own in scaled)], 1
+        )
 
     def region_size(self, averaged: Tensor, threshold: float) -> Tensor:
         mean, std = self._predictive(averaged)
@@ -150,7 +157,7 @@ class Regression(Task):
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
         centre, spread = self._predictive(averaged)
-        mean, std = self._moments(centre, spread)
+        mean, std = self._moments(averaged)
         steps = {"lower_95": -Z_95, "upper_95": Z_95}
         if threshold is not None:
             steps |= {"conformal_lower": -threshold, "conformal_upper": threshold}

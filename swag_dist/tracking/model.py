@@ -27,7 +27,6 @@ from swag_dist.tracking.requirements import pip_requirements
 import mlflow  # isort: skip  (after the client has set its defaults)
 from mlflow.exceptions import MlflowException  # isort: skip
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec  # isort: skip
-from mlflow.types.schema import AnyType, Array, DataType  # isort: skip
 
 TRUST, METHOD, MEMORY = "SWAG_DIST_TRUST_CODE", "SWAG_DIST_METHOD", "SWAG_DIST_MEMORY_MB"
 
@@ -99,15 +98,10 @@ def _load_pyfunc(path: str) -> _Served:
 def _input_schema(spec: Spec) -> Any:
     if spec.encoded:
         return Schema([ColSpec("binary", "image")])
-    if spec.text and spec.is_language:
-        choices = ColSpec(Array(DataType.string), "choices", required=False)
-        return Schema([ColSpec("string", spec.text.column), choices])
-    if spec.text:
-        return Schema([ColSpec("string", spec.text.column)])
-    if spec.columns:
-        # MLflow refuses integers for a double, and booleans or numbers for a string. The predictor
-        # reads them all, and names a value that it can't.
-        return Schema([ColSpec(AnyType(), name) for name in spec.input_names])
+    if spec.input_names:
+        # MLflow would refuse other types, other letter case and any request in CSV. The predictor
+        # reads them all, and names a column or value that it can't.
+        return None
     if spec.kind != "fields":
         return Schema([TensorSpec(np.dtype(spec.inputs["x"].dtype), (-1, *spec.inputs["x"].shape))])
     return Schema(
@@ -130,7 +124,7 @@ def log_model(tracked: TrackedRun, run: RunFolder) -> None:
         record = read_predictor(copy.predictor)
         outputs = record.methods[record.default].outputs
         signature = mlflow.models.ModelSignature(
-            _input_schema(Spec.model_validate(record.spec)),
+            _input_schema(spec := Spec.model_validate(record.spec)),
             Schema([ColSpec("string" if text else "double", name) for name, text in outputs]),
             ParamSchema([ParamSpec("method", "string", ""), ParamSpec("max_error", "double", 0.0)]),
         )
@@ -140,6 +134,7 @@ def log_model(tracked: TrackedRun, run: RunFolder) -> None:
                 loader_module=__name__,
                 data_path=copy.root.base,
                 signature=signature,
+                metadata={"columns": spec.input_names} if spec.input_names else None,
                 code_paths=[str(package)],
                 pip_requirements=pip_requirements(record, Path(copy.code.base)),
             )

@@ -81,6 +81,7 @@ def test_test_labels_that_training_lacks_are_refused_or_if_few_warned_of(tmp_pat
         "--out",
         tmp_path / "p",
     ]
+    table["a"] += 10
     table.assign(y=table["y"] + "?").to_csv(tmp_path / "test.csv", index=False)
     with pytest.raises(SwagError, match=r"300 of the 300 test examples.*'<=50K\?'"):
         command(*pack)

@@ -101,9 +101,9 @@ def test_packing_never_overwrites(images, tmp_path):
 
 
 def test_split_folders_are_never_taken_for_classes(tmp_path):
-    for name in ("Training/cat", "Training/dog", "Testing/cat", "Testing/dog"):
+    for shade, name in enumerate(("Training/cat", "Training/dog", "Testing/cat", "Testing/dog")):
         (tmp_path / "in" / name).mkdir(parents=True)
-        Image.new("L", (4, 4)).save(tmp_path / "in" / name / "a.png")
+        Image.new("L", (4, 4), shade).save(tmp_path / "in" / name / "a.png")
     command("pack", tmp_path / "in", "--out", tmp_path / "out")
     assert opened(tmp_path / "out").spec.classes == ["cat", "dog"]
     (tmp_path / "in/unlabelled").mkdir()
@@ -144,7 +144,7 @@ def test_a_folder_keeps_odd_names_skips_hidden_files_and_names_broken_images(tmp
             Image.new("L", (8, 8), shade).save(folder / name)
         for stray in (".DS_Store", "._a.jpg", "Thumbs.db"):
             (folder / stray).write_text("x")
-    command("pack", tmp_path / "in", "--out", tmp_path / "out")
+    command("pack", tmp_path / "in", "--random-split", "--out", tmp_path / "out")
     dataset = opened(tmp_path / "out")
     assert dataset.spec.classes == ["big cats", "v1.2"] and dataset.spec.input_shape == (3, 8, 8)
     examples = join([everything(dataset, split) for split in dataset.splits])

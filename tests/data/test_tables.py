@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from swag_dist import SwagError
+from swag_dist.data import splitting
 from swag_dist.data.index import Column, Field, Spec, join
 from swag_dist.data.source_options import SourceOptions
 from swag_dist.data.sources.choose import open_source
-from swag_dist.data.tables import csv_file, holding_out
+from swag_dist.data.tables import csv_file
 from swag_dist.models.tabular import Tabular
 
 CLEAN = "size,city,price\n1234.5,Köln,10.25\n-2,Oslo,20.5\n0.125,Köln,7\n"
@@ -106,9 +107,10 @@ def test_options_settle_what_is_in_doubt(tmp_path):
 @pytest.mark.parametrize(
     ("encoding", "cities", "option"),
     [
-        ("cp1252", ["Málaga", "Tromsø"], None),
+        ("cp1252", ["Zürich", "São Paulo"], None),
         ("utf-8", ["Казань", "東京"], None),
-        ("cp1250", ["Plzeň", "Łódź"], "cp1250"),
+        ("cp1250", ["Plzeň", "Łódź"], None),
+        ("mac_roman", ["Köln", "Málaga"], "mac_roman"),
     ],
 )
 def test_text_in_other_encodings_is_read_rightly_however_late_it_comes(
@@ -117,7 +119,7 @@ def test_text_in_other_encodings_is_read_rightly_however_late_it_comes(
     rows = "city,price\n" + "A,1.5\n" * 20_000 + "".join(f"{city},2\n" for city in cities) * 300
     assert source_of(tmp_path, rows.encode(encoding), encoding=option).spec.columns[
         0
-    ].categories == ["A", *cities]
+    ].categories == ["A", *sorted(cities, key=str.casefold)]
 
 
 @pytest.mark.parametrize(
@@ -146,7 +148,7 @@ def test_rows_of_any_width_keep_their_order_and_lines_across_blocks(tmp_path_fac
     (path := tmp_path_factory.getbasetemp() / "odd.csv").write_text("\n".join(lines))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(csv_file, "_BLOCK_BYTES", 40)
-        blocks = list(csv_file.TextTable(path, ["a", "b"], ["utf-8"], header=True).blocks())
+        blocks = list(csv_file.TextTable(path, ["a", "b"], "utf-8", header=True).blocks())
     expected = [line for line, form in enumerate(forms, 2) if "{" in form]
     assert [line for block in blocks for line in block.positions] == expected
     assert [cell for block in blocks for cell in block["b"].to_pylist()] == [
@@ -179,7 +181,7 @@ def test_each_column_is_described_and_what_is_useless_is_left_out(tmp_path):
     source = source_of(tmp_path, table)
     notes, warnings = dict(source.notes), " ".join(source.warnings)
     assert list(notes) == list(table) and source.spec.input_names == ["day", "shop", "size", "unit"]
-    assert [notes[name].split()[3] for name in ("customer_id", "note")] == ["id", "text,"]
+    assert [notes[name].split()[3] for name in ("customer_id", "note")] == ["id,", "text,"]
     assert "10.1% gaps (?)" in notes["size"] and "2 rare pooled" in notes["unit"]
     assert "2 of the 400 rows" in warnings and "line 5" in warnings and "mW = MW" in warnings
     parts = [column.part for column in source.spec.columns if column.name == "day"]
@@ -202,12 +204,10 @@ def test_groups_stay_together_and_the_latest_rows_are_held_out(tmp_path):
         {"validation_size": 0.1, "test_size": 0.2},
     )
     grouped = source_of(tmp_path, table, group="shop", **sizes)
-    assert table.assign(split=grouped.owners).groupby("shop")["split"].nunique().max() == 1
-    assert (
-        np.bincount(grouped.owners).tolist() == [280, 40, 80]
-        and "shop" not in grouped.spec.input_names
-    )
-    owners = source_of(tmp_path, table, time="day", **sizes).owners
+    owners = grouped.assignment.owners["train"]
+    assert table.assign(split=owners).groupby("shop")["split"].nunique().max() == 1
+    assert np.bincount(owners).tolist() == [280, 40, 80] and "shop" not in grouped.spec.input_names
+    owners = source_of(tmp_path, table, time="day", **sizes).assignment.owners["train"]
     assert owners[np.argsort(table.index)].tolist() == [0] * 280 + [1] * 40 + [2] * 80
     with pytest.raises(SwagError, match="too few to keep the splits apart"):
         source_of(tmp_path, table, group="same", **sizes)
@@ -217,7 +217,7 @@ def test_groups_stay_together_and_the_latest_rows_are_held_out(tmp_path):
 def test_each_class_is_held_out_in_proportion(counts, seed):
     labels, generator = np.repeat(np.arange(len(counts)), counts), np.random.default_rng(seed)
     sizes = {"validation": len(labels) // 10, "test": len(labels) // 5}
-    owners = holding_out.stratified(labels, sizes, generator)
+    owners = splitting.stratified(labels, sizes, generator)
     for split, size in enumerate(sizes.values(), 1):
         own = np.bincount(labels[owners == split], minlength=len(counts))
         assert own.sum() == size and np.abs(own - np.array(counts) * size / len(labels)).max() < 2

@@ -175,7 +175,7 @@ def test_patterns_name_what_webdataset_and_the_shell_would(tmp_path):
 def test_the_index_decodes_only_a_sample_and_is_kept(tmp_path, monkeypatch):
     written(tmp_path, lambda x, y: {"png": x, "cls": y})
     decoded, load = set(), ImageFile.ImageFile.load
-    monkeypatch.setattr(statistics, "_STATISTICS_IMAGES", 5)
+    monkeypatch.setattr(statistics, "STATISTICS_IMAGES", 5)
     monkeypatch.setattr(
         ImageFile.ImageFile,
         "load",
@@ -186,7 +186,7 @@ def test_the_index_decodes_only_a_sample_and_is_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(survey, "fetch", None)  # another split needs no second survey
     assert prepare_data(change(config, {"data.seed": 1})).splits != first.splits
     monkeypatch.setattr(shard_files, "fetch", None)
-    assert prepare_data(config) == first
+    assert prepare_data(config).splits == first.splits
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
@@ -197,7 +197,7 @@ def test_a_header_gives_the_size_of_the_upright_image(kind):
 
 
 def test_an_image_that_is_broken_behind_its_header_is_named_when_it_is_used(tmp_path, monkeypatch):
-    monkeypatch.setattr(statistics, "_STATISTICS_IMAGES", 1)
+    monkeypatch.setattr(statistics, "STATISTICS_IMAGES", 1)
     written(tmp_path, lambda x, y: {"png": x, "cls": y})
     noise = Image.fromarray(image_arrays(1, 0)[0][0])
     write_tar(tmp_path / "z.tar", [("bad.png", encoded(noise, "PNG")[:60]), ("bad.cls", b"0")])

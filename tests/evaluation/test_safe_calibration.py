@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn import metrics
 
 from swag_dist import Predictor, SwagError
 from tests.support.runs import command, complete, pack_arrays, results_of, small
@@ -60,14 +61,34 @@ def rare(tmp_path_factory):
     )
 
 
-def test_marginal_sets_that_miss_a_class_are_reported_and_warned_of(rare, tmp_path):
+def test_by_default_a_rare_class_is_covered_no_set_is_empty_and_its_ranking_is_scored(
+    rare, tmp_path
+):
     results = complete(small(rare, tmp_path))
+    assert results["conformal"]["swag_calibrated"]["empty_share"] == 0
+    assert all(
+        own["coverage"] > 0.8 for own in results["conformal_by_class"]["swag_calibrated"].values()
+    )
+    frame, scores = Predictor(tmp_path / "run").predict(rare), results["test"]["swag_calibrated"]
+    truth, said = frame["target"] == "fraud", frame["label"] == "fraud"
+    assert results["data"]["positive"] == "fraud"
+    assert scores["auroc"] == pytest.approx(
+        metrics.roc_auc_score(truth, frame["probability_fraud"])
+    )
+    assert scores["precision"] == pytest.approx(
+        metrics.precision_score(truth, said, zero_division=0)
+    )
+    assert scores["recall"] == pytest.approx(metrics.recall_score(truth, said))
+
+
+def test_marginal_sets_that_miss_a_class_are_reported_and_warned_of(rare, tmp_path):
+    results = complete(small(rare, tmp_path, {"evaluate.conformal": "marginal"}))
     figures, by_class = (
         results[key]["swag_calibrated"] for key in ("conformal", "conformal_by_class")
     )
     assert figures["coverage"] > 0.88 and figures["empty_share"] > 0.02
     assert by_class["fraud"]["coverage"] < 0.2 < 0.9 < by_class["ok"]["coverage"]
-    assert any("fraud" in text and "per_class" in text for text in results["warnings"])
+    assert any("fraud" in text and "conformal=auto" in text for text in results["warnings"])
 
 
 @pytest.mark.parametrize("kind", ["per_class", "adaptive"])

@@ -211,3 +211,58 @@ def test_the_examples_run(tmp_path, monkeypatch, capsys, script, out):
     runpy.run_path(str(ROOT / f"examples/{script}.py"))
     assert results_of(out)["test"]["swag_calibrated"]["accuracy"] > 0.9
     assert "model_uncertainty" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("where", ["module", "data", "step", "no forward"])
+def test_lightning_s_model_is_scored_on_inputs_as_it_was_trained_on_them(tmp_path, where):
+    import lightning
+
+    from swag_dist.integrations.lightning import SWAGCallback
+
+    loader = DataLoader(TensorDataset(128 + 40 * X, Y), 16)
+
+    def scaled(batch, here):
+        return ((batch[0] - 128) / 40 if where == here else batch[0]), batch[1]
+
+    class Data(lightning.LightningDataModule):
+        def train_dataloader(self):
+            return loader
+
+        def on_before_batch_transfer(self, batch, _):
+            return scaled(batch, "data")
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(4, 3)
+
+        def forward(self, x):
+            return None if where == "no forward" else self.net(x)
+
+        def on_after_batch_transfer(self, batch, _):
+            x, y = scaled(batch, "module")
+            return x, y.roll(1) if self.trainer.training and self.current_epoch >= 8 else y
+
+        def training_step(self, batch):
+            return nn.functional.cross_entropy(self.net(scaled(batch, "step")[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.5)
+
+    swag = SWAGCallback(tmp_path, validation=loader, num_samples=2)
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=8, callbacks=[swag], logger=False, enable_checkpointing=False
+    )
+    if where in ("module", "data"):
+        trainer.fit(
+            Model(),
+            datamodule=Data() if where == "data" else None,
+            train_dataloaders=loader if where == "module" else None,
+        )
+        assert swag.results["validation"]["last_iterate"]["accuracy"] > 0.9
+    else:
+        with pytest.raises(
+            SwagError, match="Move that scaling" if where == "step" else "should return a tensor"
+        ):
+            trainer.fit(Model(), loader)
+        assert trainer.global_step <= 1

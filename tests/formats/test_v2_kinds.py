@@ -13,19 +13,19 @@ import pandas as pd
 import pytest
 import torch
 
-from swag_dist import Predictor
+from swag_dist import Predictor, SwagError
+from swag_dist.config.load import change
+from swag_dist.data.prepare import prepare_data
 from tests.formats.test_v1 import assert_same_metrics, with_absolute_paths
-from tests.support.runs import command, results_of
+from tests.support.runs import command, results_of, small
 
 KINDS = Path(__file__).parent / "v2/kinds"
 PREDICTIONS = json.loads((KINDS / "predictions.json").read_text())
 RUNS = ["classes", "logarithm", "several", "labels", "photos", "scenes"]
 
 
-def assert_as_released(frame, run, without=()):
+def assert_as_released(frame, run):
     for name, expected in PREDICTIONS[run]["columns"].items():
-        if name in without:
-            continue
         if isinstance(expected[0], str | bool):
             assert frame[name].tolist() == expected, name
         else:
@@ -75,3 +75,21 @@ def test_a_classifier_stays_finished_and_is_evaluated_again(tmp_path, monkeypatc
     assert "already finished" in capsys.readouterr().out
     command("evaluate", "classes", "--no-ray")
     assert_same_metrics(results_of("classes/evaluations/2"), results_of("classes"), ["swa", "swag"])
+
+
+def test_a_run_starts_from_a_released_one_and_is_scored_on_none_of_its_rows(tmp_path, monkeypatch):
+    for name in ("classes", "classes-packed"):
+        shutil.copytree(KINDS / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    with_absolute_paths("classes", "classes-packed")
+    config = small("classes-packed", tmp_path, {"model.weights": str(tmp_path / "classes")})
+    assert (
+        0
+        < prepare_data(config).splits["test"].examples
+        <= results_of("classes")["data"]["examples"]["test"]
+    )
+    shutil.rmtree("classes-packed")
+    with pytest.raises(
+        SwagError, match=r"can't be told which examples trained .*data.keep_apart=false"
+    ):
+        prepare_data(change(config, {"data.source": str(KINDS / "labels-packed")}))

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -75,6 +76,17 @@ def test_draws_that_are_not_finite_are_never_chosen():
 
 
 def test_held_out_rows_fit_nothing():
-    fit, held = split_validation(90, 9, 0)
+    rows = split_validation(90, 9, 0)
+    fit, held = rows.fitting, rows.held_out
     assert sorted([*fit.tolist(), *held.tolist()]) == list(range(90)) and len(held) == 30
-    assert [len(split_validation(n, 9, 0)[1]) for n in (26, 27)] == [0, 9]
+    assert [len(split_validation(n, 9, 0).held_out) for n in (26, 27)] == [0, 9]
+
+
+@pytest.mark.parametrize(("count", "expected"), [(13, 0), (14, 9), (60, 20)])
+def test_held_out_rows_are_one_of_each_group_and_their_groups_fit_nothing(count, expected):
+    groups = np.repeat(np.arange(count), 4)
+    rows = split_validation(len(groups), 9, 0, groups)
+    held = groups[rows.held_out.numpy()]
+    assert len(held) == len(set(held)) == expected
+    assert sorted(rows.fitting.tolist()) == np.flatnonzero(~np.isin(groups, held)).tolist()
+    assert sorted([*held, *groups[rows.spare.numpy()]]) == list(range(count))

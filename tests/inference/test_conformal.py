@@ -4,7 +4,10 @@ import torch
 from mapie.classification import SplitConformalClassifier
 from sklearn.base import BaseEstimator, ClassifierMixin
 
-from swag_dist.inference.conformal import Conformal, conformal_scores, conformal_threshold
+from swag_dist.data.index import Spec
+from swag_dist.inference.conformal import Conformal, conformal_scores, conformal_threshold, kind_for
+from swag_dist.tasks.classification import Classification
+from swag_dist.tasks.multilabel import Multilabel
 from tests.support.tasks import CLASSIFY, labelled
 
 
@@ -95,3 +98,37 @@ def test_a_class_too_rare_for_a_threshold_is_in_every_set():
     logits, y = labelled(100, 0, torch.tensor([0, 0, 0, -5.0]))
     averaged = CLASSIFY.statistics(100 * logits)
     assert fitted("per_class", averaged, y).class_sets(averaged)[:, 3].all()
+
+
+def test_classes_too_rare_for_a_threshold_share_one():
+    task = Classification(Spec(kind="features", inputs={}, classes=list("abcd")))
+    labels = torch.tensor([0] * 19 + [1] * 5 + [2] * 4)
+    scores = torch.cat([torch.arange(1, 20) / 100, torch.arange(51, 60) / 100]).double()
+    assert Conformal.fit("classes", 0.9, task, scores, labels).thresholds == pytest.approx(
+        [0.18, *[0.59] * 3]
+    )
+    # Those that fitted the temperature count only for a class that has too few others.
+    for spare, first in ((10, 0.19), (11, 0.18)):
+        assert Conformal.fit("classes", 0.9, task, scores, labels, spare).thresholds[
+            0
+        ] == pytest.approx(first)
+    assert Conformal.fit("classes", 0.9, task, scores[:-1], labels[:-1]).thresholds[1:] == [1, 1, 1]
+    unsure = torch.tensor([[0.3, 0.25, 0.25, 0.2, 0]])
+    assert Conformal("classes", [0.1] * 4).class_sets(unsure).tolist() == [
+        [True, False, False, False]
+    ]
+
+
+def test_a_rare_label_is_covered_too():
+    task, generator = (
+        Multilabel(Spec(kind="features", inputs={}, labels=["a", "b"])),
+        torch.Generator(),
+    )
+    chances = torch.rand(8000, 3, generator=generator.manual_seed(0)).double() * torch.tensor(
+        [1, 0.06, 0]
+    )
+    truth = torch.bernoulli(chances[:, :2], generator=generator)
+    scores = conformal_scores(kind := kind_for("auto", task), task, chances, truth, torch.empty(0))
+    conformal = Conformal.fit(kind, 0.9, task, scores[:4000], torch.empty(0))
+    assert conformal.class_sets(chances)[4000:, 1][truth[4000:, 1] == 1].double().mean() > 0.8
+    assert conformal.assess(task, chances, truth)["covered"][4000:].double().mean() > 0.89

@@ -3,9 +3,12 @@ import pytest
 import torch
 
 from swag_dist import SwagError
+from swag_dist.data.index import Spec
 from swag_dist.inference.review import CONFIDENCE, Outcomes, least_examples, safe_threshold
 from swag_dist.prediction.review import review_rule
 from swag_dist.tasks.risk import aurc
+
+SPEC = Spec(kind="features", inputs={}, classes=["no", "yes"])
 
 # Doubt is uniform on (0, 1). Each case is the chance of a mistake at a doubt, and the true error
 # rate among the examples below a threshold.
@@ -47,21 +50,23 @@ def test_a_rate_that_the_data_can_t_show_is_refused_with_one_that_it_can():
     examples = validation(own.doubt, own.wrong)
     assert least_examples(0.01) == 299
     with pytest.raises(SwagError, match=r"100 held-out.*takes 299.*do support") as refusal:
-        review_rule(examples, 0.01, None)
-    assert review_rule(examples, float(str(refusal.value).split()[-1][:-1]), None).threshold > 0
+        review_rule(examples, 0.01, None, SPEC)
+    assert (
+        review_rule(examples, float(str(refusal.value).split()[-1][:-1]), None, SPEC).threshold > 0
+    )
 
 
 @pytest.mark.parametrize("given", [0, 1, 2, -0.1, float("nan")])
 def test_a_share_is_between_0_and_1(given):
     with pytest.raises(SwagError, match="between 0 and 1"):
-        review_rule({}, given, None)
+        review_rule({}, given, None, SPEC)
 
 
 def test_for_regression_the_limit_is_a_distance():
     generator = np.random.default_rng(0)
     std = generator.uniform(1, 10, 60_000)
     error = np.abs(generator.normal(0, std))
-    rule = review_rule(validation(std[:6000], error[:6000]), 6.0, 0.9)
+    rule = review_rule(validation(std[:6000], error[:6000]), 6.0, 0.9, SPEC)
     accepted = error[6000:][std[6000:] <= rule.threshold]
     assert 0.9 <= (accepted <= 6).mean() < 0.94
     assert "at least 90% are within ±6" in rule.promise
@@ -71,3 +76,32 @@ def test_aurc_is_the_mean_error_over_all_coverages_whatever_the_order_of_ties():
     doubt, error = torch.tensor([0.4, 0.1, 0.3, 0.2]), torch.tensor([1, 0, 0, 1])
     assert aurc(doubt, error) == pytest.approx((0 + 1 / 2 + 1 / 3 + 2 / 4) / 4)
     assert aurc(torch.zeros(4), error) == aurc(torch.zeros(4), error.sort().values) == 0.5
+
+
+def rare_yes(count, generator, overconfidence):
+    """Calibrated but for the factor by which the doubt of a `yes` is too small."""
+    predicted = generator.random(count) < 0.06
+    chance = np.where(
+        predicted, generator.uniform(0.2, 0.5, count), generator.uniform(0, 0.06, count)
+    )
+    doubt = chance / np.where(predicted, overconfidence, 1)
+    outcomes = {
+        "doubt": doubt,
+        "error": generator.random(count) < chance,
+        "predicted": predicted * 1,
+    }
+    outcomes["held_out"] = np.arange(count) % 3 == 0
+    return {name: torch.from_numpy(values) for name, values in outcomes.items()}
+
+
+@pytest.mark.parametrize(("count", "overconfidence"), [(400, 1), (4000, 1), (4000, 10)])
+def test_no_predicted_class_clearly_exceeds_the_limit(count, overconfidence):
+    generator = np.random.default_rng(0)
+    rule = review_rule(rare_yes(count, generator, overconfidence), 0.1, None, SPEC)
+    new = rare_yes(20_000, generator, overconfidence)
+    flagged, is_yes = rule.flags(new["doubt"], new["predicted"]), new["predicted"].numpy() == 1
+    assert (
+        flagged[is_yes].all()
+        and flagged[~is_yes].mean() < 0.05
+        and "Predictions of yes" in rule.promise
+    )

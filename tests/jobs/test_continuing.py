@@ -78,7 +78,7 @@ def test_a_run_that_would_end_otherwise_is_not_continued(images, tmp_path, first
 
 def test_a_run_whose_data_has_changed_keeps_its_predictor(images, tmp_path, monkeypatch):
     complete(small(images, tmp_path, CONSTANT))
-    monkeypatch.setattr("swag_dist.jobs.train.fingerprint", lambda _: "other")
+    monkeypatch.setattr("swag_dist.jobs.origin.fingerprint", lambda _: "other")
     with pytest.raises(SwagError, match="data has changed"):
         command("train", tmp_path / "run/config.yaml", "train.epochs=8", "--no-ray")
     assert len(Predictor(tmp_path / "run").predict(image_arrays(2, 0)[0])) == 2

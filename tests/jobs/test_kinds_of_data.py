@@ -50,7 +50,9 @@ def test_a_messy_table_is_predicted_from_as_it_was_packed_and_new_values_are_mar
         -np.log(chances).mean() == pytest.approx(results["nll"], abs=1e-5)
         and results["accuracy"] > 0.98
     )
-    assert frame["unseen"].sum() == 2 and "2 of the rows have a category" in capsys.readouterr().err
+    assert (
+        frame["unseen"].sum() == 2 and "2 of the rows have what training" in capsys.readouterr().err
+    )
     rows = {"day": [pd.Timestamp("2024-03-05"), "5 Mar 2024", "05.03.2024"], "shop": [1, 1, None]}
     odd = Predictor("runs/r").predict(rows | {"size": [None, "NA", 0.1], "unit": ["w"] * 3})
     assert odd["confidence"][0] == pytest.approx(odd["confidence"][1]) and list(odd["unseen"]) == [
@@ -66,9 +68,10 @@ def test_a_log_target_comes_back_in_its_own_units_from_a_table_without_a_header(
     frame, results = trained(table, "tabular-regression", *flags, header=False)
     y, sigma = table["y"][-300:].to_numpy(), np.log(frame["upper_95"] / frame["median"]) / 1.959964
     law = stats.lognorm(sigma, scale=frame["median"])
-    assert np.allclose(law.mean(), frame["mean"]) and np.allclose(
-        law.var(), frame["total_uncertainty"], rtol=1e-5
-    )
+    temperature = results_of("runs/r")["fitted"]["swag_calibrated"]["temperature"]
+    plain = stats.lognorm(sigma / temperature**0.5, scale=frame["median"])
+    assert np.allclose(plain.mean(), frame["mean"])
+    assert np.allclose(temperature * plain.var(), frame["total_uncertainty"], rtol=1e-5)
     assert -law.logpdf(y).mean() == pytest.approx(results["nll"], abs=1e-4)
     assert metrics.root_mean_squared_error(y, frame["mean"]) == pytest.approx(
         results["rmse"], rel=1e-4

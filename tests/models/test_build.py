@@ -153,3 +153,23 @@ def test_a_pickled_model_is_refused(tmp_path):
 def test_a_wrong_model_is_named(settings, message):
     with pytest.raises(SwagError, match=message):
         build_model(ModelConfig(**settings), task(3), 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_quantised_weights_are_refused_also_without_their_scales(tmp_path, dtype):
+    model = torch.nn.Linear(2, 2, bias=False)
+    state = {"weight": torch.ones(2, 2).to(dtype), "weight_scale": torch.ones(1)}
+    safetensors.torch.save_file(state, file := tmp_path / "w.safetensors")
+    with pytest.raises(SwagError, match="has quantised weights"):
+        load_pretrained(model, ModelConfig(weights=str(file), reinitialize=["weight_scale"]))
+
+
+def test_no_recipe_for_a_user_s_images_mirrors_them():
+    for recipe in ("image-folder", "pretrained-image", "segmentation"):
+        assert not load_config(recipe).data.augment.flip
+
+
+def test_the_recipe_for_images_shifts_them_only_if_their_target_is_a_class(images, tmp_path):
+    positions = pack_arrays(tmp_path / "p", {"train": (np.ones((20, 6, 6)), np.arange(20) / 2)})
+    configs = [load_config("image-folder", [f"data.source={own}"]) for own in (images, positions)]
+    assert [own.data.augment.crop for own in configs] == [2, 0]

@@ -362,3 +362,24 @@ def test_a_stored_posterior_is_neither_cut_down_nor_taken_for_another(tmp_path):
         model, swag.posterior(), validation=batches, out=tmp_path / "head", num_samples=1
     )
     assert own["validation"]["swa"] == own["validation"]["last_iterate"]
+
+
+def test_a_model_may_return_a_tuple_of_its_logits_and_take_prepared_batches(tmp_path):
+    class Tupled(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x),)
+
+    x, model = torch.randn(60, 2), Tupled(2, 2, bias=False)
+    swag = SWAG(model, 2)
+    for size in (1.0, 1.1):
+        model.weight.data = size * torch.eye(2)
+        swag.collect()
+    results = calibrate(
+        model,
+        swag.posterior(),
+        validation=[(-x, x.argmax(1))],
+        prepare=lambda batch: (-batch[0], batch[1]),
+        out=tmp_path,
+        num_samples=2,
+    )
+    assert results["validation"]["last_iterate"]["accuracy"] == 1

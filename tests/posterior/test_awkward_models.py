@@ -231,3 +231,28 @@ def test_state_that_needs_pickle_is_refused_before_the_training():
     model[0].extra = {"file": object()}
     with pytest.raises(SwagError, match="extra state of 0 holds a value of type object"):
         SWAG(model)
+
+
+def test_draws_differ_inside_autocast_as_they_do_outside():
+    model, x = nn.Linear(8, 3), torch.randn(5, 8)
+    swag = SWAG(model, 4)
+    for _ in range(6):
+        model.weight.data += torch.randn(3, 8)
+        swag.collect()
+
+    def outputs():
+        return torch.stack(
+            [swag.posterior().sample_into(model, n) or model(x).float() for n in range(4)]
+        )
+
+    with torch.autocast("cpu", torch.bfloat16):
+        cast = outputs()
+    torch.testing.assert_close(cast, outputs(), rtol=0.05, atol=0.2)
+
+
+def test_a_lazy_model_that_has_not_run_is_refused_in_words():
+    swag = SWAG(nn.Linear(4, 3), 2)
+    swag.collect()
+    swag.collect()
+    with pytest.raises(SwagError, match="Run one batch through it"):
+        swag.posterior().sample_into(nn.LazyLinear(3), 0)

@@ -281,6 +281,7 @@ def test_one_predictor_gives_the_same_answers_on_many_threads(guide):
 
 def test_a_logged_model_takes_its_training_table_as_pandas_reads_it(tmp_path, monkeypatch):
     import mlflow
+    from mlflow.pyfunc import scoring_server
 
     monkeypatch.chdir(tmp_path)
     table = houses(1200, 0).drop(columns="id")
@@ -292,6 +293,16 @@ def test_a_logged_model_takes_its_training_table_as_pandas_reads_it(tmp_path, mo
     model = mlflow.pyfunc.load_model(str(next(Path("runs/mlartifacts").rglob("MLmodel")).parent))
     expected = Predictor("runs/tabular-regression").predict("h.csv")
     pd.testing.assert_frame_equal(model.predict(pd.read_csv("h.csv")), expected)
+    pd.testing.assert_frame_equal(
+        model.predict(pd.read_csv("h.csv").rename(columns=str.upper)), expected
+    )
+    schema = model.metadata.get_input_schema()
+    answer = scoring_server.invocations(
+        Path("h.csv").read_text(), "text/csv", model, schema
+    ).response
+    assert [row["mean"] for row in json.loads(answer)["predictions"]] == pytest.approx(
+        list(expected["mean"])
+    )
     asked = model.predict(pd.read_csv("h.csv"), params={"method": "swag_cascade", "max_error": 500})
     cascade = Predictor("runs/tabular-regression", method="swag_cascade")
     pd.testing.assert_frame_equal(asked, cascade.predict("h.csv", max_error=500))

@@ -4,21 +4,24 @@ import math
 import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from swag_dist.data.index import Examples, Field, Spec
+from swag_dist.data.copies import example_keys, repeat_by_chance
+from swag_dist.data.index import Examples, Field, Keys, Spec, count, rebatch, select
+from swag_dist.data.labels import ignored_label
 from swag_dist.data.packing import Source, Stream
 from swag_dist.data.source_options import SourceOptions
 from swag_dist.data.statistics import LARGEST_VALUE, too_large
 from swag_dist.errors import UsageError, listing
 
 MAX_CLASSES = 100_000
-_READ_BYTES = 4 << 20
+_READ_BYTES, _SAMPLE_BYTES = 4 << 20, 8 << 20
 _SPLIT_NAMES = {"train": "train", "val": "validation", "validation": "validation", "test": "test"}
 _READ_ERRORS = (OSError, ValueError, EOFError, zipfile.BadZipFile)
 
@@ -169,7 +172,29 @@ def read_arrays(path: Path, test: Path | None, options: SourceOptions) -> Source
     named = {n: _named(arrays, target, path) for n, arrays in splits.items()}
     if test is not None:
         named["test"] = _named(open_arrays(test), target, test)
-    return array_source(named, options.task, as_is=options.as_is, log_target=options.log_target)
+    source = partial(
+        array_source,
+        named,
+        options.task,
+        as_is=options.as_is,
+        log_target=options.log_target,
+        ignore=options.ignore,
+    )
+    return _with_copies(source(), source())
+
+
+def _with_copies(source: Source, again: Source) -> Source:
+    """`again` is the same source, whose streams are used up here."""
+    spec, copies = source.spec, dict[str, Keys]()
+    for name, stream in again.streams.items():
+        parts: list[Keys] = []
+        for block in rebatch(stream.blocks, max(1, _SAMPLE_BYTES // spec.example_bytes)):
+            is_first = not copies and not parts and spec.kind == "features"
+            if is_first and repeat_by_chance(block["x"], block["y"]):
+                return replace(source, spec=spec.model_copy(update={"repeats_by_chance": True}))
+            parts.append(example_keys(block, spec))
+        copies[name] = np.concatenate(parts)
+    return replace(source, copies=copies)
 
 
 def array_source(
@@ -179,6 +204,7 @@ def array_source(
     *,
     as_is: bool = False,
     log_target: bool = False,
+    ignore: int | None = None,
 ) -> Source:
     """A target of floats makes a regression; one of integers or text, classes."""
     described = {
@@ -207,9 +233,29 @@ def array_source(
     if log_target and (classify or task == "multilabel"):
         raise UsageError("--log-target needs --task regression.")
     values = _distinct([arrays["y"] for arrays in splits.values()]) if classify else None
+    if values is not None and values.dtype.kind in "iuf":
+        ignore = ignored_label(values.tolist(), ignore)
+        values = values[values != ignore]
+    if values is not None and len(values) < 2:
+        raise UsageError(f"{y.name} holds only one class.")
+    if ignore is not None and shape:
+        raise UsageError("--ignore needs one target an example.")
+    sizes, warnings = {}, []
+    for split, arrays in splits.items():
+        total, unlabelled = arrays["y"].shape[0], _occurrences(arrays["y"], ignore)
+        sizes[split] = total - unlabelled
+        if unlabelled:
+            warnings.append(
+                f"{unlabelled:,} of the {total:,} {split} examples have the label {ignore}, which "
+                "stands for none, and are left out."
+            )
 
     def stream(arrays: Mapping[str, StoredArray]) -> Iterator[Examples]:
         for block in blocks(arrays):
+            if ignore is not None:
+                block = select(block, block["y"].ravel() != ignore)
+                if not count(block):
+                    continue
             target = block["y"].reshape(-1, *shape)
             if task == "multilabel" and not np.isin(target, (0, 1)).all():
                 raise UsageError(
@@ -233,8 +279,19 @@ def array_source(
             target_shape=shape,
             log_target=log_target,
         ),
-        {name: Stream(arrays["y"].shape[0], stream(arrays)) for name, arrays in splits.items()},
+        {
+            name: Stream(sizes[name], stream(arrays))
+            for name, arrays in splits.items()
+            if sizes[name] or name == "train"
+        },
+        warnings=warnings,
     )
+
+
+def _occurrences(target: StoredArray, value: int | None) -> int:
+    if value is None:
+        return 0
+    return sum(int((block["y"] == value).sum()) for block in blocks({"y": target}))
 
 
 def _distinct(targets: list[StoredArray]) -> NDArray[Any]:
@@ -246,6 +303,5 @@ def _distinct(targets: list[StoredArray]) -> NDArray[Any]:
                 raise UsageError(
                     f"{target.name} has over {MAX_CLASSES:,} classes. Is it --task regression?"
                 )
-    if values is None or len(values) < 2:
-        raise UsageError(f"{targets[0].name} holds only one class.")
+    assert values is not None
     return values

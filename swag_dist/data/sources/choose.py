@@ -1,5 +1,6 @@
 """Tells what kind of raw data a path holds."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from swag_dist.config.load import BUILT_IN_DATA
@@ -18,13 +19,13 @@ _TABLE_FLAGS = {"target", "task", "drop", "categorical", "numeric", "decimal", "
 _TABLE_FLAGS |= {"encoding", "no_header", "log_target", "group", "time", "text", "tokenizer"}
 _FLAGS_OF = {
     "a built-in set": {"folder"},
-    "table": {"test", *_TABLE_FLAGS},
-    "arrays": {"test", "target", "task", "as_is", "log_target"},
+    "table": {"test", "ignore", *_TABLE_FLAGS},
+    "arrays": {"test", "target", "task", "as_is", "log_target", "ignore"},
     "images": {"test"},
     "a language model's text": {"test", "task", "text", "tokenizer", "block_size", "encoding"},
     "masks": {"test", "task", "ignore", "image_size"},
 }
-_FOR_ALL = {"seed", "validation_size", "test_size"}
+_FOR_ALL = {"seed", "random_split", "validation_size", "test_size"}
 
 
 def kind_of(path: Path) -> str:
@@ -75,6 +76,18 @@ def open_source(
         raise UsageError(
             f"--test is {path} itself. Leave it out, and a part is held out for testing."
         )
+    source = _read(kind, name, path, test, options, progress)
+    return replace(source, copies=None) if options.random_split else source
+
+
+def _read(
+    kind: str,
+    name: str,
+    path: Path,
+    test: Path | None,
+    options: SourceOptions,
+    progress: ProgressCallback,
+) -> Source:
     if kind == "a language model's text":
         return read_corpus(path, test, options)
     if kind == "table":

@@ -1,20 +1,23 @@
 """Text files, or a table's column of texts, as blocks of tokens for a language model."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from swag_dist.data.index import Examples, Field, Spec, TextInput
-from swag_dist.data.packing import SPLITS, Source, Stream, held_out_sizes
+from swag_dist.data.copies import mostly, phrases
+from swag_dist.data.decoding import encoding_of, plain_lines
+from swag_dist.data.index import Field, Spec, TextInput
+from swag_dist.data.packing import Source, Stream
 from swag_dist.data.source_options import SourceOptions
+from swag_dist.data.splitting import LEFT_OUT, SPLITS, Assignment, held_out_sizes
 from swag_dist.data.tables.files import TABLE_SUFFIXES
 from swag_dist.data.tables.rows import fold, name_columns
 from swag_dist.data.tables.text import causal_text, token_ids
-from swag_dist.data.text_files import PLAIN_SUFFIXES, plain_lines, table_columns
+from swag_dist.data.text_files import PLAIN_SUFFIXES, table_columns
 from swag_dist.errors import UsageError
 
 DEFAULT_BLOCK = 256
@@ -52,7 +55,7 @@ def _tokens(path: Path, text: TextInput, encoding: str | None) -> Iterator[list[
     for file in _files(path):
         if file.suffix.lower() in PLAIN_SUFFIXES:
             yield start
-            for lines in plain_lines(file, encoding):
+            for lines in plain_lines(file, encoding_of(file, encoding)):
                 yield from token_ids(["".join(lines)], text)
             yield end
             continue
@@ -72,13 +75,45 @@ def token_blocks(path: Path, spec: Spec, encoding: str | None = None) -> Stream:
             raise UsageError(f"{path} has {max(0, count):,} tokens, and a block needs {length}.")
         tokens: NDArray[Any] = np.memmap(file, np.int32, "r")
 
-    def blocks() -> Iterator[Examples]:
-        for first in range(0, count // length, _BLOCKS_AT_A_TIME):
-            end = min(count // length, first + _BLOCKS_AT_A_TIME)
-            own = np.array(tokens[first * length : end * length + 1])
-            yield {"input_ids": own[:-1].reshape(-1, length), "y": own[1:].reshape(-1, length)}
+    blocks = []
+    for first in range(0, count // length, _BLOCKS_AT_A_TIME):
+        own = tokens[first * length : min(count // length, first + _BLOCKS_AT_A_TIME) * length + 1]
+        blocks.append({"input_ids": own[:-1].reshape(-1, length), "y": own[1:].reshape(-1, length)})
+    return Stream(count // length, blocks)
 
-    return Stream(count // length, blocks())
+
+def _repeated(streams: Mapping[str, Stream]) -> NDArray[np.bool_]:
+    """Of all streams' blocks in turn, those that are mostly text of earlier ones."""
+    keys, blocks, done = [], [], 0
+    for part in (part for stream in streams.values() for part in stream.blocks):
+        own_keys, own_blocks = phrases(part["input_ids"])
+        keys.append(own_keys)
+        blocks.append(done + own_blocks)
+        done += len(part["input_ids"])
+    block = np.concatenate(blocks)
+    _, first, phrase = np.unique(np.concatenate(keys), return_index=True, return_inverse=True)
+    return mostly(block[first][phrase] < block, block, done)
+
+
+def _last_held_out(streams: Mapping[str, Stream], options: SourceOptions) -> Assignment:
+    """Hold out the last blocks that don't repeat earlier ones. Repeats among those are left out."""
+    total, blocks = streams["train"].examples, sum(own.examples for own in streams.values())
+    repeated = np.zeros(blocks, bool) if options.random_split else _repeated(streams)
+    asked = {"validation": options.validation_size}
+    asked |= {"test": options.test_size} if repeated[total:].all() else {}
+    new = np.flatnonzero(~repeated[:total])
+    sizes = held_out_sizes(len(new), asked)
+    counts = [len(new) - sum(sizes.values()), *(sizes.get(split, 0) for split in SPLITS[1:])]
+    owners = np.zeros(blocks, np.int8)
+    owners[new], owners[total:] = np.repeat(np.arange(len(SPLITS)), counts), SPLITS.index("test")
+    left_out = repeated & (np.maximum.accumulate(owners) > 0)
+    owners[left_out] = LEFT_OUT
+    warning = (
+        f"{left_out.sum():,} blocks repeat earlier text, and are left out so that none is both "
+        "trained on and scored. --random-split keeps them."
+    )
+    parts = dict(zip(streams, (owners[:total], owners[total:]), strict=False))
+    return Assignment(parts, warnings=[warning] if left_out.any() else [])
 
 
 def read_corpus(path: Path, test: Path | None, options: SourceOptions) -> Source:
@@ -100,7 +135,4 @@ def read_corpus(path: Path, test: Path | None, options: SourceOptions) -> Source
     )
     paths = {"train": path} | ({"test": test} if test else {})
     streams = {split: token_blocks(own, spec, options.encoding) for split, own in paths.items()}
-    asked = {"validation": options.validation_size} | ({} if test else {"test": options.test_size})
-    sizes = held_out_sizes(total := streams["train"].examples, asked)
-    counts = [total - sum(sizes.values()), *(sizes.get(split, 0) for split in SPLITS[1:])]
-    return Source(spec, streams, np.repeat(np.arange(len(SPLITS), dtype=np.int8), counts))
+    return Source(spec, streams, _last_held_out(streams, options))

@@ -1,18 +1,22 @@
 """Image folders: one folder for each class, perhaps under `train/`, `val/` and `test/`."""
 
-import io
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
+from PIL import Image
 
-from swag_dist.data.images import IMAGE_SUFFIXES, open_image
+from swag_dist.data.copies import keys_of
+from swag_dist.data.images import IMAGE_SUFFIXES, Levels, as_png, deep_pixels, open_image
 from swag_dist.data.index import Examples, Field, Spec
 from swag_dist.data.packing import ProgressCallback, Source, Stream
 from swag_dist.errors import UsageError, listing
 from swag_dist.keys import derive_seed
+
+T = TypeVar("T")
 
 DEFAULT_SIZE = 224
 SPLIT_FOLDERS = (
@@ -75,6 +79,17 @@ def class_folders(folder: Path) -> dict[str, list[str]]:
     return classes
 
 
+def picture_key(content: bytes, decoded: Image.Image) -> int:
+    """The same for a picture that was saved in another lossless format, or with other tags."""
+    return int(keys_of([deep_pixels(content) or decoded.tobytes()])[0])
+
+
+def shuffled(items: Sequence[T], seed: int) -> list[T]:
+    """So that a streamed window of shards holds every class."""
+    order = np.random.default_rng(derive_seed(seed, "files")).permutation(len(items))
+    return [items[index] for index in order]
+
+
 def read_image_folder(
     folder: Path, test: Path | None, seed: int, progress: ProgressCallback
 ) -> Source:
@@ -114,11 +129,14 @@ def read_image_folder(
         ]
 
     sizes: set[tuple[int, int]] = set()
-    broken, total = [], sum(map(len, files.values()))
+    keys: dict[str, int] = {}
+    levels, broken, total = Levels(), [], sum(map(len, files.values()))
     for done, (path, _) in enumerate((pair for pairs in files.values() for pair in pairs), 1):
         try:
-            size = open_image(read_file(path), path).size
-            sizes |= {size} if len(sizes) < 2 else set()
+            image = open_image(content := read_file(path), path)
+            levels.add(content, path)
+            keys[path] = picture_key(content, image)
+            sizes |= {image.size} if len(sizes) < 2 else set()
         except UsageError as error:
             broken.append(str(error))
         progress(done, total)
@@ -129,21 +147,23 @@ def read_image_folder(
         )
 
     def stream(pairs: list[tuple[str, int]]) -> Iterator[Examples]:
-        # Shuffled, so that a streamed window of shards holds every class.
-        for index in np.random.default_rng(derive_seed(seed, "files")).permutation(len(pairs)):
-            path, label = pairs[index]
-            yield {"x": np.array([_portable(path)], dtype=object), "y": np.array([label])}
+        for path, label in pairs:
+            yield {"x": np.array([as_stored(path)], dtype=object), "y": np.array([label])}
 
+    spec = image_spec(sizes, names).model_copy(update={"levels": levels.found()})
+    files = {name: shuffled(pairs, seed) for name, pairs in files.items()}
     return Source(
-        image_spec(sizes, names), {n: Stream(len(p), stream(p)) for n, p in files.items()}
+        spec,
+        {name: Stream(len(pairs), stream(pairs)) for name, pairs in files.items()},
+        copies={
+            n: np.array([keys[path] for path, _ in own], np.uint64) for n, own in files.items()
+        },
     )
 
 
-def _portable(path: str) -> bytes:
+def as_stored(path: str) -> bytes:
     """JPEG and PNG files are stored as they are, and others as PNG."""
     content = read_file(path)
     if content.startswith((b"\xff\xd8", b"\x89PNG")):
         return content
-    converted = io.BytesIO()
-    open_image(content, path).save(converted, "PNG")
-    return converted.getvalue()
+    return as_png(content, path)

@@ -3,7 +3,6 @@
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from swag_dist.data.images import IMAGE_SUFFIXES, WHOLE, open_image, to_array
+from swag_dist.data.images import IMAGE_SUFFIXES, WHOLE, Levels, open_image, to_array
 from swag_dist.data.index import IGNORED, Examples, Field, Spec
+from swag_dist.data.labels import ignored_label
 from swag_dist.data.packing import ProgressCallback, Source, Stream
 from swag_dist.data.source_options import SourceOptions
-from swag_dist.data.sources.image_folder import SPLIT_FOLDERS, image_files, read_file
+from swag_dist.data.sources.image_folder import (
+    SPLIT_FOLDERS,
+    image_files,
+    picture_key,
+    read_file,
+    shuffled,
+)
 from swag_dist.errors import UsageError, listing
-from swag_dist.keys import derive_seed
 
 Pair = tuple[Path, Path]  # an image and its mask
 
@@ -74,7 +79,8 @@ def _open_mask(file: Path) -> NDArray[Any]:
 
 def read_pair(pair: Pair, spec: Spec) -> Examples:
     """One example at the spec's size, with classes as their positions in its list."""
-    image, mask = open_image(read_file(str(pair[0])), str(pair[0])), _open_mask(pair[1])
+    image = open_image(read_file(str(pair[0])), str(pair[0]), spec.levels)
+    mask = _open_mask(pair[1])
     if image.size != mask.shape[::-1]:
         raise UsageError(
             f"{pair[0]} is {image.width}×{image.height}, but its mask {mask.shape[1]}×{mask.shape[0]}."
@@ -117,23 +123,27 @@ def read_masks(
         pairs["test"] = [pair for own in find_pairs(test).values() for pair in own]
     if "train" not in pairs:
         raise UsageError(f"{folder} has {listing(pairs)} images, but none for training.")
-    values, sizes, blank = set[int](), Counter[tuple[int, ...]](), set[Pair]()
+    values_in: dict[Pair, set[int]] = {}
+    keys: dict[Pair, int] = {}
+    sizes, levels = Counter[tuple[int, ...]](), Levels()
     everything = [pair for own in pairs.values() for pair in own]
     for done, pair in enumerate(everything, 1):
         mask = _open_mask(pair[1])
-        own_values = set(np.unique(mask).tolist()) - {options.ignore}
-        values, blank = values | own_values, blank if own_values else blank | {pair}
+        values_in[pair] = set(np.unique(mask).tolist())
         sizes[mask.shape] += 1
+        levels.add(content := read_file(name := str(pair[0])), name)
+        keys[pair] = picture_key(content, open_image(content, name))
         progress(done, len(everything))
+    found = set[int]().union(*values_in.values())
+    ignored = ignored_label(found, options.ignore)
+    values = found - {ignored}
+    blank = {pair for pair, own in values_in.items() if own == {ignored}}
     if not 2 <= len(values) <= _MAX_CLASSES:
         raise UsageError(
             f"The masks need from 2 to {_MAX_CLASSES:,} classes, but have {len(values):,}."
         )
     warnings = [f"{len(blank):,} images have no labelled pixel, and are left out."] if blank else []
-    if 255 in values and len(values) > 2:
-        warnings.append(
-            "255 counts as a class. If it marks unlabelled pixels, pack with --ignore 255."
-        )
+    remarks = [f"Pixels of the value {ignored} count as unlabelled."] if ignored in found else []
     shape = _size(options.image_size, sizes)
     spec = Spec(
         kind="image",
@@ -141,15 +151,13 @@ def read_masks(
         target="mask",
         target_shape=shape,
         classes=[str(value) for value in sorted(values)],
-        ignored=options.ignore,
+        ignored=ignored,
+        levels=levels.found(),
     )
 
-    def stream(own: Sequence[Pair]) -> Iterator[Examples]:
-        for index in np.random.default_rng(derive_seed(options.seed, "files")).permutation(
-            len(own)
-        ):
-            yield read_pair(own[index], spec)
-
-    kept = {split: [pair for pair in own if pair not in blank] for split, own in pairs.items()}
-    streams = {split: Stream(len(own), stream(own)) for split, own in kept.items()}
-    return Source(spec, streams, warnings=warnings)
+    streams, copies = {}, {}
+    for split, own in pairs.items():
+        kept = shuffled([pair for pair in own if pair not in blank], options.seed)
+        streams[split] = Stream(len(kept), (read_pair(pair, spec) for pair in kept))
+        copies[split] = np.array([keys[pair] for pair in kept], np.uint64)
+    return Source(spec, streams, warnings=warnings, remarks=remarks, copies=copies)

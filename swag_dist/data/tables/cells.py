@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,10 @@ from swag_dist.errors import UsageError
 GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>", "nat"}
 NUMBER_GAPS = GAPS | {"none", "-", "–", "—", "."}  # among words these may be categories
 CURRENCIES = tuple("$€£¥")
+TRUTHS = {"true": "1", "false": "0"}
 
 _SPACES = " \u00a0\u202f\u2009'’"  # group digits in either style
-_DIGITS = {
+DIGITS = {
     mark: rf"(?:(?:[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)"
     for mark, group in (".,", ",.")
 }
@@ -33,7 +34,7 @@ _QUANTITY = {
         r"(?(open)\)|(?P<behind>-?))",
         re.ASCII,
     )
-    for mark, digits in _DIGITS.items()
+    for mark, digits in DIGITS.items()
 }
 _TO_PYTHON = {
     mark: str.maketrans({mark: "."} | dict.fromkeys(group + _SPACES))
@@ -44,18 +45,24 @@ _GAP_SPELLINGS = pa.array(
 )
 
 
+def number_text(value: Any) -> str:
+    if value != value:
+        return ""
+    is_whole = (isinstance(value, Decimal) or abs(value) < 1e16) and value == int(value)
+    return str(int(value) if is_whole else value)
+
+
 def texts(cells: Cells) -> list[str]:
     if isinstance(cells, np.ndarray):
-        return [
-            "" if v != v else str(int(v) if v % 1 == 0 and abs(v) < 1e16 else v)
-            for v in cells.tolist()
-        ]
+        return list(map(number_text, cells.tolist()))
     own: list[str] = cells if isinstance(cells, list) else cells.to_pylist()
     return own
 
 
 def distinct(cells: Cells) -> tuple[list[str], NDArray[Any]]:
     """The different cells, and which of them each row has."""
+    if isinstance(cells, np.ndarray) and cells.dtype == object:
+        cells = texts(cells)
     if isinstance(cells, list):
         places: dict[str, int] = {}
         rows = np.array([places.setdefault(cell, len(places)) for cell in cells], np.intp)
@@ -70,6 +77,13 @@ def distinct(cells: Cells) -> tuple[list[str], NDArray[Any]]:
 def category_key(text: str) -> str:
     """3, 3.0 and 3,0 are one category."""
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", fold(text))
+
+
+def loose_key(key: str) -> str:
+    """What is left of a category's key once a spreadsheet or JSON has made a number of it."""
+    if key.isdecimal():
+        return key.lstrip("0") or "0"
+    return TRUTHS.get(key, key)
 
 
 def quantity(cell: str, mark: str) -> tuple[float, str] | None:
@@ -100,45 +114,6 @@ def plain_numbers(cells: Cells, mark: str) -> NDArray[np.float64] | None:
         parsed: NDArray[np.float64] = pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
         return parsed
     return None
-
-
-def decimal_mark(
-    blocks: Iterable[TableRows], names: Iterable[str], delimiter: str, given: str | None
-) -> str:
-    """Decide one mark for a file's columns of numbers. A value such as 1,234 is never guessed at."""
-    if given is not None:
-        if given not in _DIGITS:
-            raise UsageError(f"--decimal is . or , and not {given!r}.")
-        return given
-    names, seen = list(names), dict[str, str]()
-    for block in blocks if names else ():
-        for name in names:
-            for kind, row in _marks_in(block[name]).items():
-                cell = block[name][row].as_py()
-                seen.setdefault(kind, f"{block.where(row)}: {cell!r} in column {name!r}")
-        if "." in seen and "," in seen:
-            raise UsageError(f"Decimal points and commas are mixed. {seen['.']}, but {seen[',']}.")
-        if "." in seen or "," in seen:
-            return "." if "." in seen else ","
-    if doubt := seen.get("doubt,") or (delimiter == ";" and seen.get("doubt.")):
-        raise UsageError(
-            f"{doubt} could have decimals or thousands. Pass --decimal . or --decimal ,"
-        )
-    return "."
-
-
-def _marks_in(cells: Cells) -> dict[str, int]:
-    """The first row that shows each mark, or that leaves it in doubt."""
-    if isinstance(cells, np.ndarray):
-        return {}
-    point, comma = (
-        np.asarray(pc.match_substring_regex(cells, rf"^[^\d.,]*{digits}(?:[eE][-+]?\d+)?[^\d.,]*$"))
-        for digits in _DIGITS.values()
-    )
-    kinds = {".": point & ~comma, ",": comma & ~point}
-    for mark in ".,":
-        kinds[f"doubt{mark}"] = point & comma & np.asarray(pc.match_substring(cells, mark))
-    return {kind: int(rows.argmax()) for kind, rows in kinds.items() if rows.any()}
 
 
 def missing(block: TableRows, row: int, name: str) -> UsageError:

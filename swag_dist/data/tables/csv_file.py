@@ -1,6 +1,5 @@
 """Reads CSV and TSV with pyarrow. The first lines say which delimiter and which header it has."""
 
-import codecs
 import csv
 import io
 import re
@@ -10,19 +9,14 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-import chardet
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from swag_dist.data.tables.quotes import holds_rows, swallowing_row
 from swag_dist.data.tables.rows import TableRows, fold, name_columns
 from swag_dist.errors import UsageError
-
-UNICODE = ("utf-8", "utf-8-sig", "utf-16")
-# Other Latin code pages are left to --encoding: on a few words they would be taken for Windows-1252
-# and it for them, and that is what Excel writes in most countries.
-ENCODINGS = (*UNICODE, "cp1252", "cp1251", "cp932", "gb18030")
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # rows
@@ -32,34 +26,19 @@ _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
 _Row = tuple[int, list[str]]  # the line on which it ends, and its cells
 
 
-def guess_encoding(path: Path, candidates: Sequence[str]) -> str:
-    """chardet is shown the first stretch of the file that isn't plain ASCII."""
-    with path.open("rb") as file:
-        stretches = iter(lambda: file.read(1 << 16) + file.readline(1 << 16), b"")
-        sample = next((stretch for stretch in stretches if not stretch.isascii()), None)
-    guess = sample and chardet.detect(sample, include_encodings=candidates)["encoding"]
-    return guess or "utf-8"
-
-
 class TextTable:
     """The delimiter and the header are those that best show the `wanted` column names.
 
     Args:
-        encodings: the file's encoding, or several to choose among.
+        encoding: from `encoding_of`.
         header: whether it has one. If not, its columns are named 1, 2, 3 and so on.
     """
 
-    def __init__(
-        self, path: Path, wanted: Collection[str], encodings: Sequence[str], *, header: bool
-    ) -> None:
-        self.path = path
-        chosen = encodings[0] if len(encodings) == 1 else guess_encoding(path, encodings)
+    def __init__(self, path: Path, wanted: Collection[str], encoding: str, *, header: bool) -> None:
+        self.path, self.encoding = path, encoding
         try:
-            self.encoding = codecs.lookup(chosen).name.removesuffix("-sig")
-            with path.open(encoding=self.encoding, newline="") as file:
+            with path.open(encoding=encoding, newline="") as file:
                 start = file.read(1 << 20).removeprefix("\ufeff")
-        except LookupError:
-            raise UsageError(f"--encoding is a name such as cp1250, not {chosen!r}.") from None
         except UnicodeError:
             raise self._undecodable() from None
         if "\0" in start:
@@ -167,7 +146,8 @@ class TextTable:
         rows = []
         for number, text in odd.items():
             ((_, cells),) = _first_rows(text, self.delimiter)[:1] or [(0, [])]
-            self._refuse_open_quote(number, cells)
+            if any(holds_rows(cell, self.delimiter, len(self._header)) for cell in cells):
+                raise self._open_quote(number)
             if any(cells[self._width :]) or (any(cells) and len(cells) <= self._used[-1]):
                 raise self._mismatch(number, cells)
             rows.append((cells + [""] * self._width)[: self._width])
@@ -179,25 +159,19 @@ class TextTable:
 
     def _line_breaks(self, lines: Any, columns: list[Any]) -> Any:
         breaks = np.zeros(len(lines), int)
-        for column in columns:
+        for index, column in enumerate(columns):
             if len(column) and b"\n" in column.buffers()[2].to_pybytes():
-                own = pc.count_substring(column, "\n").to_numpy()
-                for row in np.flatnonzero(own).tolist():
-                    self._refuse_open_quote(lines[row], [column[row].as_py()])
-                breaks += own
+                row = swallowing_row(columns, index, self.delimiter, len(self._header))
+                if row is not None:
+                    raise self._open_quote(lines[row] + breaks[:row].sum())
+                breaks += pc.count_substring(column, "\n").to_numpy()
         return breaks
 
-    def _refuse_open_quote(self, line: int, cells: Sequence[str]) -> None:
-        """A cell may hold line breaks, but one that holds whole rows comes from a stray quote.
-
-        With two columns, any comma in a text's later lines would look like that. There it takes two.
-        """
-        delimiters = max(1, len(self._header) - 1)
-        inner = [text.count(self.delimiter) for cell in cells for text in cell.splitlines()[1:]]
-        if len(inner) >= (1 if delimiters > 1 else 2) and min(inner) >= delimiters:
-            raise UsageError(
-                f"{self.path}, line {line}: a quote is left open, and swallows the rows after it."
-            )
+    def _open_quote(self, line: int) -> UsageError:
+        return UsageError(
+            f"{self.path}, line {line}: a quote is left open, and swallows the rows after it. If it "
+            'is part of the text, write it twice, and put the whole cell in quotes: """Come in."'
+        )
 
     def _mismatch(self, line: int, cells: Sequence[str]) -> UsageError:
         named = f"named in line {self._header_line}" if self._header_line else "of the other lines"

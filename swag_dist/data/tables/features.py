@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from swag_dist.data.index import Column
@@ -16,34 +18,79 @@ from swag_dist.errors import UsageError, listing
 
 Kind = Literal["number", "date", "text"]
 
-MAX_CATEGORIES = 1000
+MAX_CATEGORIES, MAX_POOLED = 1000, 100_000
 _RARE_ROWS, _RARE_SHARE = 10, 0.01  # a category with fewer rows than both is pooled
 _LEAST_ROWS = 30  # for saying that a column is an id
 _KINDS_FROM, _KNOTS = 2000, 24
+_SLIPS = 0.1  # the share of a column of numbers that may be words by mistake
+_CODE_DIGITS = 5  # fewer may be years
 _ID_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:[a-z]?id|key|index|idx|order|row|no|nr|number)$|^(?:id_|unnamed|1$))|[a-z]I[Dd]$"
 )
+_CODE_NAME = re.compile(r"(?i:(?:^|[\W_])(?:uu|gu)?id$|^id_)|[a-z]I[Dd]$")  # surely no quantity
+_PEOPLE = "patient|subject|participant|customer|client|user|person"
+_PERSON_NAME = re.compile(
+    rf"(?i)^(?:{_PEOPLE})$|(?:{_PEOPLE}|cust|member|account|household|student|employee|speaker|author|"
+    r"session|visitor)[\W_]*(?:id|no|nr|nbr|num|number|code|key|name|#)$|^mrn$"
+)
+_TIME_NAME = re.compile(r"(?i)(?:^|[\W_])(?:year|yr|date|timestamp|ts)(?:$|[\W_])|_at$")
+
+
+def is_named_as_id(name: str) -> bool:
+    return bool(_ID_NAME.search(name) or _PERSON_NAME.search(name))
+
+
+def _typical_cells(block: TableRows, name: str) -> list[str]:
+    """An even sample of the cells that aren't gaps, which doesn't depend on the order of the rows."""
+    values, rows = cells.distinct(block[name])
+    filled = [i for i, cell in enumerate(values) if cell.casefold() not in cells.NUMBER_GAPS]
+    filled.sort(key=values.__getitem__)
+    each = np.repeat(np.array(filled, int), np.bincount(rows)[filled])
+    return [values[index] for index in each[:: 1 + len(each) // _KINDS_FROM]]
+
+
+def are_ids(block: TableRows, name: str) -> bool:
+    """Whether it holds whole numbers under a name such as `store_id`."""
+    is_named = _CODE_NAME.search(name) or _PERSON_NAME.search(name)
+    numbers = cells.plain_numbers(block[name], ".") if is_named else None
+    return numbers is not None and not (np.nan_to_num(numbers, posinf=0, neginf=0) % 1).any()
+
+
+def are_codes(block: TableRows, name: str, *, typed: bool) -> bool:
+    """Whether its digits are names: some start with 0, or a `typed` file has them as text of one length."""
+    column = block[name]
+    if isinstance(column, np.ndarray) or not pc.utf8_is_digit(column).true_count:
+        return False
+    digits = column.filter(is_digits := pc.utf8_is_digit(column))
+    others = column.filter(pc.invert(is_digits))
+    if pc.any(pc.match_substring_regex(others, r"^[-+]?[\d.,]*\d$")).as_py():
+        return False
+    shortest, longest = pc.min_max(pc.utf8_length(digits)).as_py().values()
+    is_padded = pc.any(pc.match_substring_regex(digits, r"^0\d")).as_py()
+    return bool(is_padded or (typed and shortest == longest >= _CODE_DIGITS))
 
 
 def kind_of(block: TableRows, name: str) -> Kind:
     """By the majority, so that a slip among numbers is named later, and not made a category."""
     if cells.plain_numbers(block[name], ".") is not None:
         return "number"
-    values, rows = cells.distinct(block[name][: _KINDS_FROM * 10])
-    votes = Counter[Kind]({"number": 0})
-    for cell, count in zip(values[:_KINDS_FROM], np.bincount(rows).tolist(), strict=False):
+    votes, words = Counter[Kind]({"number": 0}), 0
+    for cell, count in Counter(_typical_cells(block, name)).items():
         if cells.quantity(cell, ".") or cells.quantity(cell, ","):
             votes["number"] += count
-        elif cell.casefold() not in cells.NUMBER_GAPS:
+        else:
             votes["date" if dates.is_date(cell) else "text"] += count
-    return votes.most_common(1)[0][0]
+            words += bool(re.search(r"^[^\W\d_].*\d", cell))
+    # Tickets such as 17599 and `PC 17599` are names, though most of them are numbers.
+    are_names = words >= _RARE_ROWS and votes["text"] > _SLIPS * votes.total()
+    return "text" if are_names else votes.most_common(1)[0][0]
 
 
 def unit_of(block: TableRows, name: str, mark: str) -> str:
     """The commonest unit of a column of numbers."""
     if cells.plain_numbers(block[name], mark) is not None:
         return ""
-    found = (cells.quantity(cell, mark) for cell in cells.texts(block[name][:_KINDS_FROM]))
+    found = (cells.quantity(cell, mark) for cell in _typical_cells(block, name))
     units = Counter(own[1] for own in found if own and own[1])
     return units.most_common(1)[0][0] if units else ""
 
@@ -90,6 +137,10 @@ def _gaps_in_words(block: TableRows, name: str, gaps: NDArray[np.bool_]) -> str:
     return f"{gaps.mean():.1%} gaps ({listing(sorted(cell or 'empty' for cell in spelled))})"
 
 
+def _with_loose_keys(keys: Collection[str]) -> list[str]:
+    return sorted({*keys, *map(cells.loose_key, keys)})
+
+
 def categorical(block: TableRows, name: str, *, forced: bool) -> Feature:
     """If the user has `forced` this, `NA` is a category like any other, and nothing is left out."""
     (values, rows), spellings = cells.distinct(block[name]), Spellings()
@@ -102,6 +153,11 @@ def categorical(block: TableRows, name: str, *, forced: bool) -> Feature:
         is_prose = np.median([cell.count(" ") for cell in values]) >= 2
         why = "free text, which --text can use" if is_prose else "an id, as few values repeat"
         return Feature([], f"left out: {why}")
+    if not forced and len(counts) >= _LEAST_ROWS:
+        # New people have other ids, and a few rows of any other id would only be learned by heart.
+        are_rare = _CODE_NAME.search(name) and np.median(list(counts.values())) < _RARE_ROWS
+        if are_rare or _PERSON_NAME.search(name):
+            return Feature([], "left out: an id (--categorical keeps it)")
     least = min(_RARE_ROWS, _RARE_SHARE * len(block))
     kept = {key for key, count in counts.most_common(MAX_CATEGORIES) if count >= least}
     pooled = [key for key, _ in counts.most_common() if key not in kept]
@@ -113,16 +169,32 @@ def categorical(block: TableRows, name: str, *, forced: bool) -> Feature:
     ]
     words += [f"{len(pooled):,} rare pooled"] if pooled else []
     words += [_gaps_in_words(block, name, gaps)] if gaps.any() else []
-    column = Column(name=name, categories=categories, pooled=sorted(pooled[:MAX_CATEGORIES]))
+    column = Column(name=name, categories=categories, pooled=_with_loose_keys(pooled[:MAX_POOLED]))
     return Feature([column], "; ".join(words), spellings.merged(name))
 
 
-def _is_id(block: TableRows, name: str, values: NDArray[Any]) -> bool:
-    """Whole numbers that count the rows or never repeat, under a name that suggests it."""
-    if len(values) < _LEAST_ROWS or (values % 1).any() or not _ID_NAME.search(name):
+def with_all_pooled(columns: Sequence[Column], blocks: Iterable[TableRows]) -> list[Column]:
+    """Add the rare categories of these rows, which a sample has missed, so that none is taken for new."""
+    pooled = {own.name: set(own.pooled or ()) for own in columns if own.categories}
+    for block in blocks:
+        for name, keys in pooled.items():
+            if len(keys) < MAX_POOLED:
+                keys.update(map(cells.category_key, cells.distinct(block[name])[0]))
+    updated = []
+    for column in columns:
+        if column.categories:
+            rare = pooled[column.name] - set(map(cells.category_key, column.categories))
+            column = Column.model_validate(column.model_dump() | {"pooled": _with_loose_keys(rare)})
+        updated.append(column)
+    return updated
+
+
+def _is_id(name: str, values: NDArray[Any]) -> bool:
+    """Whole numbers that hardly repeat, under a name that suggests it."""
+    known = values[~np.isnan(values)]
+    if len(known) < _LEAST_ROWS or (known % 1).any() or not is_named_as_id(name):
         return False
-    counts_rows = (np.diff(values) == np.diff(block.positions)).mean() > 0.9
-    return bool(counts_rows or len(np.unique(values)) == len(values))
+    return len(np.unique(known)) > 0.9 * len(known)
 
 
 def _filled(column: Column, values: NDArray[Any]) -> Column:
@@ -150,14 +222,15 @@ def _with_gaps(
     return Feature(columns, description)
 
 
-def numeric(block: TableRows, name: str, mark: str, *, forced: bool) -> Feature:
+def numeric(block: TableRows, name: str, mark: str, *, forced: bool, is_time: bool) -> Feature:
+    is_time = is_time or bool(_TIME_NAME.search(name))
     unit = unit_of(block, name, mark)
     values = cells.numbers(block, name, mark, unit)
-    if not forced and _is_id(block, name, values):
+    if not forced and _is_id(name, values):
         return Feature([], "left out: an id (--numeric keeps it)")
     known = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
     description = f"numbers from {known.min():g} to {known.max():g} {unit}".strip()
-    return _with_gaps(block, Column(name=name, unit=unit), values, [], description)
+    return _with_gaps(block, Column(name=name, unit=unit, is_time=is_time), values, [], description)
 
 
 def date_order(block: TableRows, name: str, given: str | None) -> str | None:

@@ -1,29 +1,39 @@
 """Opens a table, to be read a block of rows at a time."""
 
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.json
 import pyarrow.parquet as pq
 
-from swag_dist.data.tables.csv_file import ENCODINGS, TextTable
+from swag_dist.data.decoding import encoding_of
+from swag_dist.data.tables import json_lines
+from swag_dist.data.tables.csv_file import TextTable
 from swag_dist.data.tables.rows import Cells, TableRows, name_columns
 from swag_dist.errors import UsageError
 
-_PARQUET, JSONL_SUFFIXES = (".parquet", ".pq"), (".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".data", *_PARQUET, *JSONL_SUFFIXES)
-_BLOCK_CELLS, _JSON_BYTES = 400_000, 16 << 20
+_PARQUET, _JSONL = (".parquet", ".pq"), (".jsonl", ".ndjson")
+TYPED_SUFFIXES = (*_PARQUET, *_JSONL)
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".data", *TYPED_SUFFIXES)
+_BLOCK_CELLS = 400_000
+_EXACT_BELOW = 1e15  # a float holds every digit of a whole number below this
 
 
 def _cells(values: Any) -> Cells:
     kind = values.type
     if pa.types.is_dictionary(kind):
         return _cells(values.dictionary_decode())
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
-        return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    if pa.types.is_floating(kind):
+        return values.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    if pa.types.is_integer(kind) or pa.types.is_decimal(kind):
+        numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        if not (np.abs(numbers) >= _EXACT_BELOW).any():
+            return numbers
+        return np.array([math.nan if own is None else own for own in values.to_pylist()], object)
     if pa.types.is_boolean(kind):
         values = pc.if_else(values, "True", "False")
     elif pa.types.is_list(kind):  # of labels
@@ -36,48 +46,45 @@ def _cells(values: Any) -> Cells:
 class TypedTable:
     """A Parquet or JSON Lines file, whose columns have names and types of their own."""
 
-    delimiter, encoding = "", "utf-8"
+    delimiter = ""
 
-    def __init__(self, path: Path, wanted: Collection[str]) -> None:
-        self.path, self._is_parquet = path, path.suffix.lower() in _PARQUET
+    def __init__(self, path: Path, wanted: Collection[str], encoding: str) -> None:
+        self.path, self.encoding = path, encoding
+        self._is_parquet = path.suffix.lower() in _PARQUET
         try:
-            header = (pq.read_schema(path) if self._is_parquet else self._json().schema).names
+            self.schema = (
+                pq.read_schema(path) if self._is_parquet else json_lines.schema_of(path, encoding)
+            )
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from None
-        own = [name for name in header if not name.startswith("__index_level_")]
+        own = [name for name in self.schema.names if not name.startswith("__index_level_")]
         self.names = name_columns(own, wanted, path)
 
     def _damaged(self, error: Exception) -> UsageError:
-        kind = "Parquet" if self._is_parquet else "JSON Lines with one type for each key"
+        kind = "Parquet" if self._is_parquet else "JSON Lines"
         return UsageError(f"{self.path} is damaged, or isn't {kind}: {error}")
-
-    def _json(self) -> Any:
-        return pyarrow.json.open_json(self.path, pyarrow.json.ReadOptions(block_size=_JSON_BYTES))
 
     def batches(self) -> Iterator[Any]:
         """Arrow record batches, with the values as the file has them."""
         try:
-            yield from self._batches()
+            if not self._is_parquet:
+                yield from json_lines.batches(self.path, self.encoding, self.schema)
+                return
+            with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
+                size = max(1, _BLOCK_CELLS // len(self.names))
+                yield from file.iter_batches(size, columns=list(self.names.values()))
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from None
-
-    def _batches(self) -> Iterator[Any]:
-        if not self._is_parquet:
-            yield from self._json()
-            return
-        with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
-            size = max(1, _BLOCK_CELLS // len(self.names))
-            yield from file.iter_batches(size, columns=list(self.names.values()))
 
     def blocks(self) -> Iterator[TableRows]:
         first = 1
-        try:
-            for batch in self._batches():
+        for batch in self.batches():
+            try:
                 columns = {key: _cells(batch.column(name)) for key, name in self.names.items()}
-                rows = range(first, first := first + len(batch))
-                yield TableRows(f"{self.path}, row", rows, columns)
-        except (pa.ArrowException, OSError) as error:
-            raise self._damaged(error) from None
+            except pa.ArrowException as error:
+                raise self._damaged(error) from None
+            rows = range(first, first := first + len(batch))
+            yield TableRows(f"{self.path}, row", rows, columns)
 
 
 Table = TextTable | TypedTable
@@ -86,12 +93,17 @@ Table = TextTable | TypedTable
 def open_table(
     path: Path,
     wanted: Collection[str],
-    encodings: Sequence[str] = ENCODINGS,
+    encoding: str | None = None,
     *,
+    learned_encoding: str | None = None,
     header: bool = True,
 ) -> Table:
+    """`encoding_of` describes the two encodings."""
     if not path.is_file():
         raise UsageError(f"{path} should be a table, but isn't a file.")
-    if path.suffix.lower() in (*_PARQUET, *JSONL_SUFFIXES):
-        return TypedTable(path, wanted)
-    return TextTable(path, wanted, encodings, header=header)
+    if path.suffix.lower() in _PARQUET:
+        return TypedTable(path, wanted, "utf-8")
+    encoding = encoding_of(path, encoding, learned_encoding)
+    if path.suffix.lower() in _JSONL:
+        return TypedTable(path, wanted, encoding)
+    return TextTable(path, wanted, encoding, header=header)

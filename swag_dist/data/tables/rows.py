@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from swag_dist.errors import UsageError, listing, suggest
 
 # A column: stripped text in a list or an Arrow array, or numbers in a NumPy array with NaN for gaps.
+# That array holds Python's own numbers where a float would lose digits.
 Cells = Any
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swag_dist.data.index import Spec
+from swag_dist.data.labels import ignored_label
 from swag_dist.data.tables import cells
 from swag_dist.data.tables.encoding import codes_by_key, unknown_category
 from swag_dist.data.tables.features import MAX_CATEGORIES, Spellings, kind_of, unit_of
@@ -27,13 +28,20 @@ def has_target(block: TableRows, names: Sequence[str], gaps: set[str]) -> NDArra
             present &= ~np.isnan(numbers)
         else:
             values, rows = cells.distinct(block[name])
-            present &= np.array([value.casefold() not in gaps for value in values], bool)[rows]
+            present &= np.array([cells.category_key(value) not in gaps for value in values], bool)[
+                rows
+            ]
     return present
 
 
+def _keys(block: TableRows, name: str) -> set[str]:
+    """Of its cells but the gaps: all of them, or more than classes could be."""
+    values = cells.distinct(block[name])[0][: MAX_CATEGORIES + 1]
+    return {cells.category_key(cell) for cell in values} - cells.NUMBER_GAPS
+
+
 def guess_task(sample: TableRows, names: Sequence[str], *, categorical: bool) -> str:
-    values = [cells.distinct(sample[name][:20_000])[0] for name in names]
-    keys = [{cells.category_key(cell) for cell in own} - cells.NUMBER_GAPS for own in values]
+    keys = [_keys(sample, name) for name in names]
     if len(names) > 1:
         return "multilabel" if all(own <= _YES | _NO for own in keys) else "regression"
     if categorical or kind_of(sample, names[0]) != "number":
@@ -41,6 +49,14 @@ def guess_task(sample: TableRows, names: Sequence[str], *, categorical: bool) ->
     are_few = 0 < len(keys[0]) <= min(_FEW_CLASSES, len(sample) / 2)
     are_whole = all(re.fullmatch(r"-?\d+", key) for key in keys[0])
     return "classification" if are_few and are_whole else "regression"
+
+
+def ignored_class(sample: TableRows, name: str, given: int | None) -> set[str]:
+    """The cells that stand for no label, such as -100. `given` is --ignore."""
+    keys = _keys(sample, name)
+    labels = [int(key) for key in keys if re.fullmatch(r"-?\d+", key)]
+    label = ignored_label(labels if len(labels) == len(keys) else (), given)
+    return set() if label is None else {str(label)}
 
 
 def _split_labels(cell: str) -> list[str]:
@@ -88,7 +104,7 @@ def _class_codes(block: TableRows, name: str, classes: Sequence[str]) -> NDArray
     known, (values, rows) = codes_by_key(tuple(classes)), cells.distinct(block[name])
     keys = map(cells.category_key, values)
     codes: NDArray[Any] = np.array(
-        [known.get(key, known.get(key.removesuffix("."), -1)) for key in keys]
+        [known.get(key, known.get(cells.loose_key(key.removesuffix(".")), -1)) for key in keys]
     )[rows]
     if codes.min(initial=0) < 0:
         raise unknown_category(block, int(codes.argmin()), name, classes)

@@ -1,8 +1,10 @@
 """Text as token ids. The tokenizer is stored with the data, and so with each run."""
 
 import base64
+import inspect
 import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +15,7 @@ from swag_dist.errors import UsageError
 
 MAX_TOKENS = 512
 NEEDS_EXTRA = "Text needs transformers and peft: install the extra `text`."
+QUANTISED = "has quantised weights, such as FP8 or 4-bit ones, which can't be trained. Use a version in bf16."
 
 
 def _load(name: str) -> tuple[Any, Any, str]:
@@ -31,9 +34,54 @@ def _load(name: str) -> tuple[Any, Any, str]:
             f"--tokenizer names a Hugging Face model or its folder, but {name!r} can't be loaded: "
             f"{str(error).splitlines()[0]}"
         ) from None
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"{name} {QUANTISED}")
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return config, loaded, base64.b64encode(zlib.compress(tokenizer.to_str().encode())).decode()
+
+
+def _encoder_positions(name: str, config: Any, tokenizer: Any) -> int:
+    """The most tokens that it takes. It raises unless the model turns token ids alone into vectors."""
+    import torch
+    import transformers
+
+    problem = f"{name} is a {config.model_type} model, and no text encoder such as BERT"
+    if config.is_encoder_decoder or config.get_text_config() is not config:
+        raise UsageError(f"{problem}: it has a decoder, or other inputs than text.")
+    try:
+        with torch.device("meta"):
+            model = transformers.AutoModel.from_config(config, trust_remote_code=False)
+    except Exception as error:  # a class of its own, or a package that is missing
+        raise UsageError(
+            f"{problem} that can be built: {str(error).strip().splitlines()[0]}"
+        ) from None
+    if not {"input_ids", "attention_mask"} <= inspect.signature(model.forward).parameters.keys():
+        raise UsageError(f"{problem}: it doesn't take input_ids and an attention_mask.")
+    try:
+        tokens = torch.ones(1, 16, dtype=torch.long, device="meta")
+        with suppress(RuntimeError):  # which says only that it needs the tokens' values
+            _ = model.base_model(
+                input_ids=tokens, attention_mask=tokens, return_dict=True
+            ).last_hidden_state
+    except (ValueError, AttributeError) as error:
+        raise UsageError(f"{problem} that runs on tokens alone: {error}") from None
+    limits = (
+        MAX_TOKENS,
+        getattr(config, "max_position_embeddings", None),
+        tokenizer.model_max_length,
+    )
+    limit: int = min(
+        own for own in limits if own and own > 0
+    )  # XLNet's -1 means that there is none
+    for path, module in model.named_modules():
+        # RoBERTa and its kin count positions from after the index of the padding.
+        if (
+            path.endswith("position_embeddings")
+            and getattr(module, "padding_idx", None) is not None
+        ):
+            limit = min(limit, len(module.weight) - module.padding_idx - 1)
+    return limit
 
 
 def causal_text(column: str, name: str) -> TextInput:
@@ -52,7 +100,7 @@ def causal_text(column: str, name: str) -> TextInput:
         name=name,
         tokenizer=stored,
         config=config.to_dict(),
-        max_tokens=getattr(own, "max_position_embeddings", loaded.model_max_length),
+        max_tokens=getattr(own, "max_position_embeddings", None) or loaded.model_max_length,
         vocabulary=own.vocab_size,
         start_token=start,
         end_token=loaded.eos_token_id,
@@ -65,9 +113,7 @@ def fit_text(
     """Return how the column is tokenised, the arrays that it becomes, and that in words."""
     config, loaded, stored = _load(name)
     lengths = np.array([len(own.ids) for own in loaded.backend_tokenizer.encode_batch(list(texts))])
-    limit = min(
-        MAX_TOKENS, loaded.model_max_length, getattr(config, "max_position_embeddings", MAX_TOKENS)
-    )
+    limit = _encoder_positions(name, config, loaded)
     text = TextInput(
         column=column, name=name, tokenizer=stored, config=config.to_dict(), max_tokens=limit
     )

@@ -1,0 +1,74 @@
+"""What a run knows of its data: which it was, and which examples its weights have seen."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from swag_dist.data.copies import are_among, training_keys, were_seen
+from swag_dist.data.index import Dataset, Keys, distinct, read_keys, write_keys
+from swag_dist.data.shards import only_rows, read_shard
+from swag_dist.errors import UsageError
+from swag_dist.store.documents import Format
+from swag_dist.store.run import RunFolder
+
+_FORMAT = Format("lineage", 1)
+
+
+def keys_trained_on(dataset: Dataset) -> Keys:
+    """Sorted, with those that the starting weights had seen."""
+    if dataset.seen:
+        own = dataset.seen()
+    else:
+        train = dataset.splits["train"]
+        shards = (read_shard(train, record, dataset.spec) for record in train.records)
+        own = np.concatenate([training_keys(examples, dataset.spec) for examples in shards])
+    return distinct(own if dataset.inherited is None else np.append(own, dataset.inherited))
+
+
+def write_lineage(run: RunFolder, dataset: Dataset, origin: dict[str, str]) -> None:
+    """`origin` tells this run's data and starting weights from any others."""
+    body = {"origin": origin, "seen": write_keys(run.root, "seen.npy", keys_trained_on(dataset))}
+    if dataset.inherited is not None:
+        body["inherited"] = write_keys(run.root, "inherited.npy", dataset.inherited)
+    _FORMAT.write(run.lineage, body)
+
+
+def stored_origin(run: RunFolder) -> dict[str, str] | None:
+    """None for a run of a release that didn't record it."""
+    return _FORMAT.read(run.lineage)["origin"] if run.lineage.exists() else None
+
+
+def stored_keys(run: RunFolder, which: str) -> Keys | None:
+    """`which` is `seen`, or `inherited` for the part that its starting weights had seen."""
+    body = _FORMAT.read(run.lineage) if run.lineage.exists() else {}
+    return read_keys(run.root, body[which]) if which in body else None
+
+
+def without_seen(dataset: Dataset, seen: Keys, weights: str) -> Dataset:
+    """Leave out the held-out examples that trained the starting `weights`, or whose group did."""
+    splits, warnings = dict(dataset.splits), list(dataset.warnings)
+    if dataset.spec.repeats_by_chance:
+        warnings.append(
+            f"Rows of this table repeat by chance, so it can't be told which of them trained {weights}. "
+            "If the held-out ones did, the results are too good."
+        )
+        return replace(dataset, warnings=warnings)
+    for name in [name for name in ("validation", "test") if name in splits]:
+        shards = splits[name]
+        parts = (read_shard(shards, record, dataset.spec) for record in shards.records)
+        known = np.concatenate([were_seen(examples, dataset.spec, seen) for examples in parts])
+        if shards.groups is not None:
+            known |= are_among(shards.groups, seen)
+        if known.all():
+            raise UsageError(
+                f"Every {name} example has trained {weights}, so none can score a run that starts from "
+                "it. Add new examples, or use the packed data of that run."
+            )
+        if known.any():
+            groups = None if shards.groups is None else shards.groups[~known]
+            splits[name] = replace(shards, records=only_rows(shards.records, ~known), groups=groups)
+            warnings.append(
+                f"{known.sum():,} of the {len(known):,} {name} examples have trained {weights}, "
+                "which this run starts from, and are left out."
+            )
+    return replace(dataset, splits=splits, warnings=warnings, inherited=seen)
