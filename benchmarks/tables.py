@@ -72,7 +72,7 @@ def same_splits(folder: Path, table: dict[str, Any], seed: int) -> list[Part]:
         rows["15"] = rows["15"].str.rstrip(".")
     else:
         rows = pd.read_csv(folder / table["file"])
-    owners = np.pad(source.owners, (0, len(rows) - len(source.owners)), constant_values=2)
+    owners = np.concatenate(list(source.assignment.owners.values()))
     x = rows[source.spec.input_names]
     if "Date Egg" in x:
         x["Date Egg"] = pd.to_datetime(x["Date Egg"]).astype("int64")

@@ -1,0 +1,213 @@
+"""Whether the promises hold on fresh data: the test error's interval, conformal regions and review.
+
+    python -m benchmarks.promises simulate [--tables 240] [--trend]
+    python -m benchmarks.promises public FOLDER
+
+`simulate` makes small tables with rare classes, copies and groups, and packs and trains each with no
+setting changed but a shorter training. It then predicts new rows, of new groups. With `--trend` the
+target also follows a random walk, and the new rows are the next tenth of the time.
+
+`public` packs and trains those of the tables named below that FOLDER has. It says how each was split,
+and how many of its held-out rows are `unseen`.
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.stats import binom
+
+from benchmarks.measure import report
+from benchmarks.uci import run
+from swag_dist import Predictor, SwagError
+from swag_dist.data.source_options import SourceOptions
+from swag_dist.data.tables.source import read_table
+
+FRESH_ROWS, MAX_ERROR, MAX_DISTANCE = 8000, 0.2, 3.0
+SHORT = ["train.epochs=16", "swag.start_epoch=8", "swag.every=1", "evaluate.num_samples=5"]
+# A target that is a number names the last column of a file without a header.
+PUBLIC = {
+    "bank": "deposit", "credit": "default", "telescope": "Class", "satellite": "Class",
+    "employee": "left", "juice": "Purchase", "titanic": "Survived", "insurance": "charges",
+    "bike": "cnt", "diamond": "Price", "energy": "Heating Load", "house": "SalePrice",
+    "parkinsons": "total_UPDRS", "pollution": "pm2.5", "california": "median_house_value",
+    "penguins": "Species", "german": "21", "pima-indians-diabetes": "9", "phoneme": "6",
+    "mammography": "7", "oil-spill": "50", "winequality-white": "12", "adult-train": "15",
+    "abalone": "9", "housing": "14",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class World:
+    """Makes tables. The seed chooses the task, the structure, the size and how the target arises."""
+
+    seed: int
+    trend: bool = False
+
+    @property
+    def classes(self) -> int:
+        """0 for a regression."""
+        return (2, 3, 0)[self.seed % 3]
+
+    @property
+    def structure(self) -> str:
+        return ("plain", "copies", "groups", "both")[self.seed // 3 % 4]
+
+    def tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The table that a user has, and fresh rows."""
+        generator = np.random.default_rng(self.seed)
+        weights, rows = generator.normal(size=(5, 3)), int(generator.integers(500, 3000))
+        walk = generator.normal(0, 0.05, 1100).cumsum() * self.trend
+        table = self._rows(generator, weights, rows, walk, range(1000))
+        if self.structure in ("copies", "both"):
+            table = table.loc[table.index.repeat(generator.geometric(0.6, len(table)))]
+        fresh = self._rows(generator, weights, FRESH_ROWS, walk, range(1000, 1100))
+        return table.sample(frac=1, random_state=generator), fresh
+
+    def _rows(
+        self, generator: Any, weights: Any, count: int, walk: Any, days: range
+    ) -> pd.DataFrame:
+        is_grouped = self.structure in ("groups", "both")
+        sizes = generator.geometric(0.25, count) if is_grouped else np.ones(count, int)
+        group = np.repeat(np.arange(count), sizes)[:count]
+        own = 0.2 if is_grouped else 0.0  # how far a row is from its group
+
+        def shared(width: int) -> Any:
+            return generator.normal(size=(count, width))[group] + own * generator.normal(
+                size=(count, width)
+            )
+
+        x, day = shared(5), generator.choice(days, count)[group]
+        scores = 0.7 * x @ weights + shared(3)
+        scores[:, 0] += walk[day]
+        table = pd.DataFrame(x.round(4), columns=list("abcde"))
+        if self.classes:  # the last class is rare
+            scores[:, self.classes - 1] -= 1.3 * np.hypot(1, 0.7 * np.linalg.norm(weights))
+            table["y"] = np.array(["first", "second", "third"])[scores[:, : self.classes].argmax(1)]
+        else:
+            table["y"] = (scores[:, 0] + 0.5 * x[:, 0] * shared(1)[:, 0]).round(4)
+        if is_grouped:
+            table["patient_id"] = [f"P{number}" for number in group]
+        if self.trend:
+            table["date"] = (np.datetime64("2020-01-01") + day).astype(str)
+        return table
+
+
+def train(table: Path, target: str, folder: Path, *settings: str) -> Predictor:
+    """Without drawing the report."""
+    run(
+        "pack",
+        table,
+        "--target",
+        target,
+        *["--no-header"] * target.isdigit(),
+        "--out",
+        folder / "packed",
+    )
+    is_regression = (
+        json.loads((folder / "packed/index.json").read_text())["spec"]["classes"] is None
+    )
+    recipe = "tabular-regression" if is_regression else "tabular-classification"
+    where = [f"data.source={folder}/packed", f"run.storage={folder}", "run.name=run"]
+    with mock.patch("swag_dist.report.figures.run_figures", return_value=[]):
+        run("train", recipe, *where, *settings, "tracking.enabled=false", "--no-ray")
+    return Predictor(folder / "run")
+
+
+def outcomes(world: World) -> Iterator[tuple[str, float]]:
+    table, fresh = world.tables()
+    with tempfile.TemporaryDirectory() as name:
+        table.to_csv(file := Path(name, "table.csv"), index=False)
+        predictor = train(file, "y", Path(name), *SHORT, "evaluate.scales=[]")
+        stated = json.loads(Path(name, "run/results.json").read_text())["error"][predictor.method]
+        frame, truth = predictor.predict(fresh), fresh["y"].to_numpy()
+        with suppress(SwagError):  # the validation rows can't show it
+            frame = predictor.predict(fresh, max_error=MAX_ERROR if world.classes else MAX_DISTANCE)
+    errors = frame["label"] != truth if world.classes else (frame["mean"] - truth).abs()
+    error = errors.mean() if world.classes else np.sqrt(np.square(errors).mean())
+    low, high = stated["interval"]
+    yield f"the 95% interval holds the {stated['metric']}", low <= error <= high
+    if "conformal_set" in frame:
+        sets = frame["conformal_set"].map(json.loads)
+        covered = pd.Series([label in own for label, own in zip(truth, sets, strict=True)])
+        yield "90% sets cover", covered.mean()
+        yield (
+            "90% sets cover the rarest class",
+            covered[truth == fresh["y"].value_counts().idxmin()].mean(),
+        )
+        yield "share of the rarest class", fresh["y"].value_counts(normalize=True).min()
+        yield "sets are empty", (sets.map(len) == 0).mean()
+    elif "conformal_lower" in frame:
+        yield (
+            "90% intervals cover",
+            fresh["y"].between(frame["conformal_lower"], frame["conformal_upper"]).mean(),
+        )
+    yield "--max-error is granted", "review" in frame
+    wrong, rate = (errors, MAX_ERROR) if world.classes else (errors > MAX_DISTANCE, 0.1)
+    passed = ~frame["review"] if "review" in frame else np.zeros(len(frame), bool)
+    yield "--max-error is broken (at most 5%)", wrong[passed].mean() > rate
+    if world.classes and "review" in frame:
+        counts = wrong[passed].groupby(frame["label"]).agg(["sum", "count"])
+        chances = binom.sf(counts["sum"] - 1, counts["count"], 1.5 * rate)
+        yield "some predicted class has over 1.5 times the limit", (chances < 0.05).any()
+
+
+def simulate(tables: int, trend: bool) -> None:
+    rows = []
+    for world in (World(seed, trend) for seed in range(tables)):
+        rows += [(what, world.structure, float(value)) for what, value in outcomes(world)]
+    for what, own in pd.DataFrame(rows, columns=["what", "structure", "value"]).groupby("what"):
+        parts = ", ".join(
+            f"{n} {v:.1%}" for n, v in own.groupby("structure")["value"].mean().items()
+        )
+        report(str(what), f"{own['value'].mean():.1%}", f"{len(own)} tables; {parts}")
+
+
+def public(folder: Path) -> None:
+    for name, target in PUBLIC.items():
+        if not (file := folder / f"{name}.csv").exists():
+            continue
+        source = read_table(file, None, SourceOptions(target=[target], no_header=target.isdigit()))
+        rows = pd.read_csv(
+            file, dtype=str, keep_default_na=False, header=None if target.isdigit() else 0
+        )
+        rows.columns = [str(own + 1) if target.isdigit() else own for own in rows]
+        rows = rows[~rows[target].isin(["", "NA"])][source.assignment.owners["train"] > 0]
+        with tempfile.TemporaryDirectory() as work:
+            predictor = train(
+                file, target, Path(work), "train.epochs=2", "swag.start_epoch=0", "swag.every=1"
+            )
+            unseen = predictor.predict(rows)["unseen"]
+        form = source.spec.table
+        report(
+            name,
+            f"{unseen.mean():.2%}",
+            f"of {len(rows):,}; groups {form.groups}, time {form.time}",
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["simulate", "public"])
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--tables", type=int, default=240)
+    parser.add_argument("--trend", action="store_true")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    if arguments.what == "public":
+        public(arguments.folder)
+    else:
+        simulate(arguments.tables, arguments.trend)
+
+
+if __name__ == "__main__":
+    main()
