@@ -4,6 +4,9 @@ CLUSTER ?= cluster
 BIN := .venv/bin
 EXTRAS := .venv-extras/bin
 
+# Hundreds of processes start in the tests, and each would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test test-extras test-cluster test-gpu lint docs bench wheel
 
 install: .venv/installed
@@ -43,7 +46,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 docs: .venv/installed
-	$(BIN)/python -m swag_dist.config.reference > docs/configuration.md
+	$(BIN)/python docs/make_configuration.py > docs/configuration.md
 	$(BIN)/python docs/make_api.py > docs/api.md
 
 bench: .venv/installed .venv-extras/installed

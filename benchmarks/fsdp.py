@@ -23,15 +23,16 @@ from benchmarks.measure import medians, on_ranks, peak_memory, private_bytes, re
 from swag_dist.config.load import change, validate
 from swag_dist.config.schema import Config
 from swag_dist.config.stored import folder_of
+from swag_dist.data.array_files import StoredArray
+from swag_dist.data.kinds.arrays import array_source
 from swag_dist.data.packing import pack
 from swag_dist.data.prepare import prepare_data
 from swag_dist.data.run_data import RunData
-from swag_dist.data.sources.arrays import StoredArray, array_source
 from swag_dist.distributed.mesh import Mesh
-from swag_dist.models.allocator import return_freed_buffers
+from swag_dist.models.sharding import return_freed_buffers
 from swag_dist.store.lease import lease
 from swag_dist.store.location import Location
-from swag_dist.tasks.choose import build_task
+from swag_dist.tasks.registry import build_task
 from swag_dist.training.build import build_trainer
 from swag_dist.training.reporter import Reporter
 from swag_dist.worker.job import Job, work

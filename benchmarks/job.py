@@ -27,9 +27,9 @@ from swag_dist.config.stored import folder_of, open_run
 from swag_dist.data.prepare import prepare_data
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.mesh import Mesh
-from swag_dist.methods.context import FitContext
+from swag_dist.methods.context import TrainedJob
 from swag_dist.models.build import build_model
-from swag_dist.tasks.choose import build_task
+from swag_dist.tasks.registry import build_task
 from swag_dist.training.build import build_trainer
 from swag_dist.training.reporter import Reporter
 
@@ -130,7 +130,7 @@ def evaluation(_: Path, uri: str, device: str) -> None:
     dist.barrier()
     started = time.perf_counter()
     task = build_task(config.task, data.dataset.spec)
-    context = FitContext(data, task, run, world, Reporter())
+    context = TrainedJob(data, task, run, world).context(Reporter())
     ((_, averaged, _),) = context.splits.blocks(context.draws(0.5), "test")
     ours, own_nll = time.perf_counter() - started, task.nll(averaged, labels.cpu()).mean()
 

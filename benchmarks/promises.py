@@ -29,8 +29,8 @@ from scipy.stats import binom
 from benchmarks.measure import report
 from benchmarks.uci import run
 from swag_dist import Predictor, SwagError
-from swag_dist.data.source_options import SourceOptions
-from swag_dist.data.tables.source import read_table
+from swag_dist.data.options import SourceOptions
+from swag_dist.data.packing import open_source
 
 FRESH_ROWS, MAX_ERROR, MAX_DISTANCE = 8000, 0.2, 3.0
 SHORT = ["train.epochs=16", "swag.start_epoch=8", "swag.every=1", "evaluate.num_samples=5"]
@@ -176,7 +176,7 @@ def public(folder: Path) -> None:
     for name, target in PUBLIC.items():
         if not (file := folder / f"{name}.csv").exists():
             continue
-        source = read_table(file, None, SourceOptions(target=[target], no_header=target.isdigit()))
+        source = open_source(str(file), SourceOptions(target=[target], no_header=target.isdigit()))
         rows = pd.read_csv(
             file, dtype=str, keep_default_na=False, header=None if target.isdigit() else 0
         )

@@ -14,6 +14,7 @@ import contextlib
 import itertools
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,8 @@ from sklearn.metrics import log_loss
 
 from benchmarks.measure import command, report
 from benchmarks.uci import run
-from swag_dist.data.source_options import SourceOptions
-from swag_dist.data.tables.source import read_table
+from swag_dist.data.options import SourceOptions
+from swag_dist.data.packing import open_source
 
 TABLES: dict[str, dict[str, Any]] = {
     "penguins": {"file": "penguins_raw.csv", "target": "Species"},
@@ -64,7 +65,7 @@ def same_splits(folder: Path, table: dict[str, Any], seed: int) -> list[Part]:
     options = SourceOptions(
         target=[table["target"]], no_header=bool(test), log_target="log_target" in table, seed=seed
     )
-    source = read_table(folder / table["file"], test, options)
+    source = open_source(str(folder / table["file"]), replace(options, test=test and str(test)))
     if test:
         names, files = [str(number) for number in range(1, 16)], (folder / table["file"], test)
         read = [pd.read_csv(f, names=names, na_values="?", skipinitialspace=True) for f in files]

@@ -1,4 +1,4 @@
-"""Test log-likelihood on UCI tables, of configs/tabular-regression.yaml with its plain MLP.
+"""Test log-likelihood on UCI tables, of configs/tabular-regression.yaml with a plain MLP.
 
     python -m benchmarks.uci FOLDER
 
@@ -38,7 +38,11 @@ def one_split(table: Path, split: int, work: Path) -> dict[str, float]:
     run("pack", *files, "--target", rows.columns[-1], "--task", "regression")
     epochs = min(200, STEPS * 32 // len(rows))
     common = [f"data.source={work / 'packed'}", f"run.storage={work}", "tracking.enabled=false"]
-    common += ["by_data=[]"]  # 50 hidden units, as in the published figures
+    common += [
+        "by_data=[]",
+        "model.name=mlp",
+        "model.args.hidden=[50]",
+    ]  # 50 hidden units, as in the published figures
     common += [f"train.epochs={epochs}", f"swag.start_epoch={epochs * 3 // 5}", "--no-ray"]
     results = []
     for index, candidate in enumerate(CANDIDATES):

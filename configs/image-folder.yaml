@@ -10,5 +10,5 @@ train:
   lr: 0.01
   weight_decay: 5e-4
 by_data:
-  - kind: images  # a shift keeps a class, but would falsify a position
+  - task: classification  # a shift keeps a class, but would falsify a position
     set: {data.augment.crop: 2}  # add data.augment.flip where a mirror image has the same class

@@ -18,16 +18,16 @@ swag:
 by_data:
   - kind: table
     examples: 5000
+    set: {model.args.bins: true}
+  - examples: 5000
     set:
-      model.args.bins: true
       train.epochs: 24
       train.batch_size: 128
       train.weight_decay: 1e-4
       train.validate_every: 4
       swag.start_epoch: 12
       swag.every: 0.5
-  - kind: table
-    examples: 100000
+  - examples: 100000
     set:
       train.epochs: 8
       train.batch_size: 512

@@ -10,8 +10,8 @@ PACKAGE = Path(__file__).parents[1] / "swag_dist"
 ENTRIES = [
     ("SWAG", "library/swag", ()),
     ("Posterior", "library/posterior", ()),
-    ("calibrate", "own_loop/calibration", ()),
-    ("Predictor", "prediction/predictor", ("blocks",)),
+    ("calibrate", "library/calibration", ()),
+    ("Predictor", "prediction/predictor", ("blocks", "unseen")),
     ("refresh_batchnorm", "posterior/batchnorm", ()),
     ("integrations.lightning.SWAGCallback", "integrations/lightning", ()),
     ("integrations.transformers.SWAGCallback", "integrations/transformers", ()),
@@ -45,8 +45,11 @@ def section(title: str, node: Definition, hidden: tuple[str, ...]) -> Iterator[s
     yield f"## `swag_dist.{title}`"
     name = node.name
     if name == "SWAGCallback":  # its arguments are those of its base
-        yield prose(node)
-        node = find("integrations/collector", "Collector")
+        own_prose, node = prose(node), find("library/callback", "Collector")
+        yield own_prose
+        if "transformers" in title:
+            yield "It takes the same arguments as Lightning's."
+            return
     members = [own for own in node.body if isinstance(own, ast.FunctionDef)]
     if isinstance(node, ast.FunctionDef):
         members, called = [], [node]

@@ -3,19 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from swag_dist.version import __version__
+
 if TYPE_CHECKING:
     from swag_dist.distributed.aggregator import ShardedMomentAggregator
     from swag_dist.errors import SwagError
+    from swag_dist.library.calibration import calibrate
     from swag_dist.library.posterior import Posterior
     from swag_dist.library.swag import SWAG
-    from swag_dist.own_loop.calibration import calibrate
     from swag_dist.posterior.batchnorm import refresh_batchnorm
     from swag_dist.prediction.predictor import Predictor
     from swag_dist.tasks.base import Task
     from swag_dist.tasks.classification import Classification
     from swag_dist.tasks.regression import Regression
 
-__version__ = "0.2.0"
 __all__ = [
     "SWAG",
     "Classification",
@@ -25,6 +26,7 @@ __all__ = [
     "ShardedMomentAggregator",
     "SwagError",
     "Task",
+    "__version__",
     "calibrate",
     "refresh_batchnorm",
 ]
@@ -36,7 +38,7 @@ _HOMES = {
     "ShardedMomentAggregator": "distributed.aggregator",
     "SwagError": "errors",
     "refresh_batchnorm": "posterior.batchnorm",
-    "calibrate": "own_loop.calibration",
+    "calibrate": "library.calibration",
     "Predictor": "prediction.predictor",
     "Task": "tasks.base",
     "Classification": "tasks.classification",

@@ -48,14 +48,28 @@ def wrap_user_errors(what: str) -> Iterator[None]:
         ) from error
 
 
+class UntrustedError(UsageError):
+    """A run names code of its own. `consent` is how the user can allow it."""
+
+    def __init__(
+        self,
+        modules: Sequence[str],
+        consent: str = "pass --trust-code (in Python, trust_code=True)",
+    ):
+        super().__init__(modules, consent)
+        self.modules, self._consent = modules, consent
+
+    def __str__(self) -> str:
+        return (
+            f"This run's model or task isn't built in, and using it would run the code of "
+            f"{' and '.join(sorted(set(self.modules)))}. If you trust where the run came from, {self._consent}."
+        )
+
+
 def require_trust(modules: Sequence[str], trusted: bool) -> None:
     """Opening someone's run must not run their code, nor anything installed that it names."""
     if modules and not trusted:
-        raise UsageError(
-            f"This run's model or task isn't built in, and using it would run the code of "
-            f"{' and '.join(sorted(set(modules)))}. If you trust where the run came from, pass "
-            "--trust-code (in Python, trust_code=True)."
-        )
+        raise UntrustedError(modules)
 
 
 def import_object(path: str) -> Any:

@@ -25,3 +25,17 @@ def images(tmp_path_factory):
     from tests.support.runs import pack_images
 
     return pack_images(tmp_path_factory.mktemp("data") / "images")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def drawing():
+    """Reports get no figures, which take longer than a small training. `with_figures` brings them back."""
+    from swag_dist.report import figures
+
+    draw, figures.run_figures = figures.run_figures, lambda *_: ()
+    return draw
+
+
+@pytest.fixture
+def with_figures(drawing, monkeypatch):
+    monkeypatch.setattr("swag_dist.report.figures.run_figures", drawing)

@@ -2,7 +2,8 @@ import pytest
 
 from swag_dist import SwagError
 from swag_dist.config.load import validate
-from swag_dist.data.index import Field, Spec
+from swag_dist.data.kinds.arrays import Arrays
+from swag_dist.data.spec import Field
 from swag_dist.models.build import build_model
 from swag_dist.redaction import redact_tree
 from swag_dist.sweep.space import Space
@@ -70,7 +71,7 @@ def test_a_secret_that_a_model_raises_is_hidden():
             "model": {"name": f"{__name__}:failing", "args": {"api_key": "FAKE8SECRET"}},
         }
     )
-    task = Regression(Spec(kind="features", inputs={"x": Field(dtype="float64", shape=[1])}))
+    task = Regression(Arrays(inputs={"x": Field(dtype="float64", shape=[1])}))
     with pytest.raises(SwagError, match=r"ValueError: \*\*\* was refused"):
         build_model(config.model, task, 0)
 

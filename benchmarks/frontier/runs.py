@@ -18,20 +18,19 @@ from swag_dist.config.stored import folder_of
 from swag_dist.data.prepare import prepare_data
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.mesh import Axis
-from swag_dist.evaluation.out_of_domain import auroc
-from swag_dist.inference.ensemble import Ensemble, SomeMembers
-from swag_dist.inference.scores import Scores
+from swag_dist.ensembles.ensemble import Ensemble, SomeMembers
+from swag_dist.ensembles.splits import Scores
 from swag_dist.keys import tag
-from swag_dist.methods.base import Fitted
 from swag_dist.methods.baselines.deep_ensemble import DeepEnsemble
 from swag_dist.methods.baselines.sgd import Sgd
-from swag_dist.methods.calibrated import SwagCalibrated, best_calibrated
-from swag_dist.methods.context import FitContext
+from swag_dist.methods.calibrated import SwagCalibrated
+from swag_dist.methods.context import FitContext, Fitted, TrainedJob
 from swag_dist.methods.distilled import SwagDistilled
-from swag_dist.tasks.choose import build_task
+from swag_dist.methods.registry import default_method
+from swag_dist.tasks.metrics import auroc
+from swag_dist.tasks.registry import build_task
 from swag_dist.training.reporter import Reporter
-from swag_dist.worker.baselines import branches_for, train_baselines
-from swag_dist.worker.chains import train_chains
+from swag_dist.worker.trainings import branches_for, train_baselines, train_chains
 
 Point = dict[str, Any]  # a way to predict: its label, its costs and its test figures
 
@@ -53,7 +52,7 @@ def _trained(config: Config) -> FitContext:
     task = build_task(config.task, data.dataset.spec)
     train_chains(data, task, run, Reporter(), branches=branches_for(data, run))
     train_baselines(data, task, run, Axis(), Reporter())
-    context = FitContext(data, task, run, Axis(), Reporter())
+    context = TrainedJob(data, task, run, Axis()).context(Reporter())
     if config.train.channels_last:
         context.model.to(memory_format=torch.channels_last)
     return context
@@ -72,11 +71,11 @@ def _tempered(context: FitContext, ensemble: Ensemble) -> Fitted:
 
 def _candidate(context: FitContext, family: str) -> Fitted:
     if family == "swag":
-        return best_calibrated(context)
+        return default_method(context).fitted(context)
     if family == "mean":
         return _tempered(context, context.draws(0))
     method = Sgd if family == "single" else DeepEnsemble
-    return _tempered(context, method(context.config).fit(context).ensemble)
+    return _tempered(context, method(context.job.config).fit(context).ensemble)
 
 
 def validation_nlls(case: Case, config: Config) -> dict[str, float]:
@@ -112,12 +111,15 @@ def _point(context: FitContext, label: str, fitted: Fitted, epochs: int, *, row:
 
 
 def _single_points(case: Case, context: FitContext) -> Iterator[Point]:
-    epochs = context.config.baselines.epochs["sgd"]
+    epochs = context.job.config.baselines.epochs["sgd"]
     yield _point(context, "one annealed network", _candidate(context, "single"), epochs, row=True)
 
 
 def _ensemble_points(case: Case, context: FitContext) -> Iterator[Point]:
-    whole, each = _candidate(context, "ensemble"), context.config.baselines.epochs["deep_ensemble"]
+    whole, each = (
+        _candidate(context, "ensemble"),
+        context.job.config.baselines.epochs["deep_ensemble"],
+    )
     for size in range(1, whole.ensemble.size):
         some = _tempered(context, SomeMembers(whole.ensemble, range(size)))
         yield _point(context, f"ensemble, {size} of its members", some, size * each, row=False)
@@ -125,15 +127,15 @@ def _ensemble_points(case: Case, context: FitContext) -> Iterator[Point]:
 
 
 def _mean_points(case: Case, context: FitContext) -> Iterator[Point]:
-    epochs = context.config.train.epochs
+    epochs = context.job.config.train.epochs
     yield _point(context, "SWAG's mean", _candidate(context, "mean"), epochs, row=True)
 
 
 def _swag_points(case: Case, context: FitContext) -> Iterator[Point]:
-    config, best = context.config, best_calibrated(context)
+    config, best = context.job.config, default_method(context).fitted(context)
     chains, epochs, mixture = config.swag.chains, config.epochs_in_all, config.independent
     if mixture:
-        first = context.fitted(SwagCalibrated(config))
+        first = SwagCalibrated(config.evaluate, config.swag.chains).fitted(context)
         yield _point(context, "SWAG, one chain", first, config.train.epochs, row=False)
         means = _tempered(context, context.draws(0, mixture=True))
         yield _point(context, "each chain's mean", means, epochs, row=True)

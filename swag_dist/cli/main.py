@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from swag_dist import __version__
-from swag_dist.cli import cluster, pack, predict, runs, training
+from swag_dist.cli import pack, predict, runs, training
 from swag_dist.cli.options import terminal
 from swag_dist.errors import SwagError
 from swag_dist.redaction import redact
+from swag_dist.version import __version__
 
 app = typer.Typer(
     help="Distributed SWA-Gaussian: honest uncertainty for neural networks.",
@@ -25,8 +25,8 @@ for command in (
     training.train,
     training.evaluate,
     predict.predict,
-    cluster.sweep,
-    cluster.submit,
+    training.sweep,
+    training.submit,
     runs.inspect,
     runs.compare,
     runs.ui,

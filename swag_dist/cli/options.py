@@ -23,6 +23,12 @@ Decimal = Annotated[
 Encoding = Annotated[
     str | None, typer.Option(help="A table's encoding, such as cp1250, if it is guessed wrongly.")
 ]
+ModelFactory = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MODULE:FUNCTION", help="Builds the model of a folder that `calibrate` wrote."
+    ),
+]
 NoRay = Annotated[bool, typer.Option("--no-ray", help="Work in this process, or under torchrun.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's log and what workers print.")]
 TrustCode = Annotated[

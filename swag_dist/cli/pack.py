@@ -47,6 +47,7 @@ def _size(text: str, option: str) -> int | float:
 
 
 def pack(
+    context: typer.Context,  # whose `params` are all that follow
     source: Annotated[
         str,
         typer.Argument(
@@ -136,40 +137,18 @@ def pack(
 ) -> None:
     """Write data as WebDataset shards, with an index and a seeded split."""
     from swag_dist.data import packing
-    from swag_dist.data.source_options import SourceOptions
-    from swag_dist.data.sources.choose import open_source
-    from swag_dist.data.summary import show_packed
+    from swag_dist.data.options import SourceOptions
+    from swag_dist.data.packing import open_source, show_packed
     from swag_dist.store.location import Location
 
     sizes = _size(validation_size, "--validation-size"), _size(test_size, "--test-size")
     place = Location.of(out)
     packing.check_unused(place)
-    options = SourceOptions(
-        test=test,
-        target=target or (),
-        task=task and task.value,
-        drop=drop or (),
-        categorical=categorical or (),
-        numeric=numeric or (),
-        decimal=decimal,
-        date_order=date_order and date_order.value,
-        encoding=encoding,
-        no_header=no_header,
-        log_target=log_target,
-        group=group,
-        time=time,
-        random_split=random_split,
-        text=text,
-        tokenizer=tokenizer,
-        block_size=block_size,
-        as_is=as_is,
-        ignore=ignore,
-        image_size=image_size,
-        folder=folder,
-        seed=seed,
-        validation_size=sizes[0],
-        test_size=sizes[1],
-    )
+    given: dict[str, Any] = {
+        name: value for name, value in context.params.items() if name not in ("source", "out")
+    }
+    given["validation_size"], given["test_size"] = sizes
+    options = SourceOptions(**given)
     raw = open_source(source, options, partial(terminal().progress, "checking"))
     packed = packing.pack(
         raw,

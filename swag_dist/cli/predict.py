@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from swag_dist.cli.options import Decimal, Encoding, RunName, TrustCode, terminal
+from swag_dist.cli.options import Decimal, Encoding, ModelFactory, RunName, TrustCode, terminal
 
 
 def predict(
@@ -56,11 +56,12 @@ def predict(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a file that isn't earlier predictions.")
     ] = False,
+    model: ModelFactory = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Predict with uncertainty. It needs neither the training data nor Ray."""
+    from swag_dist.data.options import InputOptions
     from swag_dist.jobs.predict import predict_to_file
-    from swag_dist.prediction.options import InputOptions
 
     options = InputOptions(
         split,
@@ -81,5 +82,6 @@ def predict(
         max_error=max_error,
         memory_mb=memory_mb,
         overwrite=overwrite,
+        model=model,
         trust_code=trust_code,
     )

@@ -13,10 +13,10 @@ from swag_dist.errors import SwagError, UsageError
 
 def inspect(run: RunName) -> None:
     """Summarise a run and verify all that predict needs. None of the run's code is run."""
-    from swag_dist.config.stored import open_run
+    from swag_dist.config.stored import open_folder
     from swag_dist.jobs.inspect import inspect_run
 
-    inspect_run(*open_run(run), terminal())
+    inspect_run(*open_folder(run), terminal())
 
 
 def compare(

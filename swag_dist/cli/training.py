@@ -1,14 +1,15 @@
-"""The commands that train and evaluate."""
+"""The commands that run a job: here, or on a cluster."""
 
-import os
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from swag_dist.cli.options import (
     ConfigName,
     Decimal,
+    ModelFactory,
     NoRay,
     Overrides,
     RunName,
@@ -18,6 +19,9 @@ from swag_dist.cli.options import (
     terminal,
 )
 from swag_dist.errors import UsageError
+
+if TYPE_CHECKING:
+    from swag_dist.config.schema import Config
 
 
 def examples(
@@ -44,15 +48,26 @@ def examples(
             terminal().say(f"{file.stem:26}{file.read_text('utf-8').splitlines()[0].lstrip('# ')}")
 
 
+def _load(name: str, overrides: list[str] | None) -> "Config":
+    from swag_dist.config.load import load_config
+
+    config = load_config(name, overrides or ())
+    if not config.by_data:  # so that a mistake is reported without loading more
+        return config
+    from swag_dist.data.prepare import settings_for_data
+
+    return settings_for_data(config)
+
+
 def train(
     config: ConfigName, overrides: Overrides = None, no_ray: NoRay = False, verbose: Verbose = False
 ) -> None:
     """Train a posterior and evaluate it. The same command resumes."""
-    from swag_dist.config.load import load_config
-    from swag_dist.config.stored import check_claim, folder_of
+    from swag_dist.config.stored import folder_of
+    from swag_dist.jobs.claims import check_claim
     from swag_dist.jobs.launch import Launcher
 
-    settings = load_config(config, overrides or ())
+    settings = _load(config, overrides)
     if settings.sweep is not None:
         raise UsageError(f"{config} describes a sweep. Use `swag-dist sweep`, or add sweep=null.")
     launcher = Launcher(settings, terminal(), not no_ray, verbose)
@@ -83,48 +98,37 @@ def evaluate(
         ),
     ] = False,
     decimal: Decimal = None,
+    model: ModelFactory = None,
     no_ray: NoRay = False,
     trust_code: TrustCode = False,
     verbose: Verbose = False,
 ) -> None:
     """Evaluate a stored run with other settings or on new data, into RUN/evaluations/."""
-    from swag_dist.config.load import change, own_modules, parse_overrides, resolve_paths
-    from swag_dist.config.stored import AFTER_TRAINING, OPERATIONAL, open_run, settings_of
+    from swag_dist.config.load import own_modules, parse_overrides, resolve_paths
+    from swag_dist.config.schema import Calibration
+    from swag_dist.config.stored import for_evaluation, open_folder
     from swag_dist.jobs.launch import Launcher
     from swag_dist.user_code import require_trust
 
-    if data is None and (recalibrate or decimal):
+    if data is None and (recalibrate or decimal or model):
         raise UsageError(
-            "--recalibrate and --decimal need labelled examples: name them with --data."
+            "--recalibrate, --decimal and --model need labelled examples: name them with --data."
         )
     if data is not None and replace and not recalibrate:
         raise UsageError(
             "With --data, --replace needs --recalibrate: nothing else changes predict."
         )
-    folder, stored = open_run(run)
+    folder, stored = open_folder(run)
     if folder.trained != folder:
         raise UsageError(f"{folder.root} is an evaluation. Name its run, {folder.trained.root}.")
-    if stored.sweep is not None:
+    if isinstance(stored, Calibration):
+        own_code = [stored.task.split(":")[0]] if stored.task and ":" in stored.task else []
+    elif stored.sweep:
         raise UsageError(f"{folder.root} is a sweep. Its winner is the run {folder.root / 'best'}.")
-    if stored.own_loop:
-        raise UsageError(
-            f"calibrate wrote {folder.root}, so it has no model or data. Call that again."
-        )
-    require_trust(own_modules(stored), trust_code)
-    # The stored addresses may be someone else's, and would be sent this user's credentials.
-    afresh: dict[str, object] = {"scaling.address": None}
-    if not (stored.tracking.uri or "sqlite").startswith("sqlite"):
-        afresh |= {"tracking.uri": None, "tracking.enabled": "MLFLOW_TRACKING_URI" in os.environ}
-    given = parse_overrides(overrides or ())
-    changed = change(
-        stored, afresh | ({"tracking.enabled": True} if "tracking.uri" in given else {}) | given
-    )
-    free = (*OPERATIONAL, *AFTER_TRAINING, "data.source")  # the data may have moved
-    before, after = settings_of(stored, free), settings_of(changed, free)
-    if fixed := [key for key in {**before, **after} if before.get(key) != after.get(key)]:
-        raise UsageError(
-            f"{fixed[0]} was fixed by training. Only evaluate.*, scaling.* and the like can change."
-        )
+    else:
+        own_code = own_modules(stored)
+    require_trust(own_code, trust_code)
+    changed = for_evaluation(stored, parse_overrides(overrides or ()))
     if data is not None:
         from swag_dist.jobs.new_data import evaluate_on_new_data
 
@@ -137,8 +141,13 @@ def evaluate(
             terminal(),
             recalibrate=recalibrate,
             replace=replace,
+            model=model,
         )
         return
+    if isinstance(changed, Calibration):
+        raise UsageError(
+            f"calibrate wrote {folder.root}, so it has no data. Call that again, or add --data."
+        )
     launcher = Launcher(
         resolve_paths(changed, Path()), terminal(), not no_ray, verbose, trains=False
     )
@@ -146,3 +155,59 @@ def evaluate(
         from swag_dist.jobs import train as job
 
         job.evaluate(launcher, folder, replace=replace)
+
+
+class Command(StrEnum):
+    """The commands that can be submitted to a cluster."""
+
+    train = "train"
+    sweep = "sweep"
+
+
+def sweep(
+    config: ConfigName,
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and stop.")] = False,
+    verbose: Verbose = False,
+    no_ray: Annotated[bool, typer.Option("--no-ray", help="Work in this process alone.")] = False,
+) -> None:
+    """Search sweep.space, or by default rates, starts and chains. The same command resumes."""
+    from swag_dist.config.stored import beside_any_run, folder_of, swept_chains
+    from swag_dist.jobs.claims import check_claim
+    from swag_dist.jobs.launch import Launcher
+    from swag_dist.sweep.default import with_default_sweep
+    from swag_dist.sweep.space import Space
+
+    settings = beside_any_run(_load(config, overrides))
+    settings = with_default_sweep(settings, swept_chains(settings))
+    launcher = Launcher(settings, terminal(), not no_ray, verbose)
+    if no_ray and launcher.workers > 1:
+        raise UsageError("sweep --no-ray works in one process, so it can't run under torchrun.")
+    space = Space(settings, launcher.workers)
+    check_claim(folder_of(settings), settings)
+    with resumable():
+        from swag_dist.jobs import sweep as job
+
+        job.sweep(launcher, space, dry_run=dry_run)
+
+
+def submit(
+    address: Annotated[
+        str, typer.Option(help="The Ray dashboard's URL, such as http://HEAD:8265.")
+    ],
+    command: Command,
+    config: ConfigName,
+    overrides: Overrides = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Don't follow the job.")] = False,
+) -> None:
+    """Run train or sweep on a cluster through Ray Jobs, and exit with the job's status."""
+    from swag_dist.config.load import load_config
+    from swag_dist.config.machine import check_workers
+    from swag_dist.runtime import submit as job
+    from swag_dist.sweep.space import Space
+
+    settings = load_config(config, overrides or ())
+    check_workers(settings, settings.scaling.workers)
+    if command is Command.sweep:
+        Space(settings)
+    job.submit(address, command.value, settings, terminal(), detach=detach)

@@ -4,20 +4,20 @@ import copy
 import os
 import re
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from swag_dist.config import yaml_text
-from swag_dist.config.by_data import settings_for_data, without_overridden
-from swag_dist.config.continuing import LENGTH
-from swag_dist.config.schema import Config
+from swag_dist.config.schedule import LENGTH
+from swag_dist.config.schema import Calibration, Config, Section
 from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.redaction import redact, redact_tree
 
+AnyConfig = TypeVar("AnyConfig", bound=Section)
 BUILT_IN_DATA = ("digits", "fashion-mnist", "cifar10", "cifar100")
 _PATHS = (
     "data.source",
@@ -117,8 +117,12 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def validate(tree: Mapping[str, Any]) -> Config:
+    return validate_as(Config, tree)
+
+
+def validate_as(kind: type[AnyConfig], tree: Mapping[str, Any]) -> AnyConfig:
     try:
-        return Config.model_validate(tree)
+        return kind.model_validate(tree)
     except ValidationError as error:
         problems: dict[str, str] = {}
         keys = set(known_keys())
@@ -150,12 +154,12 @@ def _explain(key: str, item: Mapping[str, Any]) -> str:
     return f"{key} can't be {given!r:.80}: {message[0].lower()}{message[1:]}{ending}{hint}"
 
 
-def change(config: Config, changes: Mapping[str, Any]) -> Config:
+def change(config: AnyConfig, changes: Mapping[str, Any]) -> AnyConfig:
     """Return the config with some dotted keys set."""
     tree = config.model_dump()
     for key, value in changes.items():
         assign(tree, key, copy.deepcopy(value))
-    return validate(tree)
+    return validate_as(type(config), tree)
 
 
 def read_tree(content: bytes, origin: str) -> dict[str, Any]:
@@ -179,8 +183,8 @@ def _validate_recipe(tree: dict[str, Any], overridden: Mapping[str, Any]) -> Con
     return validate(tree)
 
 
-def load_config(name: str, overrides: Sequence[str] = (), *, reads_data: bool = True) -> Config:
-    """Without `reads_data`, `by_data` is left for the machine that can reach the data."""
+def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+    """Its `by_data` is left for `settings_for_data`, on a machine that can reach the data."""
     path = find_config(name)
     try:
         with path.open("rb") as file:
@@ -192,11 +196,7 @@ def load_config(name: str, overrides: Sequence[str] = (), *, reads_data: bool = 
     if isinstance(run := tree.setdefault("run", {}), dict):
         run.setdefault("name", path.stem)
     config = resolve_paths(_validate_recipe(tree, parse_overrides(overrides)), path.parent)
-    if config.by_data:
-        config = change(config, {"by_data": without_overridden(config, parse_overrides(overrides))})
-    if config.by_data and reads_data:
-        config = change(config, settings_for_data(config) | {"by_data": []})
-    return config
+    return change(config, {"by_data": _without_overridden(config, parse_overrides(overrides))})
 
 
 def _absolute(path: str, beside: Path) -> str:
@@ -250,6 +250,28 @@ def own_modules(config: Config) -> list[str]:
     return [path.split(":")[0].split(".")[0] for path in paths if ":" in path]
 
 
-def config_text(config: Config) -> str:
+def config_text(config: Config | Calibration) -> str:
     """The config as YAML, without secrets."""
-    return yaml_text.dump(redact_tree(config.known()))
+    return yaml_text.dump(redact_tree(config.model_dump()))
+
+
+def _without_overridden(config: Config, overridden: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The entries, less all that the user has set on the command line."""
+    taken, epochs = set(overridden), overridden.get("train.epochs")
+    if "swag.start_epoch" in taken:  # an entry's epochs may not reach it
+        taken.add("train.epochs")
+    if taken & {"model", "model.name"}:
+        taken |= {"model"}
+
+    def left_of(settings: dict[str, Any]) -> dict[str, Any]:
+        free = {key: value for key, value in settings.items() if not _is_within(key, taken)}
+        if epochs and (free.get("swag.start_epoch") or 0) > config.train.epochs // 2:
+            free["swag.start_epoch"] = None  # half of the user's epochs
+        # An entry that replaces a whole mapping mustn't take the user's keys in it along.
+        return free | {key: value for key, value in overridden.items() if _is_within(key, free)}
+
+    return [entry.model_dump() | {"set": left_of(entry.set)} for entry in config.by_data]
+
+
+def _is_within(key: str, others: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{other}.") for other in others)

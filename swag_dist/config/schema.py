@@ -6,7 +6,7 @@
 import pkgutil
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -17,9 +17,6 @@ Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-
-
-OWN_LOOP = "your own loop"  # the data.source of a folder that `calibrate` wrote
 
 
 def _check_baseline(name: str) -> str:
@@ -263,6 +260,8 @@ class EvaluateConfig(Section):
     """How the posterior is turned into predictions. `swag-dist evaluate` changes these without
     training again."""
 
+    prefix: ClassVar[str] = "evaluate."  # of its keys, as messages name them
+
     num_samples: Count = 30
     """Posterior draws to average. Prediction time grows with it, and gains level off at about
     30."""
@@ -447,11 +446,12 @@ class SweepConfig(Section):
 
 
 class ByData(BaseModel):
-    """Settings for a packed `table`, `text` or `images` with classes, from so many `examples` on."""
+    """Settings for packed data of a `kind` and a `task`, or of any, from so many `examples` on."""
 
     model_config = Section.model_config
 
-    kind: Literal["table", "text", "images"]
+    kind: str | None = None
+    task: str | None = None
     examples: Natural = 0
     set: dict[str, Any]
 
@@ -475,9 +475,9 @@ class Config(Section):
     tracking: TrackingConfig = TrackingConfig()
     sweep: SweepConfig | None = None
     by_data: list[ByData] = []
-    """Settings that depend on the data, as in `[{kind: table, examples: 5000, set: {train.epochs:
-    30}}]`. An entry applies to a packed `table`, `text` or `images` with classes, with at least that
-    many training examples. Later entries win over earlier ones, and the command line over all."""
+    """Settings that depend on packed data, as in `[{examples: 5000, set: {train.epochs: 30}}]`. An
+    entry applies from that many training examples on, and only to its `kind` and `task` if it names
+    them. Later entries win over earlier ones, and the command line over all."""
 
     @property
     def start_epoch(self) -> int:
@@ -490,23 +490,6 @@ class Config(Section):
         """Of all chains together. Forked ones share their burn-in."""
         shared = 0 if self.independent else self.start_epoch
         return shared + self.swag.chains * (self.train.epochs - shared)
-
-    @property
-    def own_loop(self) -> bool:
-        """If so, nothing here says how the model was built or trained."""
-        return self.data.source == OWN_LOOP
-
-    def known(self) -> dict[str, Any]:
-        """All keys, but of a user's own loop only those that `calibrate` has set."""
-        swag = {"max_rank", "chains", "mode"}
-        own: Any = {
-            "data": {"source"},
-            "task": True,
-            "swag": swag,
-            "evaluate": True,
-            "tracking": {"enabled"},
-        }
-        return self.model_dump(include=own if self.own_loop else None)
 
     @property
     def swag_lr(self) -> float:
@@ -536,3 +519,17 @@ class Config(Section):
         if (self.scaling.min_workers or 0) > self.scaling.workers:
             raise ValueError("scaling.min_workers is above scaling.workers.")
         return self
+
+
+class CalibrateSettings(EvaluateConfig):
+    """The same settings, as keyword arguments of `calibrate`."""
+
+    prefix: ClassVar[str] = ""
+
+
+class Calibration(Section):
+    """What a folder that `calibrate` wrote has in place of a config: the arguments of that call."""
+
+    made_by: Literal["calibrate"] = "calibrate"
+    task: str | None = None
+    evaluate: CalibrateSettings = CalibrateSettings()

@@ -1,15 +1,15 @@
-"""The config that a run keeps, and which other configs may go on with that run."""
+"""The config that a run keeps."""
 
-import textwrap
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from swag_dist.config.continuing import LENGTH, obstacle
-from swag_dist.config.load import change, config_text, flatten, read_tree, validate
-from swag_dist.config.schema import Config
-from swag_dist.errors import FormatError, UsageError, listing
+from swag_dist.config.load import change, flatten, read_tree, validate, validate_as
+from swag_dist.config.schema import Calibration, Config
+from swag_dist.errors import UsageError, listing
 from swag_dist.redaction import redact_tree
 from swag_dist.store.location import Location
+from swag_dist.store.migrations import migrate_config
 from swag_dist.store.publishing import current_evaluation
 from swag_dist.store.run import RunFolder
 
@@ -41,13 +41,13 @@ def folder_of(config: Config) -> RunFolder:
     return RunFolder(Location.of(config.run.storage) / config.run.name)
 
 
-def settings_of(config: Config, without: tuple[str, ...]) -> dict[str, Any]:
-    flat = flatten(redact_tree(config.known()))
+def settings_of(config: Config | Calibration, without: tuple[str, ...]) -> dict[str, Any]:
+    flat = flatten(redact_tree(config.model_dump()))
     return {key: value for key, value in flat.items() if not key.startswith(without)}
 
 
-def open_run(uri: str) -> tuple[RunFolder, Config]:
-    """Read a run's config, wherever the run has been moved to."""
+def open_folder(uri: str) -> tuple[RunFolder, Config | Calibration]:
+    """Read the config of a run or of what `calibrate` wrote, wherever it has been moved to."""
     run = RunFolder(Location.of(uri))
     if run.root.size() is not None or not run.config.exists():
         inside = [] if run.root.size() is not None else run.root.children()
@@ -58,164 +58,67 @@ def open_run(uri: str) -> tuple[RunFolder, Config]:
         ]
         hint = f" It holds these runs: {listing(runs)}." if runs else ""
         raise UsageError(f"{run.root} isn't a run: it has no config.yaml.{hint}")
-    config = _read_config(current_evaluation(run).config)
+    config = read_any_config(current_evaluation(run).config)
+    if isinstance(config, Calibration):
+        return run, config
     return run, change(config, {"run.storage": run.root.parent.uri})
+
+
+def open_run(uri: str) -> tuple[RunFolder, Config]:
+    run, config = open_folder(uri)
+    return run, _of_a_job(config, run.root)
 
 
 def beside_any_run(sweep: Config) -> Config:
     """A sweep of a config that has been trained as it is takes the name NAME-sweep."""
     own, other = folder_of(sweep), change(sweep, {"run.name": f"{sweep.run.name[:120]}-sweep"})
-    is_trained = own.config.exists() and _read_config(own.config).sweep is None
+    is_trained = own.config.exists() and read_config(own.config).sweep is None
     return other if is_trained else sweep
 
 
 def swept_chains(sweep: Config) -> list[int]:
     """The numbers of chains in the recipes that this sweep was begun with, if it was."""
     file = folder_of(sweep).config
-    begun = _read_config(file).sweep if file.exists() else None
+    begun = read_config(file).sweep if file.exists() else None
     # The first recipe of a default sweep is the config's own.
     return sorted({own.get("swag.chains", 1) for own in begun.recipes[1:]}) if begun else []
 
 
-def _read_config(file: Location) -> Config:
-    return validate(read_tree(file.read_bytes(), str(file)))
+def read_config(file: Location) -> Config:
+    return _of_a_job(read_any_config(file), file.parent)
 
 
-def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    changed = (key for key in {**old, **new} if old.get(key) != new.get(key))
-    return [f"{key} was {_brief(old.get(key))}, not {_brief(new.get(key))}" for key in changed]
-
-
-def _brief(value: Any) -> str:
-    return textwrap.shorten(repr(value), 80) if isinstance(value, list) else repr(value)
-
-
-def _has_other_length(stored: Config, config: Config) -> bool:
-    """Whether it has another number of epochs, and trains alike otherwise."""
-    free = (*OPERATIONAL, *AFTER_TRAINING, *LENGTH)
-    is_alike = settings_of(stored, free) == settings_of(config, free)
-    return is_alike and config.train.epochs != stored.train.epochs and not config.sweep
-
-
-def _earlier(run: RunFolder, epochs: int) -> RunFolder:
-    return RunFolder(run.root / f"earlier/{epochs}-epochs")
-
-
-def _as_trained(run: RunFolder, stored: Config) -> tuple[Config, int]:
-    """The config behind the last checkpoint, and the epochs that it has begun."""
-    from swag_dist.store.checkpoint import read_last
-
-    try:
-        last = read_last(run.checkpoints)
-    except FormatError:
-        return stored, stored.train.epochs
-    epochs = len(last["history"])
-    if last["step"] != last["steps"]:
-        return stored, epochs + 1
-    before = _earlier(run, epochs).config  # if it was made longer, but has stored nothing since
-    return _read_config(before) if before.exists() else stored, epochs
-
-
-def _set_aside(run: RunFolder, epochs: int) -> None:
-    """Keep the results of a run that will train on, and drop what was made for its posterior."""
-    earlier, evaluations = _earlier(run, epochs), run.root / "evaluations"
-    evaluations.copy_tree(earlier.root / "evaluations")
-    if run.results.exists():
-        for file in (run.config, run.losses, run.report, run.results):
-            if file.exists():
-                file.copy_to(earlier.root / file.name, durable=True)
-    stale = (run.results, run.report, run.figures, run.losses, run.predictor, run.pending.root)
-    # MLflow can't change a run's results, so the longer training becomes another run there.
-    for own in (
-        *stale,
-        evaluations,
-        run.first_config,
-        run.root / "baselines",
-        run.root / "mlflow.json",
-    ):
-        own.delete()
-
-
-def _is_ours(file: Location) -> bool:
-    """A run's config has every section, and no comments."""
-    lines = file.read_bytes().splitlines()
-    return (
-        b"checkpoint:" in lines
-        and b"baselines:" in lines
-        and not any(own.startswith(b"#") for own in lines)
-    )
-
-
-def _with_stored_default(run: RunFolder, config: Config) -> Config:
-    """A finished run keeps `marginal`, which was the default of `evaluate.conformal` before `auto`."""
-    if config.evaluate.conformal != "auto" or not (
-        run.results.exists() or (config.sweep and run.config.exists())
-    ):
-        return config
-    was_marginal = open_run(run.root.uri)[1].evaluate.conformal == "marginal"
-    return (
-        change(config, {"evaluate.conformal": "marginal"})
-        if was_marginal and not run.lineage.exists()
-        else config
-    )
-
-
-def check_claim(run: RunFolder, config: Config) -> None:
-    """Raise unless the folder is new, holds nothing trained yet, or is this config's own."""
-    contents = set(run.root.children()) - {"lease.json"}
-    if not run.config.exists():
-        if any(not name.endswith(".partial") for name in contents):
-            raise UsageError(f"{run.root} exists and isn't a run. Set another run.name.")
-        return
-    is_sweep = bool(contents & {"trials", "sweep.json"})
-    if not is_sweep and not contents & {"checkpoints", "posterior", "results.json"}:
-        if not _is_ours(run.config):
-            raise UsageError(
-                f"{run.config} isn't a run's, and would be replaced. Set another run.name."
-            )
-        return
-    config = _with_stored_default(run, config)
-    evaluated = is_sweep or current_evaluation(run).results.exists()
-    free = OPERATIONAL + (() if evaluated else AFTER_TRAINING)
-    if run.first_config.exists():
-        first = settings_of(_read_config(run.first_config), free)
-        if not _differences(first, settings_of(config, free)):
-            return
-    stored = open_run(run.root.uri)[1]
-    if stored.sweep and not config.sweep:
+def _of_a_job(config: Config | Calibration, folder: Location) -> Config:
+    if isinstance(config, Calibration):
         raise UsageError(
-            f"{run.root} holds a sweep, whose winner is {run.root / 'best'}. Set another run.name."
+            f"calibrate wrote {folder}, so it has no training or data. Call that again."
         )
-    if differences := _differences(settings_of(stored, free), settings_of(config, free)):
-        advice = "Set another run.name, or delete that folder."
-        if not evaluated:
-            advice += f" To finish it as it was, run: swag-dist train {run.config}"
-        if _has_other_length(stored, config):
-            if (why := obstacle(*_as_trained(run, stored), config)) is None:
-                return
-            advice = f"{why} Or set another run.name."
-        if all(text.startswith(AFTER_TRAINING) for text in differences) and not config.sweep:
-            advice = f"To evaluate it anew, run: swag-dist evaluate {run.root} key=value"
-        elif stored.swag.chains != config.swag.chains:
-            advice = f"On resume the workers may change, but not the chains. {advice}"
-        raise UsageError(
-            f"{run.root} already holds a run with other settings: {listing(differences, 4)}. {advice}"
-        )
-
-
-def claim(run: RunFolder, config: Config) -> Config:
-    """Check the folder, and store the config. The caller holds the lease.
-
-    Return the config to go on with: after `evaluate --replace`, that evaluation's settings stay.
-    """
-    check_claim(run, config)
-    config = _with_stored_default(run, config)
-    if run.config.exists() and _has_other_length(stored := open_run(run.root.uri)[1], config):
-        _set_aside(run, stored.train.epochs)
-    if run.first_config.exists() and run.results.exists():
-        kept = open_run(run.root.uri)[1].model_dump()
-        config = change(
-            config, {section.rstrip("."): kept[section.rstrip(".")] for section in AFTER_TRAINING}
-        )
-    run.config.write_bytes(config_text(config).encode())
     return config
+
+
+def read_any_config(file: Location) -> Config | Calibration:
+    tree = migrate_config(read_tree(file.read_bytes(), str(file)))
+    return validate_as(Calibration, tree) if "made_by" in tree else validate(tree)
+
+
+def for_evaluation(stored: Config | Calibration, given: Mapping[str, Any]) -> Config | Calibration:
+    """The stored config with the user's changes, which may not touch what training has fixed."""
+    if isinstance(stored, Calibration):
+        if other := [key for key in given if not key.startswith("evaluate.")]:
+            raise UsageError(f"calibrate wrote this folder, so it has no {other[0]}.")
+        return change(stored, given)
+    # The stored addresses may be someone else's, and would be sent this user's credentials.
+    afresh: dict[str, object] = {"scaling.address": None}
+    if not (stored.tracking.uri or "sqlite").startswith("sqlite"):
+        afresh |= {"tracking.uri": None, "tracking.enabled": "MLFLOW_TRACKING_URI" in os.environ}
+    changed = change(
+        stored,
+        afresh | ({"tracking.enabled": True} if "tracking.uri" in given else {}) | dict(given),
+    )
+    free = (*OPERATIONAL, *AFTER_TRAINING, "data.source")  # the data may have moved
+    before, after = settings_of(stored, free), settings_of(changed, free)
+    if fixed := [key for key in {**before, **after} if before.get(key) != after.get(key)]:
+        raise UsageError(
+            f"{fixed[0]} was fixed by training. Only evaluate.*, scaling.* and the like can change."
+        )
+    return changed

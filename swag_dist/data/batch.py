@@ -1,13 +1,20 @@
-"""What a model is given."""
+"""What a model is given: batches of tensors, on its device and normalised."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # Tensors by name, with examples along the first dimension: the inputs, and the target `y` except
 # when predicting.
 Batch = dict[str, Tensor]
+# Makes a model's batch of stored values. With random numbers (n, UNIFORMS_PER_EXAMPLE) it augments too.
+Transform = Callable[[Batch, NDArray[Any] | None], Batch]
+UNIFORMS_PER_EXAMPLE = 7  # four for a resized crop, two for a shift, and one to flip
 
 
 def batch_length(batch: Batch) -> int:
@@ -45,3 +52,45 @@ def chosen_rows(batches: Iterable[Batch], chosen: Tensor) -> Iterator[Batch]:
             held = select_rows(held, slice(size, None))
     if held and batch_length(held):
         yield held
+
+
+def in_float32(batch: Batch) -> Batch:
+    """Its inputs that are floats."""
+    return {
+        name: values.float() if values.is_floating_point() and name != "y" else values
+        for name, values in batch.items()
+    }
+
+
+def standardiser(
+    mean: Sequence[float], std: Sequence[float], device: torch.device, spatial_axes: int = 0
+) -> Callable[[Tensor], Tensor]:
+    """For inputs of the shape (n, features, *space). It gives float32."""
+    # Features may be far from zero, like a timestamp, so they are centred in float64.
+    dtype = torch.float32 if spatial_axes else torch.float64
+    # The model never learned what a change in a constant input means, so it sees none.
+    moments = torch.tensor([mean, [own or math.inf for own in std]], dtype=dtype, device=device)
+    centre, divisor = moments.view(2, -1, *[1] * spatial_axes)
+    return lambda x: x.to(dtype, copy=True).sub_(centre).div_(divisor).float()
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy without making the host wait. On the CPU the result shares the array's memory if it can.
+
+    The host runs ahead of a GPU. So a copy on a stream of its own overlaps the steps that are
+    still being computed.
+    """
+    tensor = torch.from_numpy(values if values.flags.carray else values.copy())
+    if device.type != "cuda":
+        return tensor.to(device)
+    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copying):
+        moved = tensor.pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    moved.record_stream(computing)  # or its memory could be reused while it is still being read
+    return moved

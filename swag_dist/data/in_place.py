@@ -1,37 +1,97 @@
 """Indexes over shards that stay where they are: someone's own, or some classes of a packed set."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
-from swag_dist.data.images import Levels
-from swag_dist.data.index import (
-    Dataset,
-    Label,
-    SampleFields,
+from swag_dist.data.array_files import StoredArray
+from swag_dist.data.copies import repeat_by_chance
+from swag_dist.data.examples import count, distinct, select
+from swag_dist.data.index import Dataset
+from swag_dist.data.kinds import read_spec
+from swag_dist.data.kinds.arrays import Arrays
+from swag_dist.data.kinds.images.files import Levels, image_size
+from swag_dist.data.kinds.images.kind import ImageArrays, Images
+from swag_dist.data.options import ProgressCallback
+from swag_dist.data.patterns import Listed
+from swag_dist.data.samples import Label, SampleFields, check_whole, parse_shard
+from swag_dist.data.shards import (
     ShardRecord,
     Shards,
-    Spec,
-    count,
-    distinct,
-    select,
+    Spread,
+    fetch,
+    keeping,
+    kept_rows,
+    only_rows,
+    read_shard,
+    read_whole,
 )
-from swag_dist.data.packing import ProgressCallback
-from swag_dist.data.patterns import Listed
-from swag_dist.data.shards import keeping, kept_rows, only_rows, read_shard, read_whole
-from swag_dist.data.sources.image_folder import image_spec
+from swag_dist.data.spec import Spec
 from swag_dist.data.splitting import SPLITS, assign_at_random
-from swag_dist.data.statistics import STATISTICS_IMAGES, LabelCounts, Statistics
-from swag_dist.data.survey import Spread, Survey, survey_shard
-from swag_dist.errors import UsageError, listing, suggest
+from swag_dist.data.statistics import DECODED_FILES, LabelCounts, Statistics
+from swag_dist.errors import FormatError, UsageError, listing, suggest
+from swag_dist.keys import tag
+from swag_dist.store.documents import Format
 from swag_dist.store.location import Location
 
+_FORMAT = Format("shard-survey", 3)
 _MAX_CLASSES = 1_000_000
 _STATISTICS_SHARDS = 16
+
+
+class Survey(BaseModel):
+    """One shard's size and checksum, the form of its inputs, and each example's label and key."""
+
+    size: int
+    checksum: int
+    spec: dict[str, Any]
+    labels: list[Label]
+    keys: list[int]  # equal for copies
+    repeats_by_chance: bool
+
+
+def survey_shard(file: Location, *, fields: SampleFields, kept_in: Location) -> Survey:
+    """The result is kept, so neither an interruption nor another split reads the shard again."""
+    key = tag(_FORMAT.version, str(file), file.version(), fields.label, fields.input)
+    note = kept_in / f"{key}.json"
+    try:
+        return Survey.model_validate(_FORMAT.read(note))
+    except FormatError:
+        survey = _survey(file, fields)
+    _FORMAT.write(note, survey.model_dump(), durable=False)
+    return survey
+
+
+def _survey(file: Location, fields: SampleFields) -> Survey:
+    check_whole(file, content := fetch(file))
+    examples, keys = parse_shard(file, content, fields)
+    if not keys:
+        raise UsageError(f"{file} is packed data: name its folder, which must have its index.json.")
+    x, labels, spec = examples["x"], examples["y"], _describe(file, examples["x"], keys)
+    return Survey(
+        size=len(content),
+        checksum=zlib.crc32(content),
+        spec=spec.model_dump(),
+        labels=labels.tolist(),
+        keys=spec.example_keys(examples).tolist(),
+        repeats_by_chance=x.ndim == 2 and repeat_by_chance(x, labels.astype(str)),
+    )
+
+
+def _describe(file: Location, x: Any, keys: Sequence[str]) -> Spec:
+    if x.dtype == object:
+        return Images.of_sizes(set(map(image_size, x)))
+    if x.dtype.kind == "f" and not np.isfinite(x).all():
+        key = keys[np.argwhere(~np.isfinite(x))[0, 0]]
+        raise UsageError(f"{key}.npy in {file} has a missing or infinite value.")
+    return (ImageArrays if x.ndim > 2 else Arrays).of({"x": StoredArray.of(str(file), x)})
 
 
 def _refuse_copies(splits: Mapping[str, Listed], records: Mapping[str, list[ShardRecord]]) -> None:
@@ -48,13 +108,12 @@ def _refuse_copies(splits: Mapping[str, Listed], records: Mapping[str, list[Shar
 
 
 def _common_spec(surveys: Mapping[Location, Survey]) -> Spec:
-    spec = next(iter(surveys.values())).spec
+    first = next(iter(surveys.values())).spec
     for file, survey in surveys.items():
-        if survey.spec != spec:
-            if not (survey.spec.encoded and spec.encoded):
-                raise UsageError(f"{file} holds examples of another shape than the first shard.")
-            spec = image_spec(set(), [])
-    return spec
+        if not read_spec(first).takes(read_spec(survey.spec)):
+            raise UsageError(f"{file} holds examples of another shape than the first shard.")
+    are_alike = all(survey.spec == first for survey in surveys.values())
+    return read_spec(first) if are_alike else Images.of_sizes(())
 
 
 def _interpreted(
@@ -85,7 +144,7 @@ def _normalised(train: Shards, spec: Spec) -> tuple[Spec, list[str]]:
     if spec.encoded:
         levels = Levels()
         images = (image for own in train.records for image in read_shard(train, own, spec)["x"])
-        for image in islice(images, STATISTICS_IMAGES):
+        for image in islice(images, DECODED_FILES):
             levels.add(image)
         spec = spec.model_copy(update={"levels": levels.found()})
     statistics = Statistics(spec)
@@ -175,7 +234,7 @@ def scan(
 def narrow(dataset: Dataset, chosen: Sequence[int | str]) -> Dataset:
     """Keep some classes. The test examples of the others become the split `ood`."""
     names = dataset.spec.classes
-    if names is None or dataset.spec.has_masks:
+    if names is None or dataset.spec.task != "classification":
         raise UsageError("data.classes needs data with one class an example.")
     for item in chosen:
         if item not in (names if isinstance(item, str) else range(len(names))):

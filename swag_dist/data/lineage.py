@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from swag_dist.data.copies import are_among, training_keys, were_seen
-from swag_dist.data.index import Dataset, Keys, distinct, read_keys, write_keys
+from swag_dist.data.copies import are_among
+from swag_dist.data.examples import Keys, distinct
+from swag_dist.data.index import Dataset, read_keys, write_keys
 from swag_dist.data.shards import only_rows, read_shard
 from swag_dist.errors import UsageError
 from swag_dist.store.documents import Format
@@ -21,7 +22,7 @@ def keys_trained_on(dataset: Dataset) -> Keys:
     else:
         train = dataset.splits["train"]
         shards = (read_shard(train, record, dataset.spec) for record in train.records)
-        own = np.concatenate([training_keys(examples, dataset.spec) for examples in shards])
+        own = np.concatenate([dataset.spec.training_keys(examples) for examples in shards])
     return distinct(own if dataset.inherited is None else np.append(own, dataset.inherited))
 
 
@@ -34,7 +35,7 @@ def write_lineage(run: RunFolder, dataset: Dataset, origin: dict[str, str]) -> N
 
 
 def stored_origin(run: RunFolder) -> dict[str, str] | None:
-    """None for a run of a release that didn't record it."""
+    """None for a run without a lineage."""
     return _FORMAT.read(run.lineage)["origin"] if run.lineage.exists() else None
 
 
@@ -56,7 +57,7 @@ def without_seen(dataset: Dataset, seen: Keys, weights: str) -> Dataset:
     for name in [name for name in ("validation", "test") if name in splits]:
         shards = splits[name]
         parts = (read_shard(shards, record, dataset.spec) for record in shards.records)
-        known = np.concatenate([were_seen(examples, dataset.spec, seen) for examples in parts])
+        known = np.concatenate([dataset.spec.were_seen(examples, seen) for examples in parts])
         if shards.groups is not None:
             known |= are_among(shards.groups, seen)
         if known.all():

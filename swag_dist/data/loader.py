@@ -12,14 +12,14 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from swag_dist.data.augment import UNIFORMS_PER_EXAMPLE
-from swag_dist.data.batch import Batch
-from swag_dist.data.held_out import copy_rows
-from swag_dist.data.index import Examples, Shards, count, join, rebatch, select
-from swag_dist.data.preprocess import Preprocessor
-from swag_dist.data.shards import only_rows, read_shard
+from swag_dist.config.schema import AugmentConfig
+from swag_dist.data.batch import UNIFORMS_PER_EXAMPLE, Batch, to_device
+from swag_dist.data.examples import Examples, count, join, rebatch, select
+from swag_dist.data.shards import Shards, copy_rows, only_rows, read_shard
+from swag_dist.data.spec import Spec
 from swag_dist.keys import derive_seed
 from swag_dist.posterior.vector import chunks, share
 from swag_dist.store.location import Location
@@ -45,6 +45,40 @@ def _ahead(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
                 yield ready.result()
         if pending is not None:
             yield pending.result()
+
+
+class Preprocessor:
+    """From stored examples to a model's batch. Training and prediction share this one path."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        device: torch.device,
+        augmentation: AugmentConfig | None = None,
+        threads: int = 0,
+    ) -> None:
+        self.spec, self.device = spec, device
+        self.augmentation = augmentation or AugmentConfig()
+        self.augments = self.augmentation != AugmentConfig()
+        self._pool = ThreadPoolExecutor(threads) if threads and spec.encoded else None
+        self._transform = spec.transform(device, self.augmentation)
+
+    def decode(self, examples: Examples, uniforms: NDArray[Any] | None = None) -> Examples:
+        """Turn any files into arrays. With `uniforms`, a resized crop is cut from the original."""
+        if not self.spec.encoded or examples["x"].dtype != object:
+            return examples
+        crops: Any = [None] * count(examples)
+        if uniforms is not None and self.augmentation.resized_crop:
+            crops = uniforms
+        each = self._pool.map if self._pool else map
+        return examples | {"x": np.stack(list(each(self.spec.decode, examples["x"], crops)))}
+
+    def __call__(self, examples: Examples, uniforms: NDArray[Any] | None = None) -> Batch:
+        """`uniforms` (n, UNIFORMS_PER_EXAMPLE) turns augmentation on."""
+        decoded = self.decode(examples, uniforms).items()
+        return self._transform(
+            {name: to_device(own, self.device) for name, own in decoded}, uniforms
+        )
 
 
 class Loader:
@@ -142,9 +176,8 @@ class Loader:
             raw = (select(self._resident, rows[first:end].ravel()) for first, end in blocks)
 
         def uniforms_of(step: int) -> NDArray[Any]:  # for the global batch, whatever the replicas
-            return _generator(key, "augment", step).random((batch_size, UNIFORMS_PER_EXAMPLE))[
-                low:high
-            ]
+            generator = _generator(key, "augment", step)
+            return generator.random((batch_size, UNIFORMS_PER_EXAMPLE))[low:high]
 
         def prepare(item: tuple[tuple[int, int], Examples]) -> tuple[Examples, NDArray[Any] | None]:
             uniforms = None

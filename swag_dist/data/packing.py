@@ -1,61 +1,75 @@
-"""Splits a stream of examples and writes it as shards with an index, in bounded memory."""
+"""`pack`: reads a source, splits its examples and writes them as shards with an index, in bounded memory."""
 
+import shlex
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from swag_dist.data.copies import training_keys
-from swag_dist.data.index import (
-    INDEX,
-    Dataset,
-    Examples,
-    Keys,
-    ShardRecord,
-    Shards,
-    Spec,
-    count,
-    distinct,
-    rebatch,
-    select,
-)
-from swag_dist.data.shards import write_shard
+from swag_dist.config.load import BUILT_IN_DATA
+from swag_dist.data.built_in import built_in
+from swag_dist.data.examples import Examples, Keys, count, distinct, rebatch, select
+from swag_dist.data.index import INDEX, Dataset
+from swag_dist.data.kinds import KINDS, kind_named
+from swag_dist.data.options import ProgressCallback, SourceOptions
+from swag_dist.data.shards import ShardRecord, Shards, write_shard
+from swag_dist.data.spec import Source, Spec
 from swag_dist.data.splitting import SPLITS, Assignment, assign_at_random
 from swag_dist.data.statistics import LabelCounts, Statistics
-from swag_dist.errors import UsageError
+from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.store.location import Location, locked
+from swag_dist.terminal import Terminal
 
 SHARD_BYTES = 32 << 20
 _BLOCK_BYTES, _BLOCK_EXAMPLES = 4 << 20, 1024
 _UNFINISHED = "unfinished-pack"  # marks the shards of an interrupted pack in an object store
 
-ProgressCallback = Callable[[int, int], None]
 
-
-@dataclass(frozen=True)
-class Stream:
-    """One split of a source, read block by block."""
-
-    examples: int
-    blocks: Iterable[Examples]
-
-
-@dataclass(frozen=True)
-class Source:
-    """Raw data: `train`, and the other splits that came with it. The spec has no statistics yet."""
-
-    spec: Spec
-    streams: dict[str, Stream]
-    assignment: Assignment | None = None  # if it has chosen the splits itself
-    notes: Sequence[tuple[str, str]] = ()  # what became of each column
-    warnings: Sequence[str] = ()
-    remarks: Sequence[str] = ()  # what else was decided for the user
-    copies: dict[str, Keys] | None = (
-        None  # each stream's keys, if `pack` is to keep copies together
+def _kind_of(path: Path, options: SourceOptions) -> type[Spec]:
+    if not path.exists():
+        raise UsageError(f"{path} doesn't exist.{suggest(path.name, BUILT_IN_DATA)}")
+    if path.suffix.lower() == ".tar" or any(path.glob("[!.]*.tar")):
+        raise UsageError(
+            f"{path} is WebDataset already, and is used in place: name it in data.source."
+        )
+    for kind in map(kind_named, KINDS):
+        if kind.recognises(path, options):
+            return kind
+    raise UsageError(
+        f"{path} isn't a .csv, .tsv, .parquet, .jsonl or .npz file, or a folder of images."
     )
+
+
+def _check_flags(options: SourceOptions, flags: set[str], title: str) -> None:
+    flags = flags | {"seed", "random_split", "validation_size", "test_size"}
+    flags |= {"task"} if options.task == "classification" else set()
+    for option, value in vars(options).items():
+        if value not in (getattr(SourceOptions, option), []) and option not in flags:
+            raise UsageError(f"--{option.replace('_', '-')} doesn't apply to {title}.")
+
+
+def open_source(
+    name: str, options: SourceOptions, progress: ProgressCallback = lambda done, total: None
+) -> Source:
+    """Read a path, or a built-in set, as whichever kind of data it is."""
+    if "://" in name or "{" in name:
+        raise UsageError(
+            "pack reads local files. WebDataset shards need no packing: name them in data.source."
+        )
+    if name in BUILT_IN_DATA:
+        _check_flags(options, {"folder"}, "a built-in set")
+        return built_in(name, options.folder)
+    kind = _kind_of(path := Path(name).expanduser(), options)
+    _check_flags(options, kind.flags, kind.title)
+    if options.test_path and options.test_path.resolve() == path.resolve():
+        raise UsageError(
+            f"--test is {path} itself. Leave it out, and a part is held out for testing."
+        )
+    source = kind.source(path, options, progress)
+    return replace(source, copies=None) if options.random_split else source
 
 
 class _SplitWriter:
@@ -139,7 +153,7 @@ def pack(
                     labels.add(SPLITS[index], part["y"])
                     if not index:
                         statistics.add(part)
-                        seen.append(training_keys(part, source.spec))
+                        seen.append(source.spec.training_keys(part))
                 progress(done := done + count(block), total)
         splits = {}
         for name, writer in writers.items():
@@ -175,3 +189,30 @@ def _publish(staging: Location, out: Location) -> None:
         Path(staging.base).rename(out.base)
     except OSError:
         raise UsageError(f"{out} was filled by someone else while this pack ran.") from None
+
+
+def show_packed(
+    terminal: Terminal, packed: Dataset, columns: Sequence[tuple[str, str]], out: Location
+) -> None:
+    """`columns` says what became of each of a table's."""
+    terminal.end_progress()
+    width = min(30, max((len(name) for name, _ in columns), default=0))
+    for name, description in columns:
+        terminal.say(f"  {name:{width}}  {description}")
+    counts = ", ".join(f"{shards.examples:,} {name}" for name, shards in packed.splits.items())
+    terminal.say(f"Packed {counts} examples to {out}")
+    if not columns:
+        fields = packed.spec.inputs.items()
+        terminal.say(f"Inputs: {listing(f'{n} {f.dtype}{f.shape}' for n, f in fields)}")
+    terminal.say(packed.spec.description())
+    for remark in packed.remarks:
+        terminal.explain(remark)
+    are_grouped = any(shards.groups is not None for shards in packed.splits.values())
+    if are_grouped or packed.spec.time_column:
+        terminal.say("--random-split holds out single examples at random instead.")
+    for warning in packed.warnings:
+        terminal.warn(warning)
+    if packed.spec.recipe:
+        terminal.say(
+            f"Next: swag-dist train {packed.spec.recipe} data.source={shlex.quote(str(out))}"
+        )

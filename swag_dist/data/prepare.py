@@ -7,17 +7,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from swag_dist.config.load import BUILT_IN_DATA
+from swag_dist.config.load import BUILT_IN_DATA, change
 from swag_dist.config.schema import AugmentConfig, Config, DataConfig
-from swag_dist.config.stored import open_run
-from swag_dist.data.held_out import with_held_out_copied
+from swag_dist.config.stored import open_folder
+from swag_dist.data.built_in import built_in
+from swag_dist.data.examples import Keys
 from swag_dist.data.in_place import narrow, scan
-from swag_dist.data.index import INDEX, Dataset, Field, Keys, SampleFields, Spec, fingerprint
+from swag_dist.data.index import INDEX, Dataset, fingerprint
 from swag_dist.data.lineage import keys_trained_on, stored_keys, without_seen
-from swag_dist.data.packing import ProgressCallback, pack
+from swag_dist.data.options import ProgressCallback
+from swag_dist.data.packing import pack
 from swag_dist.data.patterns import TAR_SUFFIXES, expand, is_pattern, without_overlap
-from swag_dist.data.sources.built_in import built_in
-from swag_dist.data.survey import Spread, in_threads
+from swag_dist.data.samples import SampleFields
+from swag_dist.data.shards import Spread, copy_rows, in_threads
 from swag_dist.errors import SwagError, UsageError, suggest
 from swag_dist.keys import tag
 from swag_dist.store.checkpoint import read_last
@@ -46,7 +48,9 @@ def prepare_data(
     if settings.classes is not None:
         whole = dataset
         classes = tag(
-            settings.classes, [shards.records for shards in whole.splits.values()], *_custom(fields)
+            settings.classes,
+            [shards.records for shards in whole.splits.values()],
+            fields.model_dump(),
         )
         roots = {name: shards.root for name, shards in whole.splits.items()}
         roots |= {"ood": roots["test"]} if "test" in roots else {}
@@ -56,24 +60,19 @@ def prepare_data(
     if config.evaluate.ood is not None:
         other = _open(DataConfig(source=config.evaluate.ood), fields, cache, progress, spread)
         dataset = _with_ood(dataset, other)
-    dataset = with_held_out_copied(dataset, cache, spread, progress)
-    if (
-        settings.keep_apart
-        and (seen := _seen_by_starting_weights(config, dataset, run)) is not None
-    ):
+    dataset = _with_held_out_copied(dataset, cache, spread, progress)
+    seen = _seen_by_starting_weights(config, dataset, run) if settings.keep_apart else None
+    if seen is not None:
         dataset = without_seen(dataset, seen, str(Location.of(config.model.weights or "")))
-        dataset = with_held_out_copied(dataset, cache, spread, progress)
+        dataset = _with_held_out_copied(dataset, cache, spread, progress)
     warnings = list(dataset.warnings)
-    if (
-        len(dataset.spec.target_shape) == 1
-        and not dataset.spec.labels
-        and settings.augment != AugmentConfig()
-    ):
+    has_vectors = dataset.spec.task == "regression" and len(dataset.spec.target_shape) == 1
+    if has_vectors and settings.augment != AugmentConfig():
         warnings.append(
             "data.augment moves the images but not their targets. If those are positions in the "
             "image, such as boxes or key points, turn it off."
         )
-    return replace(dataset, spec=_adjusted(dataset.spec, settings), warnings=warnings)
+    return replace(dataset, spec=dataset.spec.with_settings(settings), warnings=warnings)
 
 
 def _seen_by_starting_weights(
@@ -87,9 +86,9 @@ def _seen_by_starting_weights(
         return stored_keys(run, "inherited") if run else None
     if (seen := stored_keys(parent, "seen")) is not None:
         return seen
-    if (theirs := open_run(parent.root.uri)[1]).own_loop:
+    if not isinstance(theirs := open_folder(parent.root.uri)[1], Config):
         return None
-    with suppress(SwagError):  # an earlier release stored it, so its data must say
+    with suppress(SwagError):  # it has no lineage, so its data must say
         trained_on = read_last(parent.checkpoints)["data"]
         if trained_on == fingerprint(dataset) and theirs.model.weights is None:
             return keys_trained_on(dataset)
@@ -99,11 +98,6 @@ def _seen_by_starting_weights(
         f"It can't be told which examples trained {parent.root}, as its data, {theirs.data.source}, is "
         "gone or has changed. If none of the held-out ones did, set data.keep_apart=false."
     )
-
-
-def _custom(fields: SampleFields) -> list[dict[str, Any]]:
-    """The part of a cache key for these fields: none by default, as in the keys of version 1."""
-    return [] if fields == SampleFields() else [fields.model_dump()]
 
 
 def _indexed(folder: Location, roots: dict[str, Location], make: Callable[[], Dataset]) -> Dataset:
@@ -174,7 +168,7 @@ def _open(
         [(str(root / p), (root / p).version()) for p in paths] for root, paths in splits.values()
     ]
     roots = {name: splits.get(name, splits["train"])[0] for name in ("train", *given)}
-    key = tag(versions, held_out, settings.seed, settings.keep_apart, *_custom(fields))
+    key = tag(versions, held_out, settings.seed, settings.keep_apart, fields.model_dump())
     make = partial(
         scan,
         splits,
@@ -189,10 +183,7 @@ def _open(
 
 def _with_ood(dataset: Dataset, other: Dataset) -> Dataset:
     own, theirs = dataset.spec, other.spec
-    same = (own.inputs, own.columns, own.encoded) == (theirs.inputs, theirs.columns, theirs.encoded)
-    if own.text and theirs.text:  # of any length
-        same = own.text.tokenizer == theirs.text.tokenizer
-    if not same and not (own.encoded and theirs.encoded):
+    if not own.takes(theirs):
         raise UsageError(
             f"evaluate.ood has inputs of another form than the training data: "
             f"{theirs.input_shape} and {own.input_shape}, or other columns or types."
@@ -203,39 +194,37 @@ def _with_ood(dataset: Dataset, other: Dataset) -> Dataset:
     )
 
 
-def _adjusted(spec: Spec, settings: DataConfig) -> Spec:
-    """Apply the image settings."""
-    if settings.center_crop < 1:
-        if not spec.encoded or spec.has_masks:
-            raise UsageError(
-                "data.center_crop applies to image files of several sizes, without masks. "
-                "These examples were packed as arrays."
-            )
-        spec = spec.model_copy(update={"center_crop": settings.center_crop})
-    if not (settings.image_size or settings.normalize or settings.augment != AugmentConfig()):
-        return spec
-    if spec.kind != "image" or len(spec.input_shape) != 3:
-        raise UsageError("data.image_size, data.normalize and data.augment apply to images only.")
-    if spec.has_masks and settings.image_size:
-        raise UsageError(
-            "data.image_size wouldn't resize the masks. Pack with --image-size instead."
-        )
-    if len(spec.target_shape) > 1 and not spec.has_masks and settings.augment != AugmentConfig():
-        raise UsageError(
-            f"data.augment moves the images but not their targets, which have shape "
-            f"{tuple(spec.target_shape)}, as masks do. Turn it off, or pack with --task segmentation."
-        )
-    update: dict[str, Any] = {}
-    if (size := settings.image_size) and spec.encoded:
-        update["inputs"] = {"x": Field(dtype="uint8", shape=[3, size, size])}
-    elif size:
-        update["image_size"] = size
-    if settings.normalize:
-        unit = 255 if spec.inputs["x"].dtype == "uint8" else 1
-        for name in ("mean", "std"):
-            update[name] = [unit * value for value in getattr(settings.normalize, name)]
-            if len(update[name]) != spec.input_shape[0]:
-                raise UsageError(
-                    f"data.normalize.{name} needs {spec.input_shape[0]} values, one a channel."
-                )
-    return spec.model_copy(update=update)
+def _with_held_out_copied(
+    dataset: Dataset, cache: Location, spread: Spread, progress: ProgressCallback
+) -> Dataset:
+    """Replace each evaluated split that is only some of its shards' rows by a copy in `cache`."""
+    scattered = {
+        name: shards
+        for name, shards in dataset.splits.items()
+        if name != "train" and any("keep" in record for record in shards.records)
+    }
+    if not scattered:
+        return dataset
+    key = tag({name: shards.described() for name, shards in scattered.items()})
+    folder = cache / f"held-out-{key}"
+    if not (folder / INDEX).exists():
+        Dataset(dataset.spec, copy_rows(scattered, folder, spread, progress)).write_index(folder)
+    copies = Dataset.open(folder).splits
+    copies = {name: replace(own, groups=scattered[name].groups) for name, own in copies.items()}
+    return replace(dataset, splits=dataset.splits | copies)
+
+
+def settings_for_data(config: Config) -> Config:
+    """Apply the entries of `by_data` that suit its packed data, the later over the earlier."""
+    if not config.by_data:
+        return config
+    changes: dict[str, Any] = {}
+    with suppress(SwagError):  # what is wrong with the data is reported when it is prepared
+        folder = Location.of(config.data.source)
+        dataset = Dataset.open(folder.parent if folder.name == INDEX else folder)
+        spec, examples = dataset.spec, dataset.splits["train"].examples
+        for entry in config.by_data:
+            is_meant = entry.kind in (None, spec.kind) and entry.task in (None, spec.task)
+            if is_meant and examples >= entry.examples:
+                changes |= entry.set
+    return change(config, changes | {"by_data": []})

@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from swag_dist.config.schema import Config
 from swag_dist.data.batch import Batch, chosen_rows
-from swag_dist.data.index import Dataset, rebatch
-from swag_dist.data.loader import Loader
-from swag_dist.data.preprocess import Preprocessor
+from swag_dist.data.examples import Keys, rebatch
+from swag_dist.data.index import Dataset
+from swag_dist.data.loader import Loader, Preprocessor
 from swag_dist.keys import derive_seed
 from swag_dist.posterior import noise
 from swag_dist.posterior.batchnorm import refresh_batchnorm
@@ -31,6 +32,15 @@ class OrderedSplit:
     @property
     def examples(self) -> int:
         return self.loader.examples
+
+    @property
+    def groups(self) -> Keys | None:
+        return self.loader.shards.groups
+
+    @property
+    def identity(self) -> list[Any]:
+        shards = self.loader.shards
+        return [[(own["crc32"], own.get("keep")) for own in shards.records], shards.labels]
 
     def only(self, chosen: Tensor) -> Callable[[], Iterator[Batch]]:
         """A reader of the examples that the mask (n,) marks, which doesn't read all the others."""

@@ -8,14 +8,15 @@ import io
 import json
 import math
 import tarfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
 
-from swag_dist.data.images import IMAGE_SUFFIXES, NamedImage
-from swag_dist.data.index import Examples, Label, SampleFields, join
+from swag_dist.data.examples import Examples, join
+from swag_dist.data.kinds.images.files import IMAGE_SUFFIXES, NamedImage
 from swag_dist.errors import FormatError, listing, suggest
 from swag_dist.store.location import Location
 
@@ -24,6 +25,25 @@ Sample = dict[str, bytes]  # each file's content, by its whole extension, such a
 _INPUTS = (*IMAGE_SUFFIXES, "npy")
 _PICKLES = ("pyd", "pkl", "pickle", "pth", "pt")
 _TAR_ERRORS = (tarfile.TarError, EOFError, OSError)
+
+Label = int | float | str
+
+
+class SampleFields(BaseModel):
+    """Where a WebDataset sample has its input and its label, and what the labels mean."""
+
+    model_config = ConfigDict(frozen=True)
+
+    label: str | None = None  # as `data.label` and `data.input`
+    input: str | None = None
+    names: list[str] | None = None  # the classes, if labels are names and not numbers from 0
+    numeric: bool = False  # labels are numbers to predict
+
+    def targets(self, labels: Iterable[Label]) -> NDArray[Any]:
+        if self.names is not None:
+            positions = {name: position for position, name in enumerate(self.names)}
+            labels = (positions[str(label)] for label in labels)
+        return np.fromiter(labels, np.float64 if self.numeric else np.int64)
 
 
 def _damaged(file: Location, reason: object) -> FormatError:

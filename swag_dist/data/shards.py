@@ -8,17 +8,65 @@ example would decode far slower than a network trains. Images are one `.jpg` or 
 import base64
 import io
 import tarfile
-from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NotRequired, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from swag_dist.data.index import Examples, ShardRecord, Shards, Spec, count, select
-from swag_dist.data.samples import parse_shard
+from swag_dist.data.examples import Examples, Keys, count, distinct, select
+from swag_dist.data.options import ProgressCallback
+from swag_dist.data.samples import SampleFields, parse_shard
+from swag_dist.data.spec import Spec
 from swag_dist.errors import FormatError
-from swag_dist.store.documents import check_content, locate, write_recorded
+from swag_dist.keys import tag
+from swag_dist.store.documents import FileRecord, check_content, locate, write_recorded
 from swag_dist.store.location import Location
+
+T = TypeVar("T")
+
+U = TypeVar("U")
+
+_THREADS = 4  # each holds a shard in memory
+
+
+class ShardRecord(FileRecord):
+    """One tar file of a split."""
+
+    examples: int  # those in use
+    keep: NotRequired[str]  # which are in use, if not all: a bit for each, in base64
+
+
+@dataclass(frozen=True)
+class Shards:
+    """One split: shards whose paths start from `root`."""
+
+    root: Location
+    records: list[ShardRecord]
+    labels: list[int] | None = None  # each stored label's class, if they were renumbered
+    fields: SampleFields = field(default_factory=SampleFields)
+    groups: Keys | None = field(default=None, compare=False)  # of held-out examples, if related
+
+    def described(self) -> dict[str, Any]:
+        """Its entry in an index."""
+        return {
+            "examples": self.examples,
+            "labels": self.labels,
+            "fields": self.fields.model_dump(exclude_defaults=True),
+            "shards": self.records,
+        }
+
+    @property
+    def examples(self) -> int:
+        return sum(record["examples"] for record in self.records)
+
+    @property
+    def independent(self) -> int:
+        """The number of its examples, with each group counted as one."""
+        return self.examples if self.groups is None else len(distinct(self.groups))
 
 
 def _entries(examples: Examples, first_key: int) -> Iterator[tuple[str, bytes]]:
@@ -106,3 +154,59 @@ def read_shard(shards: Shards, record: ShardRecord, spec: Spec) -> Examples:
     if shards.labels is not None:
         examples["y"] = np.array(shards.labels)[examples["y"]]
     return examples
+
+
+class Spread(Protocol):
+    """Like `map`, but the calls may run side by side, and on other machines."""
+
+    def __call__(self, function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]: ...
+
+
+def in_threads(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
+    """The `Spread` of a job on one machine."""
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        yield from pool.map(function, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+_Source = tuple[Shards, dict[str, ShardRecord]]  # a shard, and each split's record of it
+
+
+def _copy(source: _Source, folder: Location) -> dict[str, ShardRecord]:
+    shards, records = source
+    examples, copies = read_whole(shards, next(iter(records.values()))), {}
+    for name, record in records.items():
+        rows = select(examples, kept_rows(record, count(examples)))
+        copies[name] = write_shard(folder, f"{name}-{tag(record)}.tar", [rows], 0)
+    return copies
+
+
+def copy_rows(
+    splits: Mapping[str, Shards],
+    folder: Location,
+    spread: Spread = in_threads,
+    progress: ProgressCallback = lambda done, total: None,
+) -> dict[str, Shards]:
+    """Copy a few rows out of many shards, in order, so that scoring them doesn't read all the others."""
+    sources: dict[Location, _Source] = {}
+    for name, shards in splits.items():
+        for record in shards.records:
+            source: _Source = (replace(shards, records=[]), {})
+            sources.setdefault(shards.root / record["path"], source)[1][name] = record
+    copies = {}
+    results = spread(partial(_copy, folder=folder), list(sources.values()))
+    for file, written in zip(sources, results, strict=True):
+        copies[file] = written
+        progress(len(copies), len(sources))
+    return {
+        name: Shards(
+            folder,
+            [copies[shards.root / record["path"]][name] for record in shards.records],
+            shards.labels,
+            SampleFields(numeric=shards.fields.numeric),
+            shards.groups,
+        )
+        for name, shards in splits.items()
+    }

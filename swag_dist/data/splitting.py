@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swag_dist.data.copies import are_among
-from swag_dist.data.index import Keys, distinct
+from swag_dist.data.examples import Keys, distinct
 from swag_dist.errors import UsageError
 from swag_dist.keys import derive_seed
 

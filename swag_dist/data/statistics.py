@@ -1,23 +1,18 @@
 """What packing learns about the data as it passes: its normalisation, and what looks wrong."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from swag_dist.data.images import open_image, to_array
-from swag_dist.data.index import Examples, Spec, count
+from swag_dist.data.examples import Examples
+from swag_dist.data.spec import Spec
 from swag_dist.errors import UsageError, listing
 
-LARGEST_VALUE = 1e140  # beyond this, a sum of squares overflows float64
-STATISTICS_IMAGES = 2000  # image files decoded for the normalisation
+DECODED_FILES = 2000  # for the normalisation
 _DOMINANT_SHARE, _LEAST_ROWS = 0.99, 50  # of a column's variance, from one value
 _POSITIVE, _RARER = ("1", "1.0", "y", "yes", "t", "true", "pos", "positive"), 0.4
-
-
-def too_large(value: float) -> str:
-    return f"{value:g} is too large to compute with; the limit is {LARGEST_VALUE:g}."
 
 
 class _Spread:
@@ -49,37 +44,31 @@ class Statistics:
 
     def __init__(self, spec: Spec) -> None:
         self._spec, self._inputs, self._target = spec, _Spread(), _Spread()
-        self._images = 0
+        self._files_left = DECODED_FILES
 
     def add(self, examples: Examples) -> None:
         spec = self._spec
-        if not (spec.predicts_classes or spec.is_language) and len(spec.target_shape) < 2:
+        if spec.task == "regression" and len(spec.target_shape) < 2:
             self._target.add(np.log(examples["y"]) if spec.log_target else examples["y"])
+        parts: Iterable[Examples] = [examples]
         if spec.encoded:
-            for content in examples["x"][: max(0, STATISTICS_IMAGES - self._images)]:
-                image = open_image(content, levels=spec.levels)
-                self._inputs.add(to_array(image, spec.input_shape).reshape(3, -1).T)
-            self._images += count(examples)
-        elif spec.kind == "image":
-            x = examples["x"][:, None] if examples["x"].ndim == 3 else examples["x"]
-            x = x if spec.channels_last else np.moveaxis(x, 1, -1)
-            self._inputs.add(x.reshape(-1, x.shape[-1]))
-        elif spec.kind == "features":
-            self._inputs.add(examples["x"])
+            files = examples["x"][: self._files_left]
+            self._files_left -= len(files)
+            parts = ({"x": spec.decode(file, None)[None]} for file in files)
+        for part in parts:
+            if (values := spec.measured(part)) is not None:
+                self._inputs.add(values)
 
     @property
     def has_enough(self) -> bool:
         """Whether further examples would change nothing."""
-        return self._images >= STATISTICS_IMAGES and self._spec.classes is not None
+        return not self._files_left and self._spec.classes is not None
 
     def spec(self) -> Spec:
         update: dict[str, Any] = {}
         if self._inputs.count:
             update |= {"mean": self._inputs.mean.tolist(), "std": self._inputs.std.tolist()}
-        if self._inputs.count and (self._spec.kind, self._spec.inputs["x"].dtype) != (
-            "image",
-            "uint8",
-        ):
+        if self._inputs.count and self._spec.has_range:
             update["low"] = self._inputs.low.astype(float).tolist()
             update["high"] = self._inputs.high.astype(float).tolist()
         if self._target.count and self._spec.target_shape:
@@ -93,17 +82,11 @@ class Statistics:
         return self._spec.model_copy(update=update)
 
     def warnings(self) -> list[str]:
-        spec, found = self._spec, []
-        if (
-            self._inputs.count
-            and not spec.table
-            and (constant := np.flatnonzero(self._inputs.std == 0).tolist())
-        ):
-            kind = "channels" if spec.kind == "image" else "columns"
-            names = [spec.columns[i].name for i in constant] if spec.columns else constant
+        spec, found = self.spec(), []
+        if constant := spec.constant_features():
             found.append(
-                f"These {kind} are constant in the training data, so they have no effect on "
-                f"predictions: {listing(names)}."
+                "These are constant in the training data, so they have no effect on predictions: "
+                f"{listing(constant)}."
             )
         target = self._target
         if spec.target_shape or spec.log_target:

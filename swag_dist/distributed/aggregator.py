@@ -10,7 +10,7 @@ from swag_dist.distributed.mesh import Mesh, checksum
 from swag_dist.distributed.ownership import Ownership
 from swag_dist.errors import DivergedError, SwagError, UsageError, listing
 from swag_dist.posterior.batchnorm import FrozenLayers
-from swag_dist.posterior.gaussian import Gaussian, GaussianSlice
+from swag_dist.posterior.gaussian import CANNOT_POOL, Gaussian, GaussianSlice
 from swag_dist.posterior.layout import (
     FlatWeights,
     Layout,
@@ -26,11 +26,6 @@ from swag_dist.posterior.state import FROZEN, model_state
 from swag_dist.posterior.summary import Summary
 from swag_dist.posterior.vector import Vector, share
 
-CANNOT_POOL = (
-    "Independent chains can't be pooled: each started from its own initialisation, so their "
-    "weights don't correspond and their average is no working network. Use one chain, or mix "
-    "the chains' predictions (MultiSWAG)."
-)
 _CPU_EXCHANGE, _DEVICE_EXCHANGE = 1 << 18, 1 << 24  # the floats that a rank sends at a time
 
 

@@ -1,23 +1,71 @@
-"""What to try next, from what a run has measured."""
+"""What looks wrong with a posterior or its training, and what to try next."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from swag_dist.config.schema import Config
-
+COLLAPSED_SHARE = 0.5
+LEAST_MODEL_SHARE = 1e-4  # of the predictive uncertainty
+STRAIGHTNESS = 3.0  # 1 is a random walk
+POOLING_LOSS = 0.01  # of NLL
 _LEAST_POINTS, _LEAST_ITERATES = 8, 10
 _LEAST_CHANGE, _LEAST_SHARE, _STANDARD_ERRORS = 0.01, 0.03, 3.0  # for a change in NLL to count
 
 
-def next_steps(
-    config: Config, collections: Sequence[int], history: Sequence[Mapping[str, float]]
-) -> list[str]:
-    """`collections` are each chain's. Methods add advice on the settings that they have chosen."""
-    return [*_fit(history), *_few_iterates(config, min(collections))]
+class Remedies(NamedTuple):
+    """What to do about each finding, in the terms of the way that the user trains."""
+
+    collapse: str
+    drift: str
+    distant_chains: str
+    few_iterates: str
+    no_annealing: str
 
 
-def _fit(history: Sequence[Mapping[str, float]]) -> list[str]:
+IN_A_JOB = Remedies(
+    "Raise swag.lr, or swag.every.",
+    "Raise swag.start_epoch and train.epochs.",
+    "Use multiswag, or raise swag.start_epoch, or lower swag.lr.",
+    "Lower swag.every, which adds little to a training.",
+    ", which baselines.methods=[sgd] adds",
+)
+IN_OWN_LOOP = Remedies(
+    "Raise the learning rate, or collect less often.",
+    "Train for longer before you collect.",
+    "Use multiswag, or fork later, or lower the learning rate.",
+    "Collect more often, or for longer.",
+    "",
+)
+
+
+def warnings_from(figures: Mapping[str, Any], remedies: Remedies) -> list[str]:
+    found = []
+    if figures["collapsed_share"] > COLLAPSED_SHARE:
+        found.append(
+            f"The posterior has collapsed: {figures['collapsed_share']:.0%} of the weights barely "
+            f"moved between collections. {remedies.collapse}"
+        )
+    elif figures.get("model_uncertainty_share", 1) < LEAST_MODEL_SHARE:
+        found.append(
+            "The posterior has collapsed: its draws all predict the same, so SWAG adds nothing "
+            f"to SWA. {remedies.collapse}"
+        )
+    if figures.get("straightness", 0) > STRAIGHTNESS:
+        found.append(
+            f"The weights were still drifting one way while they were collected (straightness "
+            f"{figures['straightness']:.1f}, where a random walk has 1), so the posterior describes "
+            f"a path, not a basin. {remedies.drift}"
+        )
+    if figures.get("pooled_swa_nll", 0) > figures.get("chains_swa_nll", 0) + POOLING_LOSS:
+        found.append(
+            f"The pooled mean is worse than its chains (validation NLL {figures['pooled_swa_nll']:.3f} "
+            f"against {figures['chains_swa_nll']:.3f}): they have moved too far apart. {remedies.distant_chains}"
+        )
+    return found
+
+
+def training_advice(history: Sequence[Mapping[str, float]]) -> list[str]:
     """Compares the quarters of the training, since single epochs at a high rate are noisy."""
     rows = [row for row in history if "validation_nll" in row]
     if len(rows) < _LEAST_POINTS:
@@ -47,12 +95,10 @@ def _fit(history: Sequence[Mapping[str, float]]) -> list[str]:
     return []
 
 
-def _few_iterates(config: Config, count: int) -> list[str]:
-    if count >= _LEAST_ITERATES:
+def iterates_advice(collections: Sequence[int], remedies: Remedies) -> list[str]:
+    """`collections` are each chain's."""
+    if (count := min(collections)) >= _LEAST_ITERATES:
         return []
-    how = (
-        "Collect more often, or for longer."
-        if config.own_loop
-        else "Lower swag.every, which adds little to a training."
-    )
-    return [f"The posterior rests on only {count} iterates, where about 20 are usual. {how}"]
+    return [
+        f"The posterior rests on only {count} iterates, where about 20 are usual. {remedies.few_iterates}"
+    ]

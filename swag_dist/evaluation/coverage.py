@@ -1,16 +1,23 @@
-"""How well conformal regions cover, overall and by class, and what to warn of."""
+"""How well calibration holds: the coverage of conformal regions, what to warn of, and new data."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from scipy.stats import binom
+from scipy.stats import betabinom, binom, chi2
 from torch import Tensor
 
+from swag_dist.calibration.conformal import Conformal, least_examples
+from swag_dist.calibration.temperature import HELD_OUT_SHARE, can_hold_out, fit_temperature
+from swag_dist.config.schema import EvaluateConfig
+from swag_dist.data.examples import distinct
+from swag_dist.data.shards import Shards
+from swag_dist.ensembles.splits import Split
 from swag_dist.errors import listing
-from swag_dist.inference.calibration import HELD_OUT_SHARE, can_hold_out
-from swag_dist.inference.conformal import Conformal, least_examples
+from swag_dist.evaluation.intervals import LEAST_EXAMPLES
+from swag_dist.methods.context import conformal_level
+from swag_dist.tasks.base import Task
 
 _SHORTFALL = 0.25  # of a class's coverage below the level, from which it is warned of
 
@@ -49,7 +56,9 @@ def coverage_by_class(
     }
 
 
-def uncovered_classes_warning(by_class: Mapping[str, Mapping[str, Any]], level: float) -> list[str]:
+def uncovered_classes_warning(
+    by_class: Mapping[str, Mapping[str, Any]], level: float, prefix: str
+) -> list[str]:
     """Name the classes that fall far short of the level, beyond what chance explains."""
     short = []
     for name, own in sorted(by_class.items(), key=lambda item: item[1]["coverage"]):
@@ -60,28 +69,31 @@ def uncovered_classes_warning(by_class: Mapping[str, Mapping[str, Any]], level: 
         return []
     return [
         f"Conformal sets cover {level:.0%} of all examples, but far less of some classes: "
-        f"{listing(short, 5)}. evaluate.conformal=auto holds the level within each class."
+        f"{listing(short, 5)}. {prefix}conformal=auto holds the level within each class."
     ]
 
 
 def validation_size_warning(
-    examples: int, level: float | None, groups: int | None = None
+    settings: EvaluateConfig, task: Task, validation: Split | Shards | None
 ) -> list[str]:
-    """Say if the validation examples, or their `groups`, are too few for any conformal threshold."""
+    """Say if the validation examples, or their groups, are too few for any conformal threshold."""
+    examples, groups = (validation.examples, validation.groups) if validation else (0, None)
+    level, independent = (
+        conformal_level(settings, task),
+        examples if groups is None else len(distinct(groups)),
+    )
     least = 0 if level is None else least_examples(level)
     needed = round(least / HELD_OUT_SHARE)
     if not examples:
         sets = f" Conformal prediction needs at least {needed}." if needed else ""
         return [f"There are no validation examples, so predictions are not calibrated.{sets}"]
-    if can_hold_out(examples, groups or examples, least):
+    if can_hold_out(examples, independent, least):
         return []
     lack = f"{needed} validation examples, and there are {examples}"
     if examples >= needed:
-        lack = (
-            f"{math.ceil(needed / 2)} groups among the validation examples, and there are {groups}"
-        )
+        lack = f"{math.ceil(needed / 2)} groups among the validation examples, and there are {independent}"
     return [
-        f"There are no conformal sets or intervals: evaluate.conformal_level={level:g} needs at least {lack}."
+        f"There are no conformal sets or intervals: {settings.prefix}conformal_level={level:g} needs at least {lack}."
     ]
 
 
@@ -106,3 +118,59 @@ def weak_temperature_warning(evidence_ratio: float, examples: int) -> list[str]:
         f"calibration stayed close to changing nothing. {'About' if evidence_ratio > 0.02 else 'Over'} "
         f"{int(float(f'{needed:.2g}')):,} would do."
     ]
+
+
+_CHANCE = 0.01
+_LEAST_GAIN, _LEAST_SHORTFALL = 0.01, 0.02  # of NLL, and of coverage
+
+
+def check_calibration(
+    method: str,
+    task: Task,
+    averaged: Tensor,
+    targets: Tensor,
+    conformal: Conformal | None,
+    level: float | None,
+    threshold_examples: int,
+) -> dict[str, Any]:
+    """Whether the calibration of `method` still holds on new data.
+
+    It tests whether another temperature would fit clearly better, by a likelihood ratio, and whether
+    the regions cover clearly less than they should. Each must be beyond chance, and large enough to
+    matter. `averaged` (n, m) is tempered as `predict` does. The thresholds came from that many examples.
+    """
+    examples = len(targets)
+    if examples < LEAST_EXAMPLES or not averaged.isfinite().all():
+        why = f"That takes {LEAST_EXAMPLES} examples, and there are {examples}."
+        why = why if examples < LEAST_EXAMPLES else "Some predictions aren't finite."
+        return {
+            "outcome": "unknown",
+            "sentence": f"It can't be told whether it is still calibrated. {why}",
+        }
+
+    fit = fit_temperature(task, averaged, targets)
+    gain = max(0.0, float(task.nll(averaged, targets).mean() - fit.losses.mean()))
+    figures = {"temperature": fit.temperature, "nll_gain": gain}
+    details = [
+        f"The best temperature for it, {fit.temperature:.2f}, would lower the NLL by {gain:.3f}."
+    ]
+    outcome = "calibrated"
+    if gain > _LEAST_GAIN and chi2.sf(2 * examples * gain, 1) < _CHANCE:
+        outcome = "overconfident" if fit.temperature > 1 else "underconfident"
+
+    if conformal and level:
+        covered = int(conformal.assess(task, averaged, targets)["covered"].sum())
+        figures["coverage"] = covered / examples
+        regions = "sets" if task.spec.classes else "intervals"
+        details.append(f"Its {level:.0%} conformal {regions} cover {covered / examples:.1%}.")
+        # A threshold from few examples has a true coverage that varies too, as a Beta.
+        weight = threshold_examples + 1
+        chance = betabinom.cdf(covered, examples, level * weight, (1 - level) * weight)
+        if covered / examples < level - _LEAST_SHORTFALL and chance < _CHANCE:
+            outcome = "undercovers" if outcome == "calibrated" else outcome
+
+    opening = {
+        "calibrated": f"{method} is still calibrated on this data, as far as {examples:,} examples can show.",
+        "undercovers": f"{method} is no longer calibrated on this data: it misses the truth too often.",
+    }.get(outcome, f"{method} is no longer calibrated on this data: it is {outcome}.")
+    return figures | {"outcome": outcome, "sentence": " ".join([opening, *details])}

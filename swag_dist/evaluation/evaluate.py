@@ -1,24 +1,39 @@
 """Evaluates a trained run, method by method, into its pending folder."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from swag_dist.errors import HardwareError, StorageError, SwagError
+from swag_dist.evaluation.advice import (
+    IN_A_JOB,
+    IN_OWN_LOOP,
+    iterates_advice,
+    training_advice,
+    warnings_from,
+)
+from swag_dist.evaluation.coverage import validation_size_warning
 from swag_dist.evaluation.examples import segmented_examples, sure_and_unsure
 from swag_dist.evaluation.geometry import loss_along_directions
-from swag_dist.evaluation.progress import MethodResult, has_result, save_result
-from swag_dist.evaluation.results import method_record, write_results
+from swag_dist.evaluation.progress import default_name, has_result, read_result, save_result
+from swag_dist.evaluation.results import MethodResult, method_record, write_results
 from swag_dist.evaluation.scoring import MethodScoring, temperature_warnings
-from swag_dist.methods.base import Fitted, Method
-from swag_dist.methods.context import FitContext
-from swag_dist.methods.registry import methods_for
+from swag_dist.methods.base import Method
+from swag_dist.methods.context import FitContext, Fitted
+from swag_dist.methods.registry import preferred
+from swag_dist.models.build import initial_seed
+from swag_dist.posterior.gaussian import Gaussian
+from swag_dist.posterior.summary import health_figures
+from swag_dist.redaction import redact_tree
+from swag_dist.store.checkpoint import read_last
+from swag_dist.store.predictor import PredictorRecord, posterior_tag, write_predictor
+from swag_dist.store.results import PosteriorFigures
 from swag_dist.store.run import read_if_present
 
 
-def evaluate_run(context: FitContext) -> None:
-    """Call on every rank, after `start_evaluation` and the baselines' trainings."""
+def evaluate_run(context: FitContext, methods: Sequence[Method], task: str | None) -> None:
+    """Call on every rank, once all trainings have finished. `task` is as the user named it."""
     world, failures = context.world, {}
-    methods = methods_for(context.config, has_validation=context.has_validation)
     for method in methods:
         if world.first(partial(has_result, context.run, method.name)):
             continue
@@ -36,13 +51,15 @@ def evaluate_run(context: FitContext) -> None:
     experiments: dict[str, Any] = {}
     if context.settings.geometry:
         experiments["geometry"] = loss_along_directions(context, context.settings.geometry)
-    if context.task.spec.has_masks and context.task.spec.kind == "image":
-        experiments["examples"] = segmented_examples(context)
+    if examples := segmented_examples(context):
+        experiments["examples"] = examples
     if context.settings.examples:
         experiments["predictions"] = sure_and_unsure(context, context.settings.examples)
     context.announce("writing results")
     finished = [method for method in methods if method.name not in failures]
-    world.first(partial(write_results, context, finished, failures, experiments, context.health()))
+    default, health = default_name(context), _health(context)
+    world.first(partial(_write_predictor, context, finished, default, task))
+    world.first(partial(_write_results, context, finished, default, health, failures, experiments))
 
 
 def _failed_training(context: FitContext, method: Method) -> str | None:
@@ -52,7 +69,7 @@ def _failed_training(context: FitContext, method: Method) -> str | None:
 
 def _evaluate_method(context: FitContext, method: Method) -> None:
     context.announce(f"evaluating {method.name}")
-    fitted, splits = context.fitted(method), context.splits
+    fitted, splits = method.fitted(context), context.splits
     context.announce(f"evaluating {method.name}")
     scored = MethodScoring(
         splits, context.settings, fitted.ensemble, fitted.temperature, guarantees=method.predicts
@@ -61,10 +78,11 @@ def _evaluate_method(context: FitContext, method: Method) -> None:
     entries = scored.entries | {
         "cost": _training_cost(context, method, fitted) | scored.entries["cost"]
     }
-    chosen, losses, warnings = dict(fitted.chosen), {"judged": scored.losses}, []
+    chosen, warnings = dict(fitted.chosen), []
+    is_default = method.name in preferred(context) and method.name == default_name(context)
     if fitted.calibration:
-        chosen["temperature"], losses["fit"] = fitted.temperature, fitted.calibration.losses
-        if method.preference:  # only the default method's warnings are shown
+        chosen["temperature"] = fitted.temperature
+        if is_default:  # only its warnings are shown
             warnings = temperature_warnings(splits, fitted.ensemble, fitted.temperature)
     if chosen:
         entries["fitted"] = chosen
@@ -90,28 +108,105 @@ def _evaluate_method(context: FitContext, method: Method) -> None:
             curves=fitted.curves,
             diagnostics=fitted.diagnostics,
             warnings=[*warnings, *scored.warnings, *fitted.caveats],
-            advice=list(fitted.advice),
-            keeps_draws=fitted.keeps_draws,
-            objective=fitted.calibration.objective if fitted.calibration else None,
+            advice=list(fitted.advice) if is_default or not method.preference else [],
             predictor=record,
         )
-        save_result(context.run, method.name, result, losses)
+        save_result(context.run, method.name, result, scored.losses)
 
     context.world.first(save)
 
 
 def _training_cost(context: FitContext, method: Method, fitted: Fitted) -> dict[str, float | None]:
     """`epochs` counts passes over the training data, those of all chains and members together."""
-    config = context.config
-    runs = [context.folder_of(training) for training in method.trainings()] or [context.run]
+    if context.job is None:
+        return {"epochs": None, "training_seconds": None}
+    config = context.job.config
+    runs = [training.folder(context.run) for training in method.trainings()] or [context.run]
     trainings = [training.config(config) for training in method.trainings()] or [config]
     shared_epochs = 0 if config.independent else config.start_epoch
     of_other_chains = (fitted.ensemble.chains - 1) * (config.train.epochs - shared_epochs)
-    if (seconds := context.training_seconds(runs)) is None:
-        return {"epochs": None, "training_seconds": None}
+    epochs = sum(own.train.epochs for own in trainings) + of_other_chains
+    seconds = sum(read_last(run.checkpoints)["seconds"] for run in runs)
     return {
-        "epochs": sum(own.train.epochs for own in trainings)
-        + of_other_chains
-        + fitted.extra_epochs,
+        "epochs": epochs + fitted.extra_epochs,
         "training_seconds": seconds + fitted.extra_seconds,
     }
+
+
+def _health(context: FitContext) -> dict[str, Any]:
+    """The posterior's diagnostics, which a job has computed while it trained."""
+    if context.job:
+        return context.world.first(lambda: read_last(context.run.checkpoints)["diagnostics"] or {})
+    posterior = context.posterior
+    summary = posterior.summary(Gaussian([posterior.state(c) for c in range(posterior.chains)]))
+    return health_figures(summary, posterior.chains, posterior.snapshot.independent)
+
+
+def _write_predictor(
+    context: FitContext, methods: Sequence[Method], default: str, task: str | None
+) -> None:
+    records = {own.name: read_result(context.run, own.name)[0].predictor for own in methods}
+    building: dict[str, Any] = {"model": {}, "seed": 0, "needs_model": True}
+    if context.job:
+        config, snapshot = context.job.config, context.posterior.snapshot
+        values = sum(own.numel() for own in context.model.parameters()) + snapshot.layout.size
+        building = {
+            "model": redact_tree(config.model.model_dump()) | {"weights": None},
+            "seed": initial_seed(config),
+            "sharded_bytes": 4 * values if config.scaling.sharding == "fsdp" else None,
+            "blocks": config.scaling.blocks,
+        }
+    record = PredictorRecord(
+        task=task,
+        spec=context.task.spec.model_dump(),
+        batch_size=context.settings.batch_size,
+        posterior=posterior_tag(context.posterior.snapshot.manifest),
+        default=default,
+        methods={name: own for name, own in records.items() if own},
+        code=context.run.code.files(),
+        **building,
+    )
+    write_predictor(context.run.pending.predictor, record)
+
+
+def _write_results(
+    context: FitContext,
+    methods: Sequence[Method],
+    default: str,
+    diagnostics: dict[str, Any],
+    failures: Mapping[str, str],
+    experiments: Mapping[str, Any],
+) -> None:
+    run, snapshot, splits = context.run, context.posterior.snapshot, context.splits.splits
+    remedies, dataset = (IN_A_JOB, context.job.data.dataset) if context.job else (IN_OWN_LOOP, None)
+    advice = training_advice(read_if_present(run.history, [])) + iterates_advice(
+        snapshot.counts, remedies
+    )
+    results, losses = {}, {}
+    for method in methods:
+        results[method.name], losses[method.name] = read_result(run, method.name)
+        diagnostics |= results[method.name].diagnostics
+        advice += results[method.name].advice
+    write_results(
+        run.pending,
+        context.splits,
+        context.settings,
+        results,
+        losses,
+        default=default,
+        sizes={name: own.examples for name, own in (dataset.splits if dataset else splits).items()},
+        remedies=remedies,
+        warnings=[
+            *(dataset.warnings if dataset else ()),
+            *(f"{name} is missing from the results. {why}" for name, why in failures.items()),
+            *validation_size_warning(context.settings, context.task, splits.get("validation")),
+            *warnings_from(diagnostics, remedies),
+        ],
+        advice=advice,
+        failures=failures,
+        posterior=PosteriorFigures(
+            weights=snapshot.layout.size, collections=snapshot.counts, rank=snapshot.held
+        ),
+        diagnostics=diagnostics,
+        **experiments,
+    )

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from swag_dist.data.index import IGNORED
-from swag_dist.inference.scorer import Block
-from swag_dist.methods.calibrated import best_calibrated, default_method
+from swag_dist.data.examples import IGNORED
+from swag_dist.ensembles.scorer import Block
 from swag_dist.methods.context import FitContext
-from swag_dist.methods.swag import Swag
+from swag_dist.methods.registry import default_method
 
 _EXAMPLES, _WIDTH = 3, 240
 
@@ -31,18 +30,20 @@ def segmented_examples(context: FitContext) -> list[dict[str, str]]:
     In `truth` and `prediction`, a pixel holds its class's position plus 1, or 0 if it is ignored.
     """
     task, split = context.task, context.splits.splits[context.splits.judged]
-    fitted = best_calibrated(context) if context.has_validation else None
-    ensemble = fitted.ensemble if fitted else context.draws(context.settings.scale)
+    if task.spec.task != "segmentation" or not task.spec.mean:  # inputs as they are can't be drawn
+        return []
+    fitted = default_method(context).fitted(context)
     batches = list(split.batches(0, min(_EXAMPLES, split.examples)))
-    (averaged,) = context.scorer.average(ensemble, [Block(lambda: batches)])
-    columns = task.columns(task.temper(averaged, fitted.temperature if fitted else 1.0), None)
+    (averaged,) = context.scorer.average(fitted.ensemble, [Block(lambda: batches)])
+    columns = task.columns(task.temper(averaged, fitted.temperature), None)
     images, truths = (torch.cat([batch[name] for batch in batches]).cpu().numpy() for name in "xy")
-    pixels = (images.transpose(0, 2, 3, 1) * task.spec.std + task.spec.mean).round().clip(0, 255)
+    if (pixels := task.spec.pictures(images)) is None:
+        return []
     values = np.array(list(map(int, task.spec.classes or ())))
     exact, smooth = Image.Resampling.NEAREST, Image.Resampling.BILINEAR
     return [
         {
-            "image": _png(image.astype(np.uint8), smooth),
+            "image": _png(image, smooth),
             "truth": _png((truth - IGNORED).astype(np.int32).astype(np.uint16), exact),
             "prediction": _png((values.searchsorted(mask) + 1).astype(np.uint16), exact),
             "uncertainty": _png((255 * entropy / math.log(len(values))).astype(np.uint8), smooth),
@@ -56,8 +57,7 @@ def segmented_examples(context: FitContext) -> list[dict[str, str]]:
 def sure_and_unsure(context: FitContext, count: int) -> list[dict[str, Any]]:
     """Of the judged split, as `predict` would give them. Call on every rank."""
     task, classes = context.task, context.task.spec.classes or []
-    method = default_method(context) if context.has_validation else Swag(context.config)
-    fitted, by_doubt = context.fitted(method), {}
+    fitted, by_doubt = default_method(context).fitted(context), {}
     for rows, averaged, targets in context.splits.blocks(fitted.ensemble, context.splits.judged):
         averaged = task.temper(averaged, fitted.temperature)
         doubt, parts = task.doubt(averaged), task.uncertainty(averaged)

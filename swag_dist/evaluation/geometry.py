@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swag_dist.inference.posterior import PosteriorEnsemble, ShardedPosterior
+from swag_dist.ensembles.draws import PosteriorEnsemble, ShardedPosterior
 from swag_dist.methods.context import FitContext
 from swag_dist.posterior.vector import chunks
 
@@ -51,14 +51,15 @@ def loss_along_directions(context: FitContext, directions: int) -> list[dict[str
 
 
 def _losses(context: FitContext, line: _Line) -> list[float]:
-    losses, scorer = torch.zeros(line.size), context.scorer
+    losses, scorer, job = torch.zeros(line.size), context.scorer, context.job
+    assert job is not None
     for first, end in chunks(0, line.size, line.world.size):
         context.reporter.progress("geometry", first, line.size)
         line.load(range(first, end), scorer.refresh)
         if (member := line.own_member(range(first, end))) is not None:
             per_batch = [
                 context.task.nll(scorer.predict(line.model, batch).cpu(), batch["y"].cpu())
-                for batch in scorer.small_batches(line.model, context.data.batchnorm_batches)
+                for batch in scorer.small_batches(line.model, job.data.batchnorm_batches)
             ]
             losses[member] = torch.cat(per_batch).mean()
     return line.world.sum(losses).tolist()

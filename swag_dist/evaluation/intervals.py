@@ -1,17 +1,21 @@
-"""The 95% interval of a split's error, in which examples that are related count as one group.
+"""95% intervals of an error or a difference, in which examples that are related count as one group.
 
 An error rate gets Clopper and Pearson's interval, for as many independent examples as would give its
 variance between groups (Korn and Graubard 1998). A mean squared error gets that of a gamma distribution
 with its variance between groups.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betaincinv, gammaincinv, stdtrit
+from scipy.stats import bootstrap
 
-_TAIL = 0.025
+LEAST_EXAMPLES = 30  # for the interval of a difference
+_TAIL, _RESAMPLES = 0.025, 2000
+_NORMAL_FROM = 20_000  # examples, from which the bootstrap is slow and the normal interval as good
 
 
 def group_sums(
@@ -77,3 +81,26 @@ def error_interval(errors: NDArray[Any], groups: NDArray[Any] | None) -> dict[st
         "examples": len(errors),
         "groups": len(sums),
     }
+
+
+def paired_interval(
+    differences: NDArray[Any], groups: NDArray[Any] | None = None
+) -> tuple[float, float] | None:
+    """The 95% interval of the mean of `differences` (n,), or None if their groups are too few for one."""
+    sums, sizes = group_sums(differences, groups)
+    count = len(sums)
+    if count < LEAST_EXAMPLES:
+        return None
+    if count >= _NORMAL_FROM:
+        mean, margin = differences.mean(), 1.96 * math.sqrt(variance_of_mean(sums, sizes))
+        return float(mean - margin), float(mean + margin)
+    low, high = bootstrap(
+        (sums, sizes),
+        lambda sums, sizes, axis: sums.sum(axis) / sizes.sum(axis),
+        n_resamples=_RESAMPLES,
+        batch=50,
+        paired=True,
+        method="percentile",
+        rng=0,
+    ).confidence_interval
+    return float(low), float(high)

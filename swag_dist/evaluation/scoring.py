@@ -5,20 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from swag_dist.calibration.conformal import Conformal, conformal_scores, kind_for, tie_breakers
+from swag_dist.calibration.temperature import evidence_ratio
 from swag_dist.config.schema import EvaluateConfig
+from swag_dist.ensembles.ensemble import Ensemble
+from swag_dist.ensembles.splits import Scores, SplitScorer
 from swag_dist.evaluation import coverage
 from swag_dist.evaluation.intervals import error_interval
-from swag_dist.evaluation.out_of_domain import separation
-from swag_dist.inference.calibration import evidence_ratio
-from swag_dist.inference.conformal import Conformal, conformal_scores, kind_for, tie_breakers
-from swag_dist.inference.ensemble import Ensemble
-from swag_dist.inference.scores import Scores
-from swag_dist.inference.splits import SplitScorer
 from swag_dist.tasks.base import Task
-from swag_dist.tasks.risk import auroc, risk_by_coverage
+from swag_dist.tasks.metrics import auroc, risk_by_coverage
 
 # Further numbers to keep of a block, from its rows, averaged statistics (n, m) and targets.
 _Extra = Callable[[slice, Tensor, Tensor], dict[str, Tensor]]
@@ -166,7 +166,9 @@ class MethodScoring:
         entries: dict[str, dict[str, Any]] = {}
         classes, level = self._task.spec.classes, self._settings.conformal_level
         if "error" in scores.columns and scores.columns["error"].ndim == 1:
-            entries["error"] = error_interval(scores.columns["error"].numpy(), self._splits.groups)
+            entries["error"] = error_interval(
+                scores.columns["error"].numpy(), self._splits.splits[self._splits.judged].groups
+            )
         if points := scores.reliability():
             entries["reliability"] = {"stated": points[0].tolist(), "observed": points[1].tolist()}
         if {"doubt", "error"} <= scores.columns.keys():
@@ -188,7 +190,9 @@ class MethodScoring:
                 )
                 entries["conformal_by_class"] = by_class
                 if self._conformal.kind in ("marginal", "adaptive"):
-                    self._warnings += coverage.uncovered_classes_warning(by_class, level)
+                    self._warnings += coverage.uncovered_classes_warning(
+                        by_class, level, self._settings.prefix
+                    )
         if "uncertainty" in scores.columns:
             both = scores.columns, self._score("ood", self._uncertainty_column).columns
             total, model = (
@@ -199,3 +203,25 @@ class MethodScoring:
             )
             entries["ood"]["auroc_model"] = auroc(*model) if self._ensemble.size > 1 else None
         return entries
+
+
+_BINS = 20
+_EMPTY_BIN = 1e-7  # keeps the divergence finite
+
+
+def separation(inside: NDArray[Any], outside: NDArray[Any], top: float | None) -> dict[str, Any]:
+    """Compare uncertainties on the two sets, with histograms from 0 to `top`.
+
+    `fpr_at_95_tpr` is the share of outside examples that pass the threshold which 95% of the
+    inside ones pass.
+    """
+    top = top or float(np.quantile(np.concatenate([inside, outside]), 0.99)) or 1.0
+    edges = np.linspace(0, top, _BINS + 1)
+    p, q = (np.histogram(u.clip(0, top), edges)[0] / len(u) for u in (inside, outside))
+    threshold = np.quantile(inside, 0.95, method="inverted_cdf")
+    return {
+        "auroc": auroc(inside, outside),
+        "fpr_at_95_tpr": float((outside <= threshold).mean()),
+        "symmetrised_kl": float(((p - q) * np.log((p + _EMPTY_BIN) / (q + _EMPTY_BIN))).sum()),
+        "histogram": {"edges": edges.tolist(), "inside": p.tolist(), "outside": q.tolist()},
+    }

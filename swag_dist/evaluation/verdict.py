@@ -10,32 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from swag_dist.evaluation.intervals import group_sums, variance_of_mean
-
-LEAST_EXAMPLES = 30  # for an interval
-NO_ANNEALED = (
-    "It was not compared with ordinary annealed training, which baselines.methods=[sgd] adds."
+from swag_dist.evaluation.intervals import (
+    LEAST_EXAMPLES,
+    paired_interval,
 )
-_RESAMPLES = 2000
-_NORMAL_FROM = 20_000  # examples, from which the bootstrap is slow and the normal interval as good
-
-
-def paired_interval(
-    differences: NDArray[Any], groups: NDArray[Any] | None = None
-) -> tuple[float, float] | None:
-    """The 95% interval of the mean of `differences` (n,), or None if their groups are too few for one."""
-    sums, sizes = group_sums(differences, groups)
-    count = len(sums)
-    if count < LEAST_EXAMPLES:
-        return None
-    if count >= _NORMAL_FROM:
-        mean, margin = differences.mean(), 1.96 * math.sqrt(variance_of_mean(sums, sizes))
-        return float(mean - margin), float(mean + margin)
-    generator = np.random.default_rng(0)
-    draws = (generator.integers(count, size=count) for _ in range(_RESAMPLES))
-    means = [sums[drawn].sum() / sizes[drawn].sum() for drawn in draws]
-    low, high = np.quantile(means, [0.025, 0.975])
-    return float(low), float(high)
+from swag_dist.store.results import Gain, Outcome, Verdict
 
 
 def difference_in_words(gain: float, interval: tuple[float, float] | None, other: str) -> str:
@@ -58,7 +37,8 @@ def verdict(
     annealed: bool = False,
     epochs: Mapping[str, float | None] | None = None,
     groups: NDArray[Any] | None = None,
-) -> dict[str, Any]:
+    how_to_anneal: str = "",
+) -> Verdict:
     """Judge `default` on `split`.
 
     Args:
@@ -70,23 +50,21 @@ def verdict(
         annealed: whether one of the cheap baselines was trained with an annealed rate.
         epochs: the training that each method took in all, where it is known.
         groups: the group of each example, if any are related.
+        how_to_anneal: a clause on how the user gets an annealed baseline.
     """
     ranked = {name: nll for name, nll in validation_nll.items() if math.isfinite(nll)}
     baseline = min(cheap, key=lambda name: ranked.get(name, math.inf))
     best = min(ranked, key=lambda name: (ranked[name], name != default), default=default)
     if not all(np.isfinite(losses[name]).all() for name in (default, baseline, best)):
-        return {"sentence": "There is no verdict: some predictions aren't finite."}
+        return Verdict(sentence="There is no verdict: some predictions aren't finite.")
 
-    def against_baseline(name: str) -> dict[str, Any]:
+    def against_baseline(name: str) -> Gain:
         gains = losses[baseline] - losses[name]
-        return {
-            "method": name,
-            "gain": float(gains.mean()),
-            "interval": paired_interval(gains, groups),
-        }
+        return Gain(method=name, gain=float(gains.mean()), interval=paired_interval(gains, groups))
 
     own = against_baseline(default)
-    interval, examples = own["interval"], len(losses[default])
+    interval, examples = own.interval, len(losses[default])
+    outcome: Outcome
     if interval is None:
         outcome, opening = "unknown", "There are too few examples to tell whether SWAG helped"
     elif interval[0] > 0:
@@ -95,7 +73,7 @@ def verdict(
         outcome, opening = "did_not_help", "SWAG did not help"
     else:
         outcome, opening = "unclear", "SWAG made no clear difference"
-    difference = difference_in_words(own["gain"], interval, baseline)
+    difference = difference_in_words(own.gain, interval, baseline)
     if np.array_equal(losses[default], losses[baseline]):
         difference = f"the same as {baseline}"
     sentences = [
@@ -121,14 +99,14 @@ def verdict(
             f"An interval needs {LEAST_EXAMPLES} {split} {what}, and the run has {count}."
         )
     if not annealed:
-        sentences.append(NO_ANNEALED)
+        sentences.append(f"It was not compared with ordinary annealed training{how_to_anneal}.")
     if split == "validation":
         sentences.append("There is no test set, so this rests on the data that chose both.")
-    return {
-        "sentence": " ".join(sentences),
-        "outcome": outcome,
-        "cheap_baseline": baseline,
-        "annealed_baseline": annealed,
-        "best": own if best == default else against_baseline(best),
-        "default": own,
-    }
+    return Verdict(
+        sentence=" ".join(sentences),
+        outcome=outcome,
+        cheap_baseline=baseline,
+        annealed_baseline=annealed,
+        best=own if best == default else against_baseline(best),
+        default=own,
+    )

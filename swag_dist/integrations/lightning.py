@@ -7,8 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from swag_dist.errors import UsageError
-from swag_dist.integrations.checks import first_inputs, refuse_other_inputs, try_first_batch
-from swag_dist.integrations.collector import Collector
+from swag_dist.library.callback import Collector, first_inputs, refuse_other_inputs, try_first_batch
 
 
 def _groups(trainer: Trainer) -> list[dict[str, Any]]:

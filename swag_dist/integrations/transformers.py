@@ -11,7 +11,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from swag_dist.errors import UsageError
-from swag_dist.integrations.collector import Collector
+from swag_dist.library.callback import Collector
 
 _KEY = "swag_dist"  # in trainer_state.json
 

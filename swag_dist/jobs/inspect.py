@@ -1,6 +1,6 @@
 """`swag-dist inspect`."""
 
-from swag_dist.config.schema import Config
+from swag_dist.config.schema import Calibration, Config
 from swag_dist.errors import FormatError
 from swag_dist.jobs.stored_run import damage_of
 from swag_dist.report.summary import show_results
@@ -14,8 +14,8 @@ from swag_dist.sweep.trials import Trial
 from swag_dist.terminal import Terminal
 
 
-def inspect_run(run: RunFolder, config: Config, terminal: Terminal) -> None:
-    if config.sweep is not None:
+def inspect_run(run: RunFolder, config: Config | Calibration, terminal: Terminal) -> None:
+    if isinstance(config, Config) and config.sweep:
         if run.report.exists():
             show_sweep(terminal, run, config)
             return
@@ -26,15 +26,17 @@ def inspect_run(run: RunFolder, config: Config, terminal: Terminal) -> None:
             )
         return
     evaluation, run = current_evaluation(run), run.trained
-    train, finished = config.train, evaluation.results.exists()
-    epochs = len(read_if_present(run.history, []))
-    unfinished = "unfinished" + (
-        "" if config.own_loop else f", after epoch {epochs} of {train.epochs}"
-    )
-    terminal.say(f"Run        {run.root} ({'finished' if finished else unfinished})")
-    if config.own_loop:
+    finished = evaluation.results.exists()
+    state = "finished" if finished else "unfinished"
+    if isinstance(config, Calibration):
+        terminal.say(f"Run        {run.root} ({state})")
         terminal.say("Training   in your own loop, and then `calibrate`")
+        repair = "Call calibrate again."
     else:
+        train, epochs = config.train, len(read_if_present(run.history, []))
+        state += "" if finished else f", after epoch {epochs} of {train.epochs}"
+        repair = f"The run's `train` command makes it again, and so does: swag-dist evaluate {run.root} --replace"
+        terminal.say(f"Run        {run.root} ({state})")
         terminal.say(f"Model      {config.model.name} on {config.data.source}")
         terminal.say(
             f"Training   {train.epochs} epochs of {train.optimizer}, batch {train.batch_size}, {train.schedule} "
@@ -45,29 +47,23 @@ def inspect_run(run: RunFolder, config: Config, terminal: Terminal) -> None:
     if finished or (run.posterior / MANIFEST).exists():
         snapshot = Snapshot.open(run.posterior)
         snapshot.verify()
-        chains = f" in {len(snapshot.counts)} {config.swag.mode} chains" * (
-            len(snapshot.counts) > 1
-        )
+        mode = "independent" if snapshot.independent else "forked"
+        chains = f" in {len(snapshot.counts)} {mode} chains" if len(snapshot.counts) > 1 else ""
         terminal.say(
             f"Snapshot   {snapshot.layout.size:,} weights, {sum(snapshot.counts)} iterates{chains}, "
             f"rank {snapshot.held}, {snapshot.bytes / 1e6:,.1f} MB, all checksums match"
         )
     if finished:
         if damage := damage_of(run):
-            if config.own_loop:
-                raise FormatError(f"{damage} Call calibrate again.")
-            raise FormatError(
-                f"{damage} The run's `train` command makes it again, and so does: "
-                f"swag-dist evaluate {run.root} --replace"
-            )
+            raise FormatError(f"{damage} {repair}")
         terminal.say("Predictor  whole, all checksums match")
         results = evaluation.read_results()
-        figures = {key: value for key, value in results["diagnostics"].items() if key != "spectrum"}
         terminal.say(
-            "Health     " + ", ".join(f"{key} {number(value)}" for key, value in figures.items())
+            "Health     "
+            + ", ".join(f"{key} {number(value)}" for key, value in results.health.items())
         )
-        for name, fitted in results["fitted"].items():
+        for name, fitted in results.fitted.items():
             terminal.say(
                 f"Fitted     {name}: " + ", ".join(f"{k} {v:.3g}" for k, v in fitted.items())
             )
-        show_results(terminal, run, evaluation, config)
+        show_results(terminal, run, evaluation)

@@ -75,12 +75,12 @@ class Launcher:
     def spread(self, function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
         """Map over the shards of a data set: on the workers' nodes, if a cluster is named."""
         if not self.address:
-            from swag_dist.data.survey import in_threads
+            from swag_dist.data.shards import in_threads
 
             yield from in_threads(function, items)
             return
         with connected(self.address, cpu_count(), self.verbose):
-            from swag_dist.runtime.spread import on_ray
+            from swag_dist.runtime.nodes import on_ray
 
             with self._room() as (_, room):
                 cpus = max(1, int(room.granted * self.config.scaling.cpus_per_worker))

@@ -35,20 +35,13 @@ def _weights_tag(weights: Location) -> object:
 
 def origin_of(config: Config, dataset: Dataset) -> dict[str, str]:
     """A tag for each thing that a name in the config stands for, by its key."""
-    spec = dataset.spec
     splits = {
         name: [(record["crc32"], record.get("keep")) for record in shards.records]
         for name, shards in dataset.splits.items()
         if name != "ood"
     }
-    meaning = (
-        spec.classes,
-        spec.labels,
-        spec.log_target,
-        [(c.name, c.categories) for c in spec.columns or ()],
-    )
     weights = config.model.weights and _weights_tag(Location.of(config.model.weights))
-    return {"model.weights": tag(weights), "data.source": tag(splits, meaning)}
+    return {"model.weights": tag(weights), "data.source": tag(splits, dataset.spec.meaning)}
 
 
 def _changed(
@@ -58,7 +51,7 @@ def _changed(
         for key, own in origin_of(config, dataset).items():
             if stored[key] != own:
                 return _NAMES[key]
-    for training in () if stored else trainings:  # an earlier release kept only this
+    for training in () if stored else trainings:  # without a lineage, the checkpoints say
         with suppress(FormatError):  # the workers deal with damaged checkpoints
             if read_last(training.checkpoints)["data"] != fingerprint(dataset):
                 return _NAMES["data.source"]

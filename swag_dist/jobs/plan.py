@@ -14,15 +14,14 @@ from swag_dist.errors import UsageError
 from swag_dist.evaluation.coverage import validation_size_warning
 from swag_dist.methods.base import Method
 from swag_dist.methods.registry import methods_for
-from swag_dist.models.blocks import find_blocks
 from swag_dist.models.build import build_skeleton
 from swag_dist.models.pretrained import load_pretrained
-from swag_dist.models.sharding import check_shardable, largest_gathered
+from swag_dist.models.sharding import check_shardable, find_blocks, largest_gathered
 from swag_dist.posterior.layout import Layout
 from swag_dist.store.location import Location
 from swag_dist.tasks.base import Task
-from swag_dist.tasks.choose import build_task
 from swag_dist.tasks.classification import Classification
+from swag_dist.tasks.registry import build_task
 
 _BLOCK_COPIES = 8  # of a block's predictions, while they are tempered and reduced
 _SCORE_BYTES = 128  # that evaluation keeps of an example
@@ -34,6 +33,7 @@ class Plan:
 
     config: Config
     dataset: Dataset
+    task: Task
     schedule: Schedule
     weights: int  # d
     parameters: int
@@ -60,9 +60,10 @@ class Plan:
     def warnings(self) -> list[str]:
         """What the user should hear before the training starts."""
         validation = self.dataset.splits.get("validation")
-        level = None if self.dataset.spec.has_many_targets else self.config.evaluate.conformal_level
-        examples, groups = (validation.examples, validation.independent) if validation else (0, 0)
-        return [*self.dataset.warnings, *validation_size_warning(examples, level, groups)]
+        return [
+            *self.dataset.warnings,
+            *validation_size_warning(self.config.evaluate, self.task, validation),
+        ]
 
     def state_bytes(self, workers: int) -> int:
         """SWAG's state on one worker."""
@@ -85,7 +86,7 @@ class Plan:
         blocks = min(settings.memory_mb * 2**20, _BLOCK_COPIES * sum(sizes) * example_bytes)
         # One batch is computed whole, however small the budget.
         batch = _BLOCK_COPIES * min(settings.batch_size, max(sizes)) * 8 * self.outputs
-        if spec.is_language:  # its batches are cut to fit, down to one block of tokens
+        if self.task.wide_bytes:  # its batches are cut to fit, down to one block of tokens
             batch = _BLOCK_COPIES * 4 * self.outputs
         model_and_draw = 4 * (self.parameters + 2 * self.weights)
         if self.config.scaling.sharding == "fsdp" and workers > 1:
@@ -165,18 +166,18 @@ class Plan:
 def check_classification_settings(settings: EvaluateConfig, task: Task) -> None:
     """Raise for settings that only a classification can have."""
     if settings.examples and not isinstance(task, Classification):
-        raise UsageError("evaluate.examples shows classes, so it needs a classification.")
+        raise UsageError(f"{settings.prefix}examples shows classes, so it needs a classification.")
     if settings.conformal not in ("auto", "marginal") and not isinstance(task, Classification):
         raise UsageError(
-            f"evaluate.conformal={settings.conformal} makes sets of classes, so it needs a "
+            f"{settings.prefix}conformal={settings.conformal} makes sets of classes, so it needs a "
             "classification. Conformal intervals already widen with each prediction's std."
         )
 
 
-def _check_trainings(method: Method, dataset: Dataset) -> None:
+def _check_trainings(method: Method, config: Config, dataset: Dataset) -> None:
     for training in method.trainings():
         try:
-            Schedule.of(training.config(method.config), dataset.splits["train"].examples)
+            Schedule.of(training.config(config), dataset.splits["train"].examples)
         except UsageError as error:
             raise UsageError(
                 f"The baseline {method.name} can't be trained, so check baselines.epochs. {error}"
@@ -208,22 +209,23 @@ def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
         raise UsageError(
             "There is nothing to evaluate on: the data has no validation or test examples."
         )
-    if settings.shift and (dataset.spec.kind == "fields" or "test" not in dataset.splits):
+    if settings.shift and (not dataset.spec.mean or "test" not in dataset.splits):
         raise UsageError(
             "evaluate.shift adds noise to the test inputs, so it needs some that are numbers."
         )
     check_classification_settings(settings, task)
     for method in methods_for(config, has_validation="validation" in dataset.splits):
-        _check_trainings(method, dataset)
-        method.check(dataset, task)
+        _check_trainings(method, config, dataset)
+        method.check(task, "validation" in dataset.splits)
     weights = Layout.of(model, config.swag.parameters).size
     return Plan(
         config,
         dataset,
+        task,
         schedule,
         weights,
         sum(p.numel() for p in model.parameters()),
-        task.outputs * dataset.spec.pixels,
+        task.outputs * dataset.spec.places,
         sum(p.numel() for p in model.parameters() if p.requires_grad),
         largest_gathered(model, config.scaling.blocks),
     )

@@ -11,14 +11,19 @@ import pandas as pd
 import torch
 
 from swag_dist.config.machine import cpu_count
-from swag_dist.data.index import Examples
-from swag_dist.data.tables.files import TYPED_SUFFIXES, TypedTable, open_table
+from swag_dist.data.examples import Examples
+from swag_dist.data.kinds.table.files import TYPED_SUFFIXES, TypedTable, open_table
+from swag_dist.data.options import InputOptions
 from swag_dist.errors import UsageError, listing
-from swag_dist.prediction.maps import check_maps_replaceable, maps_folder, with_maps_written
-from swag_dist.prediction.options import InputOptions
-from swag_dist.prediction.output import check_output, check_replaceable, write_predictions
+from swag_dist.prediction.output import (
+    check_maps_replaceable,
+    check_output,
+    check_replaceable,
+    maps_folder,
+    with_maps_written,
+    write_predictions,
+)
 from swag_dist.prediction.predictor import InputReader, Predictor, default_memory_mb, memory_of
-from swag_dist.prediction.unseen import Unseen
 from swag_dist.runtime.cluster import cluster_address, connected
 from swag_dist.store.location import Location
 from swag_dist.store.predictor import read_predictor
@@ -49,11 +54,14 @@ def _needs_sharding(run: str, workers: int, device: str, memory_mb: float | None
 
 
 def _noting_unseen(
-    blocks: Iterable[Examples], unseen: Unseen, counts: Counter[str]
+    blocks: Iterable[Examples], predictor: Predictor, counts: Counter[str]
 ) -> Iterator[Examples]:
     for block in blocks:
-        if (marks := unseen(block)) is not None:
-            counts.update(unseen.by_name(marks))
+        if (marks := predictor.unseen(block)) is not None:
+            # A date has several features of one name, of which the first counts.
+            pairs = list(zip(predictor.spec.feature_names, marks.sum(0).tolist(), strict=True))
+            first = dict(reversed(pairs))
+            counts.update({name: first[name] for name, _ in pairs})
         yield block
 
 
@@ -82,6 +90,8 @@ def predict_to_file(
     """`options` are those of Predictor. Without `workers`, Ray isn't imported."""
     file, uri = Location.of(out), Location.of(run).uri
     check_output(file, Location.of(source))
+    if workers and options.get("model"):
+        raise UsageError("--model is built in this process, so it can't go with --workers.")
     sharded = _needs_sharding(uri, workers, options["device"], options["memory_mb"])
     if workers and options["memory_mb"] is None and options["device"] == "cpu":
         options["memory_mb"] = default_memory_mb("cpu") / workers  # they may share a machine
@@ -89,16 +99,17 @@ def predict_to_file(
         # With workers this one only reads, and learns whether theirs will keep the draws.
         kind = InputReader if sharded else Predictor
         predictor = kind(uri, **(options | {"device": "cpu"} if workers else options))
+    has_maps = "uncertainty_map" in predictor.columns
     if not overwrite:
         check_replaceable(file, predictor.columns)
-        if predictor.spec.has_masks:
+        if has_maps:
             check_maps_replaceable(maps_folder(file))
     for message in (*predictor.caveats, *(str(warning.message) for warning in caught)):
         terminal.warn(message)
     rule = None if max_error is None else predictor.review_rule(max_error)
     flagged = unseen = 0
     by_column: Counter[str] = Counter()
-    blocks = _noting_unseen(predictor.blocks(source, inputs), Unseen(predictor.spec), by_column)
+    blocks = _noting_unseen(predictor.blocks(source, inputs), predictor, by_column)
 
     def counted(frames: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         nonlocal flagged, unseen
@@ -115,20 +126,19 @@ def predict_to_file(
         )
         if workers:
             stack.enter_context(connected(cluster_address(None), cpu_count(), verbose=False))
-            from swag_dist.runtime.data import predict_on_ray
-            from swag_dist.runtime.sharded_prediction import predict_sharded
+            from swag_dist.runtime.prediction import predict_on_ray, predict_sharded
 
             if sharded:
                 terminal.say(f"The model is too large for one worker, so {workers} share it.")
             frames = (predict_sharded if sharded else predict_on_ray)(
                 blocks, uri, options, workers, max_error, wait_seconds, terminal.say
             )
-        if predictor.spec.has_masks:
+        if has_maps:
             frames = with_maps_written(frames, maps_folder(file), len(predictor.spec.classes or ()))
         rows = write_predictions(counted(frames), file, _typed(source, inputs), inputs.keep)
     terminal.end_progress()
     terminal.say(f"Wrote {rows:,} predictions of {predictor.method} to {file}")
-    if predictor.spec.has_masks:
+    if has_maps:
         terminal.say(f"Their masks and uncertainty maps are in {maps_folder(file)}")
     if unseen:
         columns = listing(f"{name} ({count:,})" for name, count in (+by_column).most_common())

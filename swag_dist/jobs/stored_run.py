@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from swag_dist.config.load import config_text
-from swag_dist.config.schema import Config
+from swag_dist.config.schema import Calibration, Config
 from swag_dist.config.stored import open_run
 from swag_dist.errors import FormatError
 from swag_dist.methods.registry import trainings_for
@@ -28,7 +28,7 @@ def holding(run: RunFolder) -> Iterator[str]:
 
 
 def _label_baselines(run: RunFolder) -> None:
-    """Version 1 didn't record a baseline's settings, which were always those of the run."""
+    """A baseline that has no settings of its own on record has those of the run."""
     if trained := (run.root / "baselines").children():
         for training in trainings_for(open_run(run.root.uri)[1]):
             if training.name in trained:
@@ -47,7 +47,7 @@ def damage_of(run: RunFolder) -> str | None:
 
 
 def publish_evaluation(
-    run: RunFolder, out: RunFolder, config: Config, *, replaces: bool = False
+    run: RunFolder, out: RunFolder, config: Config | Calibration, *, replaces: bool = False
 ) -> None:
     """Add the report to what the workers left pending, and put it all in `out`."""
     if replaces and not run.first_config.exists():

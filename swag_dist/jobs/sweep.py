@@ -2,14 +2,15 @@
 
 import importlib.util
 from collections import Counter
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
 from swag_dist.config.load import change, config_text, own_modules
 from swag_dist.config.schema import Config
-from swag_dist.config.stored import claim, folder_of
+from swag_dist.config.stored import folder_of
 from swag_dist.errors import SwagError, UsageError, listing
-from swag_dist.jobs import sweep_alone
+from swag_dist.jobs.claims import claim
 from swag_dist.jobs.launch import Launcher
 from swag_dist.jobs.origin import check_origin, record_origin
 from swag_dist.jobs.plan import Plan
@@ -17,20 +18,25 @@ from swag_dist.jobs.stored_run import holding, publish_evaluation
 from swag_dist.jobs.train import prepare
 from swag_dist.jobs.watch import watching
 from swag_dist.report.sweep import show_sweep, write_sweep_report
-from swag_dist.store.documents import write_json
 from swag_dist.store.lease import lease
+from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
-from swag_dist.sweep.advice import edge_advice
-from swag_dist.sweep.scoring import Scoring, scorings
+from swag_dist.sweep.scoring import Scoring, score, scorings
 from swag_dist.sweep.space import Space, describe
-from swag_dist.sweep.trials import Trial, burn_in_key
-from swag_dist.sweep.winner import adopt, choose, ranking
+from swag_dist.sweep.trials import (
+    Trial,
+    burn_in_key,
+    distributions,
+    measure,
+    point_of,
+    search_seed,
+    settings_at,
+)
+from swag_dist.sweep.winner import SWEEP_FORMAT, adopt, choose, edge_advice, ranking
 from swag_dist.tracking.settings import tracking_uri
 from swag_dist.tracking.tracker import tracked
 from swag_dist.user_code import store_code
 from swag_dist.worker.job import Job
-
-SWEEP_VERSION = 2
 
 
 def _plan(space: Space, folder: RunFolder, launcher: Launcher) -> list[Plan]:
@@ -125,7 +131,7 @@ def _train(launcher: Launcher, space: Space, folder: RunFolder, cuda: bool) -> l
 
         run_trainings(space, folder.root, cuda, announce)
     else:
-        sweep_alone.run_trainings(launcher, space, folder.root, cuda, announce)
+        _train_here(launcher, space, folder.root, cuda, announce)
     if optuna:
         return Trial.stored(folder.root)
     return [Trial(folder.root, own) for own in space.trainings()]
@@ -145,12 +151,14 @@ def _score(
 
         run_scorings(space, folder.root, pending, cuda, advance)
     else:
-        sweep_alone.run_scorings(pending, cuda, advance)
+        for scoring in pending:
+            score(scoring, cuda)
+            advance()
 
 
 def _search(launcher: Launcher, space: Space, folder: RunFolder, cuda: bool) -> dict[str, Any]:
-    if summary := read_if_present(folder.root / "sweep.json"):  # the choice, once made, stands
-        return dict(summary)
+    if read_if_present(file := folder.root / "sweep.json"):  # the choice, once made, stands
+        return SWEEP_FORMAT.read(file)
     trials = _train(launcher, space, folder, cuda)
     outcomes = {trial.name: trial.outcome() for trial in trials}
     groups = [scoring for trial in trials for scoring in scorings(space, trial)]
@@ -164,8 +172,7 @@ def _search(launcher: Launcher, space: Space, folder: RunFolder, cuda: bool) -> 
         raise SwagError(
             f"No trial gave a result: {', '.join(f'{n} {s}' for s, n in statuses.items())}."
         )
-    summary = {
-        "format_version": SWEEP_VERSION,
+    summary: dict[str, Any] = {
         "keys": space.varied,
         "trainings": len(trials),
     }
@@ -174,7 +181,7 @@ def _search(launcher: Launcher, space: Space, folder: RunFolder, cuda: bool) -> 
         "rows": rows,
     }
     summary["advice"] = edge_advice(space, summary["best"])
-    write_json(folder.root / "sweep.json", summary)
+    SWEEP_FORMAT.write(file, summary)
     return summary
 
 
@@ -215,3 +222,41 @@ def _finish_winner(
             ):
                 launcher.run(Job(config, dataset, run, token, cuda, evaluates=True), terminal.warn)
             publish_evaluation(run, run, config)
+
+
+def _train_here(
+    launcher: Launcher, space: Space, folder: Location, cuda: bool, ended: Callable[[Trial], None]
+) -> None:
+    """Without Ray: one trial after another."""
+    terminal = launcher.terminal
+    trials = (Trial(folder, settings) for settings in space.trainings())
+    for trial in _proposed(space, folder) if space.settings.search == "optuna" else trials:
+        if not trial.is_due():
+            continue
+        config = trial.config(space)
+        epochs = config.train.epochs
+        with lease(trial.run.root) as token:
+            try:
+                dataset, shared = trial.begin(config)
+                job = Job(config, dataset, trial.run, token, cuda, burn_in=shared)
+                with watching(trial.run, epochs, terminal, lambda: None, shown=epochs):
+                    launcher.run(job, terminal.warn)
+            except Exception as error:
+                trial.record_failure(error)
+        ended(trial)
+
+
+def _proposed(space: Space, folder: Location) -> Iterator[Trial]:
+    """The stored trials, and then Optuna's. Each must have been run before the next is asked for."""
+    import optuna
+
+    choices, known = distributions(space), Trial.stored(folder)
+    sampler = optuna.samplers.TPESampler(seed=search_seed(space, len(known)))
+    study = optuna.create_study(sampler=sampler)
+    for trial in known:
+        study.enqueue_trial(point_of(space, trial.settings))
+    for _ in range(space.settings.trials or 0):
+        asked = study.ask(choices)
+        trial = Trial(folder, settings_at(space, asked.params))
+        yield trial
+        study.tell(asked, measure(trial))

@@ -7,11 +7,12 @@ from functools import partial
 
 from swag_dist.config.load import own_modules
 from swag_dist.config.schema import Config
-from swag_dist.config.stored import claim, folder_of
+from swag_dist.config.stored import folder_of
 from swag_dist.data.index import fingerprint
 from swag_dist.data.prepare import prepare_data
 from swag_dist.errors import UsageError
 from swag_dist.jobs import torchrun
+from swag_dist.jobs.claims import claim
 from swag_dist.jobs.launch import Launcher
 from swag_dist.jobs.origin import check_origin, record_origin
 from swag_dist.jobs.plan import Plan, make_plan
@@ -76,7 +77,7 @@ def train(launcher: Launcher) -> None:
                         launcher.run(dataclasses.replace(job, cuda=cuda), terminal.warn)
                     terminal.progress("writing the report")
                     publish_evaluation(run, run, settings)
-        show_results(terminal, run, run, config)
+        show_results(terminal, run, run)
 
     _as_driver(launcher, drive)
 
@@ -132,6 +133,6 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
             publish_evaluation(run, out, config, replaces=replace)
             with tracked(run, config, terminal, evaluation=out):
                 pass  # an evaluation is sent whole, as the context ends
-        show_results(terminal, run, out, config)
+        show_results(terminal, run, out)
 
     _as_driver(launcher, drive)

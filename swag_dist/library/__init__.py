@@ -1,1 +1,1 @@
-"""The classes for a user's own training loop. They need only torch, NumPy and pyarrow."""
+"""For a user's own training loop. `SWAG` and `Posterior` need only torch, NumPy and pyarrow."""

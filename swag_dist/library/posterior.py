@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from swag_dist.distributed.aggregator import CANNOT_POOL
 from swag_dist.errors import UsageError
 from swag_dist.posterior.density import log_density
 from swag_dist.posterior.derived import replacing_weights
 from swag_dist.posterior.draws import draw_into
-from swag_dist.posterior.gaussian import Gaussian, GaussianSlice
+from swag_dist.posterior.gaussian import Gaussian, GaussianSlice, choose_chains
 from swag_dist.posterior.layout import FlatWeights, Layout
 from swag_dist.posterior.moments import ChainState
 from swag_dist.posterior.shards import Stored
@@ -19,19 +18,6 @@ from swag_dist.posterior.state import check_fit, load_tensors
 from swag_dist.posterior.vector import Range, Vector, allocate, chunks
 from swag_dist.store.location import Location
 from swag_dist.store.snapshot import Snapshot
-
-
-def choose_chains(chains: int, independent: bool, chain: int | None, pool: bool) -> list[int]:
-    """The chains that make up a posterior: one if named, else all forked ones or the first."""
-    if pool and chain is not None:
-        raise UsageError("Ask for one chain or for the pool, not both.")
-    if pool and independent:
-        raise UsageError(CANNOT_POOL)
-    if chain is None:
-        return [0] if independent else list(range(chains))
-    if not 0 <= chain < chains:
-        raise UsageError(f"There is no chain {chain}: the chains are 0 to {chains - 1}.")
-    return [chain]
 
 
 class Posterior:

@@ -10,7 +10,8 @@ from swag_dist.distributed import state_dict
 from swag_dist.distributed.aggregator import ShardedMomentAggregator
 from swag_dist.distributed.mesh import Mesh
 from swag_dist.distributed.saving import SnapshotWriter
-from swag_dist.library.posterior import Posterior, choose_chains
+from swag_dist.library.posterior import Posterior
+from swag_dist.posterior.gaussian import choose_chains
 from swag_dist.posterior.shards import joined
 from swag_dist.store.location import Location
 from swag_dist.store.snapshot import FORMAT, MANIFEST, Snapshot, delete_unnamed

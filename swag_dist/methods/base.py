@@ -6,19 +6,17 @@ ask for it. It then appears in the results, the report and `predict`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from torch import nn
 
 from swag_dist.config.load import change
-from swag_dist.config.schema import Config
-from swag_dist.data.index import Dataset
-from swag_dist.inference.calibration import TemperatureFit
-from swag_dist.inference.ensemble import Ensemble
+from swag_dist.config.schema import Config, EvaluateConfig
+from swag_dist.ensembles.ensemble import Ensemble
+from swag_dist.methods.context import FitContext, Fitted, TrainedJob
+from swag_dist.store.run import RunFolder
 from swag_dist.tasks.base import Task
-
-if TYPE_CHECKING:
-    from swag_dist.methods.context import FitContext
-
 
 # For a training of other length that fits no posterior, these keep the config valid.
 WITHOUT_COLLECTING = {"swag.start_epoch": 0, "swag.unit": "step", "swag.every": 1}
@@ -38,6 +36,9 @@ class Training:
     def config(self, base: Config) -> Config:
         return change(base, {"swag.chains": 1, "swag.validate_mean": False, **self.changes})
 
+    def folder(self, run: RunFolder) -> RunFolder:
+        return run.baseline(self.name, self.changes)
+
     def tuned(self, base: Config, baseline: str) -> "Training":
         """With the epochs and the rate that the config gives this baseline, if any."""
         changes, epochs = dict(self.changes), base.baselines.epochs.get(baseline)
@@ -48,28 +49,6 @@ class Training:
         if rate := base.baselines.lr.get(baseline):
             changes["train.lr"] = rate
         return replace(self, changes=changes)
-
-
-@dataclass(frozen=True)
-class Fitted:
-    """What a method returns: an ensemble, its calibration, and what it learned on the way."""
-
-    ensemble: Ensemble
-    calibration: TemperatureFit | None = None
-    chosen: dict[str, float] = field(default_factory=dict)  # settings that validation data chose
-    keeps_draws: bool = True  # False if calibration fell back to the mean alone
-    splits_uncertainty: bool = True  # False if its data and model parts would mean nothing
-    extra_epochs: int = 0  # of a training inside `fit`, which count towards its cost
-    extra_seconds: float = 0.0
-    caveats: Sequence[str] = ()  # what a user of its predictions must be told
-    advice: Sequence[str] = ()  # what to try next
-    # Lines for the report's plots of validation NLL, as {setting: {label: points}}.
-    curves: dict[str, dict[str, list[dict[str, float]]]] = field(default_factory=dict)
-    diagnostics: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def temperature(self) -> float:
-        return self.calibration.temperature if self.calibration else 1.0
 
 
 class Method(ABC):
@@ -87,14 +66,14 @@ class Method(ABC):
     preference: ClassVar[int] = 0
     also_runs: ClassVar[Sequence[str]] = ()  # other files of `baselines/` that come with it
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, settings: EvaluateConfig, chains: int) -> None:
+        self.settings, self.chains = settings, chains
 
     def applies(self) -> bool:
-        """Whether it makes sense with this config."""
+        """Whether it makes sense with these settings."""
         return True
 
-    def check(self, dataset: Dataset, task: Task) -> None:  # noqa: B027
+    def check(self, task: Task, has_validation: bool) -> None:  # noqa: B027
         """Raise UsageError, before any training, if it can't work with these settings or data."""
 
     def trainings(self) -> Sequence[Training]:
@@ -102,5 +81,29 @@ class Method(ABC):
         return ()
 
     @abstractmethod
-    def fit(self, context: "FitContext") -> Fitted:
+    def fit(self, context: FitContext) -> Fitted:
         """Called on every rank, once the trainings have finished."""
+
+    def fitted(self, context: FitContext) -> Fitted:
+        """Fit it, once however many others build on it."""
+        if self.name not in context.fits:
+            context.fits[self.name] = self.fit(context)
+        return context.fits[self.name]
+
+
+class JobMethod(Method):
+    """A method that needs a job's config, data or further trainings, and so isn't in `calibrate`."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.evaluate, config.swag.chains)
+        self.config = config
+
+    @staticmethod
+    def job(context: FitContext) -> TrainedJob:
+        assert context.job is not None
+        return context.job
+
+    def networks(self, context: FitContext, model: nn.Module | None = None) -> Ensemble:
+        """Those that its trainings ended with."""
+        folders = [training.folder(context.run) for training in self.trainings()]
+        return self.job(context).last_weights(folders, model)

@@ -2,24 +2,26 @@
 
 from dataclasses import replace
 
-from swag_dist.inference.calibration import choose_posterior, scale_penalty
-from swag_dist.methods.base import Fitted, Method
-from swag_dist.methods.context import FitContext
+from swag_dist.calibration.temperature import choose_posterior, scale_penalty
+from swag_dist.config.schema import EvaluateConfig
+from swag_dist.methods.base import Method
+from swag_dist.methods.context import FitContext, Fitted
 
 _NO_DRAWS = (
     "{} makes no draws (scale 0), as the mean alone was clearly better on validation data. Far "
-    "from the training data its predictions can then be confidently wrong. `predict --method swag` "
+    "from the training data its predictions can then be confidently wrong. The method `swag` "
     "always draws."
 )
 
 
-def _at_the_edge(scale: float, tried: set[float]) -> list[str]:
+def _at_the_edge(scale: float, settings: EvaluateConfig) -> list[str]:
+    tried = {settings.scale, *settings.scales}
     if len(tried) < 2 or scale < max(tried):
         return []
     wider = ",".join(f"{own:g}" for own in (*sorted(tried), 2 * scale, 4 * scale))
     return [
         f"Calibration chose the scale {scale:g}, the largest that it tried. Try "
-        f"evaluate.scales=[{wider}], which needs no training."
+        f"{settings.prefix}scales=[{wider}], which needs no training."
     ]
 
 
@@ -49,7 +51,7 @@ class SwagCalibrated(Method):
             keeps_draws=scale > 0,
             caveats=[] if scale else [_NO_DRAWS.format(self.name)],
             curves={"scale": {self.curve_label: points}},
-            advice=_at_the_edge(scale, {settings.scale, *settings.scales}),
+            advice=_at_the_edge(scale, settings),
         )
 
 
@@ -60,20 +62,4 @@ class MultiSwagCalibrated(SwagCalibrated):
     mixture, curve_label = True, "multiswag"
 
     def applies(self) -> bool:
-        return self.config.swag.chains > 1
-
-
-def best_calibrated(context: FitContext) -> Fitted:
-    """The calibrated SWAG that `predict` uses by default, for methods that make it cheaper."""
-    return context.fitted(default_method(context))
-
-
-def default_method(context: FitContext) -> Method:
-    """Fit both kinds of calibrated SWAG, and return the one that `predict` uses by default."""
-    kinds = (kind(context.config) for kind in (SwagCalibrated, MultiSwagCalibrated))
-    methods = {method.name: method for method in kinds if method.applies()}
-    fitted = {name: context.fitted(method) for name, method in methods.items()}
-    fits = {name: own.calibration for name, own in fitted.items() if own.calibration}
-    with_draws = {name: fit for name, fit in fits.items() if fitted[name].keeps_draws}
-    without_draws = {name: fit for name, fit in fits.items() if name not in with_draws}
-    return methods[context.agree(choose_posterior(with_draws, without_draws))]
+        return self.chains > 1

@@ -1,34 +1,38 @@
 """Calibrated SWAG at a fraction of its cost: draws only where the mean is unsure."""
 
-from swag_dist.data.index import Dataset
+from swag_dist.ensembles.cascade import Cascade, fit_stages, stage_draws, stage_members
 from swag_dist.errors import UsageError
-from swag_dist.inference.cascade import Cascade, fit_stages, stage_draws, stage_members
-from swag_dist.methods.base import Fitted, Method
-from swag_dist.methods.calibrated import best_calibrated
-from swag_dist.methods.context import FitContext
+from swag_dist.methods.base import Method
+from swag_dist.methods.context import FitContext, Fitted
+from swag_dist.methods.registry import default_method
 from swag_dist.store.predictor import StageRecord
 from swag_dist.tasks.base import Task
 
 
 class SwagCascade(Method):
-    """Stays within `evaluate.max_passes` on average. `inference/cascade.py` says how."""
+    """Stays within `evaluate.max_passes` on average. `ensembles/cascade.py` says how."""
 
     name, position = "swag_cascade", 60
 
     def applies(self) -> bool:
-        return self.config.evaluate.max_passes is not None
+        return self.settings.max_passes is not None
 
-    def check(self, dataset: Dataset, task: Task) -> None:
+    def check(self, task: Task, has_validation: bool) -> None:
         if task.wide_bytes:
-            raise UsageError("evaluate.max_passes doesn't work with a language model.")
-        if "validation" not in dataset.splits or type(task).uncertainty is Task.uncertainty:
             raise UsageError(
-                "evaluate.max_passes needs validation data to fit on, and a task that defines "
+                f"{self.settings.prefix}max_passes doesn't work with a language model."
+            )
+        if not has_validation or type(task).uncertainty is Task.uncertainty:
+            raise UsageError(
+                f"{self.settings.prefix}max_passes needs validation data to fit on, and a task that defines "
                 "`uncertainty`, which decides the examples that get draws."
             )
 
     def fit(self, context: FitContext) -> Fitted:
-        max_passes, calibrated = context.settings.max_passes, best_calibrated(context)
+        max_passes, calibrated = (
+            context.settings.max_passes,
+            default_method(context).fitted(context),
+        )
         assert max_passes is not None
         mean, draws = context.draws(scale=0), calibrated.ensemble
         counts = stage_draws(max_passes, draws.size if calibrated.keeps_draws else 0)
@@ -46,7 +50,7 @@ class SwagCascade(Method):
         caveats = []
         if len(stages) == 1:
             why = (
-                "evaluate.max_passes leaves no room"
+                f"{self.settings.prefix}max_passes leaves no room"
                 if calibrated.keeps_draws
                 else "they didn't help"
             )

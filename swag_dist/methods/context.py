@@ -1,26 +1,24 @@
-"""`FitContext`: what a method has to work with."""
+"""What a method has to work with, and what it returns."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from torch import nn
 
+from swag_dist.calibration.conformal import least_examples
+from swag_dist.calibration.temperature import TemperatureFit, fit_temperature, split_validation
 from swag_dist.config.schema import EvaluateConfig, ModelConfig
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.mesh import Axis, Mesh
-from swag_dist.inference.calibration import TemperatureFit, fit_temperature, split_validation
-from swag_dist.inference.conformal import least_examples
-from swag_dist.inference.ensemble import Ensemble, TrainedNetworks
-from swag_dist.inference.posterior import PosteriorDraws, ShardedPosterior
-from swag_dist.inference.scorer import Scorer
-from swag_dist.inference.splits import Split, SplitScorer
-from swag_dist.inference.stored import store_ensemble
-from swag_dist.methods.base import Fitted, Method, Training
-from swag_dist.models.build import initial_seed
-from swag_dist.models.placing import place_model
+from swag_dist.ensembles.draws import PosteriorDraws, ShardedPosterior
+from swag_dist.ensembles.ensemble import Ensemble, TrainedNetworks
+from swag_dist.ensembles.scorer import Scorer
+from swag_dist.ensembles.splits import Split, SplitScorer
+from swag_dist.ensembles.storing import store_ensemble
+from swag_dist.models.build import initial_seed, place_model
 from swag_dist.models.sharding import Sharding
 from swag_dist.posterior.shards import Stored
 from swag_dist.store.checkpoint import read_last, read_state
@@ -32,72 +30,129 @@ from swag_dist.training.reporter import Reporter
 
 T = TypeVar("T")
 
+
 SHIFT = "shift_"  # the split shift_0.5 is the test set with noise of that standard deviation
+
+
 _PROGRESS_STEPS = 1000
 
 
-class FitContext:
-    """A trained run, on this rank. Create it, and call its methods, on every rank.
+@dataclass(frozen=True)
+class Fitted:
+    """What a method returns: an ensemble, its calibration, and what it learned on the way."""
 
-    Attributes:
-        model: the run's network, which all ensembles of that form share.
-        posterior: the run's stored posterior.
-        splits: scores an ensemble. A method may fit only on `splits.fitting_examples`.
-    """
+    ensemble: Ensemble
+    calibration: TemperatureFit | None = None
+    chosen: dict[str, float] = field(default_factory=dict)  # settings that validation data chose
+    keeps_draws: bool = True  # False if calibration fell back to the mean alone
+    splits_uncertainty: bool = True  # False if its data and model parts would mean nothing
+    extra_epochs: int = 0  # of a training inside `fit`, which count towards its cost
+    extra_seconds: float = 0.0
+    caveats: Sequence[str] = ()  # what a user of its predictions must be told
+    advice: Sequence[str] = ()  # what to try next
+    # Lines for the report's plots of validation NLL, as {setting: {label: points}}.
+    curves: dict[str, dict[str, list[dict[str, float]]]] = field(default_factory=dict)
+    diagnostics: dict[str, float] = field(default_factory=dict)
 
-    def __init__(
-        self, data: RunData, task: Task, run: RunFolder, world: Axis, reporter: Reporter
-    ) -> None:
-        self.data, self.task, self.run, self.world, self.reporter = data, task, run, world, reporter
-        self.config, self.settings = data.config, data.config.evaluate
+    @property
+    def temperature(self) -> float:
+        return self.calibration.temperature if self.calibration else 1.0
+
+
+def conformal_level(settings: EvaluateConfig, task: Task) -> float | None:
+    """None if no validation examples are held out for guarantees."""
+    return settings.conformal_level if task.gives_guarantees else None
+
+
+def split_scorer(
+    task: Task,
+    model: nn.Module,
+    splits: Mapping[str, Split],
+    settings: EvaluateConfig,
+    refresh: Callable[[nn.Module], None] | None = None,
+) -> SplitScorer:
+    """`splits` begin with `validation`, if there is one. `refresh` recomputes a draw's BatchNorm."""
+    first, budget = next(iter(splits.values())), settings.memory_mb * 2**20
+    level = conformal_level(settings, task) if "validation" in splits else None
+    least = least_examples(level) if level else None
+    rows = split_validation(first.examples, least, settings.seed, first.groups)
+    return SplitScorer(Scorer(task, refresh, budget), splits, rows, model, budget)
+
+
+class TrainedJob:
+    """What a job has and `calibrate` lacks: a config, the training data, and checkpoints."""
+
+    def __init__(self, data: RunData, task: Task, run: RunFolder, world: Axis) -> None:
+        self.data, self.config, self._task, self._run, self._world = (
+            data,
+            data.config,
+            task,
+            run,
+            world,
+        )
         self.model = self.build_model(self.config.model)
         self.posterior = ShardedPosterior(Snapshot.open(run.posterior), self.model, world)
-        self.has_validation = "validation" in data.dataset.splits
+        self._networks: dict[object, Ensemble] = {}
 
-        splits: dict[str, Split] = {}
-        for name in ("validation", "test", "ood"):
-            if name in data.dataset.splits:
-                splits[name] = self.split(name)
-        for size in self.settings.shift if "test" in splits else ():
+    def build_model(self, settings: ModelConfig) -> nn.Module:
+        sharding = Sharding.of(self.config, Mesh.single(self._world), trains=False)
+        return place_model(
+            settings, self._task, initial_seed(self.config), self.data.device, sharding
+        )
+
+    def last_weights(self, runs: Sequence[RunFolder], model: nn.Module | None = None) -> Ensemble:
+        """The networks that these trainings ended with. The same ones give the same object."""
+
+        def read(run: RunFolder) -> dict[str, Stored]:
+            return read_state(run.checkpoints, read_last(run.checkpoints), 0)["model"]
+
+        network, readers = (
+            self.model if model is None else model,
+            [partial(read, run) for run in runs],
+        )
+        made = TrainedNetworks(network, readers, self.posterior.world)
+        return self._networks.setdefault((*runs, model), made)
+
+    def context(self, reporter: Reporter) -> "FitContext":
+        data, settings, task = self.data, self.config.evaluate, self._task
+        names = [name for name in ("validation", "test", "ood") if name in data.dataset.splits]
+        splits: dict[str, Split] = {name: data.ordered(name) for name in names}
+        for size in settings.shift if "test" in splits else ():
             splits[f"{SHIFT}{size:g}"] = data.ordered("test", noise_std=size)
-        level = (
-            self.settings.conformal_level
-            if self.has_validation and not task.spec.has_many_targets
-            else None
+        refresh = partial(data.refresh_batchnorm, forward=task.forward)
+        scored = split_scorer(task, self.model, splits, settings, refresh)
+        last = self.last_weights([self._run])
+        return FitContext(
+            self.posterior, last, scored, settings, self._run, self._world, reporter, self
         )
-        rows = split_validation(
-            next(iter(splits.values())).examples,
-            least_examples(level) if level else None,
-            self.settings.seed,
-            data.dataset.splits[next(iter(splits))].groups,
-        )
-        memory_bytes = self.settings.memory_mb * 2**20
-        self.scorer = Scorer(
-            task, partial(data.refresh_batchnorm, forward=task.forward), memory_bytes
-        )
-        groups = data.dataset.splits["test" if "test" in splits else "validation"].groups
-        self.splits = SplitScorer(self.scorer, splits, rows, self.model, memory_bytes, groups)
-        self._ensembles: dict[object, Ensemble] = {}
-        self._fitted: dict[str, Fitted] = {}
+
+
+@dataclass
+class FitContext:
+    """A trained model, on this rank. Create it, and call its methods, on every rank."""
+
+    posterior: ShardedPosterior
+    last_iterate: Ensemble  # the weights that training ended with
+    splits: SplitScorer  # scores an ensemble. A method may fit only on its `fitting_examples`.
+    settings: EvaluateConfig
+    run: RunFolder
+    world: Axis
+    reporter: Reporter
+    job: TrainedJob | None = None
+
+    def __post_init__(self) -> None:
+        self.model = self.last_iterate.model  # which all ensembles of its form share
+        self.scorer, self.task = self.splits.scorer, self.splits.scorer.task
+        self.has_validation = self.splits.has_validation
+        self.fits: dict[str, Fitted] = {}  # by method
+        self._draws: dict[Recipe, Ensemble] = {}
         self._stored: dict[Ensemble, EnsembleRecord] = {}
 
     def with_settings(self, settings: EvaluateConfig) -> Self:
         """For other scales, ranks or numbers of draws. Averages that both need are made once."""
         other = copy.copy(self)
-        other.config = self.config.model_copy(update={"evaluate": settings})
-        other.settings, other._fitted = settings, {}
+        other.settings, other.fits = settings, {}
         return other
-
-    def split(self, name: str) -> Split:
-        return self.data.ordered(name)
-
-    def training_seconds(self, runs: Sequence[RunFolder]) -> float | None:
-        """What these trainings took together, if that is known."""
-        return sum(read_last(run.checkpoints)["seconds"] for run in runs)
-
-    def health(self) -> dict[str, Any]:
-        """The diagnostics of the run's posterior."""
-        return self.world.first(lambda: read_last(self.run.checkpoints)["diagnostics"] or {})
 
     def announce(self, stage: str) -> None:
         """Name what the user's progress bar shows from now on."""
@@ -111,21 +166,6 @@ class FitContext:
     def agree(self, value: T) -> T:
         """The first rank's value. Machines round differently, and ranks must choose alike."""
         return self.world.gather(value)[0]
-
-    def build_model(self, settings: ModelConfig) -> nn.Module:
-        sharding = Sharding.of(self.config, Mesh.single(self.world), trains=False)
-        return place_model(
-            settings, self.task, initial_seed(self.config), self.data.device, sharding
-        )
-
-    def folder_of(self, training: Training) -> RunFolder:
-        return self.run.baseline(training.name, training.changes)
-
-    def _shared(self, key: object, make: Callable[[], Ensemble]) -> Ensemble:
-        """Methods with the same members get the same object, so that its averages are reused."""
-        if key not in self._ensembles:
-            self._ensembles[key] = make()
-        return self._ensembles[key]
 
     def recipe(self, scale: float, *, mixture: bool = False, rank: int | None = None) -> Recipe:
         """The run's draws at this scale. At scale 0 all are the mean, so one a chain is enough."""
@@ -141,25 +181,11 @@ class FitContext:
         )
 
     def draws(self, scale: float, *, mixture: bool = False, rank: int | None = None) -> Ensemble:
+        """Methods with the same draws get the same object, so that its averages are reused."""
         recipe = self.recipe(scale, mixture=mixture, rank=rank)
-        return self._shared(recipe, partial(PosteriorDraws, self.posterior, recipe))
-
-    def last_weights(self, runs: Sequence[RunFolder], model: nn.Module | None = None) -> Ensemble:
-        """The networks that these trainings ended with."""
-
-        def read(run: RunFolder) -> dict[str, Stored]:
-            return read_state(run.checkpoints, read_last(run.checkpoints), 0)["model"]
-
-        readers = [partial(read, run) for run in runs]
-        network = self.model if model is None else model
-        make = partial(TrainedNetworks, network, readers, self.posterior.world)
-        return self._shared((*runs, model), make)
-
-    def fitted(self, method: Method) -> Fitted:
-        """Fit a method, once however many others build on it."""
-        if method.name not in self._fitted:
-            self._fitted[method.name] = method.fit(self)
-        return self._fitted[method.name]
+        if recipe not in self._draws:
+            self._draws[recipe] = PosteriorDraws(self.posterior, recipe)
+        return self._draws[recipe]
 
     def store(self, ensemble: Ensemble) -> EnsembleRecord:
         """Write it for `predict`, once however many methods use it."""

@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from swag_dist.data.index import Dataset
 from swag_dist.distributed.mesh import Mesh
+from swag_dist.ensembles.ensemble import Ensemble
 from swag_dist.errors import UsageError
-from swag_dist.inference.ensemble import Ensemble
-from swag_dist.methods.base import Fitted, Method
-from swag_dist.methods.calibrated import best_calibrated
-from swag_dist.methods.context import FitContext
-from swag_dist.models.blocks import checkpoint_activations
+from swag_dist.methods.base import JobMethod
+from swag_dist.methods.context import FitContext, Fitted
+from swag_dist.methods.registry import default_method
+from swag_dist.models.sharding import checkpoint_activations
 from swag_dist.posterior.layout import FlatWeights
 from swag_dist.posterior.state import load_tensors, model_state
 from swag_dist.store.checkpoint import read_last
@@ -18,7 +17,7 @@ from swag_dist.tasks.base import Task
 from swag_dist.training.distillation import build_distiller
 
 
-class SwagDistilled(Method):
+class SwagDistilled(JobMethod):
     """The student starts from the mean, and gets a temperature of its own at the end."""
 
     name, position = "swag_distilled", 61
@@ -26,11 +25,8 @@ class SwagDistilled(Method):
     def applies(self) -> bool:
         return self.config.distill.epochs > 0
 
-    def check(self, dataset: Dataset, task: Task) -> None:
-        if (
-            "validation" not in dataset.splits
-            or type(task).distillation_loss is Task.distillation_loss
-        ):
+    def check(self, task: Task, has_validation: bool) -> None:
+        if not has_validation or type(task).distillation_loss is Task.distillation_loss:
             raise UsageError(
                 "distill.epochs needs validation data to calibrate the student on, and a task that "
                 "defines `distillation_loss`."
@@ -39,7 +35,7 @@ class SwagDistilled(Method):
     def fit(self, context: FitContext) -> Fitted:
         if context.world.size > self.config.train.batch_size:
             raise UsageError(f"train.batch_size is too small for {context.world.size} workers.")
-        teacher = best_calibrated(context).ensemble
+        teacher = default_method(context).fitted(context).ensemble
         assert teacher.recipe is not None
         # Other settings, or another teacher, get a folder of their own.
         settings = self.config.distill.model_dump() | {
@@ -50,7 +46,7 @@ class SwagDistilled(Method):
         folder = context.run.baseline(self.name, settings)
         self._train(context, teacher, folder)
 
-        student = context.last_weights([folder])
+        student = self.job(context).last_weights([folder])
         student.chains = teacher.chains
         caveat = (
             f"{self.name} is a single network, so it can't split its uncertainty into data and "
@@ -65,7 +61,7 @@ class SwagDistilled(Method):
         )
 
     def _train(self, context: FitContext, teacher: Ensemble, folder: RunFolder) -> None:
-        student, mean = context.build_model(self.config.model), context.draws(scale=0)
+        student, mean = self.job(context).build_model(self.config.model), context.draws(scale=0)
         mean.load([0] * context.world.size, context.scorer.refresh)
         load_tensors(student, model_state(mean.model))
         for tensor in FlatWeights(student, context.posterior.snapshot.layout).rest().values():
@@ -74,5 +70,5 @@ class SwagDistilled(Method):
             checkpoint_activations(student, self.config.scaling.blocks)
         mesh = Mesh.single(context.world)
         build_distiller(
-            student, teacher, context.scorer, context.data, mesh, folder, context.reporter
+            student, teacher, context.scorer, self.job(context).data, mesh, folder, context.reporter
         ).run()

@@ -1,7 +1,7 @@
 """The weights that training ended with, still at the high learning rate."""
 
-from swag_dist.methods.base import Fitted, Method
-from swag_dist.methods.context import FitContext
+from swag_dist.methods.base import Method
+from swag_dist.methods.context import FitContext, Fitted
 
 
 class LastIterate(Method):
@@ -11,4 +11,4 @@ class LastIterate(Method):
     essential, cheap_baseline, plotted, predicts = True, True, True, False
 
     def fit(self, context: FitContext) -> Fitted:
-        return Fitted(context.last_weights([context.run]))
+        return Fitted(context.last_iterate)

@@ -2,11 +2,15 @@
 
 import inspect
 import pkgutil
+from collections.abc import Collection, Iterable
 from importlib import import_module
+from pathlib import Path
 
 from swag_dist import methods
-from swag_dist.config.schema import Config
-from swag_dist.methods.base import Method, Training
+from swag_dist.calibration.temperature import choose_posterior
+from swag_dist.config.schema import Config, EvaluateConfig
+from swag_dist.methods.base import JobMethod, Method, Training
+from swag_dist.methods.context import FitContext
 
 
 def _defined_in(name: str) -> list[type[Method]]:
@@ -18,15 +22,63 @@ def _defined_in(name: str) -> list[type[Method]]:
     ]
 
 
+def _kinds_in(package: str = "") -> set[type[Method]]:
+    files = pkgutil.iter_modules([str(Path(own, package)) for own in methods.__path__])
+    names = [f"{package}.{file.name}".lstrip(".") for file in files if not file.ispkg]
+    return {kind for name in names for kind in _defined_in(name)}
+
+
+def kinds_named(names: Collection[str]) -> list[type[Method]]:
+    """In the order of their rows."""
+    kinds = [kind for kind in _kinds_in() | _kinds_in("baselines") if kind.name in names]
+    return sorted(kinds, key=lambda kind: (kind.position, kind.name))
+
+
+def _applying(found: Iterable[Method], has_validation: bool) -> list[Method]:
+    ordered = sorted(found, key=lambda method: (method.position, method.name))
+    return [
+        own for own in ordered if own.applies() and (has_validation or not own.needs_validation)
+    ]
+
+
+def posterior_methods(
+    settings: EvaluateConfig, chains: int, *, has_validation: bool = True
+) -> list[Method]:
+    """Those that need only a model and its posterior, in the order of their rows."""
+    kinds = [kind for kind in _kinds_in() if not issubclass(kind, JobMethod)]
+    return _applying((kind(settings, chains) for kind in kinds), has_validation)
+
+
 def methods_for(config: Config, *, has_validation: bool = True) -> list[Method]:
-    """The methods of a run, in the order of their rows."""
-    always = [file.name for file in pkgutil.iter_modules(methods.__path__) if not file.ispkg]
-    kinds = {kind for name in always for kind in _defined_in(name)}
+    """The methods of a job, in the order of their rows."""
     asked = {kind for name in config.baselines.methods for kind in _defined_in(f"baselines.{name}")}
     brought = {name for kind in asked for name in kind.also_runs}
-    kinds |= asked | {kind for name in brought for kind in _defined_in(f"baselines.{name}")}
-    ordered = [kind(config) for kind in sorted(kinds, key=lambda kind: (kind.position, kind.name))]
-    return [m for m in ordered if m.applies() and (has_validation or not m.needs_validation)]
+    asked |= {kind for name in brought for kind in _defined_in(f"baselines.{name}")}
+    found = (
+        kind(config) if issubclass(kind, JobMethod) else kind(config.evaluate, config.swag.chains)
+        for kind in _kinds_in() | asked
+    )
+    return _applying(found, has_validation)
+
+
+def preferred(context: FitContext) -> dict[str, Method]:
+    """The methods that compete to be the default: those with the highest preference."""
+    found = posterior_methods(
+        context.settings, context.posterior.chains, has_validation=context.has_validation
+    )
+    highest = max(method.preference for method in found if method.predicts)
+    return {own.name: own for own in found if own.predicts and own.preference == highest}
+
+
+def default_method(context: FitContext) -> Method:
+    """The method that `predict` uses. Among several, it is the best on validation data."""
+    rivals = preferred(context)
+    fitted = {name: own.fitted(context) for name, own in rivals.items() if len(rivals) > 1}
+    if not (fits := {name: own.calibration for name, own in fitted.items() if own.calibration}):
+        return next(iter(rivals.values()))
+    with_draws = {name: fit for name, fit in fits.items() if fitted[name].keeps_draws}
+    without_draws = {name: fit for name, fit in fits.items() if name not in with_draws}
+    return rivals[context.agree(choose_posterior(with_draws, without_draws))]
 
 
 def trainings_for(config: Config) -> list[Training]:

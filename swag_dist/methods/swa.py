@@ -2,9 +2,9 @@
 
 from statistics import fmean
 
-from swag_dist.inference.posterior import PosteriorDraws
-from swag_dist.methods.base import Fitted, Method
-from swag_dist.methods.context import FitContext
+from swag_dist.ensembles.draws import PosteriorDraws
+from swag_dist.methods.base import Method
+from swag_dist.methods.context import FitContext, Fitted
 
 
 class Swa(Method):
@@ -42,7 +42,7 @@ class MultiSwaTemperature(Method):
     name, position, needs_validation = "multiswa_temperature", 49, True
 
     def applies(self) -> bool:
-        return self.config.swag.chains > 1
+        return self.chains > 1
 
     def fit(self, context: FitContext) -> Fitted:
         return context.tempered(context.draws(scale=0, mixture=True))

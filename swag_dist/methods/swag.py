@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from swag_dist.inference.ensemble import Ensemble
-from swag_dist.methods.base import Fitted, Method
-from swag_dist.methods.context import FitContext
+from swag_dist.ensembles.ensemble import Ensemble
+from swag_dist.methods.base import Method
+from swag_dist.methods.context import FitContext, Fitted
 
 
 def _with_curve(context: FitContext, label: str, draws: Ensemble) -> Fitted:
@@ -55,7 +55,7 @@ class MultiSwag(Method):
     essential, preference = True, 2
 
     def applies(self) -> bool:
-        return self.config.swag.chains > 1
+        return self.chains > 1
 
     def fit(self, context: FitContext) -> Fitted:
         return _with_curve(context, self.name, context.draws(context.settings.scale, mixture=True))

@@ -1,9 +1,9 @@
-"""Builds the model that a config names."""
+"""Builds the model that a config names, and puts it on a device: whole, or sharded over ranks."""
 
 import inspect
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -14,10 +14,12 @@ from swag_dist.config.schema import Config, ModelConfig
 from swag_dist.errors import SwagError, UsageError, listing, suggest
 from swag_dist.keys import derive_seed
 from swag_dist.models import paper, small
-from swag_dist.models.language import CausalModel
+from swag_dist.models.hub import CausalModel, HubModel, TextModel
+from swag_dist.models.in_parts import WeightsInParts
+from swag_dist.models.pretrained import load_pretrained
+from swag_dist.models.sharding import Sharding, return_freed_buffers, shard
 from swag_dist.models.tabular import Tabular
-from swag_dist.models.text import TextModel
-from swag_dist.models.unet import UNet
+from swag_dist.posterior.layout import matches_pattern
 from swag_dist.redaction import HIDDEN, watch_for
 from swag_dist.tasks.base import Task
 from swag_dist.user_code import import_object, wrap_user_errors
@@ -27,7 +29,7 @@ BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "cnn": small.cnn,
     "convnet": small.convnet,
     "tabular": Tabular,
-    "unet": UNet,
+    "unet": small.UNet,
     "text": TextModel,
     "language": CausalModel,
     "vgg16": paper.vgg16,
@@ -118,3 +120,58 @@ def build_skeleton(settings: ModelConfig, task: Task, *, sharded: bool = False) 
         with suppress(SwagError), torch.device("meta"):
             return build_model(settings, task, 0)
     return build_model(settings, task, 0)
+
+
+def place_model(
+    settings: ModelConfig,
+    task: Task,
+    seed: int,
+    device: torch.device,
+    sharding: Sharding | None = None,
+    *,
+    pretrained: bool = False,
+) -> nn.Module:
+    """In float32. With `sharding`, call it on every rank.
+
+    Parameters that the factory left on the meta device get memory, but values only if `pretrained`
+    loads them. Otherwise that is the caller's job.
+    """
+    if sharding and device.type == "cpu":
+        return_freed_buffers()
+    parts = WeightsInParts(sharding.mesh.replicas) if sharding else None
+    with parts.building() if parts else nullcontext():
+        model = build_model(settings, task, seed)
+    if pretrained:
+        _check_filled(model, settings)
+
+    def prepare(parameter: nn.Parameter) -> None:
+        if parts:
+            parts.gather(parameter)
+        if parameter.is_meta:  # swapped, so that tied weights stay tied
+            empty = torch.empty(parameter.shape, dtype=parameter.dtype)
+            torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.float()
+
+    if sharding and parts:
+        for module in model.modules():  # a buffer or a plain attribute may be a weight's copy
+            parts.gather({key: own for key, own in vars(module).items() if key != "_parameters"})
+        shard(model, sharding, device, prepare)
+    else:
+        for parameter in model.parameters():
+            prepare(parameter)
+    model.to(device, torch.float32)
+    if pretrained:
+        load_pretrained(model, settings)
+    return model
+
+
+def _check_filled(model: nn.Module, settings: ModelConfig) -> None:
+    empty = [name for name, own in model.named_parameters() if own.is_meta]
+    if settings.weights:
+        empty = [n for n in empty if any(matches_pattern(n, p) for p in settings.reinitialize)]
+    if empty and (settings.weights or not isinstance(model, HubModel)):
+        raise UsageError(
+            f"{settings.name} leaves {listing(empty)} on the meta device, and model.weights gives "
+            "no values for them. Build them normally: sharding keeps that from filling the memory."
+        )

@@ -1,17 +1,20 @@
-"""What the built-in Hugging Face models share: pretrained weights, and LoRA adapters."""
+"""The Hugging Face models that packed text was tokenised for, with pretrained weights and LoRA adapters."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from swag_dist.data.index import TextInput
-from swag_dist.data.tables.text import NEEDS_EXTRA, QUANTISED
+from swag_dist.data.kinds.tokens import NEEDS_EXTRA, QUANTISED, TextInput, Tokenised
+from swag_dist.data.spec import Spec
 from swag_dist.errors import UsageError
 from swag_dist.posterior.layout import named_tensors
 from swag_dist.posterior.state import load_tensors
+
+_SHORTEST_GROUP = 16  # tokens. Below that, another pass costs more than the padding does.
 
 
 @contextmanager
@@ -99,3 +102,57 @@ def _last_layers(network: nn.Module, count: int | None) -> dict[str, nn.Module]:
     )
     layers = [(f"{prefix}.{index}", layer) for index, layer in enumerate(lists[prefix])]
     return dict(layers if count is None else layers[max(0, len(layers) - count) :])
+
+
+class TextModel(HubModel):
+    """An encoder with a head on its mean token. `HubModel._build` describes `lora_rank` and `layers`."""
+
+    def __init__(
+        self, spec: Spec, num_outputs: int, lora_rank: int = 8, layers: int | None = None
+    ) -> None:
+        super().__init__()
+        text = Tokenised.expect(spec, "The model `text`").text
+        self.encoder = self._build("AutoModel", text, lora_rank, layers)
+        width = self.encoder.config.hidden_size
+        self.norm = nn.LayerNorm(width, elementwise_affine=False)
+        self.head = nn.Linear(width, num_outputs)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """Texts go in groups whose lengths differ by at most a factor of two, each cut to its longest."""
+        lengths = attention_mask.sum(1).cpu()
+        groups = lengths.clamp_min(_SHORTEST_GROUP).log2().ceil()
+        if hasattr(self, "reshard"):  # under FSDP2, all ranks must make as many passes
+            groups = torch.zeros_like(groups)
+        order, pooled = groups.argsort(stable=True), []
+        for rows in order.split(groups.unique(return_counts=True)[1].tolist()):
+            longest = int(lengths[rows].max())
+            ids, mask = (
+                own[rows.to(own.device), :longest].long() for own in (input_ids, attention_mask)
+            )
+            output = self.encoder.base_model(input_ids=ids, attention_mask=mask, return_dict=True)
+            tokens = output.last_hidden_state
+            pooled.append((tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+        logits: Tensor = self.head(
+            self.norm(torch.cat(pooled)[order.argsort().to(input_ids.device)])
+        )
+        return logits
+
+
+class CausalModel(HubModel):
+    """A causal language model. Without `lora_rank` and `layers` all its weights train, the embeddings too."""
+
+    def __init__(self, spec: Spec, lora_rank: int = 0, layers: int | None = None) -> None:
+        super().__init__()
+        if spec.vocabulary is None:
+            raise UsageError(
+                "The model `language` needs text that was packed with --task language_model."
+            )
+        text = Tokenised.expect(spec, "The model `language`").text
+        self.network = self._build("AutoModelForCausalLM", text, lora_rank, layers)
+        if not lora_rank and layers is None:
+            self.network.requires_grad_(True)
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        """From (batch, tokens) to the next token's logits, (batch, tokens, vocabulary)."""
+        logits: Tensor = self.network(input_ids=input_ids, use_cache=False).logits
+        return logits

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from swag_dist.config.schema import ModelConfig
-from swag_dist.data.tables.text import QUANTISED
+from swag_dist.data.kinds.tokens import QUANTISED
 from swag_dist.errors import UsageError
-from swag_dist.library.posterior import choose_chains
 from swag_dist.models.hub import HubModel
-from swag_dist.posterior.gaussian import Gaussian
+from swag_dist.posterior.gaussian import Gaussian, choose_chains
 from swag_dist.posterior.layout import matches_pattern, named_tensors, unwrap
 from swag_dist.posterior.packed import pack
 from swag_dist.posterior.shards import Stored, StoredRows

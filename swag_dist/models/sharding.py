@@ -1,21 +1,104 @@
-"""Shards a model with FSDP2, one block at a time."""
+"""Cuts a model into blocks, which FSDP2 gathers, or the backward pass computes again, one at a time."""
 
-from collections.abc import Callable, Sequence
+import ctypes
+import platform
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.utils.checkpoint import checkpoint
 
 from swag_dist.config.schema import Config
 from swag_dist.distributed.mesh import Mesh
-from swag_dist.errors import UsageError
-from swag_dist.models.blocks import find_blocks, self_contained
+from swag_dist.errors import UsageError, listing
 from swag_dist.posterior.shards import is_sharded
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Under autocast these take float32 weights beside inputs of either precision, but not the reverse.
 _NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+def _entries(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    """The entries of the outermost ModuleLists, and of the innermost Sequentials around a module."""
+    for leaf, child in module.named_children():
+        own = f"{name}.{leaf}" if name else leaf
+        is_entry = isinstance(module, nn.ModuleList | nn.Sequential)
+        holds_entries = isinstance(child, nn.ModuleList | nn.ModuleDict) or (
+            isinstance(child, nn.Sequential) and isinstance(module, nn.Sequential)
+        )
+        if is_entry and not holds_entries and type(child).forward is not nn.Module.forward:
+            yield own, child
+        else:
+            yield from _entries(child, own)
+
+
+def self_contained(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """Those that have parameters, none of which is tied to one outside them."""
+
+    def uses(module: nn.Module) -> Counter[int]:
+        return Counter(id(own) for _, own in module.named_parameters(remove_duplicate=False))
+
+    in_all = uses(model)
+    return {
+        name: module
+        for name, module in modules.items()
+        if (own := uses(module)) and all(in_all[key] == count for key, count in own.items())
+    }
+
+
+def find_blocks(model: nn.Module, patterns: Sequence[str] | None) -> dict[str, nn.Module]:
+    """Those whose name or class matches a pattern; by default the entries of its lists of layers."""
+    if patterns is None:
+        return self_contained(model, dict(_entries(model, "")))
+    modules, chosen = dict(list(model.named_modules())[1:]), set[str]()
+    for pattern in patterns:
+        matches = {
+            name
+            for name, module in modules.items()
+            if type(module).__name__ == pattern
+            or (fnmatchcase(name, pattern) and name.count(".") == pattern.count("."))
+        }
+        if not matches:
+            raise UsageError(
+                f"scaling.blocks names {pattern!r}, which is no module's name or class. The default "
+                f"blocks are: {listing(find_blocks(model, None)) or 'none'}."
+            )
+        chosen |= matches
+    named = {name: module for name, module in modules.items() if name in chosen}
+    for name, module in named.items():
+        if type(module).forward is nn.Module.forward:
+            raise UsageError(f"scaling.blocks names {name}, which is never called. Try {name}.*")
+    blocks = self_contained(model, named)
+    if unfit := [name for name in named if name not in blocks]:
+        raise UsageError(
+            f"scaling.blocks names {listing(unfit)}, but a block needs parameters, and none may be "
+            "tied to one outside it."
+        )
+    return blocks
+
+
+def checkpoint_activations(model: nn.Module, patterns: Sequence[str] | None) -> None:
+    """Keep only each block's inputs, and compute the rest again in the backward pass."""
+    for block in find_blocks(model, patterns).values():
+        if any(block.children()):  # a single layer keeps no more than its input anyway
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def return_freed_buffers(least_bytes: int = 1 << 20) -> None:
+    """From now on, freed allocations of this size go back to the system.
+
+    glibc would keep those of up to 32 MB in its heap. FSDP2 allocates and frees each block's weights
+    and gradients in every step, and the holes that this leaves double a worker's memory.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, least_bytes)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2 * least_bytes)
 
 
 @dataclass(frozen=True)

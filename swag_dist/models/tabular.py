@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from swag_dist.data.index import Spec
+from swag_dist.data.spec import Spec
 from swag_dist.models.small import mlp
 
 _LINEAR_UP_TO = 2.0  # standard deviations, beyond which a number's effect grows with its logarithm
@@ -34,16 +34,13 @@ class Tabular(nn.Module):
         super().__init__()
         size = torch.Size(spec.input_shape).numel()
         ranges = torch.tensor([[-torch.inf], [torch.inf]]).repeat(1, size)
-        sources, starts, widths, at = [], [], [], 0
-        for column, mean, std in zip(spec.columns or (), spec.mean, spec.std, strict=False):
-            knots = [(knot - mean) / std for knot in column.knots] if std else []
-            if knots:
-                ranges[0, at], ranges[1, at] = knots[0], knots[-1]
+        sources, starts, widths = [], [], []
+        for position, knots in spec.quantiles().items():
+            ranges[0, position], ranges[1, position] = knots[0], knots[-1]
             for low, high in pairwise(knots if bins else []):
-                sources.append(at)
+                sources.append(position)
                 starts.append(low)
                 widths.append(max(high - low, 1e-6))
-            at += len(column.categories) if column.categories else 1
         self.register_buffer("ranges", ranges, persistent=False)
         self.register_buffer("sources", torch.tensor(sources, dtype=torch.long), persistent=False)
         self.register_buffer("starts", torch.tensor(starts), persistent=False)

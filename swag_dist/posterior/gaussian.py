@@ -112,3 +112,23 @@ class Gaussian:
             return block.mean.new_empty((0, len(block.mean)), dtype=torch.float64)
         factor = torch.stack(block.columns).double()
         return factor.mul_(factor.new_tensor([column.weight for column in self.columns])[:, None])
+
+
+def choose_chains(chains: int, independent: bool, chain: int | None, pool: bool) -> list[int]:
+    """The chains that make up a posterior: one if named, else all forked ones or the first."""
+    if pool and chain is not None:
+        raise UsageError("Ask for one chain or for the pool, not both.")
+    if pool and independent:
+        raise UsageError(CANNOT_POOL)
+    if chain is None:
+        return [0] if independent else list(range(chains))
+    if not 0 <= chain < chains:
+        raise UsageError(f"There is no chain {chain}: the chains are 0 to {chains - 1}.")
+    return [chain]
+
+
+CANNOT_POOL = (
+    "Independent chains can't be pooled: each started from its own initialisation, so their "
+    "weights don't correspond and their average is no working network. Use one chain, or mix "
+    "the chains' predictions (MultiSWAG)."
+)

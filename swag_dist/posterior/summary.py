@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,3 +90,24 @@ class Summary:
         if not spread or not path:
             return 0.0, 0.0
         return (squared(mean_steps.sum(0)) / spread) ** 0.5, squared(steps.sum(0)) / path
+
+
+def health_figures(summary: Summary, chains: int, independent: bool) -> dict[str, Any]:
+    spectrum = summary.spectrum
+    if independent:  # nothing is pooled, so describe the first chain's columns
+        own = [
+            i for i, column in enumerate(summary.columns) if column.chain == 0 and column.collection
+        ]
+        gram = summary.gram.cpu()[own][:, own] * chains
+        spectrum = torch.linalg.eigvalsh(gram).flip(0).clamp_min(0)
+    figures = {
+        "spectrum": spectrum.tolist(),
+        "variance_within": summary.variance_within,
+        "variance_between": summary.variance_between,
+        "collapsed_share": summary.collapsed,
+    }
+    drifts = [d for chain in range(chains) if (d := summary.drift(chain))]
+    if drifts:
+        figures["mean_drift"] = max(moved for moved, _ in drifts)
+        figures["straightness"] = max(straightness for _, straightness in drifts)
+    return figures

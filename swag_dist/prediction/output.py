@@ -1,26 +1,32 @@
-"""Writes predictions as Parquet or CSV, block by block. The file appears whole or not at all."""
+"""Writes predictions as Parquet or CSV, with any masks as images beside it. The file appears whole or not at all."""
 
 import csv
 import io
 import json
+import math
 import re
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image, PngImagePlugin
 
-from swag_dist.data.tables.files import TypedTable
-from swag_dist.data.tables.rows import fold
+from swag_dist.data.kinds.images.files import image_size, read_file
+from swag_dist.data.kinds.table.files import TypedTable
+from swag_dist.data.labels import fold
 from swag_dist.errors import UsageError
 from swag_dist.store.location import Location
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
 _LAST_COLUMNS, _HEADER_BYTES = ("model_uncertainty", "review", "unseen"), 4 << 20
+_MARK = "Software", "swag-dist"  # in the header of each file
 
 
 def inert(value: Any) -> Any:
@@ -131,3 +137,48 @@ def write_predictions(
         rows = (staged := Location(folder) / out.name).write(write)
         staged.copy_to(out)
     return rows
+
+
+def maps_folder(out: Location) -> Location:
+    return out.parent / f"{Path(out.name).stem}-maps"
+
+
+def check_maps_replaceable(folder: Location) -> None:
+    mark = "\0".join(_MARK).encode()
+    for name in folder.children():
+        is_map = name.endswith(("-mask.png", "-uncertainty.png"))
+        if is_map and mark not in (folder / name).stream(lambda file: file.read(128)):
+            raise UsageError(
+                f"{folder / name} isn't one of predict's own maps, and could be replaced. Name "
+                "another --out, or add --overwrite."
+            )
+
+
+def with_maps_written(
+    frames: Iterable[pd.DataFrame], folder: Location, classes: int
+) -> Iterator[pd.DataFrame]:
+    """Replace each row's arrays by the paths of PNG files, at the size of the image that was given.
+
+    An uncertainty map is black where the prediction is certain, and white where all classes are alike.
+    """
+    taken: set[str] = set()
+    (mark := PngImagePlugin.PngInfo()).add_text(*_MARK)
+    for frame in frames:
+        paths: dict[str, list[str]] = {"mask": [], "uncertainty_map": []}
+        for row in frame.itertuples():
+            file = getattr(row, "file", None)
+            name = Path(file).stem if file else str(len(taken) + 1)
+            name += f"-{len(taken) + 1}" * (name.casefold() in taken)
+            taken.add(name.casefold())
+            size = image_size(read_file(file)) if file else row.mask.shape[::-1]
+            mask = row.mask.astype(np.uint8) if row.mask.max() < 256 else row.mask
+            shades = (255 * row.uncertainty_map / math.log(classes)).round().astype(np.uint8)
+            for column, values, resampling in (
+                ("mask", mask, Image.Resampling.NEAREST),
+                ("uncertainty_map", shades, Image.Resampling.BILINEAR),
+            ):
+                image = Image.fromarray(values).resize(size, resampling)
+                target = folder / f"{name}-{column.removesuffix('_map')}.png"
+                target.write(partial(image.save, format="PNG", pnginfo=mark), durable=False)
+                paths[column].append(str(target))
+        yield frame.assign(**paths)

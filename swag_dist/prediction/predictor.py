@@ -5,32 +5,34 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import nn
 
+from swag_dist.calibration.conformal import output_columns
+from swag_dist.calibration.review import ReviewRule, review_rule
 from swag_dist.config.machine import memory_bytes
-from swag_dist.data.index import Examples, count, rebatch, select
+from swag_dist.data.examples import COPIED, NEW, Examples, count, rebatch, select
+from swag_dist.data.inputs import (
+    read_inputs,
+    refuse_non_finite_predictions,
+    refuse_overflowing_inputs,
+)
+from swag_dist.data.options import InputOptions
 from swag_dist.distributed.mesh import Axis, Mesh
+from swag_dist.ensembles.cascade import Cascade
+from swag_dist.ensembles.ensemble import Ensemble
+from swag_dist.ensembles.scorer import Block, Scorer
+from swag_dist.ensembles.stacked import NotKeptError, keep_members
 from swag_dist.errors import UsageError
-from swag_dist.inference.cascade import Cascade
-from swag_dist.inference.columns import output_columns
-from swag_dist.inference.ensemble import Ensemble
-from swag_dist.inference.kept import NotKeptError, keep_members
-from swag_dist.inference.scorer import Block, Scorer
 from swag_dist.posterior.vector import chunks
-from swag_dist.prediction.checks import refuse_non_finite_predictions, refuse_overflowing_inputs
-from swag_dist.prediction.frames import frame_of
-from swag_dist.prediction.inputs import read_inputs
-from swag_dist.prediction.language import TEXT, Columns, score_texts
-from swag_dist.prediction.opened import OpenedRun
-from swag_dist.prediction.options import COPIED, ROW, InputOptions
-from swag_dist.prediction.review import ReviewRule, review_rule
-from swag_dist.prediction.unseen import Unseen
-from swag_dist.store.arrow import read_tensors
+from swag_dist.prediction.stored_model import StoredModel
+from swag_dist.store.tensors import read_tensors
 
 _BLOCK_BYTES, _BLOCK_EXAMPLES = 128 << 20, 8192
 _OUTPUT_COPIES = 4  # of a block's predictions, while they are tempered and made into columns
@@ -49,6 +51,12 @@ def default_memory_mb(device: str | torch.device) -> float:
     return memory_of(device) / 4 / 2**20
 
 
+def _frame(columns: Examples) -> pd.DataFrame:
+    """A column of arrays, such as masks, gets one in each cell."""
+    cells = {name: list(own) if np.ndim(own) > 1 else own for name, own in columns.items()}
+    return pd.DataFrame(cells, copy=False)
+
+
 class Predictor:
     """Averages the same draws, with the same BatchNorm statistics, as the run's evaluation did.
 
@@ -59,8 +67,8 @@ class Predictor:
         device: where to compute.
         memory_mb: how much of the device's memory may hold the draws; by default a quarter. If
             they need more, it warns, and makes them again for each block of examples.
-        model: the network, for a folder that `calibrate` wrote. It is copied, and its weights don't
-            matter. Inputs then go to it as they are given.
+        model: for a folder that `calibrate` wrote, the network, or `module:function` that builds it. It
+            is copied, and its weights don't matter. Inputs then go to it as they are given.
     """
 
     def __init__(
@@ -71,11 +79,11 @@ class Predictor:
         trust_code: bool = False,
         device: str | torch.device = "cpu",
         memory_mb: float | None = None,
-        model: nn.Module | None = None,
+        model: nn.Module | str | None = None,
     ) -> None:
         if memory_mb is not None and not memory_mb >= 0:
             raise UsageError(f"The memory for the draws can't be {memory_mb} MB.")
-        self._run = opened = OpenedRun(
+        self._run = opened = StoredModel(
             run, trust_code=trust_code, device=device, ranks=self._ranks(), model=model
         )
         self.method: str = method or opened.record.default
@@ -83,10 +91,10 @@ class Predictor:
         self.spec = spec = opened.spec
         self.columns: list[str] = [name for name, _ in self._record.outputs]  # of every prediction
         self.caveats: list[str] = list(self._record.caveats)
-        self._scorer, self._unseen = Scorer(opened.task), Unseen(spec)
-        outputs = _KEPT_OF_A_TOKEN if spec.is_language else opened.task.outputs
+        self._scorer, self._limits = Scorer(opened.task), spec.limits()
+        outputs = _KEPT_OF_A_TOKEN if opened.task.wide_bytes else opened.task.outputs
         input_values = max(spec.example_bytes, math.prod(spec.input_shape))
-        example_bytes = 4 * input_values + 8 * _OUTPUT_COPIES * outputs * spec.pixels
+        example_bytes = 4 * input_values + 8 * _OUTPUT_COPIES * outputs * spec.places
         self._block_examples = max(1, min(_BLOCK_EXAMPLES, _BLOCK_BYTES // example_bytes))
         self._rules: dict[float, ReviewRule] = {}
         self._lock = threading.Lock()  # all members go through the one model
@@ -131,11 +139,11 @@ class Predictor:
         if record.outcomes is None:
             raise UsageError(
                 "--max-error needs held-out validation examples and a task that defines `doubt`, "
-                "and this run has stored none. If an older release evaluated it, or it has no "
-                f"evaluate.conformal_level, run: swag-dist evaluate {self._run.folder.root} --replace"
+                "and this run has stored none. With an evaluate.conformal_level, this stores them: "
+                f"swag-dist evaluate {self._run.folder.root} --replace"
             )
         share_within = None
-        if not self.spec.predicts_classes:
+        if not (self.spec.classes or self.spec.labels):
             share_within = (record.conformal and record.conformal.level) or 0.9
         outcomes = read_tensors(self._run.files, record.outcomes)
         rule = review_rule(outcomes, max_error, share_within, self.spec)
@@ -145,38 +153,41 @@ class Predictor:
 
     def blocks(self, inputs: Any, options: InputOptions | None = None) -> Iterator[Examples]:
         """Read the inputs in blocks of bounded size, for `predict_block`."""
-        done, parts = 0, read_inputs(inputs, self.spec, options or InputOptions())
-        for block in rebatch(parts, self._block_examples):
-            yield block | {ROW: np.arange(done + 1, (done := done + count(block)) + 1)}
-        if not done:
-            raise UsageError("The input holds no examples.")
+        return read_inputs(inputs, self.spec, options or InputOptions(), self._block_examples)
+
+    def unseen(self, block: Examples) -> NDArray[np.bool_] | None:
+        """(n, features): which values are far out of range, or a new category or gap. None if unknown.
+
+        A classifier is often surest there, and its draws agree, so its uncertainty wouldn't say so.
+        """
+        if self._limits is None or (values := self.spec.measured(block)) is None:
+            return block.get(NEW)
+        far = (values < self._limits[0]) | (values > self._limits[1])
+        marks = np.asarray(far.reshape(count(block), -1, far.shape[-1]).any(1))
+        return marks | block[NEW] if NEW in block else marks
 
     @torch.no_grad()
     def predict_block(self, block: Examples, *, max_error: float | None = None) -> pd.DataFrame:
         rule = None if max_error is None else self.review_rule(max_error)
-        if TEXT in block:
-            columns = score_texts(block, self.spec, self._columns_in_blocks)
-        else:
-            columns = self._columns(block, rule)
-        if (unseen := self._unseen(block)) is not None:
+        columns = self.spec.predict(block, partial(self._columns_in_blocks, rule=rule))
+        if (unseen := self.unseen(block)) is not None:
             columns["unseen"] = np.asarray(unseen.any(1))
             if "review" in columns:
                 columns["review"] |= columns["unseen"]
         copied = {
             name.removeprefix(COPIED): v for name, v in block.items() if name.startswith(COPIED)
         }
-        return frame_of(
-            {f"input_{n}" if n in columns else n: v for n, v in copied.items()} | columns
-        )
+        return _frame({f"input_{n}" if n in columns else n: v for n, v in copied.items()} | columns)
 
-    def _columns_in_blocks(self, examples: Examples) -> Columns:
-        parts = [self._columns(own, None) for own in rebatch([examples], self._block_examples)]
+    def _columns_in_blocks(self, examples: Examples, rule: ReviewRule | None) -> Examples:
+        if count(examples) <= self._block_examples:
+            return self._columns(examples, rule)
+        parts = [self._columns(own, rule) for own in rebatch([examples], self._block_examples)]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
-    def _columns(self, block: Examples, rule: ReviewRule | None) -> Columns:
+    def _columns(self, block: Examples, rule: ReviewRule | None) -> Examples:
         run, task, record = self._run, self._run.task, self._record
-        names = [*self.spec.inputs, *(["y"] if self.spec.is_language else [])]
-        examples = {name: block[name] for name in names}
+        examples = {name: block[name] for name in self.spec.predicted_from}
         spans = chunks(0, count(block), run.record.batch_size)
         batches = [run.batch(select(examples, slice(*span))) for span in spans]
         refuse_overflowing_inputs(block, batches, self.spec)

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from swag_dist.config.schema import OWN_LOOP
-from swag_dist.config.stored import OPERATIONAL, open_run, settings_of
+from swag_dist.config.schema import Config
+from swag_dist.config.stored import OPERATIONAL, open_folder, settings_of
 from swag_dist.errors import UsageError
-from swag_dist.evaluation.verdict import LEAST_EXAMPLES, difference_in_words, paired_interval
+from swag_dist.evaluation.intervals import LEAST_EXAMPLES, paired_interval
+from swag_dist.evaluation.verdict import difference_in_words
 from swag_dist.redaction import redact
-from swag_dist.report.tables import judged_split, number, passes, training_cost
-from swag_dist.store.arrow import read_tensors
+from swag_dist.report.tables import number, passes, training_cost
 from swag_dist.store.publishing import current_evaluation
+from swag_dist.store.results import Results
 from swag_dist.store.run import RunFolder
+from swag_dist.store.tensors import read_tensors
 from swag_dist.terminal import Terminal
 
 
@@ -24,12 +26,12 @@ class _Run:
     name: str
     evaluation: RunFolder
     settings: Mapping[str, Any]
-    results: Mapping[str, Any]
+    results: Results
 
     @classmethod
     def open(cls, uri: str, name: str) -> "_Run":
-        folder, config = open_run(uri)
-        if config.sweep is not None:
+        folder, config = open_folder(uri)
+        if isinstance(config, Config) and config.sweep:
             raise UsageError(
                 f"{folder.root} is a sweep. Its winner is the run {folder.root / 'best'}."
             )
@@ -37,21 +39,19 @@ class _Run:
         if not evaluation.results.exists():
             raise UsageError(f"{folder.root} hasn't finished. Its `train` command resumes it.")
         results, settings = evaluation.read_results(), settings_of(config, OPERATIONAL)
-        if "new_data" in results:
-            settings["--data"] = results["new_data"]["source"]
+        if results.new_data:
+            settings["--data"] = results.new_data["source"]
         return cls(name, evaluation, settings, results)
 
     def figures(self) -> dict[str, str]:
-        results, method = self.results, self.results["default_method"]
-        split, cost = judged_split(dict(results)), results["cost"][method]
-        shown = {"method": method, "scored on": f"{results['data']['examples'][split]:,} {split}"}
-        shown |= {metric: number(value, metric) for metric, value in results[split][method].items()}
-        if method in results["conformal"]:
-            shown["conformal coverage"] = number(
-                results["conformal"][method]["coverage"], "coverage"
-            )
-        if method in results["ood"]:
-            shown["out-of-domain auroc"] = number(results["ood"][method]["auroc"])
+        results, method = self.results, self.results.default_method
+        split, cost = results.split, results.cost[method]
+        shown = {"method": method, "scored on": f"{results.data.examples[split]:,} {split}"}
+        shown |= {metric: number(value, metric) for metric, value in results.scores[method].items()}
+        if method in results.conformal:
+            shown["conformal coverage"] = number(results.conformal[method]["coverage"], "coverage")
+        if method in results.ood:
+            shown["out-of-domain auroc"] = number(results.ood[method]["auroc"])
         epochs, seconds = training_cost(cost)
         return shown | {
             "epochs": epochs,
@@ -61,7 +61,8 @@ class _Run:
 
     def losses(self) -> dict[str, NDArray[Any]]:
         """Each example's `nll`, and its `group` if any are related."""
-        tensors = read_tensors(self.evaluation.root, self.results["losses"]["file"])
+        assert self.results.losses is not None
+        tensors = read_tensors(self.evaluation.root, self.results.losses.file)
         return {name: own.numpy() for name, own in tensors.items()}
 
 
@@ -79,16 +80,15 @@ def _short_names(uris: Sequence[str]) -> list[str]:
 
 
 def _against(run: _Run, first: _Run) -> str:
-    for own in (first, run):
-        if "losses" not in own.results:
-            cause = (
-                f"{run.name} has no interval against {first.name}, as an older release evaluated "
-                f"{own.name}."
-            )
-            if not own.evaluation.trained.posterior.exists():  # its run has trained on since
-                return cause
-            return f"{cause} To get one, run: swag-dist evaluate {own.evaluation.root} --replace"
-    if run.results["losses"]["examples"] != first.results["losses"]["examples"]:
+    if run.results.losses is None or first.results.losses is None:
+        own = first if first.results.losses is None else run
+        cause = (
+            f"{run.name} has no interval against {first.name}, as {own.name} has stored no losses."
+        )
+        if not own.evaluation.trained.posterior.exists():  # its run has trained on since
+            return cause
+        return f"{cause} To get one, run: swag-dist evaluate {own.evaluation.root} --replace"
+    if run.results.losses.examples != first.results.losses.examples:
         return (
             f"{run.name} and {first.name} were scored on different examples, so their metrics can't "
             "be compared. `evaluate --data` scores both on the same."
@@ -113,8 +113,10 @@ def show_comparison(terminal: Terminal, uris: Sequence[str]) -> None:
     runs = [_Run.open(uri, name) for uri, name in zip(uris, _short_names(uris), strict=True)]
     names = [run.name for run in runs]
     keys = dict.fromkeys(key for run in runs for key in run.settings)
-    if any(run.settings["data.source"] == OWN_LOOP for run in runs):  # it has few of the settings
-        keys = {key: None for key in keys if all(key in run.settings for run in runs)}
+    if "made_by" in keys:  # what `calibrate` wrote has few of the settings
+        keys = {key: None for key in keys if all(key in run.settings for run in runs)} | {
+            "made_by": None
+        }
     rows = [[key, *(_setting(run.settings.get(key)) for run in runs)] for key in keys]
     if differing := [row for row in rows if len(set(row[1:])) > 1]:
         terminal.table(["setting", *names], differing)

@@ -12,9 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 from PIL import Image
 
-from swag_dist.report.tables import judged_split
-
-Results = dict[str, Any]
+from swag_dist.store.results import Results
 
 
 def panels(count: int) -> tuple[Figure, list[Axes]]:
@@ -38,8 +36,8 @@ def _values(rows: list[dict[str, Any]], key: str) -> Any:
 
 def _shown(results: Results, table: dict[str, Any]) -> list[str]:
     """A few methods, so that the lines can be told apart."""
-    judged = results["verdict"].get("cheap_baseline"), results["default_method"]
-    names = (*results.get("plotted", ()), *judged)
+    judged = results.verdict.cheap_baseline or "", results.default_method
+    names = (*results.plotted, *judged)
     return [name for name in dict.fromkeys(names) if name in table]
 
 
@@ -69,12 +67,12 @@ def _training(results: Results, history: list[dict[str, Any]]) -> Figure | None:
 
 
 def _reliability(results: Results) -> Figure | None:
-    if not results["reliability"]:
+    if not results.reliability:
         return None
     figure, (plain, gap) = panels(2)
-    stated, observed = results["reliability_axes"]
-    for name in _shown(results, results["reliability"]):
-        x, y = (np.array(results["reliability"][name][key]) for key in ("stated", "observed"))
+    stated, observed = results.reliability_axes
+    for name in _shown(results, results.reliability):
+        x, y = (np.array(results.reliability[name][key]) for key in ("stated", "observed"))
         plain.plot(x, y, ".-", label=name)
         gap.plot(x, x - y, ".-")
     plain.axline((1, 1), slope=1, color="0.5", linestyle=":")
@@ -86,8 +84,8 @@ def _reliability(results: Results) -> Figure | None:
 
 
 def _cost(results: Results) -> Figure | None:
-    split = judged_split(results)
-    scored = {name: own["nll"] for name, own in results[split].items() if own["nll"] is not None}
+    split = results.split
+    scored = {name: own["nll"] for name, own in results.scores.items() if own["nll"] is not None}
     if not scored:
         return None
     figure, (axis,) = panels(1)
@@ -96,7 +94,7 @@ def _cost(results: Results) -> Figure | None:
     best, middle = min(scored.values()), float(np.median(list(scored.values())))
     for index, name in enumerate(sorted(scored, key=scored.__getitem__)):
         beyond = scored[name] > best + 3 * (middle - best)
-        x, y = results["cost"][name]["forward_passes"], np.nan if beyond else scored[name]
+        x, y = results.cost[name]["forward_passes"], np.nan if beyond else scored[name]
         label = f"{name} ({scored[name]:.3f}, off the top)" if beyond else name
         axis.plot(x, y, "osD^vPX"[index % 7], color=f"C{index}", label=label, alpha=0.85)
     axis.set(xscale="log", xlabel="forward passes an example", ylabel=f"{split} NLL")
@@ -108,14 +106,14 @@ def _cost(results: Results) -> Figure | None:
 
 
 def _risk(results: Results) -> Figure | None:
-    curves = results.get("risk_coverage")
+    curves = results.risk_coverage
     if not curves:
         return None
     figure, (axis,) = panels(1)
     figure.set_size_inches(5.5, 3.3)
     for name in _shown(results, curves):
         axis.plot(curves[name]["coverage"], curves[name]["risk"], label=name)
-    error = "error rate" if results["data"]["classes"] else "mean absolute error"
+    error = "error rate" if results.data.classes else "mean absolute error"
     axis.set(xlabel="share of examples kept, surest first", ylabel=f"{error} among them")
     axis.set_ylim(bottom=0)
     axis.legend()
@@ -124,9 +122,7 @@ def _risk(results: Results) -> Figure | None:
 
 def _settings(results: Results) -> Figure | None:
     curves = {
-        key: results["curves"][key]
-        for key in ("draws", "scale", "rank")
-        if key in results["curves"]
+        key: results.curves[key] for key in ("draws", "scale", "rank") if key in results.curves
     }
     if not curves:
         return None
@@ -148,11 +144,11 @@ def _settings(results: Results) -> Figure | None:
 
 
 def _out_of_domain(results: Results) -> Figure | None:
-    if not (names := _shown(results, results["ood"])):
+    if not (names := _shown(results, results.ood)):
         return None
     figure, axes = panels(len(names))
     for axis, name in zip(axes, names, strict=True):
-        histogram = results["ood"][name]["histogram"]
+        histogram = results.ood[name]["histogram"]
         for side, label in (("inside", "test"), ("outside", "out of domain")):
             axis.stairs(histogram[side], histogram["edges"], fill=True, alpha=0.5, label=label)
         axis.set(title=name, xlabel="total uncertainty", ylim=(0, 1))
@@ -162,15 +158,13 @@ def _out_of_domain(results: Results) -> Figure | None:
 
 
 def _shift(results: Results) -> Figure | None:
-    if not results["shift"]:
+    if not results.shift:
         return None
-    tables = {0.0: results["test"]} | {
-        float(size): table for size, table in results["shift"].items()
-    }
-    metrics = list(results["test"][results["default_method"]])[:3]
+    tables = {0.0: results.test} | {float(size): table for size, table in results.shift.items()}
+    metrics = list(results.test[results.default_method])[:3]
     figure, axes = panels(len(metrics))
     for axis, metric in zip(axes, metrics, strict=True):
-        for name in _shown(results, results["test"]):
+        for name in _shown(results, results.test):
             axis.plot(
                 sorted(tables),
                 _values([tables[s][name] for s in sorted(tables)], metric),
@@ -183,11 +177,11 @@ def _shift(results: Results) -> Figure | None:
 
 
 def _geometry(results: Results) -> Figure | None:
-    if not results["diagnostics"]["spectrum"]:
+    if not results.diagnostics["spectrum"]:
         return None
-    directions = results.get("geometry") or []
+    directions = results.geometry
     figure, axes = panels(1 + bool(directions))
-    spectrum = np.array(results["diagnostics"]["spectrum"], dtype=float)
+    spectrum = np.array(results.diagnostics["spectrum"], dtype=float)
     axes[0].bar(np.arange(1, len(spectrum) + 1), spectrum)
     axes[0].set(xlabel="principal direction", ylabel="low-rank variance")
     axes[0].xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -202,7 +196,7 @@ def _geometry(results: Results) -> Figure | None:
 
 
 def _examples(results: Results) -> Figure | None:
-    if not (examples := results.get("examples")):
+    if not (examples := results.examples):
         return None
     pictures = [
         {
@@ -218,7 +212,7 @@ def _examples(results: Results) -> Figure | None:
     colours = np.array(
         [
             (0, 0, 0),
-            *(colormaps["tab20"](i % 20)[:3] for i in range(len(results["data"]["classes"]))),
+            *(colormaps["tab20"](i % 20)[:3] for i in range(len(results.data.classes or ()))),
         ]
     )
     for axes, row in zip(figure.subplots(len(pictures), 4, squeeze=False), pictures, strict=True):

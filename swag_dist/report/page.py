@@ -5,12 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
 
 from swag_dist.config.load import config_text
-from swag_dist.config.schema import Config
+from swag_dist.config.schema import Calibration, Config
 from swag_dist.report.tables import (
     DisplayTable,
     cost_table,
     error_in_words,
-    judged_split,
     metrics_table,
     number,
     predictions_table,
@@ -20,7 +19,7 @@ from swag_dist.store.run import RunFolder, read_if_present
 
 def write_page(
     out: RunFolder,
-    config: Config,
+    config: Config | Calibration,
     *,
     title: str,
     verdict: str,
@@ -58,62 +57,59 @@ def write_page(
     out.report.write_bytes(page.encode())
 
 
-def write_report(run: RunFolder, out: RunFolder, config: Config) -> None:
+def write_report(run: RunFolder, out: RunFolder, config: Config | Calibration) -> None:
     from swag_dist.report.figures import run_figures
 
     results = out.read_results()
-    split, data, posterior = judged_split(results), results["data"], results["posterior"]
+    split, data, posterior = results.split, results.data, results.posterior
     tables = {
-        f"{split.capitalize()} set": metrics_table(results[split]),
+        f"{split.capitalize()} set": metrics_table(results.scores),
         "Cost": cost_table(results),
     }
-    if split == "test" and results["validation"]:
+    if split == "test" and results.validation:
         tables["Validation set, on which scales and temperatures were fitted"] = metrics_table(
-            results["validation"]
+            results.validation
         )
-    if "predictions" in results:
+    if results.predictions:
         tables["The surest and the least sure predictions"] = predictions_table(results)
-    if results["conformal"]:
+    if results.conformal:
         tables["Conformal sets or intervals"] = metrics_table(
-            results["conformal"], skip=("threshold", "kind")
+            results.conformal, skip=("threshold", "kind")
         )
-    if by_class := results.get("conformal_by_class", {}).get(results["default_method"]):
+    if by_class := results.conformal_by_class.get(results.default_method):
         worst = dict(sorted(by_class.items(), key=lambda item: item[1]["coverage"])[:30])
         header, rows = metrics_table(worst)
-        caption = f"Conformal sets of {results['default_method']} by class, the least covered first"
+        caption = f"Conformal sets of {results.default_method} by class, the least covered first"
         tables[caption] = ["class", *header[1:]], rows
-    if results["ood"]:
-        tables["Out of domain"] = metrics_table(results["ood"], skip=("histogram",))
-    figures = {key: value for key, value in results["diagnostics"].items() if key != "spectrum"}
+    if results.ood:
+        tables["Out of domain"] = metrics_table(results.ood, skip=("histogram",))
+    figures = results.health
     tables["Diagnostics"] = (
         ["figure", "value"],
         [[key, number(value)] for key, value in figures.items()],
     )
     notes = [
         *error_in_words(results),
-        f"predict uses {results['default_method']}. The posterior covers {posterior['weights']:,} weights, "
-        f"from {sum(posterior['collections'])} iterates. Examples: "
-        + ", ".join(f"{count:,} {name}" for name, count in data["examples"].items())
+        f"predict uses {results.default_method}. The posterior covers {posterior.weights:,} weights, "
+        f"from {sum(posterior.collections)} iterates. Examples: "
+        + ", ".join(f"{count:,} {name}" for name, count in data.examples.items())
         + ".",
         "Intervals count related examples as one group. They don't show how much another seed would change.",
     ]
-    if "new_data" in results:
-        notes.insert(0, f"Scored on {results['new_data']['source']}.")
-    if data["classes"]:
-        notes.append(
-            f"Classes: {', '.join(data['classes'][:30])}{' …' * (len(data['classes']) > 30)}"
-        )
+    if results.new_data:
+        notes.insert(0, f"Scored on {results.new_data['source']}.")
+    if data.classes:
+        notes.append(f"Classes: {', '.join(data.classes[:30])}{' …' * (len(data.classes) > 30)}")
+    sentence = results.verdict.sentence
     write_page(
         out,
         config,
         title=run.root.name,
-        verdict=" ".join(
-            results[key]["sentence"] for key in ("new_data", "verdict") if key in results
-        ),
+        verdict=f"{results.new_data['sentence']} {sentence}" if results.new_data else sentence,
         notes=notes,
-        warnings=results["warnings"],
-        advice=results.get("advice", ()),
+        warnings=results.warnings,
+        advice=results.advice,
         tables=tables,
         figures=run_figures(results, read_if_present(run.history, [])),
-        stressed=results["default_method"],
+        stressed=results.default_method,
     )

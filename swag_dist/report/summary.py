@@ -1,14 +1,7 @@
 """A run's results in the terminal."""
 
-from swag_dist.config.schema import Config
 from swag_dist.redaction import redact
-from swag_dist.report.tables import (
-    error_in_words,
-    judged_split,
-    metrics_table,
-    passes,
-    predictions_table,
-)
+from swag_dist.report.tables import error_in_words, metrics_table, passes, predictions_table
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.terminal import Terminal
 
@@ -20,38 +13,37 @@ def show_mlflow(terminal: Terminal, run: RunFolder) -> None:
         terminal.say(f"MLflow     {where}")
 
 
-def show_results(terminal: Terminal, run: RunFolder, out: RunFolder, config: Config) -> None:
+def show_results(terminal: Terminal, run: RunFolder, out: RunFolder) -> None:
     results = out.read_results()
-    split = judged_split(results)
+    split = results.split
     scores = {
-        name: metrics | {"passes": passes(results["cost"][name])}
-        for name, metrics in results[split].items()
+        name: metrics | {"passes": passes(results.cost[name])}
+        for name, metrics in results.scores.items()
     }
-    crowded = ("brier", "aurc") if "auroc" in scores[results["default_method"]] else ()
+    crowded = ("brier", "aurc") if "auroc" in scores[results.default_method] else ()
     header, rows = metrics_table(scores, skip=("ece_equal_mass", *crowded))
     terminal.end_progress()
     terminal.say("")
-    terminal.table([f"{split} set", *header[1:]], rows, bold=results["default_method"])
+    terminal.table([f"{split} set", *header[1:]], rows, bold=results.default_method)
     terminal.say("")
-    if "predictions" in results:
+    if results.predictions:
         terminal.say("The surest and the least sure predictions:")
         terminal.table(*predictions_table(results))
         terminal.say("")
     if sentences := error_in_words(results):
         terminal.explain(" ".join(sentences))
         terminal.say("")
-    terminal.explain(results["verdict"]["sentence"], "bold")
-    if "new_data" in results:
+    terminal.explain(results.verdict.sentence, "bold")
+    if results.new_data:
         terminal.say("")
-        terminal.explain(results["new_data"]["sentence"], "bold")
-    for warning in results["warnings"]:
+        terminal.explain(results.new_data["sentence"], "bold")
+    for warning in results.warnings:
         terminal.warn(warning)
-    for advice in results.get("advice", ()):
+    for advice in results.advice:
         terminal.say("")
         terminal.explain(advice)
     terminal.say("")
     terminal.say(f"Report     {out.report}")
     terminal.say(f"Results    {out.results}")
     terminal.say(f"Posterior  {run.posterior}")
-    if config.tracking.enabled:
-        show_mlflow(terminal, run)
+    show_mlflow(terminal, run)

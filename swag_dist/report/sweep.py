@@ -6,11 +6,11 @@ from typing import Any
 from swag_dist.config.schema import Config
 from swag_dist.report.page import write_page
 from swag_dist.report.summary import show_mlflow
-from swag_dist.report.tables import DisplayTable, judged_split, metrics_table, number
-from swag_dist.store.documents import read_json
+from swag_dist.report.tables import DisplayTable, metrics_table, number
+from swag_dist.store.results import Results
 from swag_dist.store.run import RunFolder
 from swag_dist.sweep.space import describe
-from swag_dist.sweep.winner import passes, ranked_nll, ranking
+from swag_dist.sweep.winner import SWEEP_FORMAT, passes, ranking
 from swag_dist.terminal import Terminal
 
 SweepSummary = dict[str, Any]
@@ -42,7 +42,7 @@ def sentence(summary: SweepSummary) -> str:
         row = summary[name]
         method = f" of {row['calibrated_method']}" if "calibrated_method" in row else ""
         settings = describe({key: row[key] for key in summary["keys"]})
-        return f"{settings} (validation NLL {ranked_nll(row):.4f}{method})"
+        return f"{settings} (validation NLL {row['calibrated_nll']:.4f}{method})"
 
     within = f"the cheapest within {summary['tolerance']:g} of"
     if summary["best"] == summary["recommended"]:
@@ -97,16 +97,16 @@ def _figures(summary: SweepSummary) -> Iterator[tuple[str, str, bytes]]:
         )
 
 
-def _advice(summary: SweepSummary, winner: dict[str, Any]) -> list[str]:
-    return [*summary.get("advice", ()), *winner.get("advice", ())]
+def _advice(summary: SweepSummary, winner: Results) -> list[str]:
+    return [*summary["advice"], *winner.advice]
 
 
 def write_sweep_report(
-    folder: RunFolder, config: Config, summary: SweepSummary, winner: dict[str, Any]
+    folder: RunFolder, config: Config, summary: SweepSummary, winner: Results
 ) -> None:
     named = [(describe(trial["settings"], summary["keys"]), trial) for trial in summary["trials"]]
     trials = [[name, trial["status"], str(trial["epochs"])] for name, trial in named]
-    split = judged_split(winner)
+    split = winner.split
     write_page(
         folder,
         config,
@@ -114,33 +114,33 @@ def write_sweep_report(
         verdict=sentence(summary),
         notes=[
             f"{len(summary['rows'])} combinations from {summary['trainings']} trainings.",
-            winner["verdict"]["sentence"],
+            winner.verdict.sentence,
         ],
         warnings=[
             *(f"{name}: {trial['message']}" for name, trial in named if trial["message"]),
-            *winner["warnings"],
+            *winner.warnings,
         ],
         advice=_advice(summary, winner),
         tables={
             "The best combinations": _ranking(summary, 10),
-            f"The winner on the {split} set": metrics_table(winner[split]),
+            f"The winner on the {split} set": metrics_table(winner.scores),
             "Trainings": (["settings", "status", "epochs"], trials),
         },
         figures=_figures(summary),
-        stressed=winner["default_method"],
+        stressed=winner.default_method,
     )
 
 
 def show_sweep(terminal: Terminal, folder: RunFolder, config: Config) -> None:
-    summary, best = read_json(folder.root / "sweep.json"), RunFolder(folder.root / "best")
+    summary, best = SWEEP_FORMAT.read(folder.root / "sweep.json"), RunFolder(folder.root / "best")
     terminal.end_progress()
     terminal.say("")
     terminal.table(*_ranking(summary, 5))
     terminal.say("")
     terminal.explain(sentence(summary), "bold")
     winner = best.read_results()
-    terminal.explain(f"In the winner's run: {winner['verdict']['sentence']}")
-    for warning in winner["warnings"]:
+    terminal.explain(f"In the winner's run: {winner.verdict.sentence}")
+    for warning in winner.warnings:
         terminal.warn(warning)
     for advice in _advice(summary, winner):
         terminal.say("")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from swag_dist.store.results import Results
+
 DisplayTable = tuple[list[str], list[list[str]]]
 _SHARES = (
     "accuracy",
@@ -38,31 +40,25 @@ def training_cost(cost: dict[str, Any]) -> tuple[str, str]:
     return number(cost["epochs"]), number(None) if seconds is None else f"{seconds:,.1f}"
 
 
-def judged_split(results: dict[str, Any]) -> str:
-    return "test" if results["test"] else "validation"
-
-
 def _error(value: float, is_rate: bool) -> str:
     if is_rate:
         return f"{value:.1%}"
     return f"{value:.4g}" if value < 1000 else f"{value:,.0f}"
 
 
-def error_in_words(results: dict[str, Any]) -> list[str]:
+def error_in_words(results: Results) -> list[str]:
     """Sentences on the default method's error, and on what precision and recall refer to."""
-    sentences, method = [], results["default_method"]
-    if (own := results.get("error", {}).get(method)) and own["interval"]:
+    sentences, method = [], results.default_method
+    if (own := results.error.get(method)) and own["interval"]:
         is_rate = own["metric"] == "error_rate"
         value, low, high = (_error(figure, is_rate) for figure in (own["value"], *own["interval"]))
         groups = f" in {own['groups']:,} groups" if own["groups"] < own["examples"] else ""
         sentences.append(
-            f"The {judged_split(results)} {'error' if is_rate else 'RMSE'} of {method} is {value} (95% "
+            f"The {results.split} {'error' if is_rate else 'RMSE'} of {method} is {value} (95% "
             f"interval {low} to {high}, from {own['examples']:,} examples{groups})."
         )
-    if "precision" in results[judged_split(results)][method] and "positive" in results["data"]:
-        sentences.append(
-            f"Precision and recall are those of the class {results['data']['positive']}."
-        )
+    if "precision" in results.scores[method] and results.data.positive:
+        sentences.append(f"Precision and recall are those of the class {results.data.positive}.")
     return sentences
 
 
@@ -74,18 +70,16 @@ def metrics_table(scores: dict[str, dict[str, Any]], skip: tuple[str, ...] = ())
     return ["method", *metrics], rows
 
 
-def cost_table(results: dict[str, Any]) -> DisplayTable:
+def cost_table(results: Results) -> DisplayTable:
     rows = [
         [
             name,
             *training_cost(cost),
             passes(cost),
             f"{cost['prediction_seconds']:.2f}",
-            ", ".join(
-                f"{key} {value:.3g}" for key, value in results["fitted"].get(name, {}).items()
-            ),
+            ", ".join(f"{key} {value:.3g}" for key, value in results.fitted.get(name, {}).items()),
         ]
-        for name, cost in results["cost"].items()
+        for name, cost in results.cost.items()
     ]
     return [
         "method",
@@ -97,16 +91,16 @@ def cost_table(results: dict[str, Any]) -> DisplayTable:
     ], rows
 
 
-def predictions_table(results: dict[str, Any]) -> DisplayTable:
+def predictions_table(results: Results) -> DisplayTable:
     """The surest examples first."""
     rows = []
-    for own in results["predictions"]:
+    for own in results.predictions:
         likeliest = [
             f"{n} ({p:.1%})" for n, p in zip(own["labels"], own["probabilities"], strict=True)
         ]
         rows.append([str(own["row"]), own["target"], *likeliest, number(own["model_uncertainty"])])
     return [
-        f"{judged_split(results)} example",
+        f"{results.split} example",
         "truth",
         "prediction",
         "runner-up",

@@ -1,10 +1,11 @@
-"""Whether the connected cluster's nodes have the memory, the GPUs and the files that a job needs."""
+"""Ray tasks on the cluster's nodes: checks of their memory, GPUs and files, and the work on each shard."""
 
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import (
@@ -12,10 +13,13 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from swag_dist.errors import SwagError, UsageError
+from swag_dist.errors import SwagError, UsageError, error_named
 from swag_dist.runtime.capacity import Needs, Request, alive_nodes
 from swag_dist.runtime.cluster import restore_home
 from swag_dist.store.location import Location
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 def node_ids() -> set[str]:
@@ -113,3 +117,33 @@ def check_reach(files: Sequence[Location]) -> None:
                 "run.storage and the data on s3:// or on a filesystem that all nodes mount, and "
                 "give every node the credentials."
             )
+
+
+def _outcome(function: Callable[[T], U], item: T) -> U | SwagError:
+    restore_home()
+    try:
+        return function(item)
+    except SwagError as error:
+        return error_named(type(error).__name__, str(error))  # without Ray's traceback
+
+
+def on_ray(function: Callable[[T], U], items: Sequence[T], at_once: int) -> Iterator[U]:
+    """Like `map`. An autoscaler would start nodes for every waiting task, so few wait."""
+    task = ray.remote(num_cpus=1)(_outcome)
+    running: deque[Any] = deque()
+
+    def oldest() -> U:
+        try:
+            outcome: U | SwagError = ray.get(running.popleft())
+        except ray.exceptions.RayError as error:
+            raise SwagError(f"Reading the data failed: {str(error).splitlines()[-1]}") from None
+        if isinstance(outcome, SwagError):
+            raise outcome
+        return outcome
+
+    for item in items:
+        running.append(task.remote(function, item))
+        if len(running) >= at_once:
+            yield oldest()
+    while running:
+        yield oldest()

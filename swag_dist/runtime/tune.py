@@ -21,11 +21,17 @@ from swag_dist.store.checkpoint import newest_first
 from swag_dist.store.lease import lease
 from swag_dist.store.location import Location
 from swag_dist.store.run import read_if_present
-from swag_dist.sweep import optuna_search
-from swag_dist.sweep.optuna_search import WORST
 from swag_dist.sweep.scoring import Scoring, score, score_together
 from swag_dist.sweep.space import Settings, Space
-from swag_dist.sweep.trials import Trial
+from swag_dist.sweep.trials import (
+    WORST,
+    Trial,
+    distributions,
+    measure,
+    point_of,
+    search_seed,
+    settings_at,
+)
 from swag_dist.worker.job import Job
 
 _DEFAULTS = {
@@ -45,7 +51,7 @@ def _settings(space: Space, chosen: dict[str, Any]) -> Settings:
     """A grid's trial has them whole, and Optuna's has a point."""
     if "settings" in chosen:
         return dict(chosen["settings"])
-    return optuna_search.settings_at(space, chosen)
+    return settings_at(space, chosen)
 
 
 class _Training(tune.Trainable):  # type: ignore[misc]
@@ -201,16 +207,16 @@ def _optuna(space: Space, trials: Sequence[Trial]) -> Any:
     """A searcher that knows what has ended, and first proposes what hasn't."""
     from ray.tune.search.optuna import OptunaSearch
 
-    point = partial(optuna_search.point_of, space)
+    point = partial(point_of, space)
     searcher = OptunaSearch(
-        optuna_search.distributions(space),
+        distributions(space),
         "nll",
         "min",
         points_to_evaluate=[point(trial.settings) for trial in trials if trial.is_due()],
-        seed=optuna_search.seed(space, len(trials)),
+        seed=search_seed(space, len(trials)),
     )
     for trial in (trial for trial in trials if not trial.is_due()):
-        searcher.add_evaluated_point(point(trial.settings), optuna_search.measure(trial))
+        searcher.add_evaluated_point(point(trial.settings), measure(trial))
     return searcher
 
 

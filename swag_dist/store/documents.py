@@ -1,7 +1,6 @@
 """Versioned, checksummed JSON documents, and the records by which they name other files."""
 
 import json
-import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,11 +8,15 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import IO, Any, TypedDict
 
+import pydantic_core
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_fixed
+
 from swag_dist.errors import FormatError, SwagError, UsageError
 from swag_dist.store.location import Location
+from swag_dist.store.migrations import migrate
 
 MAX_DOCUMENT_BYTES = 64 << 20
-_REREADS = 3
+_READS = 4
 
 
 def _checksum(body: Mapping[str, Any]) -> int:
@@ -22,42 +25,53 @@ def _checksum(body: Mapping[str, Any]) -> int:
 
 @dataclass(frozen=True)
 class Format:
-    """A kind of document, with the newest version that this release reads and writes."""
+    """A kind of document, with the version that this release writes. Older ones are migrated."""
 
     kind: str
     version: int
+    sealed: bool = (
+        True  # it names its kind and has a checksum. Files meant for people have neither.
+    )
 
     def write(self, file: Location, body: Mapping[str, Any], *, durable: bool = True) -> None:
-        document = {"format": f"swag-dist/{self.kind}", "format_version": self.version, **body}
-        document["crc32"] = _checksum(document)
-        file.write_bytes(json.dumps(document, indent=1).encode(), durable=durable)
+        document = {"format_version": self.version, **body}
+        if self.sealed:
+            document = {"format": f"swag-dist/{self.kind}", **document}
+            document["crc32"] = _checksum(document)
+        write_json(file, document, durable=durable)
 
     def read(self, file: Location) -> dict[str, Any]:
-        """Return the body that was written."""
+        """Return the body, in today's form."""
         document = read_json(file)
-        if not isinstance(document, dict) or document.get("format") != f"swag-dist/{self.kind}":
+        version = document.get("format_version") if isinstance(document, dict) else None
+        if not isinstance(version, int) or (
+            self.sealed and document.get("format") != f"swag-dist/{self.kind}"
+        ):
             raise FormatError(f"{file} doesn't describe a swag-dist {self.kind}.")
-        version = document.get("format_version")
-        if isinstance(version, int) and version > self.version:
+        if version > self.version:
             raise UsageError(  # not a FormatError, which would let a reader take it for damage
                 f"{file} has format version {version}, which is newer than the {self.version} "
                 "that this release reads. Upgrade swag-dist."
             )
-        if document.pop("crc32", None) != _checksum(document):
+        if self.sealed and document.pop("crc32", None) != _checksum(document):
             raise FormatError(f"{file} was altered or damaged: its checksum doesn't match.")
-        return {k: v for k, v in document.items() if k not in ("format", "format_version")}
+        body = {k: v for k, v in document.items() if k not in ("format", "format_version")}
+        with interpreting(file):
+            migrate(self.kind, body, version, self.version)
+        return body
 
 
 def read_json(file: Location) -> Any:
     """An object store's read is a HEAD and then a GET, so a file rewritten between them is cut."""
-    for _ in range(0 if file.is_local else _REREADS):
-        try:
-            return _read_json_once(file)
-        except FormatError:
-            if file.size() is None:
-                break
-            time.sleep(0.1)
-    return _read_json_once(file)
+    retrying = Retrying(
+        retry=retry_if_exception(
+            lambda error: isinstance(error, FormatError) and file.size() is not None
+        ),
+        stop=stop_after_attempt(1 if file.is_local else _READS),
+        wait=wait_fixed(0.1),
+        reraise=True,
+    )
+    return retrying(_read_json_once, file)
 
 
 def _read_json_once(file: Location) -> Any:
@@ -78,6 +92,14 @@ def _read_json_once(file: Location) -> Any:
 
 def write_json(file: Location, value: Any, *, durable: bool = True) -> None:
     file.write_bytes(json.dumps(value, indent=1).encode() + b"\n", durable=durable)
+
+
+def without_nan(value: Any) -> Any:
+    """JSON has no NaN or infinity: they become null."""
+    return json.loads(pydantic_core.to_json(value, inf_nan_mode="null"))
+
+
+File = Any  # a FileRecord, which pydantic can't check before Python 3.12. Reading the file does.
 
 
 @contextmanager

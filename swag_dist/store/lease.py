@@ -90,7 +90,7 @@ def lease(folder: Location) -> Iterator[str]:
                 write()
 
     with ExitStack() as stack:
-        if folder.is_local:  # makes the check and the claim one step
+        if folder.is_local:  # a lock on the folder itself makes the check and the claim one step
             try:
                 Path(folder.base).mkdir(parents=True, exist_ok=True)
             except OSError as error:

@@ -7,7 +7,6 @@ import posixpath
 import re
 import shutil
 import tempfile
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -18,6 +17,7 @@ from typing import IO, Any, TypeVar
 from urllib.parse import urlsplit
 
 import pyarrow as pa
+import tenacity
 from pyarrow import fs as arrow_fs
 
 from swag_dist.errors import StorageError, StorageRefusedError, UsageError
@@ -26,6 +26,14 @@ from swag_dist.redaction import redact
 T = TypeVar("T")
 
 ATTEMPTS = 4  # for remote storage, with waits of 0.5, 1 and 2 seconds
+
+_retrying = tenacity.retry(
+    retry=tenacity.retry_if_exception_type(OSError)
+    & tenacity.retry_if_not_exception_type(FileNotFoundError),
+    stop=tenacity.stop_after_attempt(ATTEMPTS),
+    wait=tenacity.wait_exponential(0.5),
+    reraise=True,
+)
 _LARGEST_COPY = 4 << 30  # S3 copies no more than 5 GB in one step
 _REFUSALS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG)
 _BUFFER = 8 << 20  # a small buffer turns one read of a shard into hundreds of requests
@@ -94,23 +102,22 @@ class Location:
 
     def _attempt(self, verb: str, action: Callable[[Any, str], T]) -> T:
         """Run `action(filesystem, path)`. A missing file raises FileNotFoundError at once."""
-        attempt = 0
-        while True:
-            try:
-                return action(*self.filesystem())
-            except FileNotFoundError:
-                if verb != "write":
-                    raise
-                raise StorageRefusedError(
-                    f"Can't write {self}: its folder or bucket is gone."
-                ) from None
-            except OSError as error:
-                attempt += 1
-                if self.is_local or attempt == ATTEMPTS:
-                    reason = os.strerror(error.errno) if error.errno else str(error)
-                    kind = StorageRefusedError if error.errno in _REFUSALS else StorageError
-                    raise kind(redact(f"Can't {verb} {self}: {reason}")) from error
-                time.sleep(0.25 * 2**attempt)
+
+        def once() -> T:
+            return action(*self.filesystem())
+
+        try:
+            return once() if self.is_local else _retrying(once)()
+        except FileNotFoundError:
+            if verb != "write":
+                raise
+            raise StorageRefusedError(
+                f"Can't write {self}: its folder or bucket is gone."
+            ) from None
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno else str(error)
+            kind = StorageRefusedError if error.errno in _REFUSALS else StorageError
+            raise kind(redact(f"Can't {verb} {self}: {reason}")) from error
 
     def _info(self) -> Any:
         return self._attempt("reach", lambda fs, path: fs.get_file_info(path))

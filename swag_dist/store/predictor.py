@@ -6,16 +6,13 @@ from pydantic import BaseModel, ConfigDict
 
 from swag_dist.errors import FormatError
 from swag_dist.keys import tag
-from swag_dist.store.arrow import map_file
-from swag_dist.store.documents import Format, interpreting
+from swag_dist.store.documents import File, Format, interpreting
 from swag_dist.store.location import Location
 from swag_dist.store.run import PREDICTOR_FILE, RunFolder
 from swag_dist.store.snapshot import Manifest, Snapshot
-from swag_dist.store.tensors import files_in
+from swag_dist.store.tensors import files_in, map_file
 
 FORMAT = Format("predictor", 3)
-
-File = Any  # a FileRecord, which pydantic can't check before Python 3.12. Reading the file does.
 
 
 class Record(BaseModel):
@@ -64,7 +61,7 @@ class ConformalRecord(Record):
 
     kind: Literal["marginal", "per_class", "adaptive", "classes", "labels"]
     thresholds: list[float]
-    level: float | None = None  # version 1 didn't record it
+    level: float | None = None
 
 
 class MethodRecord(Record):
@@ -117,31 +114,7 @@ def write_predictor(folder: Location, record: PredictorRecord) -> None:
 def read_predictor(folder: Location) -> PredictorRecord:
     body = FORMAT.read(folder / PREDICTOR_FILE)
     with interpreting(folder / PREDICTOR_FILE):
-        for method in body["methods"].values():
-            if "ensemble" not in method:
-                _upgrade_version_1(method)
-        if body["spec"].get("log_target") and "tempered_mean" not in body["spec"]:
-            _upgrade_logarithm(body)
         return PredictorRecord.model_validate(body)
-
-
-def _upgrade_version_1(method: dict[str, Any]) -> None:
-    method["ensemble"] = {"recipe": method["recipe"], "batchnorm": method["batchnorm"]}
-    threshold = method["conformal_threshold"]
-    marginal = {"kind": "marginal", "thresholds": [threshold]}
-    method["conformal"] = None if threshold is None else marginal
-
-
-def _upgrade_logarithm(body: dict[str, Any]) -> None:
-    """Version 2 let the temperature move the mean, and its results and review flags rest on that."""
-    body["spec"]["tempered_mean"] = True
-    for method in body["methods"].values():
-        if method["temperature"] != 1:
-            method["caveats"] = [
-                *method.get("caveats", ()),
-                "This run's calibration moves its `mean`, often for the worse. `swag-dist evaluate RUN "
-                "--replace` mends that.",
-            ]
 
 
 def open_snapshot(run: RunFolder, record: PredictorRecord) -> Snapshot:

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from swag_dist.errors import FormatError, UsageError
+from swag_dist.errors import FormatError
 from swag_dist.keys import tag
-from swag_dist.store.documents import read_json, write_json
+from swag_dist.store import results as results_format
+from swag_dist.store.documents import interpreting, read_json, write_json
 from swag_dist.store.location import Location
+from swag_dist.store.results import Results
 
-RESULTS_VERSION = 2
 PREDICTOR_FILE = "predictor.json"
 _BASELINE_SETTINGS = "settings.json"
 
@@ -22,40 +23,42 @@ def read_if_present(file: Location, default: Any = None) -> Any:
         return default
 
 
+class _Part:
+    """A file or folder inside a run's."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __get__(self, run: "RunFolder", owner: type) -> Location:
+        return run.root / self._path
+
+
 @dataclass(frozen=True)
 class RunFolder:
     """Says where each part of a run is stored."""
 
     root: Location
 
-    @property
-    def config(self) -> Location:
-        return self.root / "config.yaml"
-
-    @property
-    def posterior(self) -> Location:
-        return self.root / "posterior"
-
-    @property
-    def checkpoints(self) -> Location:
-        return self.root / "checkpoints"
-
-    @property
-    def code(self) -> Location:
-        return self.root / "code"
-
-    @property
-    def predictor(self) -> Location:
-        return self.root / "predictor"
-
-    @property
-    def results(self) -> Location:
-        return self.root / "results.json"
-
-    @property
-    def losses(self) -> Location:
-        """The default method's NLL of each test example."""
-        return self.root / "losses.arrow"
+    config = _Part("config.yaml")
+    first_config = _Part("config-trained.yaml")  # once `evaluate --replace` has replaced that
+    code = _Part("code")
+    lineage = _Part("lineage.json")  # what it was trained from, and which examples it has seen
+    checkpoints = _Part("checkpoints")
+    branches = _Part("branches")  # checkpoints of the burn-in, until baselines go on from them
+    posterior = _Part("posterior")
+    predictor = _Part("predictor")
+    results = _Part("results.json")
+    losses = _Part("losses.arrow")  # the default method's NLL of each test example
+    report = _Part("report.html")
+    figures = _Part("figures")
+    history = _Part("history.json")  # a row for each epoch that a checkpoint holds
+    speed = _Part("speed.json")  # each epoch's throughput, wait for data and GPU memory
+    progress = _Part("progress.json")
+    error = _Part("error.json")
+    stop = _Part("stop")  # while this exists, training ends at its next checkpoint
+    pause = _Part("pause")  # the same, for a job that will go on at once with more workers
+    ray = _Part("ray")  # Ray Train's own record of the last start
+    logs = _Part("logs")
 
     @property
     def trained(self) -> "RunFolder":
@@ -63,80 +66,20 @@ class RunFolder:
         is_evaluation = self.root.parent.name == "evaluations" and not self.posterior.exists()
         return RunFolder(self.root.parent.parent) if is_evaluation else self
 
+    @property
+    def pending(self) -> "RunFolder":
+        """Where an evaluation is written, before it is published."""
+        return RunFolder(self.root / "pending")
+
     def next_evaluation(self) -> "RunFolder":
         taken = [int(name) for name in (self.root / "evaluations").children() if name.isdigit()]
         return RunFolder(self.root / f"evaluations/{max(taken, default=0) + 1}")
-
-    @property
-    def report(self) -> Location:
-        return self.root / "report.html"
-
-    @property
-    def figures(self) -> Location:
-        return self.root / "figures"
-
-    @property
-    def history(self) -> Location:
-        """One row for each epoch that a checkpoint holds."""
-        return self.root / "history.json"
-
-    @property
-    def lineage(self) -> Location:
-        """What it was trained from, and which examples its weights have seen."""
-        return self.root / "lineage.json"
-
-    @property
-    def progress(self) -> Location:
-        return self.root / "progress.json"
-
-    @property
-    def error(self) -> Location:
-        return self.root / "error.json"
-
-    @property
-    def stop(self) -> Location:
-        """While this exists, training ends at its next checkpoint."""
-        return self.root / "stop"
-
-    @property
-    def pause(self) -> Location:
-        """The same, for a job that will go on at once with more workers."""
-        return self.root / "pause"
-
-    @property
-    def speed(self) -> Location:
-        """One row for each epoch: the throughput, the wait for data and the GPU memory."""
-        return self.root / "speed.json"
-
-    @property
-    def ray(self) -> Location:
-        """Ray Train's own record of the last start."""
-        return self.root / "ray"
-
-    @property
-    def logs(self) -> Location:
-        return self.root / "logs"
 
     def log(self, rank: int) -> Location:
         return self.logs / f"rank-{rank}.log"
 
     def heartbeat(self, rank: int) -> Location:
         return self.logs / f"rank-{rank}.json"
-
-    @property
-    def first_config(self) -> Location:
-        """The config that the run was trained with, once `evaluate --replace` has replaced it."""
-        return self.root / "config-trained.yaml"
-
-    @property
-    def pending(self) -> "RunFolder":
-        """Where an evaluation is written, before it is published."""
-        return RunFolder(self.root / "pending")
-
-    @property
-    def branches(self) -> Location:
-        """Checkpoints of the burn-in, by epoch, until the baselines have gone on from them."""
-        return self.root / "branches"
 
     def failure(self, training: str) -> Location:
         """Why a baseline's training failed, if it did."""
@@ -154,10 +97,7 @@ class RunFolder:
         if not file.exists():
             write_json(file, changes)
 
-    def read_results(self) -> dict[str, Any]:
-        results = read_json(self.results)
-        if not isinstance(results, dict) or "format_version" not in results:
-            raise FormatError(f"{self.results} doesn't hold a run's results.")
-        if results["format_version"] > RESULTS_VERSION:
-            raise UsageError(f"{self.results} is of a newer format. Upgrade swag-dist.")
-        return results
+    def read_results(self) -> Results:
+        body = results_format.FORMAT.read(self.results)
+        with interpreting(self.results):
+            return Results.model_validate(body)

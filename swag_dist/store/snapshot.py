@@ -15,10 +15,16 @@ from swag_dist.posterior.layout import Layout
 from swag_dist.posterior.moments import ChainState
 from swag_dist.posterior.shards import Place, Stored
 from swag_dist.posterior.vector import Range, Vector
-from swag_dist.store.arrow import dtype_named, map_file, view_vector
 from swag_dist.store.documents import FileRecord, Format, interpreting
 from swag_dist.store.location import Location
-from swag_dist.store.tensors import TensorsRecord, files_in, read_parts
+from swag_dist.store.tensors import (
+    TensorsRecord,
+    dtype_named,
+    files_in,
+    map_file,
+    read_parts,
+    view_vector,
+)
 
 FORMAT = Format("snapshot", 2)
 MANIFEST = "manifest.json"

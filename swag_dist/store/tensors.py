@@ -1,19 +1,156 @@
-"""Named tensors of a model that may be sharded: one Arrow file for each shard (docs/formats.md)."""
+"""Tensors as uncompressed Arrow IPC files, which are verified and then memory-mapped.
 
+A model that is sharded has one file for each shard (docs/formats.md).
+"""
+
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
-from typing import NotRequired
+from itertools import pairwise
+from typing import Any, NotRequired
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from swag_dist.errors import FormatError
 from swag_dist.posterior.shards import Place, Stored, StoredRows, is_sharded, local
-from swag_dist.store.arrow import read_tensors
-from swag_dist.store.documents import FileRecord
+from swag_dist.store.documents import (
+    FileRecord,
+    check_content,
+    interpreting,
+    locate,
+    write_recorded,
+)
 from swag_dist.store.location import Location
 
+_BATCH = 1 << 22  # values a record batch, which bounds the host copy of a tensor on a GPU
+_VALUE_TYPES = {torch.float32: pa.float32(), torch.float64: pa.float64()}
+_TENSORS = pa.schema(
+    [
+        ("name", pa.string()),
+        ("dtype", pa.string()),
+        ("shape", pa.list_(pa.int64())),
+        ("data", pa.large_binary()),
+    ]
+)
 _ROWS = "#rows="  # ends the name of a shard, before the rows of the whole tensor
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"unknown dtype {name!r}")
+    return dtype
+
+
+def map_file(folder: Location, record: FileRecord) -> Any:
+    """Return the file's verified content as a memory-mapped buffer."""
+    file = locate(folder, record["path"])
+    try:
+        with file.local_copy() as path, pa.memory_map(str(path)) as mapped:
+            content = mapped.read_buffer()
+    except FileNotFoundError:
+        raise FormatError(f"{file} is missing.") from None
+    except OSError as error:
+        raise FormatError(f"{file} can't be read: {error}") from None
+    check_content(file, record["bytes"], record["crc32"], content)
+    return content
+
+
+def _view(buffer: Any, dtype: torch.dtype, size: int = -1) -> Tensor:
+    if not size or not len(buffer):
+        return torch.empty(0, dtype=dtype)
+    with warnings.catch_warnings():  # torch has no read-only tensors; these are never written
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        flat = torch.from_numpy(np.frombuffer(buffer, np.uint8, size))
+    return flat.view(dtype)
+
+
+def _buffer(tensor: Tensor) -> Any:
+    flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
+    return pa.py_buffer(flat.view(torch.uint8).numpy() if len(flat) else b"")
+
+
+def write_vector(folder: Location, path: str, values: Tensor, *, durable: bool) -> FileRecord:
+    """Write `values` (n,) as a table with the one column `value`."""
+    kind = _VALUE_TYPES[values.dtype]
+    schema = pa.schema([pa.field("value", kind, nullable=False)])
+
+    def produce(sink: Any) -> None:
+        with pa.ipc.new_file(sink, schema) as writer:
+            for part in values.split(_BATCH):
+                array = pa.Array.from_buffers(kind, len(part), [None, _buffer(part)])
+                writer.write_batch(pa.record_batch([array], schema=schema))
+
+    return write_recorded(folder, path, produce, durable=durable)
+
+
+def view_vector(file: Location, content: Any, dtype: torch.dtype, length: int) -> list[Tensor]:
+    """Return read-only views of the values in a mapped file, one for each record batch."""
+    with interpreting(file):
+        column = pa.ipc.open_file(content).read_all().column("value")
+        column.validate()
+        if column.type != _VALUE_TYPES[dtype] or len(column) != length:
+            raise ValueError(f"it should hold {length} values of {dtype}")
+        return [_view(a.buffers()[1], dtype, len(a) * dtype.itemsize) for a in column.chunks]
+
+
+def write_tensors(
+    folder: Location, path: str, tensors: Mapping[str, Tensor], *, durable: bool = True
+) -> FileRecord:
+    """Write named tensors of any dtype, one to a row, as little-endian row-major bytes."""
+
+    def produce(sink: Any) -> None:
+        with pa.ipc.new_file(sink, _TENSORS) as writer:
+            for name, tensor in tensors.items():
+                data = _buffer(tensor)
+                shape = _buffer(torch.tensor(tensor.shape, dtype=torch.int64))
+                sizes = pa.Array.from_buffers(pa.int64(), tensor.ndim, [None, shape])
+                shape_ends = _buffer(torch.tensor([0, tensor.ndim], dtype=torch.int32))
+                row = [
+                    _cell(pa.string(), pa.py_buffer(name.encode())),
+                    _cell(pa.string(), pa.py_buffer(dtype_name(tensor.dtype).encode())),
+                    pa.Array.from_buffers(
+                        _TENSORS.field("shape").type, 1, [None, shape_ends], children=[sizes]
+                    ),
+                    _cell(pa.large_binary(), data),
+                ]
+                writer.write_batch(pa.record_batch(row, schema=_TENSORS))
+
+    return write_recorded(folder, path, produce, durable=durable)
+
+
+def _cell(kind: Any, data: Any) -> Any:
+    """One value, from its buffer: `pa.array` would copy it, and import pandas to look at it."""
+    width = torch.int32 if kind == pa.string() else torch.int64
+    ends = _buffer(torch.tensor([0, len(data)], dtype=width))
+    return pa.Array.from_buffers(kind, 1, [None, ends, data])
+
+
+def read_tensors(folder: Location, record: FileRecord) -> dict[str, Tensor]:
+    """Return read-only views of the tensors in a file."""
+    content = map_file(folder, record)
+    tensors = {}
+    with interpreting(folder / record["path"]):
+        for batch in pa.ipc.open_file(content).read_all().to_batches():
+            batch.validate(full=True)
+            *described, data = batch.columns
+            if data.type != pa.large_binary():
+                raise ValueError("its data should be large_binary")
+            _, ends, values = data.buffers()  # as taking a value from the column would copy it
+            spans = pairwise(np.frombuffer(ends, np.int64, len(data) + 1).tolist())
+            for name, dtype, shape, (start, stop) in zip(*described, spans, strict=True):
+                flat = _view(values[start:stop] if values else b"", dtype_named(dtype.as_py()))
+                if flat.numel() != torch.Size(shape.as_py()).numel():
+                    raise ValueError(f"{name} doesn't have the size of its shape")
+                tensors[name.as_py()] = flat.view(shape.as_py())
+    return tensors
 
 
 class TensorsRecord(FileRecord):

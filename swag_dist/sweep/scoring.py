@@ -13,18 +13,17 @@ from swag_dist.config.schema import Config
 from swag_dist.data.prepare import prepare_data
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.mesh import Axis, Mesh
-from swag_dist.evaluation.results import without_nan
-from swag_dist.inference.ensemble import Ensemble
-from swag_dist.inference.scores import Scores
+from swag_dist.ensembles.ensemble import Ensemble
+from swag_dist.ensembles.splits import Scores
 from swag_dist.keys import tag
-from swag_dist.methods.calibrated import default_method
-from swag_dist.methods.context import FitContext
-from swag_dist.store.documents import write_json
+from swag_dist.methods.context import FitContext, TrainedJob
+from swag_dist.methods.registry import default_method
+from swag_dist.store.documents import without_nan, write_json
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.sweep.space import Settings, Space
 from swag_dist.sweep.trials import Trial
-from swag_dist.tasks.choose import build_task
+from swag_dist.tasks.registry import build_task
 from swag_dist.training.reporter import Reporter
 from swag_dist.user_code import use_code
 
@@ -98,7 +97,7 @@ def score(scoring: Scoring, cuda: bool, world: Axis | None = None) -> list[dict[
     device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
     data = RunData(config, dataset, device, _loaders(config.data.model_dump_json()))
     task = build_task(config.task, dataset.spec)
-    context = FitContext(data, task, scoring.trial.run, world or Axis(), Reporter())
+    context = TrainedJob(data, task, scoring.trial.run, world or Axis()).context(Reporter())
     rank = config.swag.max_rank if config.evaluate.rank is None else config.evaluate.rank
     rank = min(rank, context.posterior.snapshot.held)
     scores = [
@@ -112,10 +111,10 @@ def score(scoring: Scoring, cuda: bool, world: Axis | None = None) -> list[dict[
 def _row(context: FitContext) -> dict[str, Any]:
     """The metrics of SWAG at the settings as they are, and those of what `predict` would use."""
     method = default_method(context)
-    fitted = context.fitted(method)
+    fitted = method.fitted(context)
     calibrated = _metrics(context, fitted.ensemble, fitted.temperature) | fitted.chosen
     calibrated |= {"temperature": fitted.temperature, "method": method.name}
-    plain = context.draws(context.settings.scale, mixture=context.config.independent)
+    plain = context.draws(context.settings.scale, mixture=context.posterior.snapshot.independent)
     return _metrics(context, plain) | {f"calibrated_{k}": v for k, v in calibrated.items()}
 
 

@@ -1,5 +1,6 @@
-"""A sweep's trainings in its folder, which is all that resuming it needs."""
+"""A sweep's trainings in its folder, which is all that resuming it needs, and how Optuna sees them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,13 +33,7 @@ _NOT_IN_BURN_IN = (
     "swag.parameters",
     "baselines.",
 )
-# Left out while they have these defaults, so that sweeps of version 1 find their burn-ins.
-_SINCE_VERSION_1 = {
-    "data.label": None,
-    "data.input": None,
-    "data.center_crop": 1,
-    "data.augment.fill": "mean",
-}
+WORST = 1e9  # the measure of a trial that has none
 
 
 def burn_in_key(schedule: Schedule) -> str | None:
@@ -46,9 +41,6 @@ def burn_in_key(schedule: Schedule) -> str | None:
     if not schedule.burn_in:
         return None
     settings = settings_of(schedule.config, (*OPERATIONAL, *AFTER_TRAINING, *_NOT_IN_BURN_IN))
-    for key, default in _SINCE_VERSION_1.items():
-        if settings[key] == default:
-            del settings[key]
     return tag(settings, [schedule.rate(step) for step in range(schedule.burn_in)])
 
 
@@ -128,3 +120,43 @@ class Trial:
             if last and last["history"]
             else None,
         }
+
+
+def distributions(space: Space) -> dict[str, Any]:
+    """The space in Optuna's terms, which are numbers: a value from a range, or a place in a list."""
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    kinds, found = optuna.distributions, dict[str, Any]()
+    for key, d in space.searched.items():
+        if d.is_range:
+            kind = kinds.IntDistribution if d.whole else kinds.FloatDistribution
+            found[key] = kind(*d.values, log=d.kind == "loguniform")
+        else:
+            found[key] = kinds.CategoricalDistribution(range(len(d.values)))
+    return found
+
+
+def point_of(space: Space, settings: Settings) -> dict[str, Any]:
+    return {
+        key: settings[key] if d.is_range else d.values.index(settings[key])
+        for key, d in space.searched.items()
+    }
+
+
+def settings_at(space: Space, point: Mapping[str, Any]) -> Settings:
+    return {
+        key: point[key] if d.is_range else d.values[point[key]] for key, d in space.searched.items()
+    }
+
+
+def measure(trial: Trial) -> float:
+    """What Optuna minimises: the last validation NLL of the SWA mean."""
+    outcome = trial.outcome()
+    usable = outcome["status"] not in ("diverged", "failed") and outcome["swa_nll"] is not None
+    return float(outcome["swa_nll"]) if usable else WORST
+
+
+def search_seed(space: Space, known: int) -> int:
+    """With the same seed, a resumed search would propose its `known` trials again."""
+    return space.base.run.seed % 2**31 + known

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from swag_dist.data.batch import Batch
-from swag_dist.data.index import Spec
+from swag_dist.data.spec import Spec
 from swag_dist.errors import UsageError
 
 
@@ -22,6 +22,11 @@ def call_model(model: nn.Module, batch: Batch) -> Any:
     return getattr(output, "logits", output)
 
 
+def wrong_output(expected: str, output: Any) -> UsageError:
+    given = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+    return UsageError(f"{expected}, not {given}.")
+
+
 class Task(ABC):
     """Subclass this, or `Classification` or `Regression`, and name it as `task: module:Class`.
 
@@ -30,10 +35,16 @@ class Task(ABC):
     that take `averaged` get that average as (n, m), in float64 on the CPU.
     """
 
+    packed_for: ClassVar[str | None] = None  # the `spec.task` that it needs, if only one will do
     reliability_axes = ("", "")  # the labels of the two axes of `reliability`
     wide_bytes = 0  # of one example's `statistics`, if they are too large to keep. See `condense`.
 
     def __init__(self, spec: Spec) -> None:
+        if self.packed_for not in (None, spec.task):
+            raise UsageError(
+                f"The task needs data for {self.packed_for}, but this was packed for {spec.task}. Set "
+                f"task=null, or pack with --task {self.packed_for}."
+            )
         self.spec = spec
 
     @property
@@ -41,10 +52,16 @@ class Task(ABC):
         """How many outputs a built-in network gets."""
         return len(self.spec.classes or ()) or torch.Size(self.spec.target_shape).numel()
 
+    @property
+    def gives_guarantees(self) -> bool:
+        """Whether validation examples are held out for it: if it defines `nonconformity` or `doubt`."""
+        return (
+            type(self).nonconformity is not Task.nonconformity or type(self).doubt is not Task.doubt
+        )
+
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         """Call `model(x)`, or with named inputs `model(**inputs)`, and take any `logits`, or a tuple's only item."""
-        named = self.spec.kind == "fields" and list(self.spec.inputs) != ["x"]
-        return call_model(model, batch if named else {"x": batch["x"]})
+        return call_model(model, batch)
 
     @abstractmethod
     def loss(self, output: Any, batch: Batch) -> Tensor:

@@ -11,33 +11,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from swag_dist.data.batch import Batch
-from swag_dist.data.index import Spec
-from swag_dist.errors import UsageError
-from swag_dist.tasks.base import Task
-from swag_dist.tasks.risk import aurc, auroc
+from swag_dist.data.spec import Spec
+from swag_dist.tasks.base import Task, wrong_output
+from swag_dist.tasks.metrics import aurc, auroc, calibration_bins
 
-WIDTH_BINS, MASS_BINS = 15, 20
-_TINY = 1e-300
+TINY = 1e-300
 _TO_JSON = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def _entropy(probabilities: Tensor) -> Tensor:
-    """From (n, classes) to (n,), in nats. `torch.special.entr` takes twice as long on a CPU."""
-    return 0 - (probabilities * probabilities.clamp_min(_TINY).log()).sum(1)  # never −0
-
-
-def calibration_bins(confidence: Tensor, correct: Tensor, *, equal_mass: bool) -> Tensor:
-    """Return (3, bins): each filled bin's share of the examples, mean confidence and accuracy."""
-    if equal_mass:  # cut by value, so that ties stay together whatever their order
-        ranks = torch.arange(1, MASS_BINS) * len(confidence) // MASS_BINS
-        edges = confidence.sort().values[(ranks - 1).clamp_min(0)]
-    else:
-        edges = torch.arange(1, WIDTH_BINS, dtype=torch.float64) / WIDTH_BINS
-    bins = torch.bucketize(confidence, edges)
-    sizes, stated, observed = (
-        torch.bincount(bins, w.double()) for w in (torch.ones_like(confidence), confidence, correct)
-    )
-    return torch.stack([sizes / len(bins), stated / sizes, observed / sizes])[:, sizes > 0]
+def entropy(probabilities: Tensor) -> Tensor:
+    """From (n, classes, …) to (n, …), in nats. `torch.special.entr` takes twice as long on a CPU."""
+    return 0 - (probabilities * probabilities.clamp_min(TINY).log()).sum(1)  # never −0
 
 
 def set_column(classes: Sequence[str], inside: NDArray[np.bool_]) -> NDArray[Any]:
@@ -50,39 +34,38 @@ def set_column(classes: Sequence[str], inside: NDArray[np.bool_]) -> NDArray[Any
     return np.array(texts, dtype=object)[groups]
 
 
+def logits_of(output: Any, count: int, what: str) -> Tensor:
+    """Raise unless it is (batch, count)."""
+    if not isinstance(output, Tensor) or output.shape[1:] != (count,):
+        expected = f"The data has {count} {what}, so the model should return logits of shape (batch, {count})"
+        raise wrong_output(expected, output)
+    return output.float()
+
+
 class Classification(Task):
     """Its statistics are the probability of each class, then the draw's entropy in nats."""
 
+    packed_for = "classification"
     reliability_axes = ("confidence", "accuracy")
 
     def __init__(self, spec: Spec) -> None:
-        if spec.classes is None:
-            raise UsageError("Classification needs classes: pack with --task classification.")
         super().__init__(spec)
-        self.classes = spec.classes
+        self.classes = spec.classes or []
 
     def _logits(self, output: Any) -> Tensor:
         if len(self.classes) == 2 and isinstance(output, Tensor) and output.shape[1:] in ((), (1,)):
-            output = functional.pad(
-                output.reshape(-1, 1), (1, 0)
-            )  # one logit, for the second class
-        if not isinstance(output, Tensor) or output.shape[1:] != (len(self.classes),):
-            given = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-            raise UsageError(
-                f"The data has {len(self.classes)} classes, so the model should return logits of "
-                f"shape (batch, {len(self.classes)}), not {given}."
-            )
-        return output.float()
+            output = functional.pad(output.reshape(-1, 1), (1, 0))  # one logit, for the second
+        return logits_of(output, len(self.classes), "classes")
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
         return functional.cross_entropy(self._logits(output), batch["y"])
 
     def statistics(self, output: Any) -> Tensor:
         probabilities = self._logits(output).double().softmax(1)
-        return torch.cat([probabilities, _entropy(probabilities)[:, None]], 1)
+        return torch.cat([probabilities, entropy(probabilities)[:, None]], 1)
 
     def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
-        return -averaged.gather(1, targets[:, None])[:, 0].clamp_min(_TINY).log()
+        return -averaged.gather(1, targets[:, None])[:, 0].clamp_min(TINY).log()
 
     def example_scores(self, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
         probabilities = averaged[:, :-1]
@@ -91,10 +74,10 @@ class Classification(Task):
         scores = super().example_scores(averaged, targets)
         if len(self.classes) == 2:
             positive = self.spec.positive
-            scores |= {
-                "of_positive": probabilities[:, positive],
-                "is_positive": targets == positive,
-            }
+            scores["of_positive"], scores["is_positive"] = (
+                probabilities[:, positive],
+                targets == positive,
+            )
         return scores | {
             "confidence": confidence,
             "error": predicted != targets,
@@ -127,14 +110,14 @@ class Classification(Task):
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:
         """softmax(log p / T) of the averaged p. The model's share of the entropy stays as it was."""
         before = averaged[:, :-1]
-        after = (before.clamp_min(_TINY).log() / temperature).softmax(1)
-        data_share = (averaged[:, -1] / _entropy(before)).nan_to_num(1.0).clamp(0, 1)
-        return torch.cat([after, (data_share * _entropy(after))[:, None]], 1)
+        after = (before.clamp_min(TINY).log() / temperature).softmax(1)
+        data_share = (averaged[:, -1] / entropy(before)).nan_to_num(1.0).clamp(0, 1)
+        return torch.cat([after, (data_share * entropy(after))[:, None]], 1)
 
     def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
         """The draws' mean entropy, and the mutual information between label and weights."""
         data = averaged[:, -1]
-        return data, (_entropy(averaged[:, :-1]) - data).clamp_min(0)
+        return data, (entropy(averaged[:, :-1]) - data).clamp_min(0)
 
     def doubt(self, averaged: Tensor) -> Tensor:
         return 1 - averaged[:, :-1].amax(1)

@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from swag_dist.data.batch import Batch
-from swag_dist.data.index import IGNORED, Spec
-from swag_dist.errors import UsageError
-from swag_dist.tasks.base import Task
-from swag_dist.tasks.counted import accuracy_and_ece, confidence_bins, reliability_points
+from swag_dist.data.examples import IGNORED
+from swag_dist.data.spec import Spec
+from swag_dist.tasks.base import Task, wrong_output
+from swag_dist.tasks.metrics import accuracy_and_ece, confidence_bins, reliability_points
 
 _BANDS, _BANDS_PER_ROOT = 64, 8  # a word's band is 8 √(nats below the likeliest word)
 _TINY = 1e-37
@@ -62,13 +62,12 @@ class LanguageModel(Task):
     `y` holds each position's next token, or −1 where none is scored.
     """
 
+    packed_for = "language_model"
     reliability_axes = ("confidence in the next token", "accuracy")
 
     def __init__(self, spec: Spec) -> None:
-        if spec.text is None or spec.text.vocabulary is None:
-            raise UsageError("A language model needs text: pack with --task language_model.")
         super().__init__(spec)
-        self._vocabulary, (self._length,) = spec.text.vocabulary, spec.target_shape
+        self._vocabulary, (self._length,) = spec.vocabulary or 0, spec.target_shape
         self.wide_bytes = 4 * self._length * (self._vocabulary + 1)
 
     @property
@@ -81,10 +80,9 @@ class LanguageModel(Task):
         length = int(used[-1]) + 1 if len(used) else 1
         logits = super().forward(model, {"input_ids": batch["input_ids"][:, :length].long()})
         if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[2] < self._vocabulary:
-            given = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise UsageError(
-                f"The model should return logits of shape (batch, tokens, {self._vocabulary}), not "
-                f"{given}. The built-in `language` does."
+            shape = f"(batch, tokens, {self._vocabulary})"
+            raise wrong_output(
+                f"The model should return logits of shape {shape}, as `language` does", logits
             )
         return logits
 

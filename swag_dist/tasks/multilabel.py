@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from swag_dist.data.batch import Batch
-from swag_dist.data.index import Spec
-from swag_dist.errors import UsageError
+from swag_dist.data.spec import Spec
 from swag_dist.tasks.base import Task
-from swag_dist.tasks.classification import calibration_bins, set_column
-from swag_dist.tasks.risk import aurc
+from swag_dist.tasks.classification import logits_of, set_column
+from swag_dist.tasks.metrics import aurc, calibration_bins
 
 _EDGE = 1e-15  # float64 can't come closer to 1
 
@@ -27,24 +26,15 @@ class Multilabel(Task):
     A prediction counts as wrong if any of its labels is. A conformal set holds all true labels.
     """
 
+    packed_for = "multilabel"
     reliability_axes = ("probability of a label", "share that have it")
 
     def __init__(self, spec: Spec) -> None:
-        if spec.labels is None:
-            raise UsageError(
-                "The task multilabel needs sets of labels: pack with --task multilabel."
-            )
         super().__init__(spec)
-        self.labels = spec.labels
+        self.labels = spec.labels or []
 
     def _logits(self, output: Any) -> Tensor:
-        if not isinstance(output, Tensor) or output.shape[1:] != (len(self.labels),):
-            given = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-            raise UsageError(
-                f"The data has {len(self.labels)} labels, so the model should return logits of shape "
-                f"(batch, {len(self.labels)}), not {given}."
-            )
-        return output.float()
+        return logits_of(output, len(self.labels), "labels")
 
     def _cross_entropy(self, output: Any, chances: Tensor) -> Tensor:
         summed = functional.binary_cross_entropy_with_logits(

@@ -1,7 +1,7 @@
 """Regression with a predicted mean and variance. The draws are merged into one Gaussian."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from swag_dist.data.batch import Batch
-from swag_dist.data.index import Spec
+from swag_dist.data.spec import Spec
 from swag_dist.errors import UsageError
-from swag_dist.tasks.base import Task
-from swag_dist.tasks.risk import aurc
+from swag_dist.tasks.base import Task, wrong_output
+from swag_dist.tasks.metrics import aurc
 
 Z_95 = 1.959963984540054
 _MIN_VARIANCE = 1e-6  # of the standardised target
@@ -34,16 +34,15 @@ class Regression(Task):
     a temperature mustn't move it. So a fourth statistic holds the temperature that has been applied.
     """
 
+    packed_for = "regression"
     reliability_axes = ("level of the central interval", "share of targets inside")
 
     def __init__(self, spec: Spec) -> None:
-        if spec.classes is not None:
-            raise UsageError("Regression needs numbers as its target: pack with --task regression.")
+        super().__init__(spec)
         if spec.target_shape:
             raise UsageError(
                 f"Each target has the shape {spec.target_shape}, which needs a task of your own."
             )
-        super().__init__(spec)
 
     @property
     def outputs(self) -> int:
@@ -51,10 +50,8 @@ class Regression(Task):
 
     def _gaussian(self, output: Any) -> tuple[Tensor, Tensor]:
         if not isinstance(output, Tensor) or output.shape[1:] != (2,):
-            given = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-            raise UsageError(
-                f"A regression model should return a mean and a raw variance as (batch, 2), not {given}."
-            )
+            expected = "A regression model should return a mean and a raw variance as (batch, 2)"
+            raise wrong_output(expected, output)
         return output[:, 0].float(), functional.softplus(output[:, 1].float()) + _MIN_VARIANCE
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
@@ -181,3 +178,106 @@ class PointRegression(Regression):
     def _gaussian(self, output: Any) -> tuple[Tensor, Tensor]:
         mean = output.reshape(len(output)).double()
         return mean, torch.full_like(mean, (self.spec.noise_std or 1) ** 2)
+
+
+class MultiTargetRegression(Task):
+    """Several numbers at once. The model returns (batch, 2k):
+    the k standardised means, then their variances before a softplus.
+
+    The targets count as independent, given the input. They share one temperature, and one conformal
+    threshold, so that all k intervals hold at once.
+    """
+
+    packed_for, reliability_axes = "regression", Regression.reliability_axes
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        (count,) = spec.target_shape
+        self.names = spec.targets or [str(index) for index in range(count)]
+        moments = zip(
+            spec.target_means or [0] * count, spec.target_stds or [1] * count, strict=True
+        )
+        self._each = [
+            Regression(
+                spec.model_copy(update={"target_shape": [], "target_mean": m, "target_std": s})
+            )
+            for m, s in moments
+        ]
+
+    @property
+    def outputs(self) -> int:
+        return 2 * len(self._each)
+
+    def _outputs(self, output: Any) -> Iterator[tuple[Regression, Tensor]]:
+        if not isinstance(output, Tensor) or output.shape[1:] != (self.outputs,):
+            raise wrong_output(
+                f"For {len(self._each)} targets the model should return their means and then their "
+                f"raw variances, as (batch, {self.outputs})",
+                output,
+            )
+        return zip(self._each, output.unflatten(1, (2, -1)).unbind(2), strict=True)
+
+    def _parts(self, averaged: Tensor) -> Iterator[tuple[Regression, Tensor]]:
+        return zip(self._each, averaged.chunk(len(self._each), 1), strict=True)
+
+    def loss(self, output: Any, batch: Batch) -> Tensor:
+        pairs = zip(self._outputs(output), batch["y"].unbind(1), strict=True)
+        return torch.stack([task.loss(own, {"y": y}) for (task, own), y in pairs]).sum()
+
+    def statistics(self, output: Any) -> Tensor:
+        return torch.cat([task.statistics(own) for task, own in self._outputs(output)], 1)
+
+    def distillation_loss(self, output: Any, taught: Tensor) -> Tensor:
+        pairs = zip(self._outputs(output), self._parts(taught), strict=True)
+        return torch.stack(
+            [task.distillation_loss(own, part) for (task, own), (_, part) in pairs]
+        ).sum()
+
+    def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
+        pairs = zip(self._parts(averaged), targets.unbind(1), strict=True)
+        return torch.stack([task.nll(part, y) for (task, part), y in pairs]).sum(0)
+
+    def example_scores(self, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        pairs = zip(self._parts(averaged), targets.unbind(1), strict=True)
+        scores = [task.example_scores(part, y) for (task, part), y in pairs]
+        return super().example_scores(averaged, targets) | {
+            "errors": torch.stack([own["error"] for own in scores], 1),
+            "standardised_error": torch.stack([own["standardised_error"] for own in scores], 1),
+        }
+
+    def metrics_from_scores(self, scores: Mapping[str, Tensor]) -> dict[str, float]:
+        rmse = scores["errors"].square().mean(0).sqrt().tolist()
+        return (
+            super().metrics_from_scores(scores)
+            | {f"rmse_{name}": value for name, value in zip(self.names, rmse, strict=True)}
+            | {"coverage_95": float(interval_reliability(scores["standardised_error"])[1][-1])}
+        )
+
+    def reliability_from_scores(self, scores: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        return interval_reliability(scores["standardised_error"])
+
+    def temper(self, averaged: Tensor, temperature: float) -> Tensor:
+        return torch.cat(
+            [task.temper(part, temperature) for task, part in self._parts(averaged)], 1
+        )
+
+    def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
+        """Summed over the targets, each in units of its own variance in the training data."""
+        mean, square, variance, *_ = averaged.unflatten(1, (len(self._each), -1)).unbind(2)
+        return variance.sum(1), (square - mean.square()).clamp_min(0).sum(1)
+
+    def nonconformity(self, averaged: Tensor, targets: Tensor) -> Tensor:
+        return self.example_scores(averaged, targets)["standardised_error"].amax(1)
+
+    def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
+        return {
+            f"{column}_{name}": values
+            for name, (task, part) in zip(self.names, self._parts(averaged), strict=True)
+            for column, values in task.columns(part, threshold).items()
+        }
+
+
+def regression_of(spec: Spec) -> Task:
+    if len(spec.target_shape) == 1:
+        return MultiTargetRegression(spec)
+    return PointRegression(spec) if spec.noise_std else Regression(spec)

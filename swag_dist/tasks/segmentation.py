@@ -13,17 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from swag_dist.data.batch import Batch
-from swag_dist.data.index import IGNORED, Spec
-from swag_dist.errors import UsageError
-from swag_dist.tasks.base import Task
-from swag_dist.tasks.counted import accuracy_and_ece, confidence_bins, counted, reliability_points
-
-_TINY = 1e-300
-
-
-def _entropy(probabilities: Tensor) -> Tensor:
-    """From (n, classes, pixels) to (n, 1, pixels)."""
-    return 0 - (probabilities * probabilities.clamp_min(_TINY).log()).sum(1, keepdim=True)
+from swag_dist.data.examples import IGNORED
+from swag_dist.data.spec import Spec
+from swag_dist.tasks.base import Task, wrong_output
+from swag_dist.tasks.classification import TINY, entropy
+from swag_dist.tasks.metrics import accuracy_and_ece, confidence_bins, counted, reliability_points
 
 
 def _labelled_mean(values: Tensor, targets: Tensor) -> Tensor:
@@ -38,28 +32,24 @@ class Segmentation(Task):
     The statistics are (classes + 1, pixels), flattened: each class's probabilities, then the entropy.
     """
 
+    packed_for = "segmentation"
     reliability_axes = ("confidence in a pixel", "accuracy")
 
     def __init__(self, spec: Spec) -> None:
-        if not spec.has_masks or spec.classes is None:
-            raise UsageError("Segmentation needs images and masks: pack with --task segmentation.")
         super().__init__(spec)
-        self.classes = spec.classes
+        self.classes = spec.classes or []
 
     def _logits(self, output: Any) -> Tensor:
         """(n, classes, pixels)."""
         output = output.get("out", output) if isinstance(output, dict) else output  # torchvision's
         if len(self.classes) == 2 and isinstance(output, Tensor) and output.shape[1:-2] == (1,):
             output = functional.pad(output, (0, 0, 0, 0, 1, 0))  # one logit, for the second class
-        if (
-            not isinstance(output, Tensor)
-            or output.ndim != 4
-            or output.shape[1] != len(self.classes)
-        ):
-            given = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-            raise UsageError(
-                f"The masks have {len(self.classes)} classes, so the model should return logits of shape "
-                f"(batch, {len(self.classes)}, height, width), not {given}. The built-in `unet` does."
+        count = len(self.classes)
+        if not isinstance(output, Tensor) or output.ndim != 4 or output.shape[1] != count:
+            raise wrong_output(
+                f"The masks have {count} classes, so the model should return logits of shape "
+                f"(batch, {count}, height, width), as the built-in `unet` does",
+                output,
             )
         logits: Tensor = output.float()
         if list(logits.shape[2:]) != self.spec.target_shape:
@@ -83,12 +73,12 @@ class Segmentation(Task):
 
     def statistics(self, output: Any) -> Tensor:
         probabilities = self._logits(output).double().softmax(1)
-        return torch.cat([probabilities, _entropy(probabilities)], 1).flatten(1)
+        return torch.cat([probabilities, entropy(probabilities)[:, None]], 1).flatten(1)
 
     def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
         targets = targets.flatten(1).long()
         of_target = self._split(averaged)[0].gather(1, targets.clamp_min(0)[:, None])[:, 0]
-        return _labelled_mean(-of_target.clamp_min(_TINY).log(), targets)
+        return _labelled_mean(-of_target.clamp_min(TINY).log(), targets)
 
     def example_scores(self, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Each image's counts of pixels: by class for the IoU, and by confidence for calibration."""
@@ -123,7 +113,7 @@ class Segmentation(Task):
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:
         """As in `Classification`, for each pixel."""
         before, data = self._split(averaged)
-        logs = before.clamp_min(_TINY).log()
+        logs = before.clamp_min(TINY).log()
         data_share = (data / -(before * logs).sum(1, keepdim=True)).nan_to_num(1.0).clamp(0, 1)
         logs = logs.div_(temperature).log_softmax(1)
         after = logs.exp()
@@ -132,7 +122,7 @@ class Segmentation(Task):
     def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
         """The means over an image's pixels."""
         probabilities, data = self._split(averaged)
-        return data.mean((1, 2)), (_entropy(probabilities) - data).clamp_min(0).mean((1, 2))
+        return data.mean((1, 2)), (entropy(probabilities)[:, None] - data).clamp_min(0).mean((1, 2))
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
         """A `mask` and an `uncertainty_map` are arrays (height, width). The latter is the entropy."""
@@ -142,7 +132,7 @@ class Segmentation(Task):
         return {
             "mask": np.fromiter(values[predicted.reshape(shape).numpy()], object),
             "uncertainty_map": np.fromiter(
-                _entropy(probabilities).float().reshape(shape).numpy(), object
+                entropy(probabilities).float().reshape(shape).numpy(), object
             ),
             "confidence": confidence.mean(1).numpy(),
         }

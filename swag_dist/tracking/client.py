@@ -1,16 +1,16 @@
 """One MLflow run, written so that sending anything twice does no harm."""
 
-import fcntl
 import math
 import os
 import re
 import tempfile
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from swag_dist.config.schema import Config
 from swag_dist.redaction import redact
@@ -31,16 +31,6 @@ warnings.filterwarnings("ignore", ".*An input example was not provided")
 _KEY = "swag_dist.key"
 
 
-@contextmanager
-def _alone(folder: Path) -> Iterator[None]:
-    """Processes that create a SQLite store together crash in its migrations."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / ".mlflow.lock", "w") as lock:
-        with suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
 class Store:
     """The config's experiment in its MLflow store."""
 
@@ -48,7 +38,8 @@ class Store:
         self.uri = tracking_uri(config)
         if self.uri.startswith("sqlite:///"):
             folder = Path(self.uri.removeprefix("sqlite:///")).absolute().parent
-            with _alone(folder):
+            # Processes that create a SQLite store together crash in its migrations.
+            with FileLock(folder / ".mlflow.lock"):
                 self._open(config.tracking.experiment, (folder / "mlartifacts").as_uri())
         else:
             self._open(config.tracking.experiment, None)

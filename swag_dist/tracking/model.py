@@ -1,6 +1,5 @@
 """A run as an MLflow model. MLflow loads it through this module by name, so it holds no pickle."""
 
-import base64
 import logging
 import os
 import shutil
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from swag_dist.data.index import Spec
+from swag_dist.data.spec import Spec
 from swag_dist.errors import UsageError
 from swag_dist.prediction.predictor import Predictor
 from swag_dist.store.location import Location
@@ -22,13 +21,35 @@ from swag_dist.store.predictor import read_predictor
 from swag_dist.store.run import RunFolder
 from swag_dist.store.snapshot import Snapshot
 from swag_dist.tracking.client import TrackedRun
-from swag_dist.tracking.requirements import pip_requirements
 
 import mlflow  # isort: skip  (after the client has set its defaults)
 from mlflow.exceptions import MlflowException  # isort: skip
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec  # isort: skip
+import sys
+from collections.abc import Iterable
+from importlib.metadata import packages_distributions, version
+
+from swag_dist.data.kinds import read_spec
+from swag_dist.store.predictor import PredictorRecord
+from swag_dist.user_code import UntrustedError, imported_modules
 
 TRUST, METHOD, MEMORY = "SWAG_DIST_TRUST_CODE", "SWAG_DIST_METHOD", "SWAG_DIST_MEMORY_MB"
+# Those that `Predictor` imports. MLflow adds itself.
+_DISTRIBUTIONS = (
+    "torch",
+    "numpy",
+    "pandas",
+    "pyarrow",
+    "scipy",
+    "pillow",
+    "pydantic",
+    "pyyaml",
+    "psutil",
+    "safetensors",
+    "webdataset",
+    "chardet",
+    "tenacity",
+)
 
 
 @contextmanager
@@ -62,8 +83,8 @@ class _Served:
                 trust_code=os.environ.get(TRUST) == "1",
                 memory_mb=memory_mb,
             )
-        except UsageError as error:
-            raise UsageError(str(error).replace("pass --trust-code", f"set {TRUST}=1")) from None
+        except UntrustedError as error:
+            raise UntrustedError(error.modules, f"set {TRUST}=1") from None
         for caveat in predictor.caveats:
             logging.getLogger(__name__).warning(caveat)
         return predictor
@@ -78,11 +99,8 @@ class _Served:
 
     def predict(self, inputs: Any, params: Any = None) -> pd.DataFrame:
         params = params or {}
-        if self._default.spec.encoded:  # never as text, which the predictor would take for a path
-            inputs = [
-                bytes(v) if not isinstance(v, str) else base64.b64decode(v) for v in inputs["image"]
-            ]
-        elif isinstance(inputs, str):
+        inputs = self._default.spec.from_request(inputs)
+        if isinstance(inputs, str):  # which the predictor would take for a path
             raise MlflowException.invalid_parameter_value("The input should be a table or arrays.")
         try:
             predictor = self._predictor(params.get("method"))
@@ -96,20 +114,13 @@ def _load_pyfunc(path: str) -> _Served:
 
 
 def _input_schema(spec: Spec) -> Any:
-    if spec.encoded:
-        return Schema([ColSpec("binary", "image")])
-    if spec.input_names:
-        # MLflow would refuse other types, other letter case and any request in CSV. The predictor
-        # reads them all, and names a column or value that it can't.
-        return None
-    if spec.kind != "fields":
-        return Schema([TensorSpec(np.dtype(spec.inputs["x"].dtype), (-1, *spec.inputs["x"].shape))])
-    return Schema(
-        [
-            TensorSpec(np.dtype(f.dtype), (-1,) * (1 + len(f.shape)), name)
-            for name, f in spec.inputs.items()
-        ]
-    )
+    inputs = [
+        ColSpec("binary", own.name)
+        if own.dtype == "binary"
+        else TensorSpec(np.dtype(own.dtype), (-1, *own.shape), own.name)
+        for own in spec.signature()
+    ]
+    return Schema(inputs) if inputs else None
 
 
 def log_model(tracked: TrackedRun, run: RunFolder) -> None:
@@ -124,7 +135,7 @@ def log_model(tracked: TrackedRun, run: RunFolder) -> None:
         record = read_predictor(copy.predictor)
         outputs = record.methods[record.default].outputs
         signature = mlflow.models.ModelSignature(
-            _input_schema(spec := Spec.model_validate(record.spec)),
+            _input_schema(spec := read_spec(record.spec)),
             Schema([ColSpec("string" if text else "double", name) for name, text in outputs]),
             ParamSchema([ParamSpec("method", "string", ""), ParamSpec("max_error", "double", 0.0)]),
         )
@@ -138,3 +149,27 @@ def log_model(tracked: TrackedRun, run: RunFolder) -> None:
                 code_paths=[str(package)],
                 pip_requirements=pip_requirements(record, Path(copy.code.base)),
             )
+
+
+def _modules(record: PredictorRecord, code: Path) -> set[str]:
+    """The top-level modules that the run's model and task name, or that their code imports."""
+    names = [record.model["name"], record.task or ""]
+    modules = {name.split(":")[0].split(".")[0] for name in names if ":" in name}
+    modules |= set(read_spec(record.spec).packages)
+    modules |= {"transformers", "peft"} if record.model["name"] in ("text", "language") else set()
+    for file in code.rglob("*.py"):
+        modules |= set(imported_modules(file))
+    own = {path.stem for path in code.glob("*")}
+    return modules - own - set(sys.stdlib_module_names) - {"swag_dist"}
+
+
+def _pinned(distributions: Iterable[str]) -> list[str]:
+    # A build such as 2.13.0+cpu is on no ordinary index.
+    return [f"{name}=={version(name).partition('+')[0]}" for name in distributions]
+
+
+def pip_requirements(record: PredictorRecord, code: Path) -> list[str]:
+    """At the versions that are installed here. `code` is the run's own, as a local folder."""
+    providers = packages_distributions()
+    own = {name.lower() for module in _modules(record, code) for name in providers.get(module, ())}
+    return _pinned([*_DISTRIBUTIONS, *sorted(own - set(_DISTRIBUTIONS))])

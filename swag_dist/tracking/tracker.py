@@ -79,8 +79,7 @@ class _Nothing:
 
 
 def connect_run(run: RunFolder, config: Config, evaluation: RunFolder | None = None) -> Mirror:
-    from swag_dist.tracking.mirror import RunMirror
-    from swag_dist.tracking.sweep import SweepMirror
+    from swag_dist.tracking.mirror import RunMirror, SweepMirror
 
     return SweepMirror(run, config) if config.sweep else RunMirror(run, config, evaluation)
 

@@ -13,10 +13,8 @@ from swag_dist.data.index import fingerprint
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.aggregator import ShardedMomentAggregator
 from swag_dist.distributed.mesh import Mesh
-from swag_dist.models.blocks import checkpoint_activations
-from swag_dist.models.build import initial_seed
-from swag_dist.models.placing import place_model
-from swag_dist.models.sharding import Sharding
+from swag_dist.models.build import initial_seed, place_model
+from swag_dist.models.sharding import Sharding, checkpoint_activations
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 from swag_dist.tasks.base import Task

@@ -12,18 +12,16 @@ from torch import Tensor
 
 from swag_dist.config.schema import CheckpointConfig
 from swag_dist.distributed.aggregator import ShardedMomentAggregator
-from swag_dist.distributed.frozen import FrozenWriter, split_frozen
 from swag_dist.distributed.mesh import Mesh
-from swag_dist.distributed.saving import Part, SnapshotWriter
+from swag_dist.distributed.saving import FrozenWriter, Part, SnapshotWriter, split_frozen
 from swag_dist.errors import FormatError
 from swag_dist.posterior.shards import Place, Stored, is_sharded, place_of
 from swag_dist.store import checkpoint as stored
 from swag_dist.store import snapshot
-from swag_dist.store.arrow import map_file, write_tensors
 from swag_dist.store.checkpoint import Checkpoint, TrainingState
 from swag_dist.store.documents import write_json
 from swag_dist.store.run import RunFolder
-from swag_dist.store.tensors import TensorsRecord, join_records, own_part
+from swag_dist.store.tensors import TensorsRecord, join_records, map_file, own_part, write_tensors
 from swag_dist.training.reporter import Reporter
 
 

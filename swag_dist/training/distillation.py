@@ -4,8 +4,8 @@ The loss is linear in the teacher's statistics. So one member at a time gives th
 gradient in expectation, for one extra forward pass a step and no stored predictions.
 
 On training examples the members nearly agree, which leaves little to learn. The student therefore
-sees blends of two examples (mixup), as in Beyer et al. 2022. Named inputs, such as tokens, can't be
-blended and are used as they are.
+sees blends of two examples (mixup), as in Beyer et al. 2022. Inputs that aren't normalised, such as
+tokens, can't be blended and are used as they are.
 """
 
 import math
@@ -20,8 +20,8 @@ from swag_dist.data.batch import Batch
 from swag_dist.data.index import fingerprint
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.mesh import Mesh
-from swag_dist.inference.ensemble import Ensemble
-from swag_dist.inference.scorer import Scorer
+from swag_dist.ensembles.ensemble import Ensemble
+from swag_dist.ensembles.scorer import Scorer
 from swag_dist.keys import derive_seed
 from swag_dist.store.run import RunFolder
 from swag_dist.training.checkpoints import Checkpointer
@@ -94,7 +94,7 @@ def build_distiller(
     schedule = _CosineToZero(config, loader.examples // config.train.batch_size)
 
     def loss(model: nn.Module, batch: Batch) -> Tensor:
-        if task.spec.kind != "fields":
+        if task.spec.mean:
             batch = batch | {"x": _blended(batch["x"])}
         taught, dtype = scorer.statistics(teacher.model, batch), data.autocast_dtype
         with torch.autocast(data.device.type, dtype) if dtype else nullcontext():

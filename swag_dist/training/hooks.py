@@ -8,8 +8,8 @@ import torch
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.aggregator import ShardedMomentAggregator
 from swag_dist.distributed.mesh import Axis
-from swag_dist.inference.scorer import Scorer
-from swag_dist.inference.scores import Scores
+from swag_dist.ensembles.scorer import Scorer
+from swag_dist.ensembles.splits import Scores
 from swag_dist.posterior.derived import replacing_weights
 from swag_dist.posterior.state import load_tensors, model_state
 from swag_dist.posterior.vector import share

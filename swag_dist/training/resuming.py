@@ -4,9 +4,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from swag_dist.distributed.diagnostics import diagnose
 from swag_dist.errors import UsageError
 from swag_dist.posterior.state import check_fit, load_tensors, model_state
+from swag_dist.posterior.summary import health_figures
 from swag_dist.store import checkpoint as stored
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
@@ -87,8 +87,13 @@ class Checkpoint(Hook):
             "loss_sum": trainer.mean_loss_sum(),
             "seconds": self._seconds,
             "history": list(trainer.history),
-            "diagnostics": diagnose(aggregator) if aggregator and finished else None,
+            "diagnostics": None,
         }
+        if aggregator and finished:
+            chains = aggregator.mesh.chains.size
+            state["diagnostics"] = health_figures(
+                aggregator.summary(), chains, aggregator.independent
+            )
         self.files.save(state, tensors)
 
 

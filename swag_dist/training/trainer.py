@@ -18,9 +18,8 @@ from swag_dist.distributed.mesh import Mesh
 from swag_dist.errors import DivergedError
 from swag_dist.keys import derive_seed
 from swag_dist.posterior.shards import mesh_of
-from swag_dist.training.data_parallel import DataParallel, Loss
+from swag_dist.training.data_parallel import DataParallel, Loss, ShardedParallel
 from swag_dist.training.optimizers import SGLD
-from swag_dist.training.sharded import ShardedParallel
 
 # One replica's batches of an epoch, given (the seed of the order, the global batch size, the
 # replica, the number of replicas, the first step). `Loader.epoch` is one.

@@ -17,19 +17,18 @@ from swag_dist.distributed.mesh import Mesh
 from swag_dist.errors import SwagError
 from swag_dist.evaluation.evaluate import evaluate_run
 from swag_dist.evaluation.progress import start_evaluation
-from swag_dist.methods.context import FitContext
+from swag_dist.methods.context import TrainedJob
+from swag_dist.methods.registry import methods_for
 from swag_dist.store.checkpoint import read_last
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
-from swag_dist.tasks.choose import build_task
+from swag_dist.tasks.registry import build_task
 from swag_dist.training.reporter import Reporter
 from swag_dist.user_code import use_code
 from swag_dist.worker import failures
-from swag_dist.worker.baselines import branches_for, train_baselines
-from swag_dist.worker.chains import train_chains
-from swag_dist.worker.log import RankLog
-from swag_dist.worker.reporter import FolderReporter, Listener
+from swag_dist.worker.reporter import FolderReporter, Listener, RankLog
 from swag_dist.worker.stalls import Heart, interval, repeating, this_process
+from swag_dist.worker.trainings import branches_for, train_baselines, train_chains
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,8 @@ def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener
         world = Mesh.create().world
         world.first(partial(start_evaluation, run, data))
         train_baselines(data, task, run, world, reporter)
-        evaluate_run(FitContext(data, task, run, world, reporter))
+        methods = methods_for(config, has_validation="validation" in job.dataset.splits)
+        evaluate_run(TrainedJob(data, task, run, world).context(reporter), methods, config.task)
         if listener:
             metrics = world.first(partial(_final_metrics, run))
             listener(metrics, int(metrics["step"]))
@@ -106,6 +106,5 @@ def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener
 
 def _final_metrics(run: RunFolder) -> dict[str, float]:
     """The last epoch's, and the results under names such as `test.swag.nll`."""
-    results = run.pending.read_results()
-    scores = flatten({split: results[split] for split in ("validation", "test")})
+    scores = flatten(run.pending.read_results().model_dump(include={"validation", "test"}))
     return read_last(run.checkpoints)["history"][-1] | {k: v for k, v in scores.items() if v != {}}

@@ -22,7 +22,7 @@ from tests.data.test_webdataset import written
 from tests.support.runs import cli, complete, small
 from tests.support.servers import free_port, wait_for
 
-pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+pytestmark = pytest.mark.cluster
 
 
 @contextmanager
@@ -93,6 +93,7 @@ def autoscaling(folder, node, most, version=2):
         yield os.environ | {"RAY_ADDRESS": address}, nodes
 
 
+@pytest.mark.slow
 def test_a_job_indexes_on_new_nodes_starts_with_the_least_and_grows(job, tmp_path):
     written(tmp_path / "shards", lambda x, y: {"png": x, "json": {"label": y}}, 480, 60)
     settings = [f"data.source={tmp_path}/shards/train-*.tar", "data.label=json.label"]
@@ -106,6 +107,7 @@ def test_a_job_indexes_on_new_nodes_starts_with_the_least_and_grows(job, tmp_pat
     assert_each_collection_counted_once(tmp_path / "job")
 
 
+@pytest.mark.slow
 def test_a_sweep_uses_nodes_that_arrive_later(job, tmp_path):
     settings = ["sweep.space={train.lr: [0.05, 0.02]}", "scaling.workers=1", "scaling.device=cpu"]
     with autoscaling(tmp_path, {"CPU": 1}, most=2, version=1) as (env, nodes):
@@ -129,6 +131,7 @@ def test_too_large_a_job_is_told_so_and_predict_scales_up(job, images, tmp_path)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the node's GPU must be a pretence")
+@pytest.mark.slow
 def test_auto_asks_for_a_gpu_and_one_that_torch_can_t_see_is_an_error(job, tmp_path):
     with autoscaling(tmp_path, {"CPU": 2, "GPU": 2}, most=1) as (env, _):
         output = cli("train", job, f"run.storage={tmp_path}", env=env, fails=True)

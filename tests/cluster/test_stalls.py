@@ -18,7 +18,7 @@ from tests.cluster.jobs import (
 )
 from tests.support.servers import wait_for
 
-pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+pytestmark = pytest.mark.cluster
 
 ECC_ERROR = """
 error = torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
@@ -42,6 +42,7 @@ def process_of(folder, rank, driver):
     return next(p for p in psutil.Process(driver.pid).children(recursive=True) if p.pid == pid)
 
 
+@pytest.mark.slow
 def test_a_stopped_worker_is_named_and_the_budget_of_restarts_refills(job, tmp_path):
     limits = ["scaling.stall_seconds=20", "scaling.max_failures=1", "model.args.pause=0.1"]
     command = ["swag-dist", "train", *settings(job, tmp_path), *limits]
@@ -66,6 +67,7 @@ def test_a_stopped_worker_is_named_and_the_budget_of_restarts_refills(job, tmp_p
 
 
 @pytest.mark.parametrize("on_ray", [True, False], ids=["ray", "torchrun"])
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_the_job_with_that_error(job, tmp_path, on_ray):
     command = ["swag-dist", "train"] if on_ray else [*torchrun(), "train", "--no-ray"]
     with started([*command, *settings(job, tmp_path)], log := tmp_path / "log") as driver:

@@ -8,7 +8,7 @@ import pytest
 from swag_dist import Predictor
 from tests.support.runs import cli, results_of
 
-pytestmark = [pytest.mark.cluster, pytest.mark.slow]
+pytestmark = pytest.mark.cluster
 
 
 def sweep(job, storage, *settings):
@@ -28,6 +28,7 @@ def sweep(job, storage, *settings):
     return json.loads((storage / "job/sweep.json").read_text())
 
 
+@pytest.mark.slow
 def test_three_stopped_trials_finish_with_room_for_one_beside_another_ray(cluster, job, tmp_path):
     space = "sweep.space={train.lr: [0.05, 1e-4, 1e-5, 1e-6]}"
     summary = sweep(
@@ -55,6 +56,7 @@ def test_optuna_searches_ranges_and_choices(job, tmp_path):
     assert all(0.01 <= row["train.lr"] <= 0.1 and row["nll"] > 0 for row in summary["rows"])
 
 
+@pytest.mark.slow
 def test_a_sharded_sweep_is_scored_by_all_workers_and_its_winner_predicts_on_two(
     job, images, tmp_path
 ):

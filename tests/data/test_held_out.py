@@ -12,14 +12,16 @@ from PIL import Image
 
 from swag_dist import SwagError
 from swag_dist.data import splitting
-from swag_dist.data.copies import training_keys, were_seen
-from swag_dist.data.index import Dataset, Spec, TextInput, join
-from swag_dist.data.packing import Stream
+from swag_dist.data.examples import join
+from swag_dist.data.index import Dataset
+from swag_dist.data.kinds.language import corpus
+from swag_dist.data.kinds.language.kind import Language
+from swag_dist.data.kinds.table import packing as table_packing
+from swag_dist.data.kinds.tokens import TextInput
+from swag_dist.data.options import SourceOptions
 from swag_dist.data.prepare import prepare_data
 from swag_dist.data.shards import read_shard
-from swag_dist.data.source_options import SourceOptions
-from swag_dist.data.sources import corpus
-from swag_dist.data.tables import sampling
+from swag_dist.data.spec import Stream
 from swag_dist.store.location import Location
 from tests.data.test_tables import source_of
 from tests.support.runs import command, small
@@ -69,8 +71,8 @@ def test_copies_of_a_row_stay_together_whatever_their_ids_and_targets(
     tmp_path, monkeypatch, is_large
 ):
     if is_large:
-        monkeypatch.setattr(sampling, "_LEAST_SAMPLE", 100)
-        monkeypatch.setattr(sampling, "_SAMPLE_CELLS", 100)
+        monkeypatch.setattr(table_packing, "_LEAST_SAMPLE", 100)
+        monkeypatch.setattr(table_packing, "_SAMPLE_CELLS", 100)
     table = pd.concat([coin_flips(200)] * 4, ignore_index=True).assign(id=range(800))
     table.loc[::7, "y"] = "yes"
     source, dealt = split(tmp_path, table)
@@ -150,12 +152,12 @@ def test_copies_stay_together_in_every_kind_of_data(tmp_path, kind):
 def test_text_that_repeats_is_never_held_out_wherever_its_blocks_start():
     tokens = np.random.default_rng(0).integers(1000, size=64 * 50 + 3)
     blocks = np.tile(tokens, 2)[: 64 * 100].reshape(100, 64)
-    chosen = corpus._last_held_out({"train": Stream(100, [{"input_ids": blocks}])}, SourceOptions())
+    chosen = corpus.last_held_out({"train": Stream(100, [{"input_ids": blocks}])}, SourceOptions())
     assert chosen.owners["train"].tolist() == [0] * 40 + [1] * 5 + [2] * 5 + [-1] * 50
-    text = TextInput(column="", name="", tokenizer="", config={}, max_tokens=64, vocabulary=1000)
-    spec = Spec(kind="fields", inputs={}, text=text)
-    seen = np.unique(training_keys({"input_ids": blocks[:25]}, spec))
-    assert were_seen({"input_ids": blocks[50:]}, spec, seen).tolist() == [True] * 25 + [False] * 25
+    text = TextInput(column="", name="", tokenizer="", config={}, max_tokens=64)
+    spec = Language(vocabulary=1000, inputs={}, text=text)
+    seen = np.unique(spec.training_keys({"input_ids": blocks[:25]}))
+    assert spec.were_seen({"input_ids": blocks[50:]}, seen).tolist() == [True] * 25 + [False] * 25
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from swag_dist.config.schema import AugmentConfig
-from swag_dist.data import augment
-from swag_dist.data.index import Dataset, Field, Shards, Spec
-from swag_dist.data.loader import Loader
-from swag_dist.data.preprocess import Preprocessor
-from swag_dist.data.shards import write_shard
+from swag_dist.data.index import Dataset
+from swag_dist.data.kinds.arrays import Arrays
+from swag_dist.data.kinds.images import augment
+from swag_dist.data.loader import Loader, Preprocessor
+from swag_dist.data.shards import Shards, write_shard
+from swag_dist.data.spec import Field
 from swag_dist.posterior.vector import share
 from swag_dist.store.location import Location
 
@@ -24,7 +25,7 @@ def numbered(folder, sizes, memory):
     for index, ids in enumerate(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])):
         block = {"x": ids[:, None].astype(np.float32), "y": ids}
         records.append(write_shard(folder, f"{index}.tar", [block], 0))
-    spec = Spec(kind="features", inputs={"x": Field(dtype="float32", shape=[1])})
+    spec = Arrays(inputs={"x": Field(dtype="float32", shape=[1])})
     return Loader(Shards(folder, records), Preprocessor(spec, CPU), memory)
 
 

@@ -13,10 +13,10 @@ from PIL import Image
 
 from swag_dist import SwagError
 from swag_dist.data import decoding
-from swag_dist.data.images import Levels, open_image
 from swag_dist.data.index import Dataset
+from swag_dist.data.kinds.images.files import Levels, open_image
+from swag_dist.data.kinds.table import packing as table_packing
 from swag_dist.data.labels import ignored_label
-from swag_dist.data.tables import sampling
 from swag_dist.store.location import Location
 from tests.data.test_tables import read, source_of
 from tests.support.runs import command, houses
@@ -64,8 +64,8 @@ def test_the_order_of_the_rows_changes_no_kind_task_or_unit(tmp_path):
 
 
 def test_rare_categories_outside_the_sample_are_known(tmp_path, monkeypatch):
-    monkeypatch.setattr(sampling, "_LEAST_SAMPLE", 1000)
-    monkeypatch.setattr(sampling, "_SAMPLE_CELLS", 1000)
+    monkeypatch.setattr(table_packing, "_LEAST_SAMPLE", 1000)
+    monkeypatch.setattr(table_packing, "_SAMPLE_CELLS", 1000)
     shops = ["big"] * 6000 + [f"s{number}" for number in range(3000)]
     (column,) = source_of(
         tmp_path, pd.DataFrame({"shop": shops, "price": np.arange(9000) / 2})

@@ -12,11 +12,12 @@ import webdataset
 from PIL import Image
 
 from swag_dist import SwagError
-from swag_dist.data import images as image_files
-from swag_dist.data.index import Dataset, join
+from swag_dist.data import built_in
+from swag_dist.data.examples import join
+from swag_dist.data.index import Dataset
+from swag_dist.data.kinds.images import files as image_files
 from swag_dist.data.prepare import prepare_data
 from swag_dist.data.shards import read_shard
-from swag_dist.data.sources import built_in
 from swag_dist.store.location import Location
 from tests.support.runs import command, image_arrays, pack_arrays, small
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 from swag_dist import Predictor, SwagError
 from swag_dist.config.stored import folder_of
-from swag_dist.data.images import to_array
+from swag_dist.data.kinds.images.files import to_array
 from tests.support.runs import CNN, command, complete, data_of, small
 
 
@@ -40,7 +40,7 @@ def test_predict_crops_files_as_evaluation_does_and_arrays_are_refused(images, t
     predictor = Predictor(folder_of(config).root.uri, method="swa")
     true = [predictor.predict(tmp_path / "test" / own)[f"probability_{own}"] for own in "01"]
     assert -np.log(np.concatenate(true)).mean() == pytest.approx(results["test"]["swa"]["nll"])
-    with pytest.raises(SwagError, match="packed as arrays"):
+    with pytest.raises(SwagError, match="applies to image files"):
         data_of(small(images, tmp_path, {"data.center_crop": 0.5}))
 
 

@@ -9,10 +9,14 @@ from hypothesis import strategies as st
 
 from swag_dist import SwagError
 from swag_dist.data import splitting
-from swag_dist.data.index import Column, Field, Spec, join
-from swag_dist.data.source_options import SourceOptions
-from swag_dist.data.sources.choose import open_source
-from swag_dist.data.tables import csv_file
+from swag_dist.data.examples import join
+from swag_dist.data.kinds.table import csv_file
+from swag_dist.data.kinds.table.cells import TableForm
+from swag_dist.data.kinds.table.encoding import Column
+from swag_dist.data.kinds.table.kind import Table
+from swag_dist.data.options import SourceOptions
+from swag_dist.data.packing import open_source
+from swag_dist.data.spec import Field
 from swag_dist.models.tabular import Tabular
 
 CLEAN = "size,city,price\n1234.5,Köln,10.25\n-2,Oslo,20.5\n0.125,Köln,7\n"
@@ -245,7 +249,16 @@ def test_labels_come_from_several_columns_or_from_lists(tmp_path):
 def test_the_tabular_model_draws_in_outliers_but_not_inputs_beyond_the_training_range():
     column = Column(name="a", knots=[-1.0, 0.0, 10.0])
     inputs = {"x": Field(dtype="float64", shape=[1])}
-    model = Tabular(Spec(kind="features", inputs=inputs, columns=[column], mean=[0], std=[1]), 2)
+    model = Tabular(
+        Table(
+            inputs=inputs,
+            columns=[column],
+            mean=[0],
+            std=[1],
+            table=TableForm(encoding="utf-8", headerless_columns=None),
+        ),
+        2,
+    )
     model.body = model.head = torch.nn.Identity()
     seen = model(torch.tensor([[0.1], [10.0], [110.0], [210.0]])).flatten().tolist()
     edge, step = 2 * np.arcsinh(5), 100 / np.sqrt(26)

@@ -11,14 +11,14 @@ from PIL import Image, ImageFile
 
 from swag_dist import Predictor, SwagError
 from swag_dist.config.load import change
-from swag_dist.data import images as image_files
+from swag_dist.data import in_place, statistics
 from swag_dist.data import shards as shard_files
-from swag_dist.data import statistics, survey
 from swag_dist.data.index import fingerprint
+from swag_dist.data.kinds.images import files as image_files
 from swag_dist.data.patterns import expand
 from swag_dist.data.prepare import prepare_data
-from swag_dist.inference import splits
-from swag_dist.inference.posterior import PosteriorDraws
+from swag_dist.ensembles import splits
+from swag_dist.ensembles.draws import PosteriorDraws
 from tests.data.test_packing import encoded, everything, write_tar
 from tests.support.runs import CNN, command, complete, image_arrays, results_of, small
 
@@ -175,7 +175,7 @@ def test_patterns_name_what_webdataset_and_the_shell_would(tmp_path):
 def test_the_index_decodes_only_a_sample_and_is_kept(tmp_path, monkeypatch):
     written(tmp_path, lambda x, y: {"png": x, "cls": y})
     decoded, load = set(), ImageFile.ImageFile.load
-    monkeypatch.setattr(statistics, "STATISTICS_IMAGES", 5)
+    monkeypatch.setattr(statistics, "DECODED_FILES", 5)
     monkeypatch.setattr(
         ImageFile.ImageFile,
         "load",
@@ -183,7 +183,7 @@ def test_the_index_decodes_only_a_sample_and_is_kept(tmp_path, monkeypatch):
     )
     first = prepare_data(config := small(tmp_path / "*.tar", tmp_path))
     assert len(decoded) == 5 and first.spec.input_shape == (3, 6, 6)
-    monkeypatch.setattr(survey, "fetch", None)  # another split needs no second survey
+    monkeypatch.setattr(in_place, "fetch", None)  # another split needs no second survey
     assert prepare_data(change(config, {"data.seed": 1})).splits != first.splits
     monkeypatch.setattr(shard_files, "fetch", None)
     assert prepare_data(config).splits == first.splits
@@ -197,7 +197,7 @@ def test_a_header_gives_the_size_of_the_upright_image(kind):
 
 
 def test_an_image_that_is_broken_behind_its_header_is_named_when_it_is_used(tmp_path, monkeypatch):
-    monkeypatch.setattr(statistics, "STATISTICS_IMAGES", 1)
+    monkeypatch.setattr(statistics, "DECODED_FILES", 1)
     written(tmp_path, lambda x, y: {"png": x, "cls": y})
     noise = Image.fromarray(image_arrays(1, 0)[0][0])
     write_tar(tmp_path / "z.tar", [("bad.png", encoded(noise, "PNG")[:60]), ("bad.cls", b"0")])

@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 
-from swag_dist.config.load import validate
-from swag_dist.evaluation.advice import next_steps
+from swag_dist.config.schema import EvaluateConfig
+from swag_dist.evaluation.advice import IN_A_JOB, iterates_advice, training_advice
 from swag_dist.methods.calibrated import _at_the_edge
 from swag_dist.report.figures import _training
 
-CONFIG = validate({"data": {"source": "digits"}})
 EPOCHS = np.arange(1, 41)
 
 
@@ -29,20 +28,20 @@ def history(validation, noise=0.01, seed=0):
     [(0.3 + EPOCHS / 200, "The network overfits"), (2 - EPOCHS / 40, "The network underfits")],
 )
 def test_a_trend_in_the_validation_nll_is_named(validation, opening):
-    (advice,) = next_steps(CONFIG, [20], history(validation))
+    (advice,) = training_advice(history(validation))
     assert advice.startswith(opening)
 
 
 def test_a_curve_that_has_levelled_off_seldom_gets_advice_however_noisy():
     level = 0.5 + np.exp(-EPOCHS)
-    assert (
-        sum(bool(next_steps(CONFIG, [20], history(level, 0.1, seed))) for seed in range(100)) <= 5
-    )
+    assert sum(bool(training_advice(history(level, 0.1, seed))) for seed in range(100)) <= 5
 
 
 def test_a_scale_at_the_end_of_its_range_and_few_iterates_are_named():
-    (edge,), (few,) = _at_the_edge(1.0, {0.1, 0.25, 0.5, 1.0}), next_steps(CONFIG, [4, 20], [])
-    assert not _at_the_edge(0.5, {0.5, 1.0}) and not _at_the_edge(0.5, {0.5})
+    (edge,), (few,) = _at_the_edge(1.0, EvaluateConfig()), iterates_advice([4, 20], IN_A_JOB)
+    assert not _at_the_edge(0.5, EvaluateConfig()) and not _at_the_edge(
+        0.5, EvaluateConfig(scales=[])
+    )
     assert "evaluate.scales=[0.1,0.25,0.5,1,2,4]" in edge and "only 4 iterates" in few
 
 

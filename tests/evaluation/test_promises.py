@@ -13,10 +13,10 @@ from sklearn.linear_model import LogisticRegression
 
 from benchmarks.promises import MAX_ERROR, World
 from swag_dist import SwagError
+from swag_dist.calibration.conformal import Conformal
+from swag_dist.calibration.review import review_rule
+from swag_dist.calibration.temperature import split_validation
 from swag_dist.evaluation.intervals import error_interval
-from swag_dist.inference.calibration import split_validation
-from swag_dist.inference.conformal import Conformal
-from swag_dist.prediction.review import review_rule
 from swag_dist.tasks.classification import Classification
 from tests.data.test_tables import source_of
 

@@ -6,10 +6,10 @@ import pytest
 
 from swag_dist.config.load import change, flatten
 from swag_dist.data.prepare import prepare_data
+from swag_dist.ensembles import splits
+from swag_dist.ensembles.scorer import Scorer
 from swag_dist.errors import UsageError
 from swag_dist.evaluation import evaluate
-from swag_dist.inference import splits
-from swag_dist.inference.scorer import Scorer
 from swag_dist.jobs.plan import make_plan
 from tests.support.ranks import on_ranks
 from tests.support.runs import CNN, complete, small

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from swag_dist.evaluation.verdict import paired_interval, verdict
+from swag_dist.evaluation.intervals import paired_interval
+from swag_dist.evaluation.verdict import verdict
 
 GENERATOR = np.random.default_rng(0)
 BASE, NOISE = GENERATOR.exponential(1, 2500), GENERATOR.normal(0, 0.5, 2500)
@@ -14,7 +15,7 @@ def judge(gain, examples=2500, **others):
     losses = {name: values[:examples] for name, values in losses.items()}
     return verdict(
         losses, validation, default="swag", cheap=["sgd", "swa"], split="test", annealed=True
-    )
+    ).model_dump()
 
 
 @pytest.mark.parametrize(("copies", "margin"), [(1, 0.0196), (16, 0.0049)])
@@ -49,5 +50,7 @@ def test_one_example_gives_no_interval():
 @pytest.mark.parametrize(("epochs", "said"), [(20, True), (40, False), (None, False)])
 def test_it_says_if_the_baseline_had_less_training(epochs, said):
     losses, costs = {"swa": BASE, "swag": BASE - 0.1}, {"swa": epochs, "swag": 40}
-    result = verdict(losses, {}, default="swag", cheap=["swa"], split="test", epochs=costs)
+    result = verdict(
+        losses, {}, default="swag", cheap=["swa"], split="test", epochs=costs
+    ).model_dump()
     assert ("had 20 epochs of training, and SWAG 40" in result["sentence"]) == said

@@ -78,10 +78,10 @@ def test_a_hugging_face_classifier_learns_sentiment_with_swag_on_its_last_layers
             check=True,
         )
     command("pack", "reviews.npz", "--out", "packed")
-    command("train", "text-classifier", "train.epochs=4", *QUICK)
-    assert results_of("runs/text-classifier")["test"]["swag"]["accuracy"] >= 0.9
-    assert Posterior.load("runs/text-classifier/posterior").size < 2e6
-    assert list(Predictor("runs/text-classifier", trust_code=True).predict("new.npz")["label"]) == [
+    command("train", "token-ids", "train.epochs=4", *QUICK)
+    assert results_of("runs/token-ids")["test"]["swag"]["accuracy"] >= 0.9
+    assert Posterior.load("runs/token-ids/posterior").size < 2e6
+    assert list(Predictor("runs/token-ids", trust_code=True).predict("new.npz")["label"]) == [
         "good",
         "bad",
     ]

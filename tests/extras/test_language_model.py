@@ -13,8 +13,11 @@ import yaml
 
 from swag_dist import Posterior, Predictor, SwagError
 from swag_dist.config.load import load_config
-from swag_dist.data.index import Dataset, Field, Shards, Spec, TextInput
-from swag_dist.data.shards import read_shard
+from swag_dist.data.index import Dataset
+from swag_dist.data.kinds.language.kind import Language
+from swag_dist.data.kinds.tokens import TextInput
+from swag_dist.data.shards import Shards, read_shard
+from swag_dist.data.spec import Field
 from swag_dist.jobs.plan import make_plan
 from swag_dist.store.location import Location
 from tests.support.dense import close
@@ -216,16 +219,15 @@ def plan_of(size, overrides):
         tokenizer="",
         config=llama.to_dict(),
         max_tokens=256,
-        vocabulary=128256,
     )
-    spec = Spec(
-        kind="fields",
+    spec = Language(
+        vocabulary=128256,
         inputs={"input_ids": Field(dtype="int32", shape=[256])},
         target_shape=[256],
         text=text,
     )
     split = Shards(Location("."), [{"examples": 10_000}])
-    config = load_config("language-model", overrides, reads_data=False)
+    config = load_config("language-model", overrides)
     return make_plan(config, Dataset(spec, {"train": split, "validation": split}))
 
 

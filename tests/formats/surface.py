@@ -1,61 +1,26 @@
-"""Describes what programs can depend on: `python -m tests.formats.surface` prints it as JSON."""
+"""The names that the docs show to programs. `python -m tests.formats.surface` prints them as JSON."""
 
-import inspect
+import ast
 import json
+import re
+from pathlib import Path
 
 import typer
 
 import swag_dist
-from swag_dist import errors
 from swag_dist.cli.main import app
 from swag_dist.config.load import flatten, validate
-from swag_dist.data.index import Spec
-from swag_dist.distributed.aggregator import PooledShare
-from swag_dist.distributed.mesh import Mesh
-from swag_dist.posterior.summary import Summary
-from swag_dist.prediction.inputs import InputOptions
-
-# Public objects hand these out, or take them.
-REACHABLE = [Mesh, PooledShare, Summary, InputOptions]
 
 
-def _parameters(function):
-    return [
-        {
-            "name": p.name,
-            "kind": p.kind.name,
-            "default": None if p.default is p.empty else repr(p.default),
-        }
-        for p in inspect.signature(function).parameters.values()
-    ]
-
-
-def _members(kind):
-    members = {}
-    for name in [*dir(kind), *getattr(kind, "__dataclass_fields__", ())]:
-        member = getattr(kind, name, None)
-        ours = inspect.isroutine(member) and str(getattr(member, "__module__", "")).startswith(
-            "swag_dist"
-        )
-        if not name.startswith("_") or (name == "__init__" and kind not in REACHABLE[:3]):
-            members[name] = _parameters(member) if ours else []
-    return members
-
-
-def python_names():
-    """The members of each class and function, under the name by which it is imported."""
-    objects = [getattr(swag_dist, name) for name in swag_dist.__all__]
-    objects += [
-        kind
-        for kind in vars(errors).values()
-        if inspect.isclass(kind) and issubclass(kind, Exception)
-    ]
-    return {
-        f"{item.__module__}.{item.__name__}": _members(item)
-        if inspect.isclass(item)
-        else {"": _parameters(item)}
-        for item in [*objects, *REACHABLE]
-    }
+def python_calls():
+    """The parameters of each call in the API reference, with their defaults."""
+    page, calls = (Path(swag_dist.__file__).parents[1] / "docs/api.md").read_text(), {}
+    for section in page.split("\n## ")[1:]:
+        owner = section.split("`")[1]
+        for name, listed in re.findall(r"(?m)^(?:### `)?(\w+)(\(.*\))?`?$", section):
+            arguments = ast.parse(f"def f{listed or '()'}: ...").body[0].args
+            calls[f"{owner}:{name}"] = [own for own in ast.unparse(arguments).split(", ") if own]
+    return calls
 
 
 def commands():
@@ -78,8 +43,7 @@ def config_defaults():
 def surface():
     return {
         "exports": sorted(swag_dist.__all__),
-        "python": python_names(),
-        "spec_fields": list(Spec.model_fields),
+        "python": python_calls(),
         "commands": commands(),
         "config": config_defaults(),
     }

@@ -14,9 +14,8 @@ import pytest
 import torch.distributed as dist
 
 from swag_dist import Posterior, Predictor, SwagError
-from swag_dist.config.load import load_config
 from tests.support.ranks import on_ranks
-from tests.support.runs import cli, command, houses, results_of
+from tests.support.runs import cli, command, complete, houses, recipe, results_of
 
 V1 = Path(__file__).parent / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
@@ -136,7 +135,9 @@ def test_a_sweep_is_inspected_and_found_finished(table, capsys):
     command("inspect", "sweep")
     command("sweep", "sweep/config.yaml")
     assert (
-        capsys.readouterr().out.count("swag.lr=0.02 evaluate.num_samples=4 (validation NLL 5.8060)")
+        capsys.readouterr().out.count(
+            "swag.lr=0.02 evaluate.num_samples=4 (validation NLL 5.8060 of swag)"
+        )
         == 2
     )
 
@@ -157,7 +158,9 @@ def test_a_run_is_scored_on_new_data_and_gains_review_flags(table, capsys):
     frame = Predictor("houses/evaluations/1").predict("new-houses.csv", max_error=1000)
     assert not frame["review"].any()
     command("compare", "houses", "houses/evaluations/1")
-    assert "evaluated houses. To get one, run" in " ".join(capsys.readouterr().out.split())
+    assert "houses has stored no losses. To get one, run" in " ".join(
+        capsys.readouterr().out.split()
+    )
 
 
 def test_a_finished_run_trains_on_and_compares_with_what_it_was(table, capsys):
@@ -168,7 +171,7 @@ def test_a_finished_run_trains_on_and_compares_with_what_it_was(table, capsys):
     capsys.readouterr()
     command("compare", "houses/earlier/6-epochs", "houses")
     output = " ".join(capsys.readouterr().out.split())
-    assert "older release evaluated 6-epochs." in output and "--replace" not in output
+    assert "6-epochs has stored no losses." in output and "--replace" not in output
 
 
 @pytest.mark.cluster
@@ -186,14 +189,9 @@ def test_an_unfinished_sweep_goes_on_and_chooses_the_same(table):
     assert after["best"]["nll"] == pytest.approx(before["best"]["nll"], abs=1e-4)
 
 
-def test_a_table_of_version_1_keeps_its_refusals_and_its_recipe(table):
-    with pytest.raises(SwagError, match=r"'Olso' isn't a category.*Did you mean 'Oslo'"):
-        Predictor("houses").predict({"area": [50], "city": ["Olso"]})
-    with pytest.raises(SwagError, match="'area' is missing"):
-        Predictor("houses").predict({"area": [None], "city": ["Oslo"]})
-    config = load_config("tabular-regression", ["data.source=houses-packed"])
-    assert (config.model.name, config.model.args, config.train.epochs) == (
-        "mlp",
-        {"hidden": [50]},
-        200,
-    )
+def test_a_table_of_version_1_marks_what_it_never_saw_and_trains_with_today_s_recipe(table):
+    rows = {"area": [50, 50, None], "city": ["Oslo", "Olso", "Oslo"]}
+    assert Predictor("houses").predict(rows)["unseen"].tolist() == [False, True, True]
+    own = ("data.source=houses-packed", "train.epochs=8", "run.name=new", "tracking.enabled=false")
+    config = recipe("tabular-regression", *own)
+    assert config.model.name == "tabular" and complete(config)["test"]["swag"]["rmse"] > 0

@@ -5,7 +5,8 @@ import torch
 
 from swag_dist import Posterior, Predictor, SwagError
 from swag_dist.config.load import change, config_text
-from swag_dist.config.stored import check_claim, folder_of
+from swag_dist.config.stored import folder_of
+from swag_dist.jobs.claims import check_claim
 from swag_dist.posterior.layout import FlatWeights, Layout
 from swag_dist.store.checkpoint import read_last
 from swag_dist.training.trainer import Trainer

@@ -13,11 +13,10 @@ from sklearn import metrics
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from swag_dist import Predictor, SwagError
-from swag_dist.config.load import load_config
-from swag_dist.data.index import Spec
+from swag_dist.data.kinds.arrays import Arrays
 from swag_dist.tasks.segmentation import Segmentation
 from tests.data.test_tables import messy
-from tests.support.runs import command, data_of, results_of, small
+from tests.support.runs import command, data_of, recipe, results_of, small
 
 QUICK = ["run.name=r", "train.epochs=12", "swag.start_epoch=6", "evaluate.num_samples=4"]
 QUICK += ["evaluate.scales=[]", "swag.max_rank=3", "tracking.enabled=false", "--no-ray"]
@@ -124,11 +123,10 @@ def test_multilabel_scores_agree_with_scikit_learn():
 def test_a_recipe_follows_the_table_s_size_but_the_command_line_wins():
     pd.DataFrame({"a": np.tile(X[:, 0], 5), "y": np.tile(X[:, 1], 5)}).to_csv("t.csv", index=False)
     command("pack", "t.csv", "--target", "y", "--out", "packed")
-    config = load_config("tabular-regression", ["train.lr=0.3"])
+    config = recipe("tabular-regression", "train.lr=0.3")
     assert (config.model.name, config.train.batch_size, config.train.lr) == ("tabular", 128, 0.3)
-    assert load_config("tabular-regression", ["swag.start_epoch=150"]).train.epochs == 200
-    assert load_config("tabular-regression", ["model=mlp"]).model.args == {"hidden": [50]}
-    assert load_config("tabular-regression", reads_data=False).model.name == "mlp"
+    assert recipe("tabular-regression", "swag.start_epoch=80").train.epochs == 100
+    assert recipe("tabular-regression", "model=mlp").model.args == {"hidden": [128, 128]}
 
 
 MODELS = """
@@ -175,6 +173,7 @@ def scenes(images, masks, count=40, seed=0):
 PACK_MASKS = ["--task", "segmentation", "--ignore", 255, "--out", "packed"]
 
 
+@pytest.mark.usefixtures("with_figures")
 def test_segmentation_trains_and_writes_a_mask_and_a_map_for_each_image():
     for seed, split in enumerate(("train", "val", "test")):
         scenes(f"raw/{split}", f"raw/{split}annot", 40 if split == "train" else 8, seed)
@@ -238,7 +237,7 @@ def test_a_bad_mask_is_named(spoil, message):
 
 
 def test_segmentation_s_metrics_agree_with_scikit_learn():
-    task = Segmentation(Spec(kind="image", inputs={}, classes=list("012"), target_shape=[5, 6]))
+    task = Segmentation(Arrays(inputs={}, classes=list("012"), target_shape=[5, 6]))
     generator = torch.Generator().manual_seed(0)
     logits, y = (
         torch.randn(7, 3, 5, 6, generator=generator),

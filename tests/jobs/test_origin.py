@@ -10,7 +10,6 @@ import pytest
 from swag_dist import Predictor, SwagError
 from swag_dist.config.load import change
 from swag_dist.data.prepare import prepare_data
-from swag_dist.report import figures
 from tests.data.test_held_out import visits
 from tests.support.runs import command, houses, results_of, small
 
@@ -23,7 +22,6 @@ def build(in_features, num_outputs, **rest):
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(figures, "run_figures", lambda *_: [])
 
 
 def pack(table, name, *flags):

@@ -10,7 +10,7 @@ from scipy import stats
 from swag_dist import Predictor, SwagError
 from swag_dist.config.load import change
 from swag_dist.config.stored import folder_of
-from swag_dist.inference.cascade import _within_budget, stage_draws
+from swag_dist.ensembles.cascade import _within_budget, stage_draws
 from swag_dist.worker.reporter import FolderReporter
 from tests.support.ranks import on_ranks
 from tests.support.runs import CNN, command, complete, houses, image_arrays, results_of, small
@@ -141,7 +141,11 @@ def test_both_can_be_added_to_a_finished_regression(tmp_path, monkeypatch):
     houses(1500, 0).to_csv("h.csv", index=False)
     command("pack", "h.csv", "--target", "price", "--drop", "id", "--out", "packed")
     quick = ["train.epochs=10", "swag.start_epoch=5", "tracking.enabled=false", "run.name=r"]
-    small = ["model.name=mlp", "train.lr=0.005"]  # which settles within ten epochs
+    small = [
+        "model.name=mlp",
+        "model.args.hidden=[50]",
+        "train.lr=0.005",
+    ]  # which settles within ten epochs
     command("train", "tabular-regression", *quick, *small, "--no-ray")
     settings = ["evaluate.max_passes=5", "distill.epochs=3"]
     command("evaluate", "runs/r", *settings, "--replace", "--no-ray")

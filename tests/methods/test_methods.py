@@ -8,9 +8,9 @@ from swag_dist import Posterior, Predictor
 from swag_dist.config.load import change
 from swag_dist.config.stored import folder_of
 from swag_dist.distributed.mesh import Axis
-from swag_dist.evaluation.health import warnings_from
-from swag_dist.inference.ensemble import DropoutMasks, TrainedNetworks
-from swag_dist.inference.scorer import Block, Scorer
+from swag_dist.ensembles.ensemble import DropoutMasks, TrainedNetworks
+from swag_dist.ensembles.scorer import Block, Scorer
+from swag_dist.evaluation.advice import IN_A_JOB, warnings_from
 from swag_dist.methods.registry import trainings_for
 from swag_dist.models.build import build_model
 from swag_dist.posterior.state import load_tensors
@@ -209,8 +209,8 @@ def test_a_collapsed_or_drifting_posterior_and_a_bad_pool_are_warned_of(images, 
         "chains_swa_nll": 0.5,
         "pooled_swa_nll": 0.49,
     }
-    assert warnings_from(healthy) == []
-    assert "Use multiswag" in warnings_from(healthy | {"pooled_swa_nll": 0.6})[0]
+    assert warnings_from(healthy, IN_A_JOB) == []
+    assert "Use multiswag" in warnings_from(healthy | {"pooled_swa_nll": 0.6}, IN_A_JOB)[0]
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

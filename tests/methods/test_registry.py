@@ -14,7 +14,7 @@ from tests.support.runs import CNN, ROOT, command, results_of, small
 
 # A kind of ensemble that the product doesn't have, so that storing it is tested too.
 SHRUNKEN = """
-from swag_dist.inference.posterior import PosteriorEnsemble
+from swag_dist.ensembles.draws import PosteriorEnsemble
 from swag_dist.methods.base import Method
 
 

@@ -7,7 +7,9 @@ from PIL import Image
 from swag_dist import Classification, SwagError
 from swag_dist.config.load import change, examples, load_config
 from swag_dist.config.schema import ModelConfig
-from swag_dist.data.index import Field, Spec
+from swag_dist.data.kinds.arrays import Arrays
+from swag_dist.data.prepare import settings_for_data
+from swag_dist.data.spec import Field
 from swag_dist.models.build import BUILT_IN, build_model
 from swag_dist.models.pretrained import load_pretrained
 from tests.support.dense import flatten
@@ -16,9 +18,7 @@ from tests.support.runs import command, complete, pack_arrays, trainer
 
 def task(classes):
     inputs = {"x": Field(dtype="float32", shape=[4])}
-    return Classification(
-        Spec(kind="features", inputs=inputs, classes=list(map(str, range(classes))))
-    )
+    return Classification(Arrays(inputs=inputs, classes=list(map(str, range(classes)))))
 
 
 @pytest.mark.parametrize(
@@ -171,5 +171,8 @@ def test_no_recipe_for_a_user_s_images_mirrors_them():
 
 def test_the_recipe_for_images_shifts_them_only_if_their_target_is_a_class(images, tmp_path):
     positions = pack_arrays(tmp_path / "p", {"train": (np.ones((20, 6, 6)), np.arange(20) / 2)})
-    configs = [load_config("image-folder", [f"data.source={own}"]) for own in (images, positions)]
+    configs = [
+        settings_for_data(load_config("image-folder", [f"data.source={own}"]))
+        for own in (images, positions)
+    ]
     assert [own.data.augment.crop for own in configs] == [2, 0]

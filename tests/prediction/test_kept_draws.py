@@ -1,15 +1,13 @@
 import warnings
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
 from swag_dist import Predictor
 from swag_dist.config.stored import folder_of
-from swag_dist.inference.mapped import MappedModel
-from swag_dist.inference.posterior import PosteriorDraws
-from swag_dist.prediction.frames import frame_of
+from swag_dist.ensembles.draws import PosteriorDraws
+from swag_dist.ensembles.mapped import MappedModel
 from tests.support.runs import CNN, complete, image_arrays, small
 
 X = image_arrays(40, 5)[0]
@@ -90,19 +88,3 @@ def test_the_budget_counts_the_draws_bytes(images, tmp_path):
         Predictor(run, method="swa", memory_mb=0)
     with pytest.warns(UserWarning, match="over the memory budget"):
         Predictor(run, method="swag", memory_mb=0.99 * needed)
-
-
-@pytest.mark.parametrize("last", [["a", "é"], ["a", None], [[1], [2, 3]], np.array(["x", "y"])])
-def test_a_frame_is_what_pandas_would_make(last):
-    columns = {
-        "label": np.array(["b", "c"], dtype=object),
-        "p": np.array([0.5, 0.25]),
-        "review": np.array([True, False]),
-        "q": np.array([1.0, 2.0]),
-        "n": np.array([1, 2]),
-        "last": last if isinstance(last, np.ndarray) else np.fromiter(last, object),
-    }
-    changed = frame_of(columns)
-    changed.columns.name, changed.loc[0, "p"] = "named", 9
-    pd.testing.assert_frame_equal(frame_of(columns), pd.DataFrame(columns))
-    assert columns["p"][0] == 0.5

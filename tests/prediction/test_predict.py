@@ -19,7 +19,7 @@ from swag_dist import Predictor, SwagError
 from swag_dist.prediction.output import write_predictions
 from swag_dist.store.location import Location
 from swag_dist.store.predictor import read_predictor
-from swag_dist.tracking.requirements import pip_requirements
+from swag_dist.tracking.model import pip_requirements
 from tests.support import environments
 from tests.support.runs import ROOT, cli, command, houses, results_of
 from tests.support.servers import free_port, serving

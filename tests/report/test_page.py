@@ -1,12 +1,14 @@
 import re
 
 import numpy as np
+import pytest
 
 from swag_dist.config.stored import folder_of
 from swag_dist.report.page import write_report
 from tests.support.runs import complete, image_arrays, pack_arrays, small
 
 
+@pytest.mark.usefixtures("with_figures")
 def test_the_page_stands_alone_opens_with_the_verdict_and_keeps_names_as_text(tmp_path):
     x, y = image_arrays(900, 0)
     data = pack_arrays(

@@ -4,6 +4,6 @@ import pytest  # noqa: F401
 import torch._dynamo
 import torch.distributed.fsdp  # noqa: F401
 
+import swag_dist.library.calibration
 import swag_dist.library.swag
-import swag_dist.own_loop.calibration
 import swag_dist.worker.job  # noqa: F401

@@ -10,17 +10,21 @@ import numpy as np
 import pandas as pd
 import torch
 
-from swag_dist.config.load import change, config_text, validate
-from swag_dist.config.stored import claim, folder_of
+from swag_dist.config.load import change, config_text, load_config, validate
+from swag_dist.config.stored import folder_of
+from swag_dist.data.array_files import StoredArray
+from swag_dist.data.kinds.arrays import Arrays, array_source
+from swag_dist.data.kinds.images.kind import ImageArrays
+from swag_dist.data.options import SourceOptions
 from swag_dist.data.packing import pack
-from swag_dist.data.prepare import prepare_data
+from swag_dist.data.prepare import prepare_data, settings_for_data
 from swag_dist.data.run_data import RunData
-from swag_dist.data.sources.arrays import StoredArray, array_source
 from swag_dist.distributed.mesh import Mesh
+from swag_dist.jobs.claims import claim
 from swag_dist.store.lease import lease
 from swag_dist.store.location import Location
 from swag_dist.store.publishing import publish
-from swag_dist.tasks.choose import build_task
+from swag_dist.tasks.registry import build_task
 from swag_dist.training.build import build_trainer
 from swag_dist.training.reporter import Reporter
 from swag_dist.worker.job import Job, work
@@ -42,7 +46,8 @@ def pack_arrays(out, splits, **options):
         split: {"x": StoredArray.of("x", x), "y": StoredArray.of("y", y)}
         for split, (x, y) in splits.items()
     }
-    pack(array_source(named), Location.of(out), **options)
+    kind = ImageArrays if splits["train"][0].ndim > 2 else Arrays
+    pack(array_source(kind, named, SourceOptions()), Location.of(out), **options)
     return out
 
 
@@ -103,7 +108,7 @@ def complete(config, trains=True):
             run.pending.report.write_bytes(b"")
             publish(run, run)
         world.gather(None)
-    return run.read_results()
+    return run.read_results().as_stored()
 
 
 def results_of(run):
@@ -147,3 +152,8 @@ def houses(count, seed, noise=20):
     return pd.DataFrame(
         {"id": [f"h{i}" for i in range(count)], "area": area, "city": city, "price": price}
     )
+
+
+def recipe(name, *overrides):
+    """As `train` loads it: with the settings that suit its data."""
+    return settings_for_data(load_config(name, overrides))

@@ -3,10 +3,10 @@
 import torch
 
 from swag_dist import Classification, Regression
-from swag_dist.data.index import Spec
+from swag_dist.data.kinds.arrays import Arrays
 
-CLASSIFY = Classification(Spec(kind="features", inputs={}, classes=list("abcd")))
-REGRESS = Regression(Spec(kind="features", inputs={}, target_mean=100, target_std=10))
+CLASSIFY = Classification(Arrays(inputs={}, classes=list("abcd")))
+REGRESS = Regression(Arrays(inputs={}, target_mean=100, target_std=10))
 
 
 def labelled(count, seed=0, shift=0):

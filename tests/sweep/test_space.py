@@ -3,10 +3,9 @@ import pytest
 from swag_dist import SwagError
 from swag_dist.config.load import change, load_config
 from swag_dist.config.schedule import Schedule
-from swag_dist.sweep.advice import edge_advice
 from swag_dist.sweep.space import Space
 from swag_dist.sweep.trials import burn_in_key
-from swag_dist.sweep.winner import choose
+from swag_dist.sweep.winner import choose, edge_advice
 from tests.support.runs import command
 
 
@@ -72,7 +71,10 @@ def test_a_burn_in_is_shared_exactly_when_it_is_the_same(changes, shared):
 
 def test_the_cheapest_setting_within_the_tolerance_is_recommended():
     table = [(30, 20, 0.300), (10, 20, 0.303), (10, 5, 0.304), (5, 20, 0.31), (5, 2, None)]
-    rows = [{"forward_passes": s, "swag.max_rank": k, "nll": nll} for s, k, nll in table]
+    rows = [
+        {"forward_passes": s, "swag.max_rank": k, "nll": nll, "calibrated_nll": nll}
+        for s, k, nll in table
+    ]
     chosen = choose(rows, 0.005)
     assert (chosen["best"], chosen["recommended"]) == (rows[0], rows[2])
     assert chosen["cost_curve"] == [rows[3], rows[1], rows[0]]

@@ -11,21 +11,23 @@ from hypothesis import strategies as st
 from torch import nn
 
 from swag_dist import SwagError
-from swag_dist.data.index import Field, Spec, TextInput
-from swag_dist.data.sources import corpus
+from swag_dist.data.inputs import read_inputs
+from swag_dist.data.kinds.language import corpus
+from swag_dist.data.kinds.language.kind import CHOICES, Language, _windows
+from swag_dist.data.kinds.tokens import TextInput
+from swag_dist.data.options import InputOptions
+from swag_dist.data.spec import Field
 from swag_dist.distributed.mesh import Axis
-from swag_dist.inference.ensemble import TrainedNetworks
-from swag_dist.inference.scorer import Block, Scorer
-from swag_dist.prediction.language import CHOICES, _windows, read_texts
-from swag_dist.prediction.options import InputOptions
-from swag_dist.tasks.classification import calibration_bins
+from swag_dist.ensembles.ensemble import TrainedNetworks
+from swag_dist.ensembles.scorer import Block, Scorer
 from swag_dist.tasks.language import LanguageModel
+from swag_dist.tasks.metrics import calibration_bins
 
 WORDS, LENGTH = 5000, 6
-TEXT = TextInput(column="t", name="m", tokenizer="", config={}, max_tokens=9, vocabulary=WORDS)
+TEXT = TextInput(column="t", name="m", tokenizer="", config={}, max_tokens=9)
 FIELD = Field(dtype="int32", shape=[LENGTH])
 TASK = LanguageModel(
-    Spec(kind="fields", inputs={"input_ids": FIELD}, target_shape=[LENGTH], text=TEXT)
+    Language(vocabulary=WORDS, inputs={"input_ids": FIELD}, target_shape=[LENGTH], text=TEXT)
 )
 
 
@@ -119,7 +121,7 @@ def test_windows_score_each_token_once_after_its_own_context(count, first, lengt
 
 
 def choices_of(inputs):
-    (block,) = read_texts(inputs, TASK.spec, InputOptions())
+    (block,) = read_inputs(inputs, TASK.spec, InputOptions(), 100)
     return [json.loads(own) for own in block[CHOICES]]
 
 
@@ -145,6 +147,6 @@ def test_lines_keep_their_numbers_and_hidden_folders_are_not_packed(tmp_path):
     (tmp_path / ".copies").mkdir()
     for name in ("a.txt", ".copies/a.txt"):
         (tmp_path / name).write_bytes(b"\xef\xbb\xbfone\r\n\r\n three\r\n")
-    (block,) = read_texts(tmp_path / "a.txt", TASK.spec, InputOptions())
+    (block,) = TASK.spec.read_path(tmp_path / "a.txt", InputOptions())
     assert (list(block["copied:line"]), list(block["input:text"])) == ([1, 3], ["one", " three"])
-    assert corpus._files(tmp_path) == [tmp_path / "a.txt"]
+    assert corpus.text_files(tmp_path) == [tmp_path / "a.txt"]

@@ -5,7 +5,7 @@ from scipy import stats
 from sklearn import calibration, metrics
 from torchmetrics.functional.classification import multiclass_calibration_error
 
-from swag_dist.evaluation.out_of_domain import separation
+from swag_dist.evaluation.scoring import separation
 from tests.support.dense import close
 from tests.support.tasks import CLASSIFY, REGRESS, labelled
 

@@ -12,10 +12,10 @@ from swag_dist.config.stored import folder_of
 from swag_dist.data.prepare import prepare_data
 from swag_dist.distributed.mesh import Mesh
 from swag_dist.jobs.plan import make_plan
-from swag_dist.models import in_parts, placing
-from swag_dist.models.blocks import find_blocks
-from swag_dist.models.placing import place_model
-from swag_dist.models.sharding import Sharding
+from swag_dist.models import build as building
+from swag_dist.models import in_parts
+from swag_dist.models.build import place_model
+from swag_dist.models.sharding import Sharding, find_blocks
 from swag_dist.posterior.shards import joined
 from swag_dist.prediction.predictor import ShardedPredictor
 from swag_dist.store.checkpoint import read_last
@@ -36,21 +36,21 @@ def posterior_of(config):
 def build(config):
     """Also the bytes of matrices that were whole when the factory ended."""
     in_parts.LEAST_BYTES, whole = 100, []
-    build_model = placing.build_model
+    build_model = building.build_model
 
     def watched(*arguments):
         model = build_model(*arguments)
         whole.append(sum(p.untyped_storage().nbytes() for p in model.parameters() if p.ndim == 2))
         return model
 
-    placing.build_model = watched
+    building.build_model = watched
     sharding = Sharding.of(config, Mesh.create(), trains=True)
     try:
         model = place_model(
             config.model, task_of(config), 3, torch.device("cpu"), sharding, pretrained=True
         )
     finally:
-        placing.build_model = build_model
+        building.build_model = build_model
     return {name: joined(p) for name, p in model.named_parameters()} | {
         "start": model.start
     }, whole[0]

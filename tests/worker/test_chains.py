@@ -9,7 +9,7 @@ from swag_dist import Posterior, SwagError
 from swag_dist.config.load import change
 from swag_dist.config.machine import check_workers
 from swag_dist.config.stored import folder_of
-from swag_dist.distributed.in_turn import in_turn
+from swag_dist.distributed.threaded_ranks import in_turn
 from tests.support.ranks import on_ranks
 from tests.support.runs import CNN, complete, small
 

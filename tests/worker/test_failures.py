@@ -16,7 +16,7 @@ from swag_dist.store.run import RunFolder
 from swag_dist.training.data_parallel import DataParallel
 from swag_dist.user_code import wrap_user_errors
 from swag_dist.worker.failures import check_connection, classified
-from swag_dist.worker.log import RankLog
+from swag_dist.worker.reporter import RankLog
 from tests.support.ranks import on_ranks
 
 RUN = RunFolder(Location("/runs/any"))

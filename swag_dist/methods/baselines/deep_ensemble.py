@@ -1,12 +1,12 @@
 """A deep ensemble (Lakshminarayanan, Pritzel and Blundell 2017)."""
 
 from swag_dist.keys import derive_seed
-from swag_dist.methods.base import Fitted, Method, Training
+from swag_dist.methods.base import JobMethod, Training
 from swag_dist.methods.baselines.sgd import ANNEALED, Sgd
-from swag_dist.methods.context import FitContext
+from swag_dist.methods.context import FitContext, Fitted
 
 
-class DeepEnsemble(Method):
+class DeepEnsemble(JobMethod):
     """Annealed networks from different seeds, of which the first is `sgd` if their settings agree."""
 
     name, position, also_runs = "deep_ensemble", 160, ("sgd",)
@@ -21,7 +21,7 @@ class DeepEnsemble(Method):
         return members
 
     def fit(self, context: FitContext) -> Fitted:
-        return Fitted(context.last_weights([context.folder_of(t) for t in self.trainings()]))
+        return Fitted(self.networks(context))
 
 
 class DeepEnsembleTemperature(DeepEnsemble):

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swag_dist.data.index import Dataset
 from swag_dist.data.loader import Loader
+from swag_dist.ensembles.ensemble import Ensemble
 from swag_dist.errors import UsageError
-from swag_dist.inference.ensemble import Ensemble
 from swag_dist.keys import derive_seed
-from swag_dist.methods.base import Fitted, Method, Training
+from swag_dist.methods.base import JobMethod, Training
 from swag_dist.methods.baselines.sgd import ANNEALED
-from swag_dist.methods.context import FitContext
+from swag_dist.methods.context import FitContext, Fitted
 from swag_dist.posterior.layout import FlatWeights, Layout
 from swag_dist.posterior.noise import seed_global_generator
 from swag_dist.tasks.base import Task
@@ -65,7 +64,7 @@ class LaplaceDraws(Ensemble):
                 self._weights.write(self._approximation.sample(1)[0].detach())
 
 
-class Laplace(Method):
+class Laplace(JobMethod):
     """Draws around the annealed SGD solution, with the prior precision chosen on validation data."""
 
     name, position, predicts, also_runs = "laplace", 140, False, ("sgd",)
@@ -73,27 +72,31 @@ class Laplace(Method):
     def trainings(self) -> list[Training]:
         return [ANNEALED.tuned(self.config, "sgd")]
 
-    def check(self, dataset: Dataset, task: Task) -> None:
+    def check(self, task: Task, has_validation: bool) -> None:
         if self.config.scaling.sharding != "none":
             raise UsageError("The laplace baseline needs the whole model, so it can't be sharded.")
         if importlib.util.find_spec("laplace") is None:
             raise UsageError(
                 "The laplace baseline needs laplace-torch: install the extra `laplace`."
             )
-        spec = dataset.spec
-        if spec.classes is None or spec.kind == "fields" or "validation" not in dataset.splits:
+        if task.spec.classes is None or not task.spec.mean or not has_validation:
             raise UsageError(
                 "The laplace baseline needs classes, one input tensor and validation data."
             )
 
     def fit(self, context: FitContext) -> Fitted:
-        model = context.build_model(self.config.model)
+        model = self.job(context).build_model(self.config.model)
         model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-        network = context.last_weights([context.folder_of(t) for t in self.trainings()], model)
+        network = self.networks(context, model)
         network.load([0] * context.world.size, refresh=None)
         context.announce("fitting laplace")
-        seed_global_generator(derive_seed(context.settings.seed, "laplace"), context.data.device)
-        pairs, draws = _Pairs(context.data.loader("train"), context.settings.batch_size), {}
+        seed_global_generator(
+            derive_seed(context.settings.seed, "laplace"), self.job(context).data.device
+        )
+        pairs, draws = (
+            _Pairs(self.job(context).data.loader("train"), context.settings.batch_size),
+            {},
+        )
 
         def fit_on_this_rank() -> None:
             with wrap_user_errors("Fitting the Laplace approximation"):

@@ -1,12 +1,12 @@
 """Ordinary training: by default as many epochs as the run, with the rate annealed as in the paper."""
 
-from swag_dist.methods.base import Fitted, Method, Training
-from swag_dist.methods.context import FitContext
+from swag_dist.methods.base import JobMethod, Training
+from swag_dist.methods.context import FitContext, Fitted
 
 ANNEALED = Training("sgd", {"train.schedule": "annealed"})
 
 
-class Sgd(Method):
+class Sgd(JobMethod):
     """One annealed network."""
 
     name, position = "sgd", 100
@@ -16,7 +16,7 @@ class Sgd(Method):
         return [ANNEALED.tuned(self.config, "sgd")]
 
     def fit(self, context: FitContext) -> Fitted:
-        return Fitted(context.last_weights([context.folder_of(t) for t in self.trainings()]))
+        return Fitted(self.networks(context))
 
 
 class SgdTemperature(Sgd):

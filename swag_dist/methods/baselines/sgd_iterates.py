@@ -1,19 +1,18 @@
 """The collected iterates as an ensemble, with no Gaussian fitted to them."""
 
-from swag_dist.data.index import Dataset
+from swag_dist.ensembles.draws import CollectedIterates
 from swag_dist.errors import UsageError
-from swag_dist.inference.posterior import CollectedIterates
-from swag_dist.methods.base import Fitted, Method
-from swag_dist.methods.context import FitContext
+from swag_dist.methods.base import JobMethod
+from swag_dist.methods.context import FitContext, Fitted
 from swag_dist.tasks.base import Task
 
 
-class SgdIterates(Method):
+class SgdIterates(JobMethod):
     """The last K iterates of each chain, recovered from the deviation columns."""
 
     name, position, predicts = "sgd_iterates", 150, False
 
-    def check(self, dataset: Dataset, task: Task) -> None:
+    def check(self, task: Task, has_validation: bool) -> None:
         if not self.config.swag.max_rank:
             raise UsageError(f"The baseline {self.name} needs swag.max_rank above 0.")
 

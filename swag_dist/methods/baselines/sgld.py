@@ -1,9 +1,9 @@
 """Stochastic gradient Langevin dynamics (Welling and Teh 2011)."""
 
-from swag_dist.inference.posterior import CollectedIterates, ShardedPosterior
-from swag_dist.methods.base import Fitted, Training
+from swag_dist.ensembles.draws import CollectedIterates, ShardedPosterior
+from swag_dist.methods.base import Training
 from swag_dist.methods.baselines.sgd_iterates import SgdIterates
-from swag_dist.methods.context import FitContext
+from swag_dist.methods.context import FitContext, Fitted
 from swag_dist.store.snapshot import Snapshot
 
 
@@ -25,5 +25,5 @@ class Sgld(SgdIterates):
 
     def fit(self, context: FitContext) -> Fitted:
         (training,) = self.trainings()
-        snapshot = Snapshot.open(context.folder_of(training).posterior)
+        snapshot = Snapshot.open(training.folder(context.run).posterior)
         return Fitted(CollectedIterates(ShardedPosterior(snapshot, context.model, context.world)))

@@ -1,10 +1,10 @@
 """SWA-Dropout, from the SWAG paper."""
 
-from swag_dist.inference.ensemble import DropoutMasks
-from swag_dist.inference.posterior import PosteriorDraws, ShardedPosterior
-from swag_dist.methods.base import Fitted, Training
+from swag_dist.ensembles.draws import PosteriorDraws, ShardedPosterior
+from swag_dist.ensembles.ensemble import DropoutMasks
+from swag_dist.methods.base import Training
 from swag_dist.methods.baselines.mc_dropout import McDropout
-from swag_dist.methods.context import FitContext
+from swag_dist.methods.context import FitContext, Fitted
 from swag_dist.store.snapshot import Snapshot
 
 
@@ -19,7 +19,7 @@ class SwaDropout(McDropout):
 
     def fit(self, context: FitContext) -> Fitted:
         (training,) = self.trainings()
-        model = context.build_model(training.config(self.config).model)
-        snapshot = Snapshot.open(context.folder_of(training).posterior)
+        model = self.job(context).build_model(training.config(self.config).model)
+        snapshot = Snapshot.open(training.folder(context.run).posterior)
         mean = PosteriorDraws(ShardedPosterior(snapshot, model, context.world), context.recipe(0))
         return Fitted(DropoutMasks(mean, context.settings.num_samples, context.settings.seed))

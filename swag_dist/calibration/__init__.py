@@ -1,0 +1,1 @@
+"""What held-out predictions fit: temperatures, conformal regions and thresholds for review."""

@@ -1,0 +1,1 @@
+"""Text for a causal language model. Start at `kind.py`."""

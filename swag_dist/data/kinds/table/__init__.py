@@ -1,0 +1,1 @@
+"""Tables: from CSV, Parquet and JSONL files to the numbers that a model gets. Start at `kind.py`."""

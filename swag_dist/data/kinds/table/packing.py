@@ -1,0 +1,321 @@
+"""A table as a source: its target, then its splits, and then its inputs.
+
+All that is learned about the inputs comes from the training rows.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from swag_dist.data.decoding import is_unicode
+from swag_dist.data.examples import Examples, Keys, count
+from swag_dist.data.kinds.table import features, targets
+from swag_dist.data.kinds.table.cells import TableForm, TableRows, decimal_mark
+from swag_dist.data.kinds.table.files import TableFile, TypedTable, open_table
+from swag_dist.data.kinds.table.holding_out import (
+    HoldingOut,
+    Part,
+    may_be_id,
+    may_be_time,
+    time_reader,
+)
+from swag_dist.data.kinds.table.reading import FromTable
+from swag_dist.data.kinds.table.relations import Relations
+from swag_dist.data.kinds.table.targets import labelled_as_total, totals
+from swag_dist.data.labels import fold
+from swag_dist.data.options import SourceOptions
+from swag_dist.data.spec import Source, Stream, Target
+from swag_dist.data.splitting import Assignment
+from swag_dist.errors import UsageError, listing
+from swag_dist.keys import derive_seed
+
+_SAMPLE_CELLS, _LEAST_SAMPLE = 1_000_000, 10_000
+
+
+class SampledTable:
+    """Rows can be left out, and are then in none of its parts.
+
+    Attributes:
+        sample: random rows, or all of them if the table is small.
+        targets: the target columns of all rows.
+        labelled_as_total: which of those have a cell such as `Total`.
+    """
+
+    def __init__(
+        self, table: TableFile, targets: Collection[str], generator: np.random.Generator
+    ) -> None:
+        self.table = table
+        limit, share = max(_LEAST_SAMPLE, _SAMPLE_CELLS // len(table.names)), 1.0
+        sampled: list[TableRows] = []
+        masks: list[NDArray[np.bool_]] = []
+        wholes, labels = [], []
+        for block in table.blocks():
+            wholes.append(
+                TableRows(block.origin, block.positions, {k: block.columns[k] for k in targets})
+            )
+            labels.append(labelled_as_total(block))
+            masks.append(generator.random(len(block)) < share)
+            sampled.append(block.select(masks[-1]))
+            if sum(map(len, sampled)) > 2 * limit:
+                share /= 2
+                for index, mask in enumerate(masks):
+                    mask[mask.copy()] = stays = generator.random(len(sampled[index])) < 0.5
+                    sampled[index] = sampled[index].select(stays)
+        if not wholes:
+            raise UsageError(f"{table.path} has a header, but no rows.")
+        self.sample, self.targets = TableRows.join(sampled), TableRows.join(wholes)
+        self.labelled_as_total, self._is_sampled = np.concatenate(labels), np.concatenate(masks)
+        self._is_used = np.ones(len(self.targets), bool)  # of the file's rows
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.sample) == len(self)
+
+    def sample_of(self, chosen: NDArray[np.bool_]) -> TableRows:
+        """The sampled rows among those that the mask marks."""
+        return self.sample.select(chosen[self._is_sampled])
+
+    def keep(self, chosen: NDArray[np.bool_]) -> None:
+        self.sample, self.targets = self.sample_of(chosen), self.targets.select(chosen)
+        self.labelled_as_total, self._is_sampled = (
+            self.labelled_as_total[chosen],
+            self._is_sampled[chosen],
+        )
+        self._is_used[self._is_used.copy()] = chosen
+
+    def blocks(self, chosen: NDArray[np.bool_] | None = None) -> Iterator[TableRows]:
+        """All rows in use, or those of them that the mask marks. A large table is read again."""
+        if self.is_whole:
+            yield self.sample if chosen is None else self.sample.select(chosen)
+            return
+        used, done = self._is_used.copy(), 0
+        if chosen is not None:
+            used[self._is_used] = chosen
+        for whole in self.table.blocks():
+            if len(block := whole.select(used[done : (done := done + len(whole))])):
+                yield block
+
+
+class Copies(NamedTuple):
+    """How to tell the rows that the model can't tell apart."""
+
+    columns: list[str]  # that the model uses
+    keys: Callable[..., Keys] | None  # of rows and their `mark`. None if they repeat by chance.
+
+
+def is_among(name: str, names: Sequence[str | None]) -> bool:
+    return fold(name) in map(fold, filter(None, names))
+
+
+class TableReader(ABC):
+    """Works out a table's Source step by step. A subclass says what becomes of the `inputs`.
+
+    With `only`, that column is the one input. `notes` are what `pack` prints of each column.
+    """
+
+    def __init__(self, path: Path, options: SourceOptions, only: str | None = None) -> None:
+        if options.random_split and (options.group or options.time):
+            raise UsageError(
+                "--random-split holds out single rows, so it can't go with --group or --time."
+            )
+        self.options, self.notes, self.warnings = options, dict[str, str](), list[str]()
+        self._generator = np.random.default_rng(derive_seed(options.seed, "split"))
+        named = [*options.target, *options.drop, *options.categorical, *options.numeric]
+        named += filter(None, (options.text, options.group, options.time))
+        opened = partial(open_table, encoding=options.encoding, header=not options.no_header)
+        tables = {"train": (train := opened(path, named))}
+        self.names = list(train.names.values())
+        if not options.target:
+            raise UsageError(
+                f"Name the column to predict with --target: {listing(self.names, 30)}."
+            )
+        self.targets = list(dict.fromkeys(train.names[fold(name)] for name in options.target))
+        unused = [*options.drop, *self.targets, options.group]
+        self.inputs = [name for name in self.names if not is_among(name, unused)]
+        if only:
+            self.inputs = [name for name in self.inputs if fold(name) == fold(only)]
+        if not self.inputs or any(is_among(name, options.drop) for name in self.targets):
+            raise UsageError(
+                f"{path} needs the target and at least one more column that isn't dropped."
+            )
+        if test := options.test_path:
+            tables["test"] = opened(test, self.targets, learned_encoding=train.encoding)
+        for table in tables.values():
+            if not options.encoding and not is_unicode(table.encoding):
+                self.warnings.append(
+                    f"{table.path.name} isn't UTF-8, and was read as {table.encoding}. If its words "
+                    "look wrong above, name its --encoding."
+                )
+        keys = set(map(fold, self.targets))
+        self.parts = {
+            name: SampledTable(own, keys, self._generator) for name, own in tables.items()
+        }
+        self.train = self.parts["train"]
+        self.types: dict[str, features.ColumnType] = {}  # of the inputs that are features
+        self.marks: dict[str, str] = {}  # each part's decimal mark
+
+    @abstractmethod
+    def copies(self) -> Copies:
+        """Called once `target` is known, and before the splits are."""
+
+    @abstractmethod
+    def fit(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> FromTable:
+        """Make the spec, with these `fields` and with what the training rows say of the inputs."""
+
+    def source(self) -> Source:
+        form = self._form()
+        for split, part in self.parts.items():
+            first = part.targets[self.targets[0]]
+            is_total = totals(first, part.labelled_as_total, self.marks[split])
+            self._leave_out(part, is_total, "are totals of others")
+        self._choose_task()
+        self.target = self._describe_target()
+        copies = self.copies()
+        chosen, found = self._hold_out(copies)
+        self.inputs = [name for name in self.inputs if name not in found.groups]
+        form = form.model_copy(update={"groups": found.groups, "time": found.time})
+        fields = dict(self.target, table=form, repeats_by_chance=copies.keys is None)
+        spec = self.fit(fields, chosen.owners["train"] == 0)
+        self.notes |= dict.fromkeys(found.groups, "the groups that stay together")
+        streams = {
+            name: Stream(len(own), self._stream(name, spec)) for name, own in self.parts.items()
+        }
+        notes = [(name, self.notes.get(name, "left out")) for name in self.names]
+        return Source(spec, streams, assignment=chosen, notes=notes, warnings=self.warnings)
+
+    def type_of(self, name: str) -> features.ColumnType:
+        options, sample, table = self.options, self.train.sample, self.train.table
+        if is_among(name, options.categorical):
+            return "text"
+        if is_among(name, options.numeric):
+            return "number"
+        kind = features.type_of(sample, name)
+        if kind != "number" or is_among(name, [options.time]):
+            return kind
+        is_typed = isinstance(table, TypedTable)
+        if isinstance(table, TypedTable) and pa.types.is_dictionary(table.schema.field(name).type):
+            return "text"
+        are_names = features.are_codes(sample, name, typed=is_typed) or features.are_ids(
+            sample, name
+        )
+        return "text" if are_names else "number"
+
+    def _form(self) -> TableForm:
+        """Also finds each file's decimal mark."""
+        numeric = [name for name, kind in self.types.items() if kind == "number"]
+        if self.options.task in (None, "regression"):
+            numeric += [name for name in self.targets if self.type_of(name) == "number"]
+        form = None
+        for split, part in self.parts.items():
+            table = part.table
+            own = [name for name in numeric if fold(name) in table.names]
+            mark = decimal_mark([part.sample], own, table.delimiter, self.options.decimal, form)
+            self.marks[split] = mark or "."
+            form = form or TableForm(
+                encoding=table.encoding,
+                delimiter=table.delimiter,
+                decimal=mark,
+                headerless_columns=len(self.names) if self.options.no_header else None,
+            )
+        assert form is not None
+        return form
+
+    def _leave_out(self, part: SampledTable, rows: NDArray[np.bool_], why: str) -> None:
+        if rows.any():
+            self.warnings.append(
+                f"{rows.sum():,} of the {len(rows):,} rows of {part.table.path.name} {why}, and are left "
+                f"out. The first is {part.targets.where(int(rows.argmax())).rpartition(', ')[2]}."
+            )
+            part.keep(~rows)
+
+    def _choose_task(self) -> None:
+        """Also leaves out the rows that have no target for it."""
+        options, first = self.options, self.targets[0]
+        self.task = options.task or targets.guess_task(
+            self.train.sample, self.targets, categorical=self.type_of(first) == "text"
+        )
+        if self.task == "segmentation":
+            raise UsageError("--task segmentation takes folders of images and masks, not a table.")
+        if self.task == "classification" and len(self.targets) > 1:
+            raise UsageError(
+                "Several targets make a regression or, if each is 0 or 1, --task multilabel."
+            )
+        if options.log_target and self.task != "regression":
+            raise UsageError(
+                f"--log-target needs --task regression, but this is taken for {self.task}."
+            )
+        gaps, ignored = targets.target_gaps(self.task, len(self.targets)), set[str]()
+        if is_among(first, options.categorical):
+            gaps = {""}
+        elif self.task == "classification":
+            ignored = targets.ignored_class(self.train.sample, first, None)
+        ignored = ignored if options.ignore is None else {str(options.ignore)}
+        for part in self.parts.values():
+            present = targets.has_target(part.targets, self.targets, gaps | ignored)
+            if not present.any():
+                raise UsageError(
+                    f"No row of {part.table.path} has a value for {listing(self.targets)}."
+                )
+            self._leave_out(part, ~present, " or ".join(["have no target", *ignored]))
+
+    def _describe_target(self) -> Target:
+        spellings = features.Spellings()
+        if self.task != "regression" and len(self.targets) == 1:
+            for part in self.parts.values():
+                targets.count_classes(
+                    spellings, part.targets, self.targets[0], sets=self.task == "multilabel"
+                )
+            self.warnings += spellings.merged(self.targets[0])
+        classes = spellings.names(spellings.counts)
+        described = targets.describe_target(
+            self.task, self.targets, classes, self.train.sample, self.marks["train"]
+        )
+        self.notes |= dict.fromkeys(self.targets, "the target")
+        return Target(log_target=self.options.log_target, **described)
+
+    def _hold_out(self, copies: Copies) -> tuple[Assignment, Relations]:
+        options, sample, mark = self.options, self.train.sample, self.marks["train"]
+        ids = [name for name in self.names if is_among(name, [options.group])]
+        times = [name for name in self.names if is_among(name, [options.time])]
+        if not (ids or times or options.random_split):
+            others = [name for name in self.names if name not in self.targets]
+            times = [name for name in others if may_be_time(sample, name, mark)]
+            unused = [name for name in others if name not in copies.columns]
+            ids = [n for n in unused if may_be_id(sample, n, was_dropped=n not in self.inputs)]
+        parts = {}
+        for split, part in self.parts.items():
+            keys = None
+            if copies.keys and not options.random_split:
+                self._check_has(split, copies.columns)
+                keys = partial(copies.keys, mark=self.marks[split])
+            parts[split] = Part(len(part), part.blocks, keys)
+        readers = {name: time_reader(sample, name, mark, options.date_order) for name in times}
+        y = targets.encode_target(self.train.targets, self.target, mark)
+        chosen, found = HoldingOut(parts, ids, readers, options).assign(y, self._generator)
+        if copies.keys is None:
+            remark = "The columns have so few values that rows repeat by chance, so equal ones count as different."
+            chosen = replace(chosen, remarks=[*chosen.remarks, remark])
+        return chosen, found
+
+    def _check_has(self, split: str, names: Sequence[str]) -> None:
+        table = self.parts[split].table
+        if lacking := [name for name in names if fold(name) not in table.names]:
+            raise UsageError(f"{table.path} has no column {listing(map(repr, lacking))}.")
+
+    def _stream(self, split: str, spec: FromTable) -> Iterator[Examples]:
+        self._check_has(split, spec.input_names)
+        for block in self.parts[split].blocks():
+            y = targets.encode_target(block, spec, self.marks[split])
+            for inputs in spec.for_packing(block, self.marks[split]):
+                yield inputs | {"y": y[: count(inputs)]}
+                y = y[count(inputs) :]

@@ -1,0 +1,196 @@
+"""`FromTable`: reads new rows for a prediction, from a file, a DataFrame, or plain dicts and lists."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from numbers import Real
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from swag_dist.data.examples import COPIED, GROUP, Examples
+from swag_dist.data.kinds.table import cells
+from swag_dist.data.kinds.table.cells import Cells, TableForm, TableRows, decimal_mark, name_columns
+from swag_dist.data.kinds.table.csv_file import TextTable
+from swag_dist.data.kinds.table.files import TABLE_SUFFIXES, open_table
+from swag_dist.data.kinds.table.holding_out import id_keys
+from swag_dist.data.kinds.table.targets import encode_target, labelled_as_total, totals
+from swag_dist.data.labels import fold
+from swag_dist.data.options import InputOptions, SourceOptions
+from swag_dist.data.spec import Spec
+from swag_dist.errors import UsageError, listing
+
+_FEW_ROWS = 64  # up to which a DataFrame is quicker to read whole than by column
+
+
+class FromTable(Spec):
+    """What the kinds share that are packed from a table."""
+
+    flags: ClassVar[set[str]] = {
+        "test", "target", "task", "ignore", "log_target", "drop", "categorical", "numeric", "group",
+        "time", "decimal", "date_order", "encoding", "no_header", "text", "tokenizer",
+    }  # fmt: skip
+
+    table: TableForm
+
+    @classmethod
+    def recognises(cls, path: Path, options: SourceOptions) -> bool:
+        return path.is_file() and path.suffix.lower() in TABLE_SUFFIXES
+
+    @property
+    def time_column(self) -> str | None:
+        return self.table.time
+
+    @property
+    def numeric_names(self) -> list[str]:
+        """The inputs that have a decimal mark."""
+        return []
+
+    @abstractmethod
+    def encode(self, block: TableRows, mark: str) -> Examples:
+        """The rows' inputs, for a prediction."""
+
+    @abstractmethod
+    def for_packing(self, block: TableRows, mark: str) -> Iterator[Examples]:
+        """The rows' inputs as they are stored, in one part or several."""
+
+    def read_path(self, path: Path, options: InputOptions) -> Iterator[Examples]:
+        if not FromTable.recognises(path, SourceOptions()):
+            raise self.refusal(path)
+        targets, form = self.target_names if options.labelled else [], self.table
+        wanted, width = [*self.input_names, *options.keep, *targets], form.headerless_columns
+        table = open_table(
+            path,
+            () if width else wanted,
+            options.encoding,
+            learned_encoding=form.encoding,
+            header=not width,
+        )
+        names = (
+            self._numbered(table, width) if width and isinstance(table, TextTable) else table.names
+        )
+        name_columns(list(names.values()), wanted, path)
+
+        def blocks() -> Iterator[TableRows]:
+            for block in table.blocks():
+                yield replace(
+                    block, columns={fold(n): block.columns[key] for key, n in names.items()}
+                )
+
+        numeric = self.numeric_names + (targets if self.task == "regression" else [])
+        delimiter = table.delimiter if len(names) > 1 else ""
+        mark = decimal_mark(blocks(), numeric, delimiter, options.decimal, form) or "."
+        if targets:
+            _refuse_totals(blocks(), targets[0], mark)
+        for block in blocks():
+            yield self._examples(block, options, mark)
+
+    def _numbered(self, table: TextTable, width: int) -> dict[str, str]:
+        """The names of a headerless file's columns, which may lack the targets of the packed file."""
+        numbers = [str(number + 1) for number in range(width)]
+        if len(table.names) != width:
+            numbers = [number for number in numbers if number not in self.target_names]
+        if len(table.names) != len(numbers):
+            raise UsageError(
+                f"This run's table had no header and {width} columns, or {len(numbers)} without the target, "
+                f"but {table.path} has {len(table.names)}."
+            )
+        return dict(zip(table.names, numbers, strict=True))
+
+    def read_memory(self, inputs: Any, options: InputOptions) -> Iterator[Examples]:
+        wanted, learned = self.input_names, self.table.decimal
+        if isinstance(inputs, np.ndarray):
+            raise UsageError(f"This run takes a table with named columns: {listing(wanted, 20)}.")
+        given = named_columns(inputs)
+        if self.table.headerless_columns and given and given[0][0] == 0:
+            raise UsageError("This run's columns are numbered from 1, but the table's from 0.")
+        name_columns([str(name) for name, _ in given], wanted, "The table")
+        used, columns = set(map(fold, wanted)), {}
+        for name, values in given:
+            if (key := fold(str(name))) in used:
+                columns[key] = _cells(values, learned or ".")
+        if rows := len(given[0][1]):
+            block, mark = TableRows("Row", range(rows), columns), options.decimal
+            if learned:
+                mark = decimal_mark([block], self.numeric_names, "", mark, self.table)
+            yield self._examples(block, options, mark or ".")
+
+    def _examples(self, block: TableRows, options: InputOptions, mark: str) -> Examples:
+        examples = {COPIED + n: np.array(cells.texts(block[n]), dtype=object) for n in options.keep}
+        examples |= self.encode(block, mark)
+        if options.labelled:
+            examples["y"] = encode_target(block, self, mark)
+            if self.table.groups and fold(self.table.groups[0]) in block.columns:
+                examples[GROUP] = id_keys(block, self.table.groups[0])
+        return examples
+
+
+def _refuse_totals(blocks: Iterator[TableRows], target: str, mark: str) -> None:
+    parts, labels = [], []
+    for block in blocks:
+        parts.append(replace(block, columns={fold(target): block[target]}))
+        labels.append(labelled_as_total(block))
+    if parts:
+        whole = TableRows.join(parts)
+        for row in np.flatnonzero(totals(whole[target], np.concatenate(labels), mark))[:1].tolist():
+            raise UsageError(
+                f"{whole.where(row)} is a total of other rows, and no example. Remove it."
+            )
+
+
+def texts_as_table(inputs: Any, column: str) -> Any:
+    """A plain sequence of texts is that one column. Anything else is returned as it is."""
+    if not isinstance(inputs, list | tuple | pd.Series | np.ndarray):
+        return inputs
+    rows = list(inputs)
+    return rows if rows and isinstance(rows[0], dict) else {column: rows}
+
+
+def named_columns(table: Any) -> Sequence[tuple[Any, Any]]:
+    """Plain lists skip pandas, which would take most of the time of a one-row request."""
+    if isinstance(table, list) and table and all(isinstance(row, dict) for row in table):
+        names = dict.fromkeys(name for row in table for name in row)
+        return [(name, [row.get(name) for row in table]) for name in names]
+    if isinstance(table, dict) and all(isinstance(values, list) for values in table.values()):
+        if len(set(map(len, table.values()))) > 1:
+            raise UsageError("The table's columns differ in length.")
+        return list(table.items())
+    frame = table.to_pandas() if isinstance(table, pa.Table) else table
+    if not isinstance(frame, pd.DataFrame):
+        try:
+            frame = pd.DataFrame(frame)
+        except (ValueError, TypeError) as error:
+            raise UsageError(
+                f"The input isn't a table of columns or a list of rows: {error}."
+            ) from None
+    if len(frame) <= _FEW_ROWS:
+        return list(zip(frame.columns.tolist(), frame.to_numpy(object).T.tolist(), strict=True))
+    return list(frame.items())
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real | Decimal) and not isinstance(value, bool)
+
+
+def _cells(values: Any, mark: str) -> Cells:
+    """Numbers stay numbers. Among texts they are written with the decimal `mark`, as those are."""
+    if isinstance(values, list):
+        if (
+            set(map(type, values)) in ({int}, {float})
+            and (numbers := np.array(values)).dtype.kind in "if"
+        ):
+            return numbers
+    elif isinstance(values.dtype, np.dtype) and values.dtype.kind in "iuf":
+        return values.to_numpy()
+    filled = [math.nan if pd.isna(value) is True else value for value in values]
+    if all(map(_is_number, filled)):
+        return np.array(filled, object)
+    return [
+        cells.number_text(value).replace(".", mark) if _is_number(value) else str(value).strip()
+        for value in filled
+    ]

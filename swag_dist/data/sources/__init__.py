@@ -1,1 +1,0 @@
-"""Readers of raw data, each of which gives `packing.pack` a Source."""

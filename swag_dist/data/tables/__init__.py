@@ -1,1 +1,0 @@
-"""From CSV, Parquet and JSONL files to the numbers that a model gets."""

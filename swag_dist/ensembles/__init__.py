@@ -1,0 +1,1 @@
+"""Networks whose predictions are averaged, and how that is done. Nothing here knows a config."""

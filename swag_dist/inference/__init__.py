@@ -1,1 +1,0 @@
-"""Turns networks into calibrated predictions. Nothing here knows a config, Ray or MLflow."""

@@ -1,0 +1,243 @@
+"""`calibrate`: from a model and its posterior to results, a report and a predictor."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from swag_dist.calibration.conformal import least_examples
+from swag_dist.calibration.temperature import split_validation
+from swag_dist.config.load import change, config_text, validate_as
+from swag_dist.config.schema import Calibration, EvaluateConfig
+from swag_dist.data.batch import Batch, as_model_takes
+from swag_dist.data.spec import Spec
+from swag_dist.distributed.mesh import Axis, Mesh
+from swag_dist.ensembles.draws import ShardedPosterior
+from swag_dist.ensembles.ensemble import TrainedNetworks
+from swag_dist.errors import UsageError
+from swag_dist.evaluation.evaluate import evaluate_run
+from swag_dist.jobs.plan import check_classification_settings
+from swag_dist.jobs.stored_run import publish_evaluation
+from swag_dist.library.batches import BatchReader, Loaders, StoredBatches, check_reusable
+from swag_dist.library.folder import check_folder, store_posterior
+from swag_dist.library.posterior import Posterior
+from swag_dist.library.task_choice import describe, noise_std, target_reader
+from swag_dist.methods.context import FitContext, split_scorer
+from swag_dist.methods.registry import posterior_methods
+from swag_dist.posterior.batchnorm import batchnorm_statistics, refresh_batchnorm
+from swag_dist.posterior.derived import replacing_weights, restoring_modes
+from swag_dist.posterior.layout import unwrap
+from swag_dist.posterior.shards import is_sharded
+from swag_dist.posterior.state import FROZEN, FROZEN_ATTRIBUTE, check_fit, load_tensors, model_state
+from swag_dist.report.summary import show_results
+from swag_dist.store.lease import lease
+from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder
+from swag_dist.store.snapshot import Snapshot
+from swag_dist.tasks.registry import build_task
+from swag_dist.terminal import Terminal
+from swag_dist.training.reporter import Reporter
+
+_NEEDS_A_JOB = ("ood", "shift", "geometry")
+
+
+def calibrate(
+    model: nn.Module,
+    posterior: Posterior,
+    *,
+    validation: Iterable[Any],
+    test: Iterable[Any] | None = None,
+    refresh: Iterable[Any] | None = None,
+    out: str | os.PathLike[str],
+    task: str | None = None,
+    classes: Sequence[str] | None = None,
+    prepare: Callable[[Any], Any] | None = None,
+    process_group: Any = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Score and calibrate every method as a job does, and return what `results.json` holds.
+
+    It shows its progress and the verdict, and leaves the model as it found it. With several ranks,
+    call it on all of them.
+
+    Args:
+        model: the trained model, on its device. Its present weights are scored as `last_iterate`.
+        posterior: from `SWAG.posterior()` or `Posterior.load()`.
+        validation: a DataLoader or a list of batches, on which scales, temperatures and conformal
+            thresholds are fitted. A batch is `(x, y)`, or a dict of the model's arguments with the
+            target under `y`, `labels`, `label`, `target` or `targets`.
+        test: batches that the results are reported on, and nothing is fitted on.
+        refresh: training batches, from which each draw's BatchNorm statistics are recomputed.
+        out: a folder or `s3://` URI that all ranks share. An earlier result there is replaced.
+        task: `classification`, `regression`, `multilabel`, `segmentation` or `module:Class`. By
+            default it follows from the outputs and the targets.
+        classes: the names of the classes or labels; by default their numbers.
+        prepare: what your loop does to a batch before the model gets it, such as normalising.
+        process_group: the ranks that call it; by default all.
+        settings: keys of the config's section `evaluate`, such as `num_samples=10`.
+    """
+    model, run = unwrap(model), RunFolder(Location.of(out))
+    if not isinstance(posterior, Posterior):
+        raise UsageError(f"`posterior` should be swag.posterior(), not {type(posterior).__name__}.")
+    given = {"validation": validation} | ({} if test is None else {"test": test})
+    config = check_arguments(
+        given | ({} if refresh is None else {"refresh": refresh}), task, settings
+    )
+    _check_rank(posterior, config.evaluate)
+    layout, _, rest = posterior.parts()
+    check_fit(
+        model, layout.shapes | {name: own.shape for name, own in rest.items()}, "the posterior"
+    )
+    device = next(model.parameters()).device
+    world, terminal = Mesh.create(1, device, process_group).world, Terminal()
+    world.first(partial(check_folder, run, posterior))
+
+    with ExitStack() as stack:
+        stack.callback(terminal.end_progress)
+        weights = stack.enter_context(_left_as_found(model))
+        load_tensors(model.eval(), {key: own for key, own in rest.items() if key.endswith(FROZEN)})
+        needs_refresh = check_refresh(model, refresh)
+        reporter = _TerminalReporter(terminal) if world.rank == 0 else Reporter()
+        reporter.progress("reading the batches", 0, 0)
+        placing = _Placing(model)
+        loaders = stack.enter_context(closing(Loaders(BatchReader(model, prepare), placing, world)))
+        splits = {name: loaders.split(name, batches) for name, batches in given.items()}
+        inputs = []
+        if needs_refresh and refresh is not None:
+            inputs = loaders.sample(
+                "refresh", refresh, config.evaluate.batchnorm_examples, config.evaluate.seed
+            )
+        if "batch_size" not in settings:  # for the predictor
+            config = change(config, {"evaluate.batch_size": max(splits["validation"].sizes)})
+
+        spec = _spec_of(model, splits, placing, config, classes, world)
+        own_task = build_task(task, spec)
+        check_classification_settings(config.evaluate, own_task)
+        chains = len(posterior.snapshot.counts if posterior.snapshot else posterior.parts()[1])
+        methods = posterior_methods(config.evaluate, chains)
+        for method in methods:
+            method.check(own_task, has_validation=True)
+        world.first(lambda: stack.enter_context(lease(run.root)))
+        world.first(partial(_start, run, config, posterior))
+        world.each(lambda: Snapshot.open(run.posterior).bytes)  # which every rank must see
+
+        def refresh_draw(draw: nn.Module) -> None:  # on copies, as a model may change its input
+            copies = ({name: own.clone() for name, own in batch.items()} for batch in inputs)
+            refresh_batchnorm(draw, copies, forward=own_task.forward)
+
+        stored = ShardedPosterior(Snapshot.open(run.posterior), model, world)
+        last = TrainedNetworks(model, [lambda: weights], stored.world)
+        scored = split_scorer(own_task, model, splits, config.evaluate, refresh_draw)
+        evaluate_run(
+            FitContext(stored, last, scored, config.evaluate, run, world, reporter), methods, task
+        )
+        world.first(partial(publish_evaluation, run, run, config))
+    if world.rank == 0:
+        show_results(terminal, run, run)
+    return run.read_results().as_stored()
+
+
+def check_arguments(
+    batches: Mapping[str, Any], task: str | None, settings: Mapping[str, Any]
+) -> Calibration:
+    """Raise for what can be known to be wrong without a posterior. Return the settings."""
+    for name, own in batches.items():
+        check_reusable(name, own)
+    for name in settings.keys() & _NEEDS_A_JOB:
+        raise UsageError(f"calibrate doesn't take `{name}`, which needs a job's own data.")
+    if settings.get("batchnorm_augment"):
+        raise UsageError("calibrate can't augment. Give it `refresh` batches that are augmented.")
+    given = {key: list(own) if isinstance(own, tuple) else own for key, own in settings.items()}
+    return validate_as(Calibration, {"task": task, "evaluate": given})
+
+
+def check_refresh(model: nn.Module, refresh: object) -> bool:
+    """Return whether the model has BatchNorm statistics to refresh."""
+    statistics = batchnorm_statistics(model)
+    if statistics and refresh is None:
+        raise UsageError(
+            f"The model has BatchNorm ({next(iter(statistics)).rpartition('.')[0]}), whose statistics "
+            "must be recomputed for each draw. Pass the training loader as `refresh`."
+        )
+    return bool(statistics)
+
+
+def _check_rank(posterior: Posterior, settings: EvaluateConfig) -> None:
+    held = max(len(state.columns) for state in posterior.parts()[1])
+    if (rank := max([settings.rank or 0, *settings.ranks])) > held:
+        raise UsageError(
+            f"`rank` or `ranks` asks for {rank} columns, but the posterior has {held}."
+        )
+
+
+class _TerminalReporter(Reporter):
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal = terminal
+
+    def progress(self, stage: str, done: int, total: int) -> None:
+        self._terminal.progress(stage, done, total)
+
+
+@contextmanager
+def _left_as_found(model: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """Give a copy of the model's state, which is put back at the end, as are its modes."""
+    marked = {module for module in model.modules() if hasattr(module, FROZEN_ATTRIBUTE)}
+    state = {
+        name: own.detach().clone() if is_sharded(own) else own.detach().to("cpu", copy=True)
+        for name, own in model_state(model).items()
+    }
+    with restoring_modes(model):
+        try:
+            yield state
+        finally:
+            with replacing_weights(model):
+                load_tensors(model, state)
+            load_tensors(model, state)  # spectral norms' vectors have just been refreshed
+            for module in set(model.modules()) - marked:
+                vars(module).pop(FROZEN_ATTRIBUTE, None)
+
+
+class _Placing:
+    """Moves a batch to the model. Once the task is known, `targets` puts them in its form."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._like = next(own for own in model.parameters() if own.is_floating_point())
+        self.targets: Callable[[Tensor], Tensor] = lambda y: y
+
+    def __call__(self, batch: Batch) -> Batch:
+        batch = batch | ({"y": self.targets(batch["y"])} if "y" in batch else {})
+        return as_model_takes(batch, self._like)
+
+
+def _spec_of(
+    model: nn.Module,
+    splits: Mapping[str, StoredBatches],
+    placing: _Placing,
+    config: Calibration,
+    classes: Sequence[str] | None,
+    world: Axis,
+) -> Spec:
+    validation, level = splits["validation"], config.evaluate.conformal_level
+    spec = describe(model, validation, config.task, classes)
+    if ":" not in (config.task or ""):
+        placing.targets = target_reader(spec)
+        for split in splits.values():  # a bad target is named now, before anything is written
+            for index in range(len(split.sizes)):
+                placing.targets(split.stored(index)["y"])
+    if spec.noise_std:
+        least = least_examples(level) if level else None
+        rows = split_validation(validation.examples, least, config.evaluate.seed).fitting
+        spec = spec.model_copy(
+            update={"noise_std": world.gather(noise_std(model, validation, rows))[0]}
+        )
+    return spec
+
+
+def _start(run: RunFolder, config: Calibration, posterior: Posterior) -> None:
+    if not run.config.exists():  # it marks the folder as ours, should this call not end
+        run.config.write_bytes(config_text(config).encode())
+    run.pending.root.delete()
+    store_posterior(run, posterior)

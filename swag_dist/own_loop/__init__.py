@@ -1,1 +1,0 @@
-"""`calibrate`: the job's evaluation, for a model and batches from a user's own training loop."""

@@ -1,0 +1,73 @@
+"""Metrics that several tasks share: how well a score ranks examples, and calibration by bins."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+WIDTH_BINS, MASS_BINS = 15, 20
+
+
+def risk_by_coverage(doubt: Tensor, error: Tensor) -> Tensor:
+    """Entry k is the mean error of the k + 1 examples with the least doubt: (n,).
+
+    Examples with equal doubt share their mean error, so their order doesn't matter.
+    """
+    _, group, sizes = doubt.unique(return_inverse=True, return_counts=True)
+    errors: Tensor = (torch.bincount(group, error.double()) / sizes).repeat_interleave(sizes)
+    return errors.cumsum(0) / torch.arange(1, len(errors) + 1)
+
+
+def aurc(doubt: Tensor, error: Tensor) -> float:
+    """The area under that curve (Geifman et al. 2019). Lower is better."""
+    return float(risk_by_coverage(doubt, error).mean()) if doubt.isfinite().all() else torch.nan
+
+
+def auroc(negatives: NDArray[Any], positives: NDArray[Any]) -> float:
+    """The chance that a positive example has the higher score of a pair. NaN if there is no pair."""
+    from scipy.stats import mannwhitneyu  # slow to import, and predicting doesn't need it
+
+    if not (pairs := len(negatives) * len(positives)):
+        return np.nan
+    return float(mannwhitneyu(positives, negatives, method="asymptotic").statistic / pairs)
+
+
+def counted(kinds: int, kind: Tensor, weights: Tensor) -> Tensor:
+    """Sum `weights` by `kind`: from (n, targets) each, to (n, kinds)."""
+    return torch.zeros(len(kind), kinds, dtype=torch.float64).scatter_add_(
+        1, kind, weights.double()
+    )
+
+
+def confidence_bins(confidence: Tensor, correct: Tensor, labelled: Tensor) -> Tensor:
+    """From (n, targets) each, to (n, 3, bins): the targets, their confidence, and the correct ones."""
+    bins = ((confidence * WIDTH_BINS).ceil().nan_to_num() - 1).long().clamp(0, WIDTH_BINS - 1)
+    sums = (labelled, confidence * labelled, correct)
+    return torch.stack([counted(WIDTH_BINS, bins, own) for own in sums], 1)
+
+
+def accuracy_and_ece(bins: Tensor) -> tuple[float, float]:
+    targets, confidence, correct = bins.sum(0)
+    total = targets.sum()
+    return float(correct.sum() / total), float((confidence - correct).abs().sum() / total)
+
+
+def reliability_points(bins: Tensor) -> tuple[Tensor, Tensor]:
+    targets, confidence, correct = bins.sum(0)
+    return (confidence / targets)[targets > 0], (correct / targets)[targets > 0]
+
+
+def calibration_bins(confidence: Tensor, correct: Tensor, *, equal_mass: bool) -> Tensor:
+    """Return (3, bins): each filled bin's share of the examples, mean confidence and accuracy."""
+    if equal_mass:  # cut by value, so that ties stay together whatever their order
+        ranks = torch.arange(1, MASS_BINS) * len(confidence) // MASS_BINS
+        edges = confidence.sort().values[(ranks - 1).clamp_min(0)]
+    else:
+        edges = torch.arange(1, WIDTH_BINS, dtype=torch.float64) / WIDTH_BINS
+    bins = torch.bucketize(confidence, edges)
+    sizes, stated, observed = (
+        torch.bincount(bins, w.double()) for w in (torch.ones_like(confidence), confidence, correct)
+    )
+    return torch.stack([sizes / len(bins), stated / sizes, observed / sizes])[:, sizes > 0]

@@ -1,0 +1,133 @@
+"""A job's trainings: its chains, and then the extra ones that its methods need, side by side."""
+
+import gc
+from collections.abc import Mapping
+from contextlib import nullcontext
+
+import torch
+
+from swag_dist.config.load import change
+from swag_dist.config.schedule import shared_epochs
+from swag_dist.data.run_data import RunData
+from swag_dist.distributed.mesh import Axis, Mesh
+from swag_dist.distributed.threaded_ranks import in_turn
+from swag_dist.errors import DivergedError, LostWorkerError
+from swag_dist.methods.base import WITHOUT_COLLECTING, Training
+from swag_dist.methods.registry import trainings_for
+from swag_dist.store.checkpoint import is_finished
+from swag_dist.store.documents import write_json
+from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder
+from swag_dist.tasks.base import Task
+from swag_dist.training.build import build_trainer
+from swag_dist.training.reporter import Reporter
+from swag_dist.training.trainer import Hook, Trainer
+
+
+class _TakeTurns(Hook):
+    """Keeps the chains in step, so that the first one's progress is that of all."""
+
+    def after_step(self, trainer: Trainer) -> None:
+        trainer.mesh.world.sum(torch.zeros(()))
+
+
+def train_chains(
+    data: RunData,
+    task: Task,
+    run: RunFolder,
+    reporter: Reporter,
+    *,
+    burn_in: Location | None = None,
+    branches: Mapping[int, Location] | None = None,
+) -> bool:
+    """Call on every rank. Return whether the training has finished. See `build_trainer`."""
+    config = data.config
+
+    def build(mesh: Mesh, reporter: Reporter) -> Trainer:
+        return build_trainer(
+            config, data, task, mesh, run, reporter, burn_in=burn_in, branches=branches
+        )
+
+    def train_one(chains: Axis) -> bool:
+        # Each thread has a current GPU of its own.
+        with torch.cuda.device(data.device) if data.device.type == "cuda" else nullcontext():
+            trainer = build(Mesh(chains, Axis(), chains), Reporter() if chains.rank else reporter)
+            trainer.hooks = [*trainer.hooks, _TakeTurns()]
+            return trainer.run()
+
+    if config.independent and Mesh.create().world.size == 1:
+        return in_turn(config.swag.chains, train_one)
+    return build(Mesh.create(config.swag.chains), reporter).run()
+
+
+def _branch_epoch(data: RunData, training: Training) -> int:
+    """Up to which epoch this training is the run's own burn-in, step for step."""
+    config, schedule_keys = (
+        data.config,
+        {"train.schedule", "train.epochs", "train.lr", *WITHOUT_COLLECTING},
+    )
+    if training.collects or training.changes.keys() - schedule_keys:
+        return 0
+    epoch_steps = data.dataset.splits["train"].examples // config.train.batch_size
+    return min(config.start_epoch, shared_epochs(config, training.config(config), epoch_steps))
+
+
+def branches_for(data: RunData, run: RunFolder) -> dict[int, Location]:
+    """The epochs of the run's training from which baselines will go on, and where to keep them."""
+    epochs = {_branch_epoch(data, training) for training in trainings_for(data.config)}
+    return {epoch: run.branches / str(epoch) for epoch in epochs - {0}}
+
+
+def train_baselines(
+    data: RunData, task: Task, run: RunFolder, world: Axis, reporter: Reporter
+) -> None:
+    """Call on every rank. A training that diverges or runs out of memory is recorded as failed."""
+    trainings = {training.name: training for training in trainings_for(data.config)}
+    due = world.first(lambda: [name for name in trainings if _is_due(trainings[name], run)])
+    while due:
+        groups = max(count for count in range(1, len(due) + 1) if world.size % count == 0)
+        groups = (
+            1 if data.config.scaling.sharding == "fsdp" else groups
+        )  # it needs all their memory
+        mesh = Mesh.create(groups)
+        training = trainings[due[mesh.chain]]
+        config = training.config(data.config)
+        if data.device.type == "cuda":  # fewer GPUs share the batch, but have no more memory
+            more = max(1, groups // data.config.swag.chains)
+            config = change(config, {"train.accumulate": config.train.accumulate * more})
+        try:
+            build_trainer(
+                config,
+                data,
+                task,
+                Mesh.single(mesh.replicas),
+                run.baseline(training.name, training.changes),
+                reporter,
+                stage="baseline " + ", ".join(due[:groups]),
+                collects=training.collects,
+                burn_in=branches_for(data, run).get(_branch_epoch(data, training)),
+            ).run()
+        except Exception as error:
+            if not isinstance(error, DivergedError) and not _is_out_of_memory(error):
+                raise
+            message = f"Its training failed: {error}"
+            write_json(run.pending.failure(training.name), {"message": message})
+            if _is_out_of_memory(error) and mesh.replicas.size > 1:
+                # The other replicas may be waiting in a collective, so all must start again.
+                raise LostWorkerError(f"The baseline {training.name} ran out of memory.") from error
+        gc.collect()  # FSDP2's hooks keep a model alive in cycles
+        world.gather(None)  # every group has finished
+        due = due[groups:]
+    world.first(run.branches.delete)
+
+
+def _is_due(training: Training, run: RunFolder) -> bool:
+    run.claim_baseline(training.name, training.changes)
+    finished = is_finished(run.baseline(training.name, training.changes).checkpoints)
+    return not finished and not run.pending.failure(training.name).exists()
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError.
+    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return typed or "can't allocate memory" in str(error)
