@@ -1,13 +1,13 @@
 """Whether the promises hold on fresh data: the test error's interval, conformal regions and review.
 
-    python -m benchmarks.promises simulate [--tables 240] [--trend]
+    python -m benchmarks.promises simulate [--tables 60] [--trend]
     python -m benchmarks.promises public FOLDER
 
-`simulate` makes small tables with rare classes, copies and groups, and packs and trains each with no
-setting changed but a shorter training. It then predicts new rows, of new groups. With `--trend` the
+`simulate` makes small tables with rare classes, copies and groups, and fits each with no
+setting changed. It then predicts new rows, of new groups. With `--trend` the
 target also follows a random walk, and the new rows are the next tenth of the time.
 
-`public` packs and trains those of the tables named below that FOLDER has. It says how each was split,
+`public` fits those of the tables named below that FOLDER has. It says how each was split,
 and how many of its held-out rows are `unseen`.
 """
 
@@ -33,7 +33,6 @@ from swag_dist.data.options import SourceOptions
 from swag_dist.data.packing import open_source
 
 FRESH_ROWS, MAX_ERROR, MAX_DISTANCE = 8000, 0.2, 3.0
-SHORT = ["train.epochs=16", "swag.start_epoch=8", "swag.every=1", "evaluate.num_samples=5"]
 # A target that is a number names the last column of a file without a header.
 PUBLIC = {
     "bank": "deposit", "credit": "default", "telescope": "Class", "satellite": "Class",
@@ -104,22 +103,10 @@ class World:
 
 def train(table: Path, target: str, folder: Path, *settings: str) -> Predictor:
     """Without drawing the report."""
-    run(
-        "pack",
-        table,
-        "--target",
-        target,
-        *["--no-header"] * target.isdigit(),
-        "--out",
-        folder / "packed",
-    )
-    is_regression = (
-        json.loads((folder / "packed/index.json").read_text())["spec"]["classes"] is None
-    )
-    recipe = "tabular-regression" if is_regression else "tabular-classification"
-    where = [f"data.source={folder}/packed", f"run.storage={folder}", "run.name=run"]
+    flags = ["--target", target, *["--no-header"] * target.isdigit()]
+    where = [f"run.storage={folder}", "run.name=run", "tracking.enabled=false"]
     with mock.patch("swag_dist.report.figures.run_figures", return_value=[]):
-        run("train", recipe, *where, *settings, "tracking.enabled=false", "--no-ray")
+        run("fit", table, *flags, *where, "baselines.boosting=false", *settings)
     return Predictor(folder / "run")
 
 
@@ -127,7 +114,7 @@ def outcomes(world: World) -> Iterator[tuple[str, float]]:
     table, fresh = world.tables()
     with tempfile.TemporaryDirectory() as name:
         table.to_csv(file := Path(name, "table.csv"), index=False)
-        predictor = train(file, "y", Path(name), *SHORT, "evaluate.scales=[]")
+        predictor = train(file, "y", Path(name))
         stated = json.loads(Path(name, "run/results.json").read_text())["error"][predictor.method]
         frame, truth = predictor.predict(fresh), fresh["y"].to_numpy()
         with suppress(SwagError):  # the validation rows can't show it
@@ -176,16 +163,19 @@ def public(folder: Path) -> None:
     for name, target in PUBLIC.items():
         if not (file := folder / f"{name}.csv").exists():
             continue
-        source = open_source(str(file), SourceOptions(target=[target], no_header=target.isdigit()))
+        source = open_source(
+            str(file),
+            SourceOptions(
+                target=[target], no_header=target.isdigit(), test_size=0.2, validation_size=0
+            ),
+        )
         rows = pd.read_csv(
             file, dtype=str, keep_default_na=False, header=None if target.isdigit() else 0
         )
         rows.columns = [str(own + 1) if target.isdigit() else own for own in rows]
         rows = rows[~rows[target].isin(["", "NA"])][source.assignment.owners["train"] > 0]
         with tempfile.TemporaryDirectory() as work:
-            predictor = train(
-                file, target, Path(work), "train.epochs=2", "swag.start_epoch=0", "swag.every=1"
-            )
+            predictor = train(file, target, Path(work), "--test-size", "0.2", "train.epochs=2")
             unseen = predictor.predict(rows)["unseen"]
         form = source.spec.table
         report(
@@ -199,7 +189,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["simulate", "public"])
     parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--tables", type=int, default=240)
+    parser.add_argument("--tables", type=int, default=60)
     parser.add_argument("--trend", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""Test log-likelihood on UCI tables, of configs/tabular-regression.yaml with a plain MLP.
+"""Test log-likelihood on UCI tables, of SWAG on a plain MLP with SGD.
 
     python -m benchmarks.uci FOLDER
 
@@ -21,7 +21,13 @@ import torch
 from swag_dist.cli.main import app
 
 CANDIDATES = [["train.lr=0.005"], ["train.lr=0.002", "train.weight_decay=1e-4"]]
-STEPS = 25_000  # the recipe's epochs are cut to about this many steps
+STEPS = 25_000  # 200 epochs are cut to about this many steps
+CONFIG = """
+task: regression
+model: {name: mlp, args: {hidden: [50]}}  # as in the published figures
+train: {batch_size: 32, weight_decay: 1e-3, schedule: constant, clip_norm: 5, validate_every: 10}
+swag: {every: 2}
+"""
 
 
 def run(*arguments: object) -> None:
@@ -38,15 +44,11 @@ def one_split(table: Path, split: int, work: Path) -> dict[str, float]:
     run("pack", *files, "--target", rows.columns[-1], "--task", "regression")
     epochs = min(200, STEPS * 32 // len(rows))
     common = [f"data.source={work / 'packed'}", f"run.storage={work}", "tracking.enabled=false"]
-    common += [
-        "by_data=[]",
-        "model.name=mlp",
-        "model.args.hidden=[50]",
-    ]  # 50 hidden units, as in the published figures
+    (work / "mlp.yaml").write_text(CONFIG)
     common += [f"train.epochs={epochs}", f"swag.start_epoch={epochs * 3 // 5}", "--no-ray"]
     results = []
     for index, candidate in enumerate(CANDIDATES):
-        run("train", "tabular-regression", f"run.name={index}", *candidate, *common)
+        run("train", work / "mlp.yaml", f"run.name={index}", *candidate, *common)
         results.append(json.loads((work / f"{index}/results.json").read_text()))
     chosen = min(results, key=lambda result: result["validation"]["swag_calibrated"]["nll"])
     own = chosen["test"]["swag_calibrated"]

@@ -1,41 +1,34 @@
-# A mean and a variance for any packed table. Set data.source.
-#   swag-dist pack table.csv --target COLUMN --out packed
+# The distribution of a number, for any packed table. `swag-dist fit` uses it.
 data:
   source: packed
 task: regression
-model:
-  name: tabular
-  args: {hidden: [128, 128]}
+model: tablenet
 train:
-  epochs: 100
-  batch_size: 32
-  lr: 0.02
-  weight_decay: 1e-3
+  epochs: 250  # at most. To train for exactly so many, turn stop_early off.
+  stop_early: true
+  batch_size: 4
+  optimizer: adamw
+  lr: 0.005
+  beta2: 0.95
+  weight_decay: 0.05
   schedule: constant
-  clip_norm: 5
-  validate_every: 10
+  validate_every: 0
 swag:
-  start_epoch: 50
-  every: 2
+  mode: folds
+  every: 0.25
+  max_rank: 10
+evaluate:
+  num_samples: 20
+  scales: []
+  batch_size: 2048
+baselines:
+  boosting: true
 by_data:
-  - kind: table
-    examples: 5000
-    set: {model.args.bins: true}
-  - examples: 5000
-    set:
-      train.epochs: 24
-      train.batch_size: 128
-      train.weight_decay: 1e-4
-      train.validate_every: 4
-      swag.start_epoch: 12
-      swag.every: 0.5
-  - examples: 100000
-    set:
-      train.epochs: 8
-      train.batch_size: 512
-      train.lr: 0.05
-      train.weight_decay: 1e-5
-      train.validate_every: 1
-      swag.start_epoch: 4
-      swag.every: 0.2
-      evaluate.batch_size: 4096
+  - {examples: 40, set: {train.batch_size: 16}}
+  - {examples: 200, set: {train.batch_size: 64}}
+  - {examples: 1000, set: {train.epochs: 120}}
+  - {examples: 3000, set: {train.batch_size: 128, train.epochs: 80}}
+  - {examples: 10000, set: {train.batch_size: 256, train.epochs: 56, model.args.bins: 48}}
+  - {examples: 50000, set: {train.batch_size: 512, train.epochs: 40}}
+  - examples: 100000  # a validation split then costs less than folds
+    set: {train.batch_size: 1024, train.epochs: 14, swag.mode: forked, swag.chains: 1}

@@ -54,6 +54,12 @@ def conformal_threshold(scores: Tensor, level: float) -> float:
     return float(scores.sort().values[math.ceil((len(scores) + 1) * level - 1e-9) - 1])
 
 
+def resampled(rows: Tensor, weights: Tensor) -> Tensor:
+    """As many of the `rows`, each in proportion to its weight, so that their quantiles are weighted."""
+    marks = (torch.arange(len(rows)) + 0.5) * weights.mean()
+    return rows[torch.searchsorted(weights.cumsum(0), marks).clamp_max(len(rows) - 1)]
+
+
 def tie_breakers(examples: int, seed: int) -> Tensor:
     """The uniform numbers of the adaptive score, one for each validation example: (n,)."""
     return torch.from_numpy(np.random.default_rng(derive_seed(seed, "aps")).random(examples))
@@ -159,7 +165,12 @@ class Conformal:
 
 
 def output_columns(
-    task: Task, averaged: Tensor, conformal: Conformal | None, *, splits_uncertainty: bool = True
+    task: Task,
+    averaged: Tensor,
+    conformal: Conformal | None,
+    *,
+    splits_uncertainty: bool = True,
+    quantiles: Sequence[float] = (),
 ) -> dict[str, NDArray[Any]]:
     """`averaged` is (n, m), and each column (n,)."""
     if conformal is None or conformal.kind == "marginal":
@@ -169,6 +180,8 @@ def output_columns(
             task.spec.classes or task.spec.labels or [], conformal.class_sets(averaged).numpy()
         )
         columns = task.columns(averaged, None) | {"conformal_set": sets}
+    if quantiles:
+        columns = columns | task.quantiles(averaged, quantiles)
     if uncertainty := task.uncertainty(averaged):
         data, model = (part.numpy() for part in uncertainty)
         columns = columns | {"total_uncertainty": data + model}

@@ -40,6 +40,18 @@ class ValidationRows:
     fitting: Tensor  # these fit temperatures
     held_out: Tensor  # these give guarantees, so they are of different groups, none of which fits
     spare: Tensor  # one of each group that fits
+    overlap: bool = False  # the examples that fit also give the conformal thresholds
+
+    def crossed(self, examples: int) -> "ValidationRows":
+        """For predictions out of fold. A temperature is one number, so all of them fit it.
+
+        The larger part is then the one that tests the review threshold.
+        """
+        spare, held_out = sorted(
+            (self.held_out, self.spare), key=len, reverse=not len(self.held_out)
+        )
+        others = torch.arange(examples)[~torch.isin(torch.arange(examples), self.fitting)]
+        return ValidationRows(torch.cat([self.fitting, others]), held_out, spare, overlap=True)
 
 
 def split_validation(
@@ -61,7 +73,9 @@ def split_validation(
         count = least_held_out
     held_out, spare = units[:count], units[count:]
     fitting = spare if groups is None else order[~np.isin(groups[order], groups[held_out])]
-    return ValidationRows(*map(torch.from_numpy, (fitting, held_out, spare)))
+    return ValidationRows(
+        torch.from_numpy(fitting), torch.from_numpy(held_out), torch.from_numpy(spare)
+    )
 
 
 def can_hold_out(examples: int, groups: int, least: int) -> bool:
@@ -77,26 +91,36 @@ class TemperatureFit:
     objective: float  # their sum plus the prior's penalty; infinite if any isn't finite
 
 
-def _total_nll(task: Task, averaged: Tensor, targets: Tensor, log_temperature: float) -> float:
-    total = float(task.nll(task.temper(averaged, math.exp(log_temperature)), targets).sum())
+def _total_nll(
+    task: Task,
+    averaged: Tensor,
+    targets: Tensor,
+    log_temperature: float,
+    weights: Tensor | float = 1,
+) -> float:
+    total = float(
+        (task.nll(task.temper(averaged, math.exp(log_temperature)), targets) * weights).sum()
+    )
     return total if math.isfinite(total) else math.inf
 
 
-def fit_temperature(task: Task, averaged: Tensor, targets: Tensor) -> TemperatureFit:
-    """`averaged` is (n, m). For regression the temperature is a factor on the variance."""
+def fit_temperature(
+    task: Task, averaged: Tensor, targets: Tensor, weights: Tensor | float = 1
+) -> TemperatureFit:
+    """`averaged` is (n, m), and `weights` have a mean of 1. For regression it is a factor on the variance."""
 
     def objective(log_temperature: float) -> float:
         penalty = (log_temperature / TEMPERATURE_PRIOR_STD) ** 2 / 2
-        return _total_nll(task, averaged, targets, log_temperature) + penalty
+        return _total_nll(task, averaged, targets, log_temperature, weights) + penalty
 
     unchanged = objective(0.0)
     if math.isfinite(unchanged):
         best = minimize_scalar(objective, bounds=np.log(TEMPERATURES), method="bounded")
         if best.fun < unchanged:
             temperature = math.exp(best.x)
-            losses = task.nll(task.temper(averaged, temperature), targets)
+            losses = task.nll(task.temper(averaged, temperature), targets) * weights
             return TemperatureFit(temperature, losses, float(best.fun))
-    return TemperatureFit(1.0, task.nll(averaged, targets), unchanged)
+    return TemperatureFit(1.0, task.nll(averaged, targets) * weights, unchanged)
 
 
 def evidence_ratio(task: Task, averaged: Tensor, targets: Tensor, temperature: float) -> float:

@@ -20,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
+    pack.fit,
     training.examples,
     pack.pack,
     training.train,

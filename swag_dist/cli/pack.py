@@ -1,12 +1,14 @@
-"""`swag-dist pack`."""
+"""`swag-dist pack`, and `fit`, which has the same options."""
 
+import inspect
+import shlex
 from enum import StrEnum
-from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from swag_dist.cli.options import Decimal, Encoding, terminal
+from swag_dist.cli.options import Decimal, Encoding, Overrides, resumable, terminal
+from swag_dist.data.options import SourceOptions
 from swag_dist.errors import UsageError
 
 
@@ -51,7 +53,7 @@ def pack(
     source: Annotated[
         str,
         typer.Argument(
-            help="A folder of images, a CSV, TSV, Parquet or JSONL table, text, NumPy arrays, or a built-in name."
+            help="A table (CSV, Excel, Parquet, JSONL), a folder of images, text, NumPy arrays, or a built-in name."
         ),
     ],
     out: Annotated[str, typer.Option(help="A new folder or s3:// URI.")],
@@ -97,6 +99,10 @@ def pack(
         str | None,
         _for_tables("Hold out the latest rows by this column."),
     ] = None,
+    weight: Annotated[
+        str | None,
+        _for_tables("A column of how much each row counts, in the loss and in the results."),
+    ] = None,
     no_header: Annotated[
         bool,
         _for_tables("The first row is data. Columns are named 1, 2, 3 and so on.", "--no-header"),
@@ -107,7 +113,9 @@ def pack(
         DateOrder | None,
         _for_tables("The order of dates such as 01/02/2024, where it is in doubt."),
     ] = None,
-    text: Annotated[str | None, _for_tables("Predict from this column of text alone.")] = None,
+    text: Annotated[
+        str | None, _for_tables("A column of text. With --tokenizer it is the only input.")
+    ] = None,
     tokenizer: Annotated[
         str | None, _for_tables("The Hugging Face model for --text, or for a language model.")
     ] = None,
@@ -136,26 +144,42 @@ def pack(
     seed: Annotated[int, typer.Option(help="Seeds which examples are held out.")] = 0,
 ) -> None:
     """Write data as WebDataset shards, with an index and a seeded split."""
-    from swag_dist.data import packing
-    from swag_dist.data.options import SourceOptions
-    from swag_dist.data.packing import open_source, show_packed
+    from swag_dist.data.packing import pack_path, show_packed
     from swag_dist.store.location import Location
 
-    sizes = _size(validation_size, "--validation-size"), _size(test_size, "--test-size")
-    place = Location.of(out)
-    packing.check_unused(place)
-    given: dict[str, Any] = {
-        name: value for name, value in context.params.items() if name not in ("source", "out")
-    }
-    given["validation_size"], given["test_size"] = sizes
-    options = SourceOptions(**given)
-    raw = open_source(source, options, partial(terminal().progress, "checking"))
-    packed = packing.pack(
-        raw,
-        place,
-        validation=sizes[0],
-        test=sizes[1],
-        seed=seed,
-        progress=partial(terminal().progress, "packing"),
-    )
-    show_packed(terminal(), packed, raw.notes, place)
+    packed, columns = pack_path(source, _options(context), Location.of(out), terminal())
+    show_packed(terminal(), packed, columns, Location.of(out))
+    if packed.spec.recipe:
+        where = shlex.quote(str(Location.of(out)))
+        terminal().say(f"Next: swag-dist train {packed.spec.recipe} data.source={where}")
+
+
+def _options(context: typer.Context) -> SourceOptions:
+    given = {name: own for name, own in context.params.items() if hasattr(SourceOptions, name)}
+    for name in ("validation_size", "test_size"):
+        given[name] = _size(given[name], f"--{name.replace('_', '-')}")
+    return SourceOptions(**given)
+
+
+def fit(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(help="Any data that pack takes.")],
+    overrides: Overrides = None,
+    **options_of_pack: Any,
+) -> None:
+    """Pack the data, choose its recipe and train: from a file to a model. The same command resumes."""
+    from swag_dist.jobs.fit import fit_source
+
+    sizes = ("validation_size", "test_size")
+    unset = [
+        name
+        for name in sizes
+        if getattr(context.get_parameter_source(name), "name", "") == "DEFAULT"
+    ]
+    with resumable():
+        fit_source(source, _options(context), overrides or (), terminal(), unset)
+
+
+_OWN, _OF_PACK = (list(inspect.signature(own).parameters.values()) for own in (fit, pack))
+fit.__signature__ = inspect.Signature([*_OWN[:3], *_OF_PACK[3:]])  # type: ignore[attr-defined]
+fit.__annotations__ |= pack.__annotations__ | {"source": fit.__annotations__["source"]}

@@ -56,6 +56,10 @@ def predict(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a file that isn't earlier predictions.")
     ] = False,
+    quantile: Annotated[
+        list[float] | None,
+        typer.Option(help="Add the column quantile_Q, for a Q such as 0.9. Repeatable."),
+    ] = None,
     model: ModelFactory = None,
     trust_code: TrustCode = False,
 ) -> None:
@@ -83,5 +87,6 @@ def predict(
         memory_mb=memory_mb,
         overwrite=overwrite,
         model=model,
+        quantiles=quantile or (),
         trust_code=trust_code,
     )

@@ -19,6 +19,7 @@ from swag_dist.redaction import redact, redact_tree
 
 AnyConfig = TypeVar("AnyConfig", bound=Section)
 BUILT_IN_DATA = ("digits", "fashion-mnist", "cifar10", "cifar100")
+_SETS_LENGTH = {*LENGTH, "train.schedule"}  # so that training no longer decides when to stop
 _PATHS = (
     "data.source",
     "data.folder",
@@ -193,6 +194,10 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         raise UsageError(f"{path} can't be read: {error.strerror}.") from None
     for key, value in parse_overrides(overrides).items():
         assign(tree, key, value)
+    if (
+        given := parse_overrides(overrides).keys()
+    ) & _SETS_LENGTH and "train.stop_early" not in given:
+        assign(tree, "train.stop_early", False)
     if isinstance(run := tree.setdefault("run", {}), dict):
         run.setdefault("name", path.stem)
     config = resolve_paths(_validate_recipe(tree, parse_overrides(overrides)), path.parent)

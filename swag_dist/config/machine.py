@@ -30,7 +30,7 @@ def memory_bytes() -> int:
 
 def check_workers(config: Config, workers: int) -> None:
     chains, batch = config.swag.chains, config.train.batch_size
-    if workers % chains and not (workers == 1 and config.independent):
+    if workers % config.worker_multiple and not (workers == 1 and config.independent):
         raise UsageError(
             f"swag.chains={chains} doesn't divide the number of workers, {workers}. "
             "Every chain needs the same number of replicas, except that a single worker can "

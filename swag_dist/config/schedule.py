@@ -1,7 +1,9 @@
 """The learning rate and the collections as functions of the step, and whether a plan can be made longer."""
 
+import bisect
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from swag_dist.config.schema import Config
 from swag_dist.errors import UsageError
@@ -10,6 +12,8 @@ _ANNEALED_TO = 0.01  # of the first rate, as in the paper's SGD baseline
 LENGTH = ("train.epochs", "swag.start_epoch")
 # Any number would do, as a rate depends on the share of the training that is done.
 _EPOCH_STEPS = 20
+# With `train.stop_early`, a window ends this many times as late as the one before it.
+_WINDOW_GROWTH, _LEAST_WINDOW_STEPS, _WINDOW_COLLECTIONS = 1.4, 10, 20
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,40 @@ class Schedule:
 
     @property
     def collections(self) -> int:
+        """Those of the posterior. With `stop_early` that is the most that it can get."""
+        if self.config.train.stop_early:
+            return min(self.steps, 2 * max(_WINDOW_COLLECTIONS, self.config.swag.max_rank))
         return (self.steps - self.burn_in) // self.interval
+
+    @cached_property
+    def windows(self) -> list[int]:
+        """With `stop_early`, the steps at which one window of iterates ends and the next begins."""
+        least, epochs, ends = (
+            math.ceil(_LEAST_WINDOW_STEPS / self.epoch_steps),
+            self.config.train.epochs,
+            [0],
+        )
+        while (
+            end := max(ends[-1] + least, math.ceil(_WINDOW_GROWTH * ends[-1]))
+        ) + least <= epochs:
+            ends.append(end)
+        return [end * self.epoch_steps for end in (*ends, epochs)]
+
+    def _collected_with(self, done: int) -> range:
+        """The steps that are collected in the same window, from the last."""
+        index = bisect.bisect_left(self.windows, done)
+        start, end = self.windows[index - 1 : index + 1]
+        wanted = max(_WINDOW_COLLECTIONS, self.config.swag.max_rank)
+        return range(end, start, -max(1, (end - start) // wanted))
+
+    def starts_anew(self, done: int) -> bool:
+        """Whether the collection after `done` steps is the first of a window."""
+        return self.config.train.stop_early and done == self._collected_with(done)[-1]
 
     def collects(self, done: int) -> bool:
         """Whether the weights after `done` steps are collected."""
+        if self.config.train.stop_early:
+            return done in self._collected_with(done)
         return done > self.burn_in and (done - self.burn_in) % self.interval == 0
 
     def rate(self, step: int) -> float:
@@ -92,6 +126,8 @@ def obstacle(stored: Config, done: int, longer: Config) -> str | None:
     start, new_start = stored.start_epoch, longer.start_epoch
     if (stored.train.epochs, start) == (longer.train.epochs, new_start):
         return None
+    if stored.train.stop_early:
+        return "It has chosen when to stop, so it can't be made longer."
     if longer.train.epochs < done:
         return f"It has trained for longer already: train.epochs must be at least {done}."
     possible = start if start < longer.train.epochs else done

@@ -152,11 +152,11 @@ class ModelConfig(Section):
     """The network. `model: NAME` is short for `model.name`."""
 
     name: str = "mlp"
-    """`mlp`, `cnn`, `convnet`, `tabular`, `text`, `language`, `unet`, `vgg16`, `preresnet164`,
+    """`mlp`, `cnn`, `convnet`, `tablenet`, `tabular`, `text`, `language`, `unet`, `vgg16`, `preresnet164`,
     `wideresnet28x10`, `resnet152`, or your own as `module:factory`."""
     args: dict[str, Any] = {}
     """Keyword arguments for the factory. `mlp` takes `hidden`, `cnn` `channels` and `hidden`,
-    `tabular` `hidden` and `bins`, `text` and `language` `lora_rank` and `layers`, `convnet` and `unet`
+    `tablenet` and `tabular` `hidden` and `bins`, `text` and `language` `lora_rank` and `layers`, `convnet` and `unet`
     `channels`, and `wideresnet28x10` `as_paper`."""
     weights: str | None = None
     """Pretrained weights to start from, for fine-tuning: a file, a folder of safetensors, or a run,
@@ -179,6 +179,9 @@ class TrainConfig(Section):
     epochs: Count = 40
     """Passes over the training data, the burn-in included. If you raise it for a finished run, the
     same command goes on from where that ended, where the schedule allows it."""
+    stop_early: bool = False
+    """Lets the held-out NLL choose [the iterates to keep](method.md#stopping), within `train.epochs`.
+    Setting the epochs on the command line turns it off."""
     batch_size: Count = 128
     """One chain's global batch, which its workers share. Results therefore don't change with the
     number of workers."""
@@ -189,6 +192,8 @@ class TrainConfig(Section):
     """The learning rate at the start. Lower it if the loss diverges."""
     momentum: Fraction = 0.9
     """SGD's momentum. The other optimisers ignore it."""
+    beta2: Fraction = 0.999
+    """AdamW's decay of its second moments. Lower it for short trainings."""
     weight_decay: NonNegative = 1e-4
     """The L2 penalty, which acts as the prior. Raise it if the model overfits."""
     sgld_temperature: NonNegative = 1.0
@@ -242,9 +247,10 @@ class SwagConfig(Section):
     chains: Count = 1
     """Splits the workers into this many SGD chains, which explore separately. It must divide the
     number of workers, unless a single one trains independent chains. See [chains](chains.md)."""
-    mode: Literal["forked", "independent"] = "forked"
+    mode: Literal["forked", "independent", "folds"] = "forked"
     """`forked` chains share their burn-in and are pooled into one Gaussian. `independent` chains
-    start apart and are mixed (MultiSWAG)."""
+    start apart and are mixed (MultiSWAG).
+    `folds` are independent chains, by default 5, that each [leave out a fold](chains.md#folds)."""
     parameters: Annotated[list[str], Field(min_length=1)] | None = None
     """Name patterns of the parameters that SWAG covers, such as `[head]`; by default all. The
     others are frozen after the burn-in. Use it to save memory and prediction time."""
@@ -254,6 +260,12 @@ class SwagConfig(Section):
     """Also validates the SWA mean during training, to show when more collecting stops helping."""
 
     _rank = field_validator("max_rank")(_check_rank)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _five_folds(cls, value: Any) -> Any:
+        is_folds = isinstance(value, dict) and value.get("mode") == "folds"
+        return {"chains": 5} | value if is_folds else value
 
 
 class EvaluateConfig(Section):
@@ -343,6 +355,8 @@ class BaselinesConfig(Section):
     default they are `train.epochs`. An annealed network is often better with fewer."""
     lr: dict[TrainedBaseline, Positive] = {}
     """A baseline's own first learning rate, as in `{sgd: 0.2}`; by default `train.lr`."""
+    boosting: bool = False
+    """Adds gradient boosting on the same examples to the results and the verdict. It suits tables."""
     ensemble_size: Annotated[int, Field(ge=2)] = 5
     """The networks of `deep_ensemble`. Each costs a whole training."""
     dropout: Annotated[float, Field(gt=0, lt=1)] = 0.05
@@ -483,6 +497,8 @@ class Config(Section):
     def start_epoch(self) -> int:
         """The epochs of burn-in: by default, half of all."""
         start = self.swag.start_epoch
+        if self.train.stop_early:
+            return 0
         return self.train.epochs // 2 if start is None else start
 
     @property
@@ -497,11 +513,24 @@ class Config(Section):
 
     @property
     def independent(self) -> bool:
-        return self.swag.chains > 1 and self.swag.mode == "independent"
+        return self.swag.chains > 1 and self.swag.mode != "forked"
+
+    @property
+    def folds(self) -> bool:
+        return self.swag.chains > 1 and self.swag.mode == "folds"
+
+    @property
+    def worker_multiple(self) -> int:
+        """What the number of workers must be a multiple of."""
+        return 1 if self.folds and self.scaling.sharding == "none" else self.swag.chains
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
         swag, epochs, start = self.swag, self.train.epochs, self.start_epoch
+        if self.train.stop_early and self.train.schedule != "constant":
+            raise ValueError(
+                "train.stop_early needs train.schedule=constant, as the end isn't known."
+            )
         if swag.unit == "step" and swag.every % 1:
             raise ValueError(f"swag.every counts whole steps here, so it can't be {swag.every}.")
         if start >= epochs or (swag.unit == "epoch" and (epochs - start) / swag.every < 2):

@@ -211,8 +211,12 @@ def scan(
     for index, split in enumerate(SPLITS):
         part = split if split in splits else "train"
         if kept := only_rows(records[part], chosen.owners[part] == index):
-            groups = chosen.groups_in(split) if index else None
-            shards[split] = Shards(splits[part][0], kept, fields=fields, groups=groups)
+            shards[split] = Shards(
+                splits[part][0],
+                kept,
+                fields=fields,
+                notes=chosen.notes_of(split),
+            )
         elif split in splits:
             raise UsageError(f"Every example of data.{split} is a copy of one in another split.")
     records["train"] = shards["train"].records
@@ -245,7 +249,7 @@ def narrow(dataset: Dataset, chosen: Sequence[int | str]) -> Dataset:
     kept = sorted({names.index(item) if isinstance(item, str) else item for item in chosen})
     labels = [kept.index(label) if label in kept else -1 for label in range(len(names))]
     spec = dataset.spec.model_copy(
-        update={"classes": [names[label] for label in kept], "positive": 1}
+        update={"classes": [names[label] for label in kept], "positive": 1, "shares": []}
     )
     statistics = Statistics(spec)  # the other classes mustn't leak in through the normalisation
     splits: dict[str, Shards] = {}
@@ -257,13 +261,19 @@ def narrow(dataset: Dataset, chosen: Sequence[int | str]) -> Dataset:
             in_use.setdefault(name, []).append(inside[used])
             for split, rows in ((name, used & inside), ("ood", used & ~inside & (name == "test"))):
                 if rows.any():
-                    empty = replace(shards, records=[], labels=labels, groups=None)
+                    empty = replace(shards, records=[], labels=labels, notes={})
                     splits.setdefault(split, empty).records.append(keeping(record, rows))
                     if split == "train":
                         statistics.add(select(examples, rows))
     if "train" not in splits:
         raise UsageError("No training example has one of data.classes.")
     for name, rows_used in in_use.items():
-        if name in splits and (groups := dataset.splits[name].groups) is not None:
-            splits[name] = replace(splits[name], groups=groups[np.concatenate(rows_used)])
-    return Dataset(statistics.spec(), splits, seen=dataset.seen)
+        if name in splits:
+            notes = {
+                note: own[np.concatenate(rows_used)]
+                for note, own in dataset.splits[name].notes.items()
+            }
+            splits[name] = replace(splits[name], notes=notes)
+    return Dataset(
+        statistics.spec(), splits, seen=dataset.seen, knows_relations=dataset.knows_relations
+    )

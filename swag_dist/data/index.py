@@ -2,16 +2,17 @@
 
 import io
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from swag_dist.data.examples import Keys
 from swag_dist.data.kinds import read_spec
 from swag_dist.data.samples import SampleFields
-from swag_dist.data.shards import Shards
+from swag_dist.data.shards import NOTES, Shards
 from swag_dist.data.spec import Spec
 from swag_dist.errors import FormatError
 from swag_dist.keys import tag
@@ -29,7 +30,7 @@ FORMAT = Format("data", 3)
 INDEX = "index.json"
 
 
-def write_keys(folder: Location, name: str, keys: Keys) -> FileRecord:
+def write_keys(folder: Location, name: str, keys: NDArray[Any]) -> FileRecord:
     return write_recorded(folder, name, partial(np.save, arr=keys), durable=False)
 
 
@@ -52,6 +53,23 @@ class Dataset:
     remarks: Sequence[str] = ()  # how it was split, where that wasn't at random
     seen: Callable[[], Keys] | None = None  # reads the keys of the training examples and groups
     inherited: Keys | None = field(default=None, compare=False)  # those of the starting weights
+    knows_relations: bool = True  # of its training examples: their groups and their times
+    # With folds, the examples that each chain trains on. `validation` then has all that are scored.
+    chains: Sequence[Shards] = ()
+
+    @property
+    def epoch_examples(self) -> int:
+        """All chains take the same steps, so the one with the fewest decides."""
+        return min(own.examples for own in self.chains or [self.splits["train"]])
+
+    def of_chain(self, chain: int) -> "Dataset":
+        """What a chain trains on, and the examples, if any, that it is scored on."""
+        if not self.chains:
+            return self
+        splits, scored = {"train": self.chains[chain]}, self.splits["validation"]
+        if (own := scored.notes["folds"] == chain).any():
+            splits["validation"] = scored.only(own)
+        return replace(self, splits=splits, chains=())
 
     @classmethod
     def open(cls, folder: Location, roots: dict[str, Location] | None = None) -> "Dataset":
@@ -67,20 +85,21 @@ class Dataset:
                         split["shards"],
                         split["labels"],
                         SampleFields.model_validate(split["fields"]),
-                        read_keys(folder, split["groups"]) if "groups" in split else None,
+                        {note: read_keys(folder, split[note]) for note in NOTES if note in split},
                     )
                     for name, split in body["splits"].items()
                 },
                 body["warnings"],
                 body["remarks"],
                 partial(read_keys, folder, body["seen"]) if "seen" in body else None,
+                knows_relations=body.get("knows_relations", True),
             )
 
     def write_index(self, folder: Location) -> None:
         splits = {name: shards.described() for name, shards in self.splits.items()}
         for name, shards in self.splits.items():
-            if shards.groups is not None:
-                splits[name]["groups"] = write_keys(folder, f"{name}-groups.npy", shards.groups)
+            for note, values in shards.notes.items():
+                splits[name][note] = write_keys(folder, f"{name}-{note}.npy", values)
         body: dict[str, Any] = {"spec": self.spec.model_dump(), "splits": splits}
         body |= {"warnings": list(self.warnings), "remarks": list(self.remarks)}
         if self.seen:
@@ -103,4 +122,5 @@ class Dataset:
 
 def fingerprint(dataset: Dataset) -> str:
     """Changes when the training examples do."""
-    return tag(dataset.splits["train"].records)
+    train = dataset.splits["train"]
+    return tag(train.records, *train.weights_tag)

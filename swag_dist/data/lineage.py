@@ -7,7 +7,7 @@ import numpy as np
 from swag_dist.data.copies import are_among
 from swag_dist.data.examples import Keys, distinct
 from swag_dist.data.index import Dataset, read_keys, write_keys
-from swag_dist.data.shards import only_rows, read_shard
+from swag_dist.data.shards import read_shard
 from swag_dist.errors import UsageError
 from swag_dist.store.documents import Format
 from swag_dist.store.run import RunFolder
@@ -17,12 +17,13 @@ _FORMAT = Format("lineage", 1)
 
 def keys_trained_on(dataset: Dataset) -> Keys:
     """Sorted, with those that the starting weights had seen."""
-    if dataset.seen:
+    if dataset.seen and not dataset.chains:
         own = dataset.seen()
     else:
         train = dataset.splits["train"]
         shards = (read_shard(train, record, dataset.spec) for record in train.records)
         own = np.concatenate([dataset.spec.training_keys(examples) for examples in shards])
+        own = own if train.groups is None else np.append(own, train.groups)
     return distinct(own if dataset.inherited is None else np.append(own, dataset.inherited))
 
 
@@ -66,8 +67,7 @@ def without_seen(dataset: Dataset, seen: Keys, weights: str) -> Dataset:
                 "it. Add new examples, or use the packed data of that run."
             )
         if known.any():
-            groups = None if shards.groups is None else shards.groups[~known]
-            splits[name] = replace(shards, records=only_rows(shards.records, ~known), groups=groups)
+            splits[name] = shards.only(~known)
             warnings.append(
                 f"{known.sum():,} of the {len(known):,} {name} examples have trained {weights}, "
                 "which this run starts from, and are left out."

@@ -6,7 +6,6 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 from swag_dist.config.schema import AugmentConfig
 from swag_dist.data.batch import UNIFORMS_PER_EXAMPLE, Batch, to_device
 from swag_dist.data.examples import Examples, count, join, rebatch, select
-from swag_dist.data.shards import Shards, copy_rows, only_rows, read_shard
+from swag_dist.data.shards import Shards, copy_rows, read_shard
 from swag_dist.data.spec import Spec
 from swag_dist.keys import derive_seed
 from swag_dist.posterior.vector import chunks, share
@@ -33,6 +32,18 @@ _SUBSET_SHARDS = 64  # a subset comes from at most this many shards, so that it 
 
 def _generator(*key: int | str) -> np.random.Generator:
     return np.random.default_rng(derive_seed(*key))
+
+
+def _shuffled(
+    generator: np.random.Generator, size: int, weights: NDArray[Any] | None
+) -> NDArray[Any]:
+    """With `weights`, each row comes in proportion to its own, which weights any task's loss."""
+    order = generator.permutation(size)
+    if weights is None:
+        return order
+    reached = weights[order].cumsum()
+    drawn = reached.searchsorted((np.arange(size) + generator.random()) * reached[-1] / size)
+    return generator.permutation(order[drawn.clip(0, size - 1)])
 
 
 def _ahead(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
@@ -86,7 +97,7 @@ class Loader:
 
     def __init__(self, shards: Shards, preprocess: Preprocessor, memory_bytes: float) -> None:
         self.shards, self.preprocess = shards, preprocess
-        self.examples = shards.examples
+        self.examples, self._weights = shards.examples, shards.notes.get("weights")
         spec = preprocess.spec
         self._starts = [0, *accumulate(record["examples"] for record in shards.records)]
         file_bytes = sum(record["bytes"] for record in shards.records) / self.examples
@@ -129,9 +140,8 @@ class Loader:
 
     def only(self, chosen: NDArray[np.bool_]) -> "Loader":
         """A loader of the examples that the mask marks. They are copied to a temporary folder."""
-        records = only_rows(self.shards.records, chosen)
         folder = tempfile.mkdtemp(prefix="swag-dist-sample-")
-        copies = copy_rows({"sample": replace(self.shards, records=records)}, Location(folder))
+        copies = copy_rows({"sample": self.shards.only(chosen)}, Location(folder))
         loader = Loader(copies["sample"], self.preprocess, memory_bytes=0)
         weakref.finalize(loader, shutil.rmtree, folder, ignore_errors=True)
         return loader
@@ -158,7 +168,7 @@ class Loader:
     ) -> Iterator[Batch]:
         """Yield this replica's part of each shuffled global batch, from `first_step` on.
 
-        Every replica takes `examples // batch_size` steps, and no example comes twice.
+        Every replica takes `examples // batch_size` steps, and without weights no example comes twice.
         """
         low, high = share(0, batch_size, replica, replicas)
         spec, size = self.preprocess.spec, high - low
@@ -171,7 +181,7 @@ class Loader:
         if self.streams:
             raw = rebatch(self._stream(key, steps, low, high), block * size)
         else:
-            order = _generator(key, "order").permutation(self.examples)
+            order = _shuffled(_generator(key, "order"), self.examples, self._weights)
             rows = order[: steps.stop * batch_size].reshape(-1, batch_size)[:, low:high]
             raw = (select(self._resident, rows[first:end].ravel()) for first, end in blocks)
 
@@ -213,14 +223,18 @@ class Loader:
                 filled += end - first
 
         def load(window: list[tuple[int, int, int]]) -> Examples:
-            parts = []
+            parts, positions = [], []
             for shard, first, end in window:
                 examples = self._read(shard)
                 rows = _generator(key, "rows", shard).permutation(count(examples))
                 parts.append(select(examples, rows[first:end]))
+                positions.append(self._starts[shard] + rows[first:end])
             whole = join(parts)
             parts.clear()
-            return select(whole, _generator(key, "window", *window[0]).permutation(count(whole)))
+            weights = None if self._weights is None else self._weights[np.concatenate(positions)]
+            return select(
+                whole, _shuffled(_generator(key, "window", *window[0]), count(whole), weights)
+            )
 
         done = steps.start * (high - low)
         while windows and done >= (size := sum(end - first for _, first, end in windows[0])):

@@ -24,6 +24,7 @@ class SourceOptions:
     log_target: bool = False
     group: str | None = None
     time: str | None = None
+    weight: str | None = None
     random_split: bool = False
     text: str | None = None
     tokenizer: str | None = None

@@ -1,10 +1,10 @@
 """`pack`: reads a source, splits its examples and writes them as shards with an index, in bounded memory."""
 
-import shlex
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +28,7 @@ _BLOCK_BYTES, _BLOCK_EXAMPLES = 4 << 20, 1024
 _UNFINISHED = "unfinished-pack"  # marks the shards of an interrupted pack in an object store
 
 
-def _kind_of(path: Path, options: SourceOptions) -> type[Spec]:
+def kind_of(path: Path, options: SourceOptions) -> type[Spec]:
     if not path.exists():
         raise UsageError(f"{path} doesn't exist.{suggest(path.name, BUILT_IN_DATA)}")
     if path.suffix.lower() == ".tar" or any(path.glob("[!.]*.tar")):
@@ -39,7 +39,7 @@ def _kind_of(path: Path, options: SourceOptions) -> type[Spec]:
         if kind.recognises(path, options):
             return kind
     raise UsageError(
-        f"{path} isn't a .csv, .tsv, .parquet, .jsonl or .npz file, or a folder of images."
+        f"{path} isn't a .csv, .tsv, .parquet, .jsonl, .xlsx or .npz file, or a folder of images."
     )
 
 
@@ -62,7 +62,7 @@ def open_source(
     if name in BUILT_IN_DATA:
         _check_flags(options, {"folder"}, "a built-in set")
         return built_in(name, options.folder)
-    kind = _kind_of(path := Path(name).expanduser(), options)
+    kind = kind_of(path := Path(name).expanduser(), options)
     _check_flags(options, kind.flags, kind.title)
     if options.test_path and options.test_path.resolve() == path.resolve():
         raise UsageError(
@@ -159,13 +159,14 @@ def pack(
         for name, writer in writers.items():
             writer.flush()
             if writer.records:
-                groups = None if name == "train" else chosen.groups_in(name)
-                splits[name] = Shards(out, writer.records, groups=groups)
-        if (groups := chosen.groups_in("train")) is not None:
+                splits[name] = Shards(out, writer.records, notes=chosen.notes_of(name))
+        if (groups := splits["train"].groups) is not None:
             seen.append(groups)
         warnings = [*source.warnings, *chosen.warnings, *labels.check(given=source.streams)]
         dataset = Dataset(
-            statistics.spec().model_copy(update={"positive": labels.positive}),
+            statistics.spec().model_copy(
+                update={"positive": labels.positive, "shares": labels.shares}
+            ),
             splits,
             [*warnings, *statistics.warnings()],
             [*source.remarks, *chosen.remarks],
@@ -182,6 +183,22 @@ def pack(
     finally:
         in_use.close()
     return dataset
+
+
+def pack_path(
+    name: str, options: SourceOptions, out: Location, terminal: Terminal
+) -> tuple[Dataset, Sequence[tuple[str, str]]]:
+    """Pack a path or a built-in set. It also returns what became of each of a table's columns."""
+    check_unused(out)
+    source = open_source(name, options, partial(terminal.progress, "checking"))
+    sizes, progress = (
+        (options.validation_size, options.test_size),
+        partial(terminal.progress, "packing"),
+    )
+    packed = pack(
+        source, out, validation=sizes[0], test=sizes[1], seed=options.seed, progress=progress
+    )
+    return packed, source.notes
 
 
 def _publish(staging: Location, out: Location) -> None:
@@ -212,7 +229,3 @@ def show_packed(
         terminal.say("--random-split holds out single examples at random instead.")
     for warning in packed.warnings:
         terminal.warn(warning)
-    if packed.spec.recipe:
-        terminal.say(
-            f"Next: swag-dist train {packed.spec.recipe} data.source={shlex.quote(str(out))}"
-        )

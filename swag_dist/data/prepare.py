@@ -12,6 +12,7 @@ from swag_dist.config.schema import AugmentConfig, Config, DataConfig
 from swag_dist.config.stored import open_folder
 from swag_dist.data.built_in import built_in
 from swag_dist.data.examples import Keys
+from swag_dist.data.folds import with_folds
 from swag_dist.data.in_place import narrow, scan
 from swag_dist.data.index import INDEX, Dataset, fingerprint
 from swag_dist.data.lineage import keys_trained_on, stored_keys, without_seen
@@ -60,6 +61,8 @@ def prepare_data(
     if config.evaluate.ood is not None:
         other = _open(DataConfig(source=config.evaluate.ood), fields, cache, progress, spread)
         dataset = _with_ood(dataset, other)
+    if config.folds:
+        dataset = with_folds(dataset, config.swag.chains, settings.seed)
     dataset = _with_held_out_copied(dataset, cache, spread, progress)
     seen = _seen_by_starting_weights(config, dataset, run) if settings.keep_apart else None
     if seen is not None:
@@ -72,7 +75,10 @@ def prepare_data(
             "data.augment moves the images but not their targets. If those are positions in the "
             "image, such as boxes or key points, turn it off."
         )
-    return replace(dataset, spec=dataset.spec.with_settings(settings), warnings=warnings)
+    spec = dataset.spec.with_settings(settings)
+    if config.model.name != "tablenet" or config.task not in (None, "regression"):
+        spec = spec.model_copy(update={"grid": None})  # other models have a Gaussian head
+    return replace(dataset, spec=spec, warnings=warnings)
 
 
 def _seen_by_starting_weights(
@@ -208,9 +214,12 @@ def _with_held_out_copied(
     key = tag({name: shards.described() for name, shards in scattered.items()})
     folder = cache / f"held-out-{key}"
     if not (folder / INDEX).exists():
-        Dataset(dataset.spec, copy_rows(scattered, folder, spread, progress)).write_index(folder)
+        copied = copy_rows(scattered, folder, spread, progress)
+        Dataset(dataset.spec, {n: replace(own, notes={}) for n, own in copied.items()}).write_index(
+            folder
+        )
     copies = Dataset.open(folder).splits
-    copies = {name: replace(own, groups=scattered[name].groups) for name, own in copies.items()}
+    copies = {name: replace(own, notes=scattered[name].notes) for name, own in copies.items()}
     return replace(dataset, splits=dataset.splits | copies)
 
 
@@ -227,4 +236,6 @@ def settings_for_data(config: Config) -> Config:
             is_meant = entry.kind in (None, spec.kind) and entry.task in (None, spec.task)
             if is_meant and examples >= entry.examples:
                 changes |= entry.set
+        if not dataset.knows_relations and changes.get("swag.mode", config.swag.mode) == "folds":
+            changes["swag.mode"] = "independent"
     return change(config, changes | {"by_data": []})

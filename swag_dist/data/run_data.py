@@ -1,18 +1,19 @@
 """A run's data as one worker reads it: for training, for evaluation and for BatchNorm."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from swag_dist.config.schema import Config
 from swag_dist.data.batch import Batch, chosen_rows
-from swag_dist.data.examples import Keys, rebatch
+from swag_dist.data.examples import rebatch
 from swag_dist.data.index import Dataset
 from swag_dist.data.loader import Loader, Preprocessor
 from swag_dist.keys import derive_seed
@@ -34,8 +35,8 @@ class OrderedSplit:
         return self.loader.examples
 
     @property
-    def groups(self) -> Keys | None:
-        return self.loader.shards.groups
+    def notes(self) -> Mapping[str, NDArray[Any]]:
+        return self.loader.shards.notes
 
     @property
     def identity(self) -> list[Any]:
@@ -83,6 +84,13 @@ class RunData:
             )
             self._loaders[split] = Loader(shards, preprocess, data.memory_mb * 2**20)
         return self._loaders[split]
+
+    def of_chain(self, chain: int) -> "RunData":
+        return (
+            RunData(self.config, self.dataset.of_chain(chain), self.device)
+            if self.dataset.chains
+            else self
+        )
 
     def ordered(self, split: str, noise_std: float = 0.0) -> OrderedSplit:
         settings = self.config.evaluate

@@ -8,6 +8,7 @@ example would decode far slower than a network trains. Images are one `.jpg` or 
 import base64
 import io
 import tarfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from typing import Any, NotRequired, Protocol, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from swag_dist.data.examples import Examples, Keys, count, distinct, select
+from swag_dist.data.examples import Examples, Keys, count, select
 from swag_dist.data.options import ProgressCallback
 from swag_dist.data.samples import SampleFields, parse_shard
 from swag_dist.data.spec import Spec
@@ -31,6 +32,11 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _THREADS = 4  # each holds a shard in memory
+
+
+# The stored notes: a key that related examples share, each one's time, and how much it counts.
+# A run adds `folds`: the chain whose prediction of the example is scored.
+NOTES = ("groups", "times", "weights")
 
 
 class ShardRecord(FileRecord):
@@ -48,7 +54,22 @@ class Shards:
     records: list[ShardRecord]
     labels: list[int] | None = None  # each stored label's class, if they were renumbered
     fields: SampleFields = field(default_factory=SampleFields)
-    groups: Keys | None = field(default=None, compare=False)  # of held-out examples, if related
+    # What is known of each example besides, by the names of `NOTES`.
+    notes: Mapping[str, NDArray[Any]] = field(default_factory=dict, compare=False)
+
+    @property
+    def groups(self) -> Keys | None:
+        return self.notes.get("groups")
+
+    @property
+    def weights_tag(self) -> list[int]:
+        """Empty if all examples count alike."""
+        return [zlib.crc32(self.notes["weights"].tobytes())] if "weights" in self.notes else []
+
+    def only(self, chosen: NDArray[np.bool_]) -> "Shards":
+        """The examples that the mask marks."""
+        notes = {name: own[chosen] for name, own in self.notes.items()}
+        return replace(self, records=only_rows(self.records, chosen), notes=notes)
 
     def described(self) -> dict[str, Any]:
         """Its entry in an index."""
@@ -62,11 +83,6 @@ class Shards:
     @property
     def examples(self) -> int:
         return sum(record["examples"] for record in self.records)
-
-    @property
-    def independent(self) -> int:
-        """The number of its examples, with each group counted as one."""
-        return self.examples if self.groups is None else len(distinct(self.groups))
 
 
 def _entries(examples: Examples, first_key: int) -> Iterator[tuple[str, bytes]]:
@@ -108,9 +124,9 @@ def fetch(file: Location) -> bytes:
         raise FormatError(f"{file} is missing.") from None
 
 
-def kept_rows(record: ShardRecord, total: int) -> NDArray[np.bool_]:
+def kept_rows(record: ShardRecord, total: int | None) -> NDArray[np.bool_]:
     if "keep" not in record:
-        return np.ones(total, dtype=bool)
+        return np.ones(total or 0, dtype=bool)
     bits = np.frombuffer(base64.b64decode(record["keep"]), np.uint8)
     return np.unpackbits(bits, count=total).astype(bool)
 
@@ -124,12 +140,13 @@ def keeping(record: ShardRecord, rows: NDArray[np.bool_]) -> ShardRecord:
 
 
 def only_rows(records: Iterable[ShardRecord], chosen: NDArray[np.bool_]) -> list[ShardRecord]:
-    """The records of the examples that the mask marks, among shards that are wholly in use."""
+    """The records of the examples that the mask marks, among those in use."""
     kept, done = [], 0
     for record in records:
-        assert "keep" not in record
         if (rows := chosen[done : (done := done + record["examples"])]).any():
-            kept.append(keeping(record, rows))
+            in_use = kept_rows(record, None if "keep" in record else len(rows))
+            in_use[in_use.copy()] = rows
+            kept.append(keeping(record, in_use) if not rows.all() else record)
     return kept
 
 
@@ -206,7 +223,7 @@ def copy_rows(
             [copies[shards.root / record["path"]][name] for record in shards.records],
             shards.labels,
             SampleFields(numeric=shards.fields.numeric),
-            shards.groups,
+            shards.notes,
         )
         for name, shards in splits.items()
     }

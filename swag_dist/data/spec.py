@@ -20,6 +20,7 @@ from swag_dist.data.copies import are_among, array_keys, keys_of
 from swag_dist.data.examples import Examples, Keys
 from swag_dist.data.options import InputOptions, ProgressCallback, SourceOptions
 from swag_dist.data.splitting import Assignment
+from swag_dist.data.target_grid import TargetGrid
 from swag_dist.errors import UsageError, listing
 
 if TYPE_CHECKING:
@@ -35,6 +36,14 @@ class Field(BaseModel):
 
     dtype: str
     shape: list[int]  # of one example
+
+
+class Category(NamedTuple):
+    """A column of categories."""
+
+    name: str
+    values: list[str]
+    span: range  # the positions of the model's inputs that mark each value
 
 
 class Served(NamedTuple):
@@ -58,7 +67,9 @@ class Target(BaseModel):
     positive: int = 1  # of two classes, the one that precision and recall are about
     labels: list[str] | None = None  # for `multilabel`, whose target marks each with 0 or 1
     vocabulary: int | None = None  # for `language_model`, whose target is each next token
+    shares: list[float] = []  # of each class among the training examples
     # For numbers:
+    grid: TargetGrid | None = None  # if so, a whole distribution is predicted, and no Gaussian
     target_mean: float = 0
     target_std: float = 1
     target_means: list[float] = []  # of each number, where a target has several
@@ -92,6 +103,7 @@ class Spec(Target, ABC):
 
     title: ClassVar[str]  # for messages
     flags: ClassVar[set[str]] = {"test"}  # the fields of `SourceOptions` that apply to it
+    suits_folds: ClassVar[bool] = False  # its recipe uses them, so `fit` holds nothing out
     packages: ClassVar[tuple[str, ...]] = ()  # further modules that a served model imports
 
     kind: str  # its name in `KINDS`, by which a stored spec is read again
@@ -204,6 +216,9 @@ class Spec(Target, ABC):
     def quantiles(self) -> Mapping[int, Sequence[float]]:
         """Some quantiles of the model's normalised inputs, by position, where they are known."""
         return {}
+
+    def categories(self) -> list[Category]:
+        return []
 
     def with_settings(self, settings: DataConfig) -> Self:
         """Apply the config's keys for sizes, crops and augmentation, or refuse them."""

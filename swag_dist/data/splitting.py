@@ -16,6 +16,7 @@ SPLITS = ("train", "validation", "test")
 LEFT_OUT = -1
 NO_GROUP = 0  # the key of an example whose id is missing
 _NUMBER_STRATA = 10
+PLENTY = 125_000  # so that 100,000 train, from which the table recipes have no folds
 
 Owners = NDArray[np.int8]  # each example's split, as an index into SPLITS, or LEFT_OUT
 Sizes = Mapping[str, int]  # of the held-out splits
@@ -29,12 +30,23 @@ class Assignment:
     groups: dict[str, Keys] = field(default_factory=dict)  # empty if no examples are related
     remarks: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    notes: dict[str, dict[str, NDArray[Any]]] = field(
+        default_factory=dict
+    )  # more, by name and part
 
-    def groups_in(self, split: str) -> Keys | None:
-        """Of the examples that go to this split, in their order."""
-        index = SPLITS.index(split)
-        parts = [keys[self.owners[name] == index] for name, keys in self.groups.items()]
-        return np.concatenate(parts) if parts else None
+    def notes_of(self, split: str) -> dict[str, NDArray[Any]]:
+        """Of the examples that go to this split, in their order. A note is left out unless all have it."""
+        chosen = {part: own == SPLITS.index(split) for part, own in self.owners.items()}
+        parts = [part for part, own in chosen.items() if own.any()]
+        return {
+            name: np.concatenate([values[part][chosen[part]] for part in parts])
+            for name, values in ({"groups": self.groups} | self.notes).items()
+            if parts and set(parts) <= values.keys()
+        }
+
+
+class IfPlenty(float):
+    """A fraction that is held out only from `PLENTY` examples on. Folds serve fewer better."""
 
 
 def held_out_sizes(total: int, held_out: Mapping[str, int | float]) -> dict[str, int]:
@@ -43,6 +55,8 @@ def held_out_sizes(total: int, held_out: Mapping[str, int | float]) -> dict[str,
         name: size if isinstance(size, int) else max(size > 0, round(size * total))
         for name, size in held_out.items()
     }
+    if total < PLENTY:
+        sizes |= {name: 0 for name, size in held_out.items() if isinstance(size, IfPlenty)}
     if min(sizes.values(), default=0) < 0 or sum(sizes.values()) >= total:
         asked = " and ".join(f"{size:,} for {name}" for name, size in sizes.items())
         raise UsageError(f"There are only {total:,} examples: too few to hold out {asked}.")

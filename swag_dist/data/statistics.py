@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from swag_dist.data.examples import Examples
 from swag_dist.data.spec import Spec
+from swag_dist.data.target_grid import fit_grid
 from swag_dist.errors import UsageError, listing
 
 DECODED_FILES = 2000  # for the normalisation
@@ -45,11 +46,14 @@ class Statistics:
     def __init__(self, spec: Spec) -> None:
         self._spec, self._inputs, self._target = spec, _Spread(), _Spread()
         self._files_left = DECODED_FILES
+        self._targets: list[NDArray[Any]] = []
 
     def add(self, examples: Examples) -> None:
         spec = self._spec
         if spec.task == "regression" and len(spec.target_shape) < 2:
             self._target.add(np.log(examples["y"]) if spec.log_target else examples["y"])
+        if spec.task == "regression" and not spec.target_shape:
+            self._targets.append(examples["y"])
         parts: Iterable[Examples] = [examples]
         if spec.encoded:
             files = examples["x"][: self._files_left]
@@ -79,6 +83,8 @@ class Statistics:
                 "target_mean": float(self._target.mean),
                 "target_std": float(self._target.std) or 1.0,
             }
+        if self._targets:
+            update["grid"] = fit_grid(np.concatenate(self._targets))
         return self._spec.model_copy(update=update)
 
     def warnings(self) -> list[str]:
@@ -124,6 +130,12 @@ class LabelCounts:
             return 1
         first, second = self._counts["train"]
         return 0 if first < _RARER * (first + second) else 1
+
+    @property
+    def shares(self) -> list[float]:
+        """With half an example more of each class, so that none is 0."""
+        counts = self._counts["train"] + 0.5 if self._classes else np.empty(0)
+        return list(map(float, counts / counts.sum()))
 
     def check(self, given: Collection[str]) -> list[str]:
         """Return warnings. Raise if most of a split that the user `given` has such classes."""

@@ -87,6 +87,11 @@ class ShardedMomentAggregator:
         # On a GPU the host learns only later whether an iterate was finite, so as not to wait.
         self.defers_check = not self.moments.mean.is_cpu
 
+    def reset(self) -> None:
+        """Forget all iterates."""
+        self.settle()
+        self._allocate(self.layout)
+
     def follow_model(self) -> None:
         """Take up whatever has changed in the model, or raise if that can't be done.
 

@@ -93,6 +93,7 @@ class SnapshotWriter:
     def __init__(self, aggregator: ShardedMomentAggregator, folder: Location) -> None:
         self.aggregator, self.folder = aggregator, folder
         self._columns: dict[int, list[VectorShardRecord]] = {}  # this rank's records, by collection
+        self._moments = aggregator.moments  # that they are of
         self._frozen = FrozenWriter(folder, f"{SHARDS}/chain{aggregator.mesh.chain}-frozen")
 
     def stage(self, *, durable: bool, copy: bool = False) -> Callable[[], Part]:
@@ -101,6 +102,8 @@ class SnapshotWriter:
         With `copy` it works on a host copy of what is new, so that training can go on meanwhile.
         """
         aggregator, state = self.aggregator, self.aggregator.state()
+        if aggregator.moments is not self._moments:  # it has been reset
+            self._columns, self._moments = {}, aggregator.moments
         (start, stop), mesh = aggregator.span, aggregator.mesh
         attempt = uuid.uuid4().hex[:8]  # no name is used twice, so no file in use is replaced
         count, collections = state.count, list(state.collections)

@@ -1,18 +1,22 @@
-"""Several ranks in one process, so that a single worker can train several chains.
+"""Several ranks in one process, so that a worker can train several chains.
 
 Each rank is a thread, and only one runs at a time: it hands over to the next at every collective.
 The ranks so run the same code, and write the same checkpoints, as processes do. As no two run at
 once, they can share torch's global generator, as long as each seeds it after a collective.
 """
 
+import json
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from swag_dist.distributed.mesh import Axis
+from swag_dist.posterior.vector import share
 
 T = TypeVar("T")
 
@@ -24,7 +28,8 @@ class _Abandoned(BaseException):
 class _Turns:
     """Says which rank runs, and carries their values to each other."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, processes: Axis) -> None:
+        self._processes = processes
         self._changed, self._running = threading.Condition(), 0
         self._offered: list[Any] = [None] * size
         self._shared: list[Any] = []
@@ -46,39 +51,63 @@ class _Turns:
             self.error = self.error or error
             self._changed.notify_all()
 
-    def share(self, rank: int, value: T) -> list[T]:
-        """Return every rank's value, once all have had a turn."""
-        self._offered[rank] = value
-        if rank == len(self._offered) - 1:
+    def share(self, turn: int, value: T, *, here: bool = False) -> list[T]:
+        """Return every rank's value, or only those `here` in this process, once all have had a turn."""
+        self._offered[turn] = value
+        if turn == len(self._offered) - 1:
             self._shared = list(self._offered)
-        self.hand_over(rank)
-        self.wait(rank)
+            if self._processes.size > 1 and not here:
+                parts: list[Any] = [None] * self._processes.size
+                dist.all_gather_object(parts, self._shared, self._processes.group)
+                self._shared = [own for part in parts for own in part]
+        self.hand_over(turn)
+        self.wait(turn)
         return self._shared
 
 
-class _ThreadAxis(Axis):
-    """Its `group` is the `_Turns`. Tensors are copied, as their owner runs on before others read."""
+@dataclass(frozen=True)
+class ThreadAxis(Axis):
+    """Its `group` is the `_Turns`. Tensors travel as copies on the host, as their owner runs on."""
+
+    turn: int = 0  # among the ranks of this process
+
+    def meet(self, value: T) -> list[T]:
+        """The values themselves, of the ranks in this process alone."""
+        values: list[T] = self.group.share(self.turn, value, here=True)
+        return values
+
+    def _shared(self, tensor: Tensor | None) -> list[Tensor]:
+        own = None if tensor is None else tensor.detach().to("cpu", copy=True)
+        tensors: list[Tensor] = self.group.share(self.turn, own)
+        return tensors
 
     def sum(self, tensor: Tensor) -> Tensor:
-        return torch.stack(self.group.share(self.rank, tensor.clone())).sum(0)
+        return torch.stack(self._shared(tensor)).sum(0).to(tensor.device)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        own = tensor.detach().clone() if self.rank == source else None
-        tensor.detach().copy_(self.group.share(self.rank, own)[source])
+        tensor.detach().copy_(self._shared(tensor if self.rank == source else None)[source])
 
     def exchange(self, outgoing: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        parts = self.group.share(self.rank, torch.split(outgoing.clone(), list(sent)))
-        return torch.cat([own[self.rank] for own in parts])
+        parts = self.group.share(self.turn, torch.split(outgoing.to("cpu", copy=True), list(sent)))
+        return torch.cat([own[self.rank] for own in parts]).to(outgoing.device)
+
+    def gather(self, value: T) -> list[T]:
+        return [json.loads(own) for own in self.group.share(self.turn, json.dumps(value))]
 
 
-def in_turn(size: int, work: Callable[[Axis], T]) -> T:
-    """Call `work` as each of `size` ranks. Return the first rank's result, or raise the first error."""
-    turns, results = _Turns(size), {}
+def in_turn(ranks: int, work: Callable[[ThreadAxis], T], processes: Axis | None = None) -> T:
+    """Call `work` as each of the `ranks`, which the `processes` share out.
+
+    Return the result of this process's first rank, or raise the first error.
+    """
+    processes = processes or Axis()
+    first, end = share(0, ranks, processes.rank, processes.size)
+    turns, results = _Turns(size := end - first, processes), {}
 
     def run(rank: int) -> None:
         try:
             turns.wait(rank)
-            results[rank] = work(_ThreadAxis(turns, rank, size))
+            results[rank] = work(ThreadAxis(turns, first + rank, ranks, turn=rank))
             turns.hand_over(rank)
         except BaseException as error:
             turns.fail(error)

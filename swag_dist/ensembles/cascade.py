@@ -59,6 +59,11 @@ class Cascade(SelfAveraging):
     def passes_on(self, split: str) -> float:
         return self._passes[split] / self._examples[split]
 
+    def of_fold(self, fold: int) -> Ensemble:
+        own = Cascade(self.mean.of_fold(fold), self.draws.of_fold(fold), self.stages)
+        own._passes, own._examples = self._passes, self._examples
+        return own
+
     def average(self, scorer: Scorer, block: Block) -> Tensor:
         task, split = scorer.task, block.key[0] if block.key else None
         (averaged,) = scorer.average(self.members[0], [block])

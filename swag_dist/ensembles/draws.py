@@ -104,6 +104,13 @@ class PosteriorDraws(PosteriorEnsemble):
         self._gaussians = [posterior.gaussian(recipe.rank, source) for source in self._sources]
         self.chains = sum(len(gaussian.chains) for gaussian in self._gaussians)
         self.recipe = recipe if chain is None else None
+        self._of_one = recipe.model_copy(
+            update={"mixture": False, "draws": recipe.draws if recipe.scale else 1}
+        )
+        self.alike_out_of_fold = posterior, self._of_one
+
+    def of_fold(self, fold: int) -> Ensemble:
+        return PosteriorDraws(self.posterior, self._of_one, fold)
 
     def chain_of(self, member: int) -> int:
         return self._sources[member % len(self._sources)] or 0
@@ -125,12 +132,16 @@ class CollectedIterates(PosteriorEnsemble):
     θ_i = μ_i + D_i, and μ_{i−1} = μ_i − D_i / (i − 1).
     """
 
-    def __init__(self, posterior: ShardedPosterior) -> None:
-        super().__init__(posterior, posterior.snapshot.held * posterior.chains)
-        self.chains = posterior.chains
+    def __init__(self, posterior: ShardedPosterior, chain: int | None = None) -> None:
+        self._sources = range(posterior.chains) if chain is None else [chain]
+        super().__init__(posterior, posterior.snapshot.held * len(self._sources))
+        self.chains = len(self._sources)
 
     def chain_of(self, member: int) -> int:
-        return member % self.chains
+        return self._sources[member % self.chains]
+
+    def of_fold(self, fold: int) -> Ensemble:
+        return CollectedIterates(self.posterior, fold)
 
     def fill(self, members: Sequence[int], parts: Tensor) -> None:
         ownership = self.posterior.ownership

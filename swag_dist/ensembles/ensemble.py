@@ -8,12 +8,14 @@ together. An ensemble's `world` is then this rank alone, and the scorer shares o
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from swag_dist.distributed.mesh import Axis
+from swag_dist.errors import UsageError
 from swag_dist.keys import derive_seed
 from swag_dist.posterior.batchnorm import batchnorm_statistics
 from swag_dist.posterior.derived import replacing_weights
@@ -37,6 +39,7 @@ class Ensemble(ABC):
 
     needs_batchnorm_refresh = True  # False where training left the right statistics
     recipe: Recipe | None = None  # how to make the members again from the run's posterior
+    alike_out_of_fold: object = None  # equal for ensembles whose `of_fold` are the same
     chains = 1  # how many of the run's chains it draws on, which counts towards its cost
 
     def __init__(self, model: nn.Module, size: int, world: Axis) -> None:
@@ -67,6 +70,10 @@ class Ensemble(ABC):
         """The forward passes that an example of this split has taken, on average."""
         return self.size
 
+    def of_fold(self, fold: int) -> "Ensemble":
+        """The same way of predicting, from only the chain that has left out this fold."""
+        raise UsageError("It can't predict out of fold. Train with swag.mode=independent.")
+
     @contextmanager
     def predicting(self, member: int, block_key: tuple[str | int, ...]) -> Iterator[None]:
         """Surrounds a member's forward passes over one block of examples."""
@@ -76,13 +83,13 @@ class Ensemble(ABC):
 class TrainedNetworks(Ensemble):
     """Networks with stored weights: a single net, or a deep ensemble.
 
-    Each of `readers` returns one member's whole state.
+    Each of `readers` returns one member's whole state. With folds it takes the chain, by default the first.
     """
 
     needs_batchnorm_refresh = False
 
     def __init__(
-        self, model: nn.Module, readers: Sequence[Callable[[], Mapping[str, Stored]]], world: Axis
+        self, model: nn.Module, readers: Sequence[Callable[..., Mapping[str, Stored]]], world: Axis
     ) -> None:
         super().__init__(model, len(readers), world)
         self._readers = readers
@@ -90,6 +97,11 @@ class TrainedNetworks(Ensemble):
     def write_weights(self, members: Sequence[int]) -> None:
         if (member := self.own_member(members)) is not None:
             load_tensors(self.model, self._readers[member]())
+
+    def of_fold(self, fold: int) -> Ensemble:
+        return TrainedNetworks(
+            self.model, [partial(read, fold) for read in self._readers], self.world
+        )
 
 
 class SomeMembers(Ensemble):
@@ -105,6 +117,9 @@ class SomeMembers(Ensemble):
     def load(self, members: Sequence[int], refresh: Refresh | None) -> None:
         self._whole.load([self._members[member] for member in members], refresh)
 
+    def of_fold(self, fold: int) -> Ensemble:
+        return SomeMembers(self._whole.of_fold(fold), self._members)
+
 
 class DropoutMasks(Ensemble):
     """Passes of one network with its dropout on. Each pass has its own seeded masks."""
@@ -119,6 +134,9 @@ class DropoutMasks(Ensemble):
     def load(self, members: Sequence[int], refresh: Refresh | None) -> None:
         if members[0] == 0:  # the weights stay the same in the later rounds
             self._network.load([0] * len(members), refresh)
+
+    def of_fold(self, fold: int) -> Ensemble:
+        return DropoutMasks(self._network.of_fold(fold), self.size, self._seed)
 
     @contextmanager
     def predicting(self, member: int, block_key: tuple[str | int, ...]) -> Iterator[None]:

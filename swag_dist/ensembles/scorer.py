@@ -33,6 +33,7 @@ class Block:
         keep_bytes: float = float("inf"),
     ) -> None:
         self._read, self.key, self._keep_bytes = read, key, keep_bytes
+        self.folds: Tensor | None = None  # (n,): if each example is for one chain alone to predict
         self._kept: list[Batch] | None = None
         self._targets: list[Tensor] | None = None
 
@@ -147,6 +148,13 @@ class Scorer:
         For each of `counts`, `on_count` gets the first block's average over that many members.
         Call on every rank. An error on one rank is raised on all.
         """
+        if any(block.folds is not None for block in blocks):
+            others = [block for block in blocks if block.folds is None]
+            plain = iter(self.average(ensemble, others) if others else ())
+            return [
+                next(plain) if own.folds is None else self._out_of_fold(ensemble, own)
+                for own in blocks
+            ]
         if isinstance(ensemble, SelfAveraging):
             return [ensemble.average(self, block) for block in blocks]
         if self.task.wide_bytes:
@@ -173,6 +181,14 @@ class Scorer:
                     own = torch.zeros_like(own) if earlier is None else earlier
                 on_count(count, world.sum_to_host(own).div_(count))
         return [world.sum_to_host(own).div_(ensemble.size) for own in sums]
+
+    def _out_of_fold(self, ensemble: Ensemble, block: Block) -> Tensor:
+        assert block.folds is not None
+        parts = [
+            self.average(ensemble.of_fold(fold), [block.only(block.folds == fold)])[0]
+            for fold in sorted(set(block.folds.tolist()))
+        ]
+        return torch.cat(parts)[block.folds.argsort(stable=True).argsort()]
 
     def _add_member(
         self, ensemble: Ensemble, members: range, blocks: Sequence[Block], sums: list[Tensor]

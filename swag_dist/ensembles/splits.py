@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
@@ -33,6 +34,7 @@ CURVE_COUNTS = (1, 2, 3, 5, 10, 15, 20, 30, 50, 100, 200, 500)
 # depend on the budget.
 SAMPLE_VALUES, _LEAST_SAMPLE = 1 << 23, 16
 _SAMPLE = "sample"
+_MAIN_CATEGORIES, _MOST_VALUES, _LEAST_IN_CATEGORY = 8, 30, 10
 
 
 def needs_whole_predictions(task: Task) -> bool:
@@ -44,8 +46,9 @@ def needs_whole_predictions(task: Task) -> bool:
 class Scores:
     """Columns of one value an example, filled block by block, and the metrics that follow."""
 
-    def __init__(self, task: Task, examples: int) -> None:
+    def __init__(self, task: Task, examples: int, weights: NDArray[Any] | None = None) -> None:
         self.task, self.examples = task, examples
+        self.weights = None if weights is None else torch.from_numpy(weights / weights.mean())
         self.columns: dict[str, Tensor] = {}
         self.finite = True  # whether every prediction was
         self._filled = 0
@@ -77,7 +80,8 @@ class Scores:
     def metrics(self) -> dict[str, float]:
         if _AVERAGED in self.columns:
             return self.task.metrics(self.columns[_AVERAGED], self.columns[_TARGETS])
-        return self.task.metrics_from_scores(self.columns)
+        weights = {} if self.weights is None else {"weight": self.weights}
+        return self.task.metrics_from_scores(self.columns | weights)
 
     def reliability(self) -> tuple[Tensor, Tensor] | None:
         if _AVERAGED in self.columns:
@@ -92,8 +96,8 @@ class Split(Protocol):
     def examples(self) -> int: ...
 
     @property
-    def groups(self) -> NDArray[Any] | None:
-        """The group of each example, if any are related."""
+    def notes(self) -> Mapping[str, NDArray[Any]]:
+        """Each example's `groups`, `weights` and `folds`, where it has any."""
 
     @property
     def identity(self) -> Sequence[Any]:
@@ -136,7 +140,7 @@ class SplitScorer:
         self.scorer, self.splits, self._memory_bytes = scorer, splits, memory_bytes
         self.progress: Callable[[float], None] = lambda share_done: None
         self.seconds: dict[Ensemble, float] = {}  # spent on each ensemble so far
-        self._cache: OrderedDict[tuple[Ensemble, str], Averaged] = OrderedDict()
+        self._cache: OrderedDict[tuple[object, str], Averaged] = OrderedDict()
         self._first = next(iter(splits))
         self.rows, fit_rows = rows, rows.fitting
         self.has_validation = "validation" in splits
@@ -158,13 +162,52 @@ class SplitScorer:
     def _sample_name(self) -> str:
         return self._first if self._sampled_rows is None else _SAMPLE
 
+    @cached_property
+    def categories(self) -> dict[str, Tensor]:
+        """Which judged examples have each common value of the main categories, by `column = value`."""
+        split, found = self.splits[self.judged], dict[str, list[Tensor]]()
+        main = sorted(self.scorer.task.spec.categories(), key=lambda own: len(own.values))[
+            :_MAIN_CATEGORIES
+        ]
+        for batch in split.batches(0, split.examples) if main else ():
+            for column in main:
+                for value, position in islice(
+                    zip(column.values, column.span, strict=True), _MOST_VALUES
+                ):
+                    found.setdefault(f"{column.name} = {value}", []).append(
+                        batch["x"][:, position].cpu() > 0
+                    )
+        marks = {name: torch.cat(parts) for name, parts in found.items()}
+        return {name: own for name, own in marks.items() if own.sum() >= _LEAST_IN_CATEGORY}
+
+    def _note(self, name: str, note: str) -> NDArray[Any] | None:
+        if name != _SAMPLE:
+            return self.splits[name].notes.get(note)
+        values = self.splits[self._first].notes.get(note)
+        return None if values is None else values[self._rows().sort().values.numpy()]
+
+    @cached_property
+    def fitting_weights(self) -> Tensor | float:
+        """Of the `fitting_examples`, with a mean of 1."""
+        if (weights := self._note(self._sample_name, "weights")) is None:
+            return 1.0
+        own = torch.from_numpy(weights)[self.fit_rows]
+        return own / own.mean()
+
+    def _key(self, ensemble: Ensemble, name: str) -> tuple[object, str]:
+        is_crossed = "folds" in self.splits[self._first if name == _SAMPLE else name].notes
+        return (is_crossed and ensemble.alike_out_of_fold) or ensemble, name
+
     def _block(self, name: str, start: int, stop: int, share: float = 1.0) -> Block:
         read = (
             self._read_sample
             if name == _SAMPLE
             else partial(self.splits[name].batches, start, stop)
         )
-        return Block(read, (name, start) if start else (name,), share * self._memory_bytes / 4)
+        block = Block(read, (name, start) if start else (name,), share * self._memory_bytes / 4)
+        if (folds := self._note(name, "folds")) is not None:
+            block.folds = torch.from_numpy(folds[start:stop])
+        return block
 
     @cached_property
     def _read_sample(self) -> Callable[[], Iterator[Batch]]:
@@ -205,7 +248,7 @@ class SplitScorer:
         averages = self._timed_average(ensemble, blocks, counts, note)
         for name, block, statistics in zip(names, blocks, averages, strict=True):
             own_curve = curve if name == self._sample_name else {}
-            self._cache[ensemble, name] = Averaged(statistics, block.targets, own_curve)
+            self._cache[self._key(ensemble, name)] = Averaged(statistics, block.targets, own_curve)
         while len(self._cache) > len(names) and self._cached_bytes() > self._memory_bytes / 4:
             self._cache.popitem(last=False)
 
@@ -219,7 +262,7 @@ class SplitScorer:
         """
         if final:
             self.prefetch(ensemble, first=[self._sample_name])
-        key = ensemble, self._sample_name
+        key = self._key(ensemble, self._sample_name)
         if key not in self._cache:
             self._fill_cache(ensemble, [self._sample_name])
         self._cache.move_to_end(key)
@@ -232,10 +275,10 @@ class SplitScorer:
 
     def prefetch(self, ensemble: Ensemble, first: Sequence[str] = ()) -> None:
         """Average as many whole splits as fit in one block."""
-        names = [name for name in first if (ensemble, name) not in self._cache]
+        names = [name for name in first if self._key(ensemble, name) not in self._cache]
         for name in self.splits:
             fits = sum(map(self._size, [*names, name])) <= self._block_examples
-            if fits and name not in names and (ensemble, name) not in self._cache:
+            if fits and name not in names and self._key(ensemble, name) not in self._cache:
                 names.append(name)
         if names:
             self._fill_cache(ensemble, names)
@@ -251,7 +294,7 @@ class SplitScorer:
 
     def blocks(self, ensemble: Ensemble, name: str) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yield the rows, the averaged statistics (n, m) and the targets of each block of a split."""
-        if cached := self._cache.get((ensemble, name)):
+        if cached := self._cache.get(self._key(ensemble, name)):
             yield slice(None), cached.statistics, cached.targets
             return
         for start, stop in self._ranges(name):

@@ -15,6 +15,7 @@ from swag_dist.distributed.mesh import Axis
 from swag_dist.ensembles.cascade import Cascade
 from swag_dist.ensembles.draws import PosteriorDraws, ShardedPosterior
 from swag_dist.ensembles.ensemble import Ensemble, Refresh, TrainedNetworks
+from swag_dist.posterior.batchnorm import batchnorm_statistics
 from swag_dist.posterior.shards import Place
 from swag_dist.posterior.state import check_fit, model_state
 from swag_dist.posterior.vector import chunks
@@ -31,7 +32,7 @@ from swag_dist.store.tensors import (
 
 
 def store_ensemble(ensemble: Ensemble, folder: Location, refresh: Refresh | None) -> EnsembleRecord:
-    """Call on every rank, after the ensemble has predicted."""
+    """Call on every rank."""
     world, shards = ensemble.world, Axis.sharing(ensemble.model)
     ranks, place = shards if shards.size > 1 else world, Place(shards.rank, shards.size)
 
@@ -45,6 +46,11 @@ def store_ensemble(ensemble: Ensemble, folder: Location, refresh: Refresh | None
         parts = [store_ensemble(part, folder, refresh) for part in (ensemble.mean, ensemble.draws)]
         return EnsembleRecord(stages=list(ensemble.stages), parts=parts)
     if ensemble.recipe is not None:
+        if batchnorm_statistics(ensemble.model) and not any(world.gather(bool(ensemble.batchnorm))):
+            for first, end in chunks(
+                0, ensemble.size, world.size
+            ):  # it has only predicted out of fold
+                ensemble.load(range(first, end), refresh)
         statistics = {
             f"{member}/{name}": tensor
             for member, own in ensemble.batchnorm.items()

@@ -13,26 +13,27 @@ from swag_dist.calibration.temperature import HELD_OUT_SHARE, can_hold_out, fit_
 from swag_dist.config.schema import EvaluateConfig
 from swag_dist.data.examples import distinct
 from swag_dist.data.shards import Shards
-from swag_dist.ensembles.splits import Split
+from swag_dist.ensembles.splits import Scores, Split
 from swag_dist.errors import listing
 from swag_dist.evaluation.intervals import LEAST_EXAMPLES
 from swag_dist.methods.context import conformal_level
 from swag_dist.tasks.base import Task
+from swag_dist.tasks.metrics import mean_of
 
 _SHORTFALL = 0.25  # of a class's coverage below the level, from which it is warned of
 
 
 def coverage_figures(
-    conformal: Conformal, level: float | None, assessed: Mapping[str, Tensor], *, sets: bool
+    conformal: Conformal, level: float | None, scores: Scores, *, sets: bool
 ) -> dict[str, Any]:
-    """`assessed` is from `Conformal.assess`. `sets` says that regions are sets of classes."""
-    sizes = assessed.get("region_size")
+    """`scores` have the columns of `Conformal.assess`. `sets` says that regions are sets of classes."""
+    sizes = scores.columns.get("region_size")
     figures = {
         "kind": conformal.kind,
         "level": level,
         "threshold": conformal.threshold,
-        "coverage": float(assessed["covered"].double().mean()),
-        "mean_size": None if sizes is None else float(sizes.mean()),
+        "coverage": mean_of(scores.columns["covered"], scores.weights),
+        "mean_size": None if sizes is None else mean_of(sizes, scores.weights),
     }
     if sets and sizes is not None:
         figures["empty_share"] = float((sizes == 0).double().mean())
@@ -56,6 +57,24 @@ def coverage_by_class(
     }
 
 
+def by_category(marks: Mapping[str, Tensor], scores: Scores) -> dict[str, dict[str, Any]]:
+    """The error and the coverage among the examples that each of the `marks` (n,) selects."""
+    errors, found = scores.columns["error"], {}
+    for name, chosen in marks.items():
+        weights = (
+            None
+            if scores.weights is None
+            else scores.weights[chosen] / scores.weights[chosen].mean()
+        )
+        error = mean_of(errors[chosen].double().square(), weights)
+        found[name] = {"examples": int(chosen.sum())} | (
+            {"rmse": error**0.5} if errors.is_floating_point() else {"accuracy": 1 - error}
+        )
+        if "covered" in scores.columns:
+            found[name]["coverage"] = mean_of(scores.columns["covered"][chosen], weights)
+    return found
+
+
 def uncovered_classes_warning(
     by_class: Mapping[str, Mapping[str, Any]], level: float, prefix: str
 ) -> list[str]:
@@ -77,7 +96,9 @@ def validation_size_warning(
     settings: EvaluateConfig, task: Task, validation: Split | Shards | None
 ) -> list[str]:
     """Say if the validation examples, or their groups, are too few for any conformal threshold."""
-    examples, groups = (validation.examples, validation.groups) if validation else (0, None)
+    examples, groups = (
+        (validation.examples, validation.notes.get("groups")) if validation else (0, None)
+    )
     level, independent = (
         conformal_level(settings, task),
         examples if groups is None else len(distinct(groups)),

@@ -9,6 +9,8 @@ from swag_dist.evaluation.advice import (
     IN_A_JOB,
     IN_OWN_LOOP,
     iterates_advice,
+    stopping_advice,
+    stopping_warnings,
     training_advice,
     warnings_from,
 )
@@ -29,11 +31,13 @@ from swag_dist.store.checkpoint import read_last
 from swag_dist.store.predictor import PredictorRecord, posterior_tag, write_predictor
 from swag_dist.store.results import PosteriorFigures
 from swag_dist.store.run import read_if_present
+from swag_dist.training.stopping import kept_epochs, optimism
 
 
 def evaluate_run(context: FitContext, methods: Sequence[Method], task: str | None) -> None:
     """Call on every rank, once all trainings have finished. `task` is as the user named it."""
     world, failures = context.world, {}
+    methods = [method for method in methods if method.suits(context.task)]
     for method in methods:
         if world.first(partial(has_result, context.run, method.name)):
             continue
@@ -118,14 +122,16 @@ def _evaluate_method(context: FitContext, method: Method) -> None:
 
 def _training_cost(context: FitContext, method: Method, fitted: Fitted) -> dict[str, float | None]:
     """`epochs` counts passes over the training data, those of all chains and members together."""
-    if context.job is None:
+    if context.job is None or method.rival:
         return {"epochs": None, "training_seconds": None}
     config = context.job.config
     runs = [training.folder(context.run) for training in method.trainings()] or [context.run]
-    trainings = [training.config(config) for training in method.trainings()] or [config]
+    trainings = [training.config(config) for training in method.trainings()]
+    # The run's own training went on past the window that it keeps, if it stopped early.
+    own_epochs = len(read_last(context.run.checkpoints)["history"])
     shared_epochs = 0 if config.independent else config.start_epoch
-    of_other_chains = (fitted.ensemble.chains - 1) * (config.train.epochs - shared_epochs)
-    epochs = sum(own.train.epochs for own in trainings) + of_other_chains
+    of_other_chains = (fitted.ensemble.chains - 1) * (own_epochs - shared_epochs)
+    epochs = (sum(own.train.epochs for own in trainings) or own_epochs) + of_other_chains
     seconds = sum(read_last(run.checkpoints)["seconds"] for run in runs)
     return {
         "epochs": epochs + fitted.extra_epochs,
@@ -179,9 +185,11 @@ def _write_results(
 ) -> None:
     run, snapshot, splits = context.run, context.posterior.snapshot, context.splits.splits
     remedies, dataset = (IN_A_JOB, context.job.data.dataset) if context.job else (IN_OWN_LOOP, None)
-    advice = training_advice(read_if_present(run.history, [])) + iterates_advice(
-        snapshot.counts, remedies
+    windows = read_last(run.checkpoints).get("windows", []) if context.job else []
+    advice = (
+        stopping_advice(windows) if windows else training_advice(read_if_present(run.history, []))
     )
+    advice += [] if windows else iterates_advice(snapshot.counts, remedies)
     results, losses = {}, {}
     for method in methods:
         results[method.name], losses[method.name] = read_result(run, method.name)
@@ -200,8 +208,10 @@ def _write_results(
             *(dataset.warnings if dataset else ()),
             *(f"{name} is missing from the results. {why}" for name, why in failures.items()),
             *validation_size_warning(context.settings, context.task, splits.get("validation")),
-            *warnings_from(diagnostics, remedies),
+            *(stopping_warnings(windows) if windows else warnings_from(diagnostics, remedies)),
         ],
+        optimism=optimism(windows) if windows else 0,
+        kept_epochs=kept_epochs(windows),
         advice=advice,
         failures=failures,
         posterior=PosteriorFigures(

@@ -69,10 +69,18 @@ def _rmse_interval(sums: NDArray[Any], sizes: NDArray[Any]) -> tuple[float, floa
     return float(low), float(high)
 
 
-def error_interval(errors: NDArray[Any], groups: NDArray[Any] | None) -> dict[str, Any]:
+def error_interval(
+    errors: NDArray[Any], groups: NDArray[Any] | None, weights: NDArray[Any] | None = None
+) -> dict[str, Any]:
     """`errors` (n,) say whether each prediction was wrong, or by how much. One group has no interval."""
     is_rate = errors.dtype == bool
     sums, sizes = group_sums(errors if is_rate else np.square(errors), groups)
+    if weights is not None:  # they count for as many equal examples as would vary as much
+        weights = weights * weights.sum() / np.square(weights).sum()
+        sums, sizes = (
+            group_sums(own, groups)[0]
+            for own in (weights * np.square(errors, dtype=float), weights)
+        )
     mean, interval = float(sums.sum() / sizes.sum()), _rate_interval if is_rate else _rmse_interval
     return {
         "metric": "error_rate" if is_rate else "rmse",

@@ -53,10 +53,9 @@ class TemporarySplit:
         self.examples += count(block)
 
     @property
-    def groups(self) -> Keys | None:
-        """Of each example, if any are related."""
+    def notes(self) -> dict[str, NDArray[Any]]:
         keys = np.concatenate(self._groups)
-        return keys if len(distinct(keys)) < len(keys) else None
+        return {"groups": keys} if len(distinct(keys)) < len(keys) else {}
 
     @property
     def identity(self) -> list[Any]:

@@ -41,6 +41,8 @@ _TABLES = (
     "cost",
     "conformal",
     "conformal_by_class",
+    "by_category",
+    "pit",
     "ood",
     "shift",
     "reliability",
@@ -100,8 +102,10 @@ def _method_tables(results: Mapping[str, MethodResult]) -> dict[str, Any]:
 
 def _write_losses(out: RunFolder, losses: Tensor, split: Split, spec: Spec) -> Losses:
     tensors = {"nll": losses}
-    if split.groups is not None:
-        tensors["group"] = torch.from_numpy(np.unique(split.groups, return_inverse=True)[1])
+    if "groups" in split.notes:
+        tensors["group"] = torch.from_numpy(
+            np.unique(split.notes["groups"], return_inverse=True)[1]
+        )
     file = write_tensors(out.root, out.losses.name, tensors)
     return Losses(examples=tag(*split.identity, spec.classes), file=file)
 
@@ -118,6 +122,7 @@ def write_results(
     remedies: Remedies,
     warnings: Sequence[str] = (),
     chosen_by: ByMethod | None = None,
+    optimism: float = 0.0,
     **fields: Any,
 ) -> None:
     """Call on one rank.
@@ -133,6 +138,7 @@ def write_results(
         remedies: how the verdict advises.
         warnings: those that don't come from scoring.
         chosen_by: earlier validation metrics that choose the baseline, if there are no new ones.
+        optimism: by how much stopping early has flattered the networks' NLL out of fold.
         fields: those of `Results` that scoring doesn't give, such as `posterior`.
     """
     task, judged, tables = splits.scorer.task, splits.splits[splits.judged], _method_tables(results)
@@ -143,9 +149,18 @@ def write_results(
         task.spec.classes,
         len(task.spec.classes or ()) == 2 and task.spec.places == 1,
     )
+    is_crossed = "folds" in judged.notes
+    # Each number that is fitted on n examples lowers their NLL by about 1 / n (Akaike 1974).
+    allowances = {
+        own.name: len(tables["fitted"].get(own.name, ())) / judged.examples
+        + (0 if own.rival else optimism)
+        for own in kinds
+        if is_crossed
+    }
     document = Results(
         **tables,
         default_method=default,
+        out_of_fold=splits.rows.overlap,
         verdict=verdict(
             {name: own.numpy() for name, own in losses.items()},
             {
@@ -156,9 +171,11 @@ def write_results(
             default=default,
             cheap=[own.name for own in cheap],
             annealed=any(own.annealed for own in kinds),
-            split=splits.judged,
+            split="out-of-fold" if is_crossed else splits.judged,
+            allowances=allowances,
+            rival=next((own.name for own in kinds if own.rival), None),
             epochs={name: cost.get("epochs") for name, cost in tables["cost"].items()},
-            groups=judged.groups,
+            groups=judged.notes.get("groups"),
             how_to_anneal=remedies.no_annealing,
         ),
         losses=_write_losses(out, losses[default], judged, task.spec),

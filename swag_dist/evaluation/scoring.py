@@ -10,7 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from swag_dist.calibration.conformal import Conformal, conformal_scores, kind_for, tie_breakers
+from swag_dist.calibration.conformal import (
+    Conformal,
+    conformal_scores,
+    kind_for,
+    resampled,
+    tie_breakers,
+)
 from swag_dist.calibration.temperature import evidence_ratio
 from swag_dist.config.schema import EvaluateConfig
 from swag_dist.ensembles.ensemble import Ensemble
@@ -22,7 +28,7 @@ from swag_dist.tasks.metrics import auroc, risk_by_coverage
 
 # Further numbers to keep of a block, from its rows, averaged statistics (n, m) and targets.
 _Extra = Callable[[slice, Tensor, Tensor], dict[str, Tensor]]
-_CURVE_POINTS = 50
+_CURVE_POINTS, _PIT_BINS = 50, 10
 
 
 @dataclass(frozen=True)
@@ -86,14 +92,16 @@ class MethodScoring:
         entries = self._judged_entries(judged) if judged.finite else {}
         entries["cost"] = {
             "forward_passes": self._ensemble.passes_on(splits.judged),
-            "prediction_seconds": splits.seconds[self._ensemble],
+            "prediction_seconds": splits.seconds.get(self._ensemble, 0.0),
         }
-        losses = judged.columns["nll"]
+        losses = judged.columns["nll"] * (1 if judged.weights is None else judged.weights)
         return Scored(metrics, entries, self._warnings, self._conformal, losses, outcomes)
 
     def _score(self, split: str, extra: _Extra) -> Scores:
         splits, temperature = self._splits, self._temperature
-        scores = Scores(self._task, splits.splits[split].examples)
+        scores = Scores(
+            self._task, splits.splits[split].examples, splits.splits[split].notes.get("weights")
+        )
         for rows, averaged, targets in splits.blocks(self._ensemble, split):
             if temperature != 1:
                 averaged = self._task.temper(averaged, temperature)
@@ -123,7 +131,10 @@ class MethodScoring:
         level, used = self._settings.conformal_level, self._splits.rows
         if level is None or "conformal_score" not in validation.columns:
             return
-        rows = torch.cat([used.spare, used.held_out])
+        parts = [used.spare, used.held_out]
+        if validation.weights is not None:
+            parts = [resampled(own, validation.weights[own]) for own in parts]
+        rows = torch.cat(parts)
         scores = validation.columns["conformal_score"][rows]
         labels = (
             validation.columns["label"][rows] if "label" in validation.columns else torch.empty(0)
@@ -131,7 +142,7 @@ class MethodScoring:
         if not scores.isfinite().all():
             return
         self._conformal = Conformal.fit(
-            self._kind, level, self._task, scores, labels, len(used.spare)
+            self._kind, level, self._task, scores, labels, 0 if used.overlap else len(parts[0])
         )
         if self._conformal.threshold is None:
             names = self._task.spec.classes or self._task.spec.labels or []
@@ -166,9 +177,16 @@ class MethodScoring:
         entries: dict[str, dict[str, Any]] = {}
         classes, level = self._task.spec.classes, self._settings.conformal_level
         if "error" in scores.columns and scores.columns["error"].ndim == 1:
+            notes = self._splits.splits[self._splits.judged].notes
             entries["error"] = error_interval(
-                scores.columns["error"].numpy(), self._splits.splits[self._splits.judged].groups
+                scores.columns["error"].numpy(), notes.get("groups"), notes.get("weights")
             )
+            entries["by_category"] = coverage.by_category(self._splits.categories, scores)
+        if "pit" in scores.columns:
+            counts = np.histogram(scores.columns["pit"], _PIT_BINS, (0, 1), weights=scores.weights)[
+                0
+            ]
+            entries["pit"] = {"shares": (counts / counts.sum()).tolist()}
         if points := scores.reliability():
             entries["reliability"] = {"stated": points[0].tolist(), "observed": points[1].tolist()}
         if {"doubt", "error"} <= scores.columns.keys():
@@ -182,7 +200,7 @@ class MethodScoring:
             entries["risk_coverage"] = {"coverage": shares, "risk": risk[kept - 1].tolist()}
         if self._conformal and level:
             entries["conformal"] = coverage.coverage_figures(
-                self._conformal, level, scores.columns, sets=bool(classes)
+                self._conformal, level, scores, sets=bool(classes)
             )
             if classes and "label" in scores.columns:
                 by_class = coverage.coverage_by_class(

@@ -27,6 +27,18 @@ def difference_in_words(gain: float, interval: tuple[float, float] | None, other
     return f"{words} (95% interval {low:z.{digits}f} to {high:z.{digits}f})"
 
 
+def _against_rival(own: Gain, default: str) -> str:
+    outcome = "is about as good"
+    if own.interval is None:
+        outcome = "can't be told apart"
+    elif not own.interval[0] <= 0 <= own.interval[1]:
+        outcome = "is worse" if own.gain > 0 else "wins"
+    interval = own.interval and (-own.interval[1], -own.interval[0])
+    return (
+        f"{own.method} {outcome}: its NLL is {difference_in_words(-own.gain, interval, default)}."
+    )
+
+
 def verdict(
     losses: Mapping[str, NDArray[Any]],
     validation_nll: Mapping[str, float],
@@ -38,6 +50,8 @@ def verdict(
     epochs: Mapping[str, float | None] | None = None,
     groups: NDArray[Any] | None = None,
     how_to_anneal: str = "",
+    allowances: Mapping[str, float] | None = None,
+    rival: str | None = None,
 ) -> Verdict:
     """Judge `default` on `split`.
 
@@ -46,12 +60,16 @@ def verdict(
         validation_nll: each method's mean NLL on validation data; empty if there is none.
         default: the method that `predict` uses.
         cheap: the baselines of one forward pass. Without validation data the first is taken.
-        split: `test`, or `validation` for a run without a test set.
+        split: `test`, or else `validation` or `out-of-fold`.
         annealed: whether one of the cheap baselines was trained with an annealed rate.
         epochs: the training that each method took in all, where it is known.
         groups: the group of each example, if any are related.
         how_to_anneal: a clause on how the user gets an annealed baseline.
+        allowances: what to add to each method's NLL, as it has chosen settings on these examples.
+        rival: a method of another kind, which the default is compared with too.
     """
+    allowances = allowances or {}
+    losses = {name: own + allowances.get(name, 0) for name, own in losses.items()}
     ranked = {name: nll for name, nll in validation_nll.items() if math.isfinite(nll)}
     baseline = min(cheap, key=lambda name: ranked.get(name, math.inf))
     best = min(ranked, key=lambda name: (ranked[name], name != default), default=default)
@@ -76,18 +94,25 @@ def verdict(
     difference = difference_in_words(own.gain, interval, baseline)
     if np.array_equal(losses[default], losses[baseline]):
         difference = f"the same as {baseline}"
+    article, is_crossed = ("an", True) if split == "out-of-fold" else ("a", False)
     sentences = [
-        f"{opening}: {default}, which predict uses, has a {split} NLL of "
+        f"{opening}: {default}, which predict uses, has {article} {split} NLL of "
         f"{losses[default].mean():.3f}, {difference}."
     ]
-    if ranked:
+    over_rival = None
+    if rival and np.isfinite(gains := losses[rival] - losses[default]).all():
+        over_rival = Gain(
+            method=rival, gain=float(gains.mean()), interval=paired_interval(gains, groups)
+        )
+        sentences.append(_against_rival(over_rival, default))
+    if ranked and not is_crossed:
         sentences.append(f"Of the cheap baselines, {baseline} was best on validation data.")
-    if best not in (default, baseline):
+    if best not in (default, baseline, rival) and not is_crossed:
         sentences.append(
-            f"Of all methods, {best} was, and has a {split} NLL of {losses[best].mean():.3f}."
+            f"Of all methods, {best} was, and has {article} {split} NLL of {losses[best].mean():.3f}."
         )
     ours, theirs = ((epochs or {}).get(name) for name in (default, baseline))
-    if ours and theirs and theirs < ours:
+    if ours and theirs and theirs < ours and not is_crossed:
         sentences.append(
             f"The baseline had {theirs:g} epochs of training, and SWAG {ours:g} in all."
         )
@@ -98,8 +123,14 @@ def verdict(
         sentences.append(
             f"An interval needs {LEAST_EXAMPLES} {split} {what}, and the run has {count}."
         )
-    if not annealed:
+    if not annealed and not rival:
         sentences.append(f"It was not compared with ordinary annealed training{how_to_anneal}.")
+    if is_crossed:
+        sentences.append(
+            "There is no test set, so this rests on out-of-fold predictions, each from one chain. It shows "
+            "what the draws add, but not what mixing the chains does. The NLL includes "
+            f"{allowances.get(default, 0):.3f} for what was chosen on the same examples."
+        )
     if split == "validation":
         sentences.append("There is no test set, so this rests on the data that chose both.")
     return Verdict(
@@ -109,4 +140,6 @@ def verdict(
         annealed_baseline=annealed,
         best=own if best == default else against_baseline(best),
         default=own,
+        over_rival=over_rival,
+        allowance=allowances.get(default, 0),
     )

@@ -36,7 +36,10 @@ def _weights_tag(weights: Location) -> object:
 def origin_of(config: Config, dataset: Dataset) -> dict[str, str]:
     """A tag for each thing that a name in the config stands for, by its key."""
     splits = {
-        name: [(record["crc32"], record.get("keep")) for record in shards.records]
+        name: [
+            *((record["crc32"], record.get("keep")) for record in shards.records),
+            *shards.weights_tag,
+        ]
         for name, shards in dataset.splits.items()
         if name != "ood"
     }

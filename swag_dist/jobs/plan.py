@@ -52,7 +52,7 @@ class Plan:
     def model_bytes(self, workers: int) -> int:
         """The weights, their gradients and the optimiser's state on one worker."""
         shards = self.shards(workers)
-        chains = self.config.swag.chains if workers == 1 else 1
+        chains = math.ceil(self.config.swag.chains / workers)
         own = 4 * chains * (self.parameters + self.trainable + self._optimizer_values()) // shards
         return own + (2 * 4 * self.gathered if shards > 1 else 0)  # with their gradients
 
@@ -151,7 +151,7 @@ class Plan:
                 "Lower scaling.workers, or set scaling.device=auto."
             )
         if may_shrink:
-            workers = local_workers = workers_for_gpus(workers, self.config.swag.chains, gpus)
+            workers = local_workers = workers_for_gpus(workers, self.config.worker_multiple, gpus)
         share = torch.cuda.get_device_properties(0).total_memory / math.ceil(local_workers / gpus)
         self.check_memory(workers, share, "on its GPU", gpu=True)
         self.check_host_memory(workers, memory_bytes() / local_workers, "on this machine")
@@ -177,7 +177,7 @@ def check_classification_settings(settings: EvaluateConfig, task: Task) -> None:
 def _check_trainings(method: Method, config: Config, dataset: Dataset) -> None:
     for training in method.trainings():
         try:
-            Schedule.of(training.config(config), dataset.splits["train"].examples)
+            Schedule.of(training.config(config), dataset.epoch_examples)
         except UsageError as error:
             raise UsageError(
                 f"The baseline {method.name} can't be trained, so check baselines.epochs. {error}"
@@ -185,7 +185,7 @@ def _check_trainings(method: Method, config: Config, dataset: Dataset) -> None:
 
 
 def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
-    schedule = Schedule.of(config, dataset.splits["train"].examples)
+    schedule = Schedule.of(config, dataset.epoch_examples)
     task, settings = build_task(config.task, dataset.spec), config.evaluate
     sharded = config.scaling.sharding == "fsdp"
     described = config.model if trains else config.model.model_copy(update={"weights": None})
@@ -208,6 +208,10 @@ def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
     if not dataset.splits.keys() & {"validation", "test"}:
         raise UsageError(
             "There is nothing to evaluate on: the data has no validation or test examples."
+        )
+    if config.train.stop_early and "validation" not in dataset.splits:
+        raise UsageError(
+            "train.stop_early needs validation data or swag.mode=folds. Or set train.epochs."
         )
     if settings.shift and (not dataset.spec.mean or "test" not in dataset.splits):
         raise UsageError(

@@ -187,7 +187,7 @@ def _search(launcher: Launcher, space: Space, folder: RunFolder, cuda: bool) -> 
 
 def _with_whole_baseline(winner: Config) -> Config:
     """If short chains have won, the annealed network still gets the epochs of all of them."""
-    if not winner.independent or not winner.baselines.methods:
+    if winner.folds or not winner.independent or not winner.baselines.methods:
         return winner
     epochs = {"sgd": winner.epochs_in_all} | winner.baselines.epochs
     return change(winner, {"baselines.epochs": epochs})

@@ -47,8 +47,11 @@ def _as_driver(launcher: Launcher, drive: Callable[[], None]) -> None:
             drive()
 
 
-def train(launcher: Launcher) -> None:
-    """Train and evaluate a run, or go on with it from wherever it stopped."""
+def train(launcher: Launcher, *, just_packed: bool = False) -> None:
+    """Train and evaluate a run, or go on with it from wherever it stopped.
+
+    With `just_packed`, the user has seen the data's remarks and warnings already.
+    """
     config, terminal, run = launcher.config, launcher.terminal, folder_of(launcher.config)
 
     def drive() -> None:
@@ -68,7 +71,7 @@ def train(launcher: Launcher) -> None:
                         plan = prepare(settings, launcher)
                     record_origin(settings, plan.dataset, run)
                     store_code(config.run.code, own_modules(config), run.code)
-                    _announce(plan, launcher, run)
+                    _announce(plan, launcher, run, was_shown=just_packed)
                     job = Job(settings, plan.dataset, run, token, False, evaluates=True)
                     with (
                         launcher.cluster(plan, [run.config]) as cuda,
@@ -90,18 +93,24 @@ def _is_finished(run: RunFolder, terminal: Terminal) -> bool:
     return not damage
 
 
-def _announce(plan: Plan, launcher: Launcher, run: RunFolder) -> None:
+def _announce(plan: Plan, launcher: Launcher, run: RunFolder, *, was_shown: bool) -> None:
     config, examples = plan.config, plan.dataset.splits["train"].examples
     chains = f" in {config.swag.chains} {config.swag.mode} chains" if config.swag.chains > 1 else ""
+    if config.folds:
+        chains = f" for {config.swag.chains} folds"
     workers = f"{launcher.workers} worker{'s' * (launcher.workers > 1)}{chains}"
+    length = f"{config.train.epochs} epochs, {plan.schedule.collections} collections"
+    if config.train.stop_early:
+        length = f"up to {config.train.epochs} epochs"
     launcher.terminal.say(
         f"{config.run.name}: {config.model.name} with {plan.weights:,} weights, {examples:,} examples, "
-        f"{config.train.epochs} epochs, {plan.schedule.collections} collections, {workers}"
+        f"{length}, {workers}"
     )
-    for remark in plan.dataset.remarks:
+    for remark in () if was_shown else plan.dataset.remarks:
         launcher.terminal.explain(remark)
     for warning in plan.warnings:
-        launcher.terminal.warn(warning)
+        if not (was_shown and warning in plan.dataset.warnings):
+            launcher.terminal.warn(warning)
     if history := read_if_present(run.history):
         launcher.terminal.say(f"Resuming after epoch {history[-1]['epoch']}.")
 
@@ -112,7 +121,11 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
 
     def drive() -> None:
         last = read_last(run.checkpoints) if newest_first(run.checkpoints) else None
-        if last is None or len(last["history"]) < config.train.epochs:
+        if (
+            last is None
+            or last["step"] < last["steps"]
+            or not (config.train.stop_early or len(last["history"]) >= config.train.epochs)
+        ):
             raise UsageError(
                 f"{run.root} hasn't finished training. Its `train` command resumes it."
             )

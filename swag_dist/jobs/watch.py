@@ -13,6 +13,8 @@ def _describe(row: dict[str, float], epochs: int) -> str:
     text = f"epoch {row['epoch']}/{epochs}  loss {row['train_loss']:.4f}"
     if "validation_nll" in row:
         text += f"  validation nll {row['validation_nll']:.4f}"
+    if "window_nll" in row:
+        text += f"  held-out nll {row['window_nll']:.4f}"
     return text + (f"  collected {row['collections']}" if row["collections"] else "")
 
 
@@ -36,8 +38,10 @@ def watching(
         history = read_if_present(run.history, [])
         if state.get("stage") == "training" and history and not shown:
             terminal.progress("training")  # in a log, it stands above the first epoch
+        has_windows = any("window_nll" in row for row in history)
         for row in history[shown:]:
-            terminal.step(_describe(row, epochs))
+            if "window_nll" in row or not has_windows:
+                terminal.step(_describe(row, epochs))
         shown = max(shown, len(history))
         if "stage" in state:
             training = history and state["stage"] == "training"

@@ -122,7 +122,7 @@ class StoredBatches:
         self._entries: list[tuple[int, int, int]] = []  # each batch's offset, bytes and examples
         self.examples = 0
         self.hashes: list[bytes] = []  # of each example
-        self.groups = None
+        self.notes: dict[str, Any] = {}
 
     @property
     def identity(self) -> list[Any]:

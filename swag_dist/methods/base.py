@@ -34,7 +34,10 @@ class Training:
     collects: bool = False  # whether it fits a posterior, or only its last weights are needed
 
     def config(self, base: Config) -> Config:
-        return change(base, {"swag.chains": 1, "swag.validate_mean": False, **self.changes})
+        plain = {"swag.validate_mean": False, "train.stop_early": False}
+        return change(
+            base, {"swag.chains": base.swag.chains if base.folds else 1, **plain, **self.changes}
+        )
 
     def folder(self, run: RunFolder) -> RunFolder:
         return run.baseline(self.name, self.changes)
@@ -64,6 +67,8 @@ class Method(ABC):
     plotted: ClassVar[bool] = False  # the report's plots show it, beside the verdict's two methods
     # `predict` uses by default the method with the highest preference. Validation data breaks ties.
     preference: ClassVar[int] = 0
+    mixture: ClassVar[bool] = False  # it predicts with all chains
+    rival: ClassVar[bool] = False  # no neural network. The verdict always says how it compares.
     also_runs: ClassVar[Sequence[str]] = ()  # other files of `baselines/` that come with it
 
     def __init__(self, settings: EvaluateConfig, chains: int) -> None:
@@ -71,6 +76,10 @@ class Method(ABC):
 
     def applies(self) -> bool:
         """Whether it makes sense with these settings."""
+        return True
+
+    def suits(self, task: Task) -> bool:
+        """If not, it is left out without a word."""
         return True
 
     def check(self, task: Task, has_validation: bool) -> None:  # noqa: B027

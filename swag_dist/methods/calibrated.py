@@ -30,7 +30,7 @@ class SwagCalibrated(Method):
 
     name, position = "swag_calibrated", 40
     essential, needs_validation, preference = True, True, 3
-    mixture, curve_label = False, "swag"
+    curve_label = "swag"
 
     def fit(self, context: FitContext) -> Fitted:
         settings, fits, penalised, points = context.settings, {}, {}, []

@@ -75,7 +75,9 @@ def split_scorer(
     first, budget = next(iter(splits.values())), settings.memory_mb * 2**20
     level = conformal_level(settings, task) if "validation" in splits else None
     least = least_examples(level) if level else None
-    rows = split_validation(first.examples, least, settings.seed, first.groups)
+    rows = split_validation(first.examples, least, settings.seed, first.notes.get("groups"))
+    if "folds" in first.notes:
+        rows = rows.crossed(first.examples)
     return SplitScorer(Scorer(task, refresh, budget), splits, rows, model, budget)
 
 
@@ -103,8 +105,8 @@ class TrainedJob:
     def last_weights(self, runs: Sequence[RunFolder], model: nn.Module | None = None) -> Ensemble:
         """The networks that these trainings ended with. The same ones give the same object."""
 
-        def read(run: RunFolder) -> dict[str, Stored]:
-            return read_state(run.checkpoints, read_last(run.checkpoints), 0)["model"]
+        def read(run: RunFolder, chain: int = 0) -> dict[str, Stored]:
+            return read_state(run.checkpoints, read_last(run.checkpoints), chain)["model"]
 
         network, readers = (
             self.model if model is None else model,
@@ -144,6 +146,7 @@ class FitContext:
         self.model = self.last_iterate.model  # which all ensembles of its form share
         self.scorer, self.task = self.splits.scorer, self.splits.scorer.task
         self.has_validation = self.splits.has_validation
+        self.out_of_fold = self.splits.rows.overlap
         self.fits: dict[str, Fitted] = {}  # by method
         self._draws: dict[Recipe, Ensemble] = {}
         self._stored: dict[Ensemble, EnsembleRecord] = {}
@@ -200,7 +203,9 @@ class FitContext:
         return float(self.task.nll(tempered, sample.targets).mean())
 
     def fit_temperature(self, ensemble: Ensemble) -> TemperatureFit:
-        fit = fit_temperature(self.task, *self.splits.fitting_examples(ensemble))
+        fit = fit_temperature(
+            self.task, *self.splits.fitting_examples(ensemble), self.splits.fitting_weights
+        )
         return replace(fit, temperature=self.agree(fit.temperature))
 
     def tempered(self, ensemble: Ensemble) -> Fitted:

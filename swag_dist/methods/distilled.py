@@ -1,9 +1,11 @@
 """One network that has learned calibrated SWAG's averaged prediction, and so costs one pass."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from swag_dist.data.run_data import RunData
 from swag_dist.distributed.mesh import Mesh
-from swag_dist.ensembles.ensemble import Ensemble
+from swag_dist.ensembles.ensemble import Ensemble, SomeMembers
 from swag_dist.errors import UsageError
 from swag_dist.methods.base import JobMethod
 from swag_dist.methods.context import FitContext, Fitted
@@ -15,6 +17,17 @@ from swag_dist.store.checkpoint import read_last
 from swag_dist.store.run import RunFolder
 from swag_dist.tasks.base import Task
 from swag_dist.training.distillation import build_distiller
+
+
+class _CrossedStudent(SomeMembers):
+    needs_batchnorm_refresh = False
+
+    def __init__(self, student: Ensemble, by_fold: Sequence[Ensemble]) -> None:
+        super().__init__(student, range(1))
+        self._by_fold = by_fold
+
+    def of_fold(self, fold: int) -> Ensemble:
+        return self._by_fold[fold]
 
 
 class SwagDistilled(JobMethod):
@@ -44,9 +57,15 @@ class SwagDistilled(JobMethod):
         }
         context.world.first(lambda: context.run.claim_baseline(self.name, settings))
         folder = context.run.baseline(self.name, settings)
-        self._train(context, teacher, folder)
-
-        student = self.job(context).last_weights([folder])
+        job = self.job(context)
+        self._train(context, teacher, context.draws(scale=0), job.data, folder)
+        student = job.last_weights([folder])
+        if context.out_of_fold:  # for its calibration, each chain teaches a student of its own
+            folders = [RunFolder(folder.root / f"fold-{fold}") for fold in range(self.chains)]
+            for fold, own in enumerate(folders):
+                start = context.draws(scale=0).of_fold(fold)
+                self._train(context, teacher.of_fold(fold), start, job.data.of_chain(fold), own)
+            student = _CrossedStudent(student, [job.last_weights([own]) for own in folders])
         student.chains = teacher.chains
         caveat = (
             f"{self.name} is a single network, so it can't split its uncertainty into data and "
@@ -60,8 +79,15 @@ class SwagDistilled(JobMethod):
             extra_seconds=read_last(folder.checkpoints)["seconds"],
         )
 
-    def _train(self, context: FitContext, teacher: Ensemble, folder: RunFolder) -> None:
-        student, mean = self.job(context).build_model(self.config.model), context.draws(scale=0)
+    def _train(
+        self,
+        context: FitContext,
+        teacher: Ensemble,
+        mean: Ensemble,
+        data: RunData,
+        folder: RunFolder,
+    ) -> None:
+        student = self.job(context).build_model(self.config.model)
         mean.load([0] * context.world.size, context.scorer.refresh)
         load_tensors(student, model_state(mean.model))
         for tensor in FlatWeights(student, context.posterior.snapshot.layout).rest().values():
@@ -70,5 +96,5 @@ class SwagDistilled(JobMethod):
             checkpoint_activations(student, self.config.scaling.blocks)
         mesh = Mesh.single(context.world)
         build_distiller(
-            student, teacher, context.scorer, self.job(context).data, mesh, folder, context.reporter
+            student, teacher, context.scorer, data, mesh, folder, context.reporter
         ).run()

@@ -66,6 +66,8 @@ def preferred(context: FitContext) -> dict[str, Method]:
     found = posterior_methods(
         context.settings, context.posterior.chains, has_validation=context.has_validation
     )
+    if context.out_of_fold:  # where one chain and their mixture score alike
+        found = [method for method in found if method.mixture]
     highest = max(method.preference for method in found if method.predicts)
     return {own.name: own for own in found if own.predicts and own.preference == highest}
 

@@ -11,7 +11,9 @@ def _with_curve(context: FitContext, label: str, draws: Ensemble) -> Fitted:
     """Also record the validation NLL of the first so many draws."""
     by_count = context.splits.sample(draws, final=True).nll_by_count
     points = [{"draws": count, "nll": nll} for count, nll in by_count.items()]
-    return Fitted(draws, curves={"draws": {label: points}} if context.has_validation else {})
+    return Fitted(
+        draws, curves={"draws": {label: points}} if context.has_validation and points else {}
+    )
 
 
 class SwagDiagonal(Method):
@@ -52,7 +54,7 @@ class MultiSwag(Method):
     """S draws in all, from each chain's own posterior in turn (Wilson and Izmailov 2020)."""
 
     name, position = "multiswag", 50
-    essential, preference = True, 2
+    essential, preference, mixture = True, 2, True
 
     def applies(self) -> bool:
         return self.chains > 1

@@ -18,6 +18,7 @@ from swag_dist.models.hub import CausalModel, HubModel, TextModel
 from swag_dist.models.in_parts import WeightsInParts
 from swag_dist.models.pretrained import load_pretrained
 from swag_dist.models.sharding import Sharding, return_freed_buffers, shard
+from swag_dist.models.tablenet import TableNet
 from swag_dist.models.tabular import Tabular
 from swag_dist.posterior.layout import matches_pattern
 from swag_dist.redaction import HIDDEN, watch_for
@@ -29,6 +30,7 @@ BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "cnn": small.cnn,
     "convnet": small.convnet,
     "tabular": Tabular,
+    "tablenet": TableNet,
     "unet": small.UNet,
     "text": TextModel,
     "language": CausalModel,
@@ -53,7 +55,7 @@ def _factory(name: str, shape: tuple[int, ...]) -> Callable[..., Any]:
             f"{', '.join(BUILT_IN)}.{suggest(name, BUILT_IN)}"
         )
     if name not in ("text", "language") and (
-        not shape or (name not in ("mlp", "tabular") and len(shape) != 3)
+        not shape or (name not in ("mlp", "tabular", "tablenet") and len(shape) != 3)
     ):
         have = f"inputs of shape {shape}" if shape else "named inputs"
         raise UsageError(f"The built-in model {name} doesn't take this data's {have}.")
@@ -80,7 +82,7 @@ def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
         "num_classes": task.outputs,
     }
     if settings.name in BUILT_IN:
-        offered["spec"] = task.spec
+        offered |= {"spec": task.spec, "base_rate": task.base_rate}
     with wrap_user_errors(f"The model {settings.name}"), torch.random.fork_rng(devices=[]):
         parameters = inspect.signature(factory).parameters
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -69,6 +69,7 @@ class Predictor:
             they need more, it warns, and makes them again for each block of examples.
         model: for a folder that `calibrate` wrote, the network, or `module:function` that builds it. It
             is copied, and its weights don't matter. Inputs then go to it as they are given.
+        quantiles: for regression, levels such as 0.1, each of which adds a column `quantile_0.1`.
     """
 
     def __init__(
@@ -80,9 +81,13 @@ class Predictor:
         device: str | torch.device = "cpu",
         memory_mb: float | None = None,
         model: nn.Module | str | None = None,
+        quantiles: Sequence[float] = (),
     ) -> None:
         if memory_mb is not None and not memory_mb >= 0:
             raise UsageError(f"The memory for the draws can't be {memory_mb} MB.")
+        for level in (own for own in quantiles if not 0 < own < 1):
+            raise UsageError(f"A quantile lies between 0 and 1, such as 0.9, and can't be {level}.")
+        self._quantiles = list(map(float, quantiles))
         self._run = opened = StoredModel(
             run, trust_code=trust_code, device=device, ranks=self._ranks(), model=model
         )
@@ -92,7 +97,13 @@ class Predictor:
         self.columns: list[str] = [name for name, _ in self._record.outputs]  # of every prediction
         self.caveats: list[str] = list(self._record.caveats)
         self._scorer, self._limits = Scorer(opened.task), spec.limits()
-        outputs = _KEPT_OF_A_TOKEN if opened.task.wide_bytes else opened.task.outputs
+        outputs = (
+            _KEPT_OF_A_TOKEN
+            if opened.task.wide_bytes
+            else len(spec.grid.edges)
+            if spec.grid
+            else opened.task.outputs
+        )
         input_values = max(spec.example_bytes, math.prod(spec.input_shape))
         example_bytes = 4 * input_values + 8 * _OUTPUT_COPIES * outputs * spec.places
         self._block_examples = max(1, min(_BLOCK_EXAMPLES, _BLOCK_BYTES // example_bytes))
@@ -197,7 +208,11 @@ class Predictor:
         if record.temperature != 1:
             averaged = task.temper(averaged, record.temperature)
         columns = output_columns(
-            task, averaged, self._conformal, splits_uncertainty=record.splits_uncertainty
+            task,
+            averaged,
+            self._conformal,
+            splits_uncertainty=record.splits_uncertainty,
+            quantiles=self._quantiles,
         )
         if rule and (doubt := task.doubt(averaged)) is not None:
             columns["review"] = rule.flags(doubt, task.predicted_class(averaged))

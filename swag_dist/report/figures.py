@@ -46,7 +46,7 @@ def _training(results: Results, history: list[dict[str, Any]]) -> Figure | None:
         return None
     figure, (loss, rate) = panels(2)
     epochs = _values(history, "epoch")
-    keys = ("train_loss", "validation_nll", "swa_validation_nll")
+    keys = ("train_loss", "validation_nll", "swa_validation_nll", "window_nll")
     curves = np.array([_values(history, key) for key in keys])
     for key, values in zip(keys, curves, strict=True):
         if (known := np.isfinite(values)).any():
@@ -80,6 +80,16 @@ def _reliability(results: Results) -> Figure | None:
     plain.set(xlabel=stated, ylabel=observed)
     gap.set(xlabel=stated, ylabel="overconfidence")
     plain.legend()
+    return figure
+
+
+def _pit(results: Results) -> Figure | None:
+    if not (own := results.pit.get(results.default_method)):
+        return None
+    figure, (axis,) = panels(1)
+    axis.stairs(own["shares"], np.linspace(0, 1, len(own["shares"]) + 1), fill=True, alpha=0.6)
+    axis.axhline(1 / len(own["shares"]), color="0.5", linestyle=":")
+    axis.set(xlabel="predicted probability below the target", ylabel="share of examples")
     return figure
 
 
@@ -250,6 +260,7 @@ def run_figures(
             _risk,
         ),
         ("reliability", "Reliability. A calibrated method follows the dotted line.", _reliability),
+        ("pit", "The PIT histogram. It is flat if the predicted distributions are right.", _pit),
         ("settings", "What the settings of prediction change, on validation data.", _settings),
         ("out-of-domain", "Uncertainty on the test set and out of domain.", _out_of_domain),
         ("shift", "The test set with Gaussian noise added to the normalised inputs.", _shift),

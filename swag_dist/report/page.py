@@ -63,11 +63,14 @@ def write_report(run: RunFolder, out: RunFolder, config: Config | Calibration) -
     results = out.read_results()
     split, data, posterior = results.split, results.data, results.posterior
     tables = {
-        f"{split.capitalize()} set": metrics_table(results.scores),
+        "Out of fold"
+        if results.split_name != split
+        else f"{split.capitalize()} set": metrics_table(results.scores),
         "Cost": cost_table(results),
     }
     if split == "test" and results.validation:
-        tables["Validation set, on which scales and temperatures were fitted"] = metrics_table(
+        held_out = "Out of fold" if results.out_of_fold else "Validation set"
+        tables[f"{held_out}, on which scales and temperatures were fitted"] = metrics_table(
             results.validation
         )
     if results.predictions:
@@ -81,6 +84,9 @@ def write_report(run: RunFolder, out: RunFolder, config: Config | Calibration) -
         header, rows = metrics_table(worst)
         caption = f"Conformal sets of {results.default_method} by class, the least covered first"
         tables[caption] = ["class", *header[1:]], rows
+    if by_category := results.by_category.get(results.default_method):
+        header, rows = metrics_table(by_category)
+        tables[f"{results.default_method} by category"] = ["category", *header[1:]], rows
     if results.ood:
         tables["Out of domain"] = metrics_table(results.ood, skip=("histogram",))
     figures = results.health

@@ -24,7 +24,11 @@ def show_results(terminal: Terminal, run: RunFolder, out: RunFolder) -> None:
     header, rows = metrics_table(scores, skip=("ece_equal_mass", *crowded))
     terminal.end_progress()
     terminal.say("")
-    terminal.table([f"{split} set", *header[1:]], rows, bold=results.default_method)
+    terminal.table(
+        ["out of fold" if results.split_name != split else f"{split} set", *header[1:]],
+        rows,
+        bold=results.default_method,
+    )
     terminal.say("")
     if results.predictions:
         terminal.say("The surest and the least sure predictions:")

@@ -54,9 +54,13 @@ def error_in_words(results: Results) -> list[str]:
         value, low, high = (_error(figure, is_rate) for figure in (own["value"], *own["interval"]))
         groups = f" in {own['groups']:,} groups" if own["groups"] < own["examples"] else ""
         sentences.append(
-            f"The {results.split} {'error' if is_rate else 'RMSE'} of {method} is {value} (95% "
+            f"The {results.split_name} {'error' if is_rate else 'RMSE'} of {method} is {value} (95% "
             f"interval {low} to {high}, from {own['examples']:,} examples{groups})."
         )
+    if results.kept_epochs and results.kept_epochs[1]:
+        first, last = results.kept_epochs
+        epochs = f"epoch {last}" if first == last else f"epochs {first} to {last}"
+        sentences.append(f"It keeps the iterates of {epochs}.")
     if "precision" in results.scores[method] and results.data.positive:
         sentences.append(f"Precision and recall are those of the class {results.data.positive}.")
     return sentences

@@ -53,7 +53,7 @@ class Needs:
 
     @classmethod
     def of(cls, config: Config, cuda: bool, trains: bool = True) -> "Needs":
-        scaling, step = config.scaling, config.swag.chains if trains else 1
+        scaling, step = config.scaling, config.worker_multiple if trains else 1
         most, bundle = scaling.workers, {"CPU": scaling.cpus_per_worker}
         if cuda:
             bundle["GPU"] = 1

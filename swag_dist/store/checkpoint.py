@@ -1,6 +1,7 @@
 """The checkpoint format (docs/formats.md)."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NotRequired, TypedDict, cast
 
 from swag_dist.errors import FormatError
@@ -14,6 +15,14 @@ from swag_dist.store.tensors import TensorsRecord, files_in, read_parts
 FORMAT = Format("checkpoint", 2)
 
 
+class Window(TypedDict):
+    """The iterates of some epochs, as one candidate for the posterior."""
+
+    epoch: int  # its last. Window 0 is the initial weights.
+    nll: float  # of its mean, on held-out examples
+    by_chain: list[float]  # of those chains that have any
+
+
 class TrainingState(TypedDict):
     """How far training is. Data order, schedule and random numbers all follow from the step."""
 
@@ -24,6 +33,8 @@ class TrainingState(TypedDict):
     seconds: float
     history: list[dict[str, float]]
     diagnostics: dict[str, Any] | None  # once training is over
+    windows: NotRequired[list[Window]]  # so far, with `train.stop_early`
+    is_best: NotRequired[bool]  # the best of those ends here
 
 
 class Checkpoint(TrainingState):
@@ -32,6 +43,7 @@ class Checkpoint(TrainingState):
     states: list[TensorsRecord]  # model and optimiser, for each chain; one before the fork
     frozen: NotRequired[list[TensorsRecord]]  # their frozen weights, until the snapshot has those
     snapshot: Manifest | None  # its files are in the run's posterior folder
+    best: NotRequired["Checkpoint"]  # the files of the best window, until training is over
 
 
 def file_name(step: int) -> str:
@@ -90,3 +102,22 @@ def copy_states(checkpoint: Checkpoint, source: Location, target: Location) -> N
     for record in state_files(checkpoint):
         (source / record["path"]).copy_to(target / record["path"])
     FORMAT.write(target / file_name(checkpoint["step"]), checkpoint)
+
+
+def with_best(checkpoint: Checkpoint, before: Checkpoint | None) -> Checkpoint:
+    """Keep naming the best window's files. The last checkpoint has them in place of its own."""
+    best = checkpoint if checkpoint.get("is_best") else before and before.get("best")
+    if not best:
+        return checkpoint
+    files = {
+        key: own
+        for key, own in best.items()
+        if key in ("states", "frozen", "snapshot", "diagnostics")
+    }
+    is_last = checkpoint["step"] == checkpoint["steps"]
+    return cast(Checkpoint, {**checkpoint, **(files if is_last else {"best": files})})
+
+
+def best_window(windows: Sequence[Window]) -> int:
+    """Its index."""
+    return min(range(len(windows)), key=lambda index: windows[index]["nll"])

@@ -42,7 +42,7 @@ def _complete_table(spec: Document) -> None:
 def _data_2(index: Document) -> None:
     _tag_spec(index["spec"])
     index.setdefault("warnings", [])
-    index["remarks"] = []
+    index.update(remarks=[], knows_relations=False)
     for split in index["splits"].values():
         split.setdefault("fields", {})
 

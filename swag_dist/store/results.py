@@ -28,6 +28,8 @@ class Verdict(BaseModel):
     annealed_baseline: bool = False
     best: Gain | None = None
     default: Gain | None = None
+    over_rival: Gain | None = None  # the default method's over that one, which is no network
+    allowance: float = 0  # added to the default's NLL, for what was chosen on the same examples
 
 
 class Losses(BaseModel):
@@ -63,12 +65,16 @@ class Results(BaseModel):
     cost: ByMethod
     conformal: ByMethod
     conformal_by_class: ByMethod = {}
+    by_category: ByMethod = {}  # of a table, by `column = value`
+    pit: ByMethod = {}  # for regression, where in their predictions the targets lie
     ood: ByMethod
     shift: dict[str, ByMethod]  # by the size of the noise
     reliability: ByMethod
     risk_coverage: ByMethod = {}
     curves: dict[str, dict[str, list[dict[str, Any]]]]  # by setting, and then by method
     default_method: str
+    out_of_fold: bool = False  # `validation` is all examples, each predicted by one chain
+    kept_epochs: tuple[int, int] | None = None  # the window that stopping chose
     verdict: Verdict
     losses: Losses | None = None
     failures: dict[str, str] = {}  # why a method has no results
@@ -90,6 +96,10 @@ class Results(BaseModel):
     def split(self) -> str:
         """The split that the verdict rests on."""
         return "test" if self.test else "validation"
+
+    @property
+    def split_name(self) -> str:
+        return "out-of-fold" if self.out_of_fold and not self.test else self.split
 
     @property
     def scores(self) -> ByMethod:

@@ -13,6 +13,7 @@ from swag_dist.config.load import change
 from swag_dist.config.schema import Config
 
 _RATE_FACTORS = (0.5, 1, 2)  # of train.lr
+_DECAY_FACTORS = (0.25, 1, 4)
 _BURN_IN_SHARES = (0.3, 0.6)
 _CHAINS, _LEAST_CHAIN_EPOCHS = (2, 3, 4), 4
 _LEAST_COLLECTIONS = 20
@@ -22,6 +23,17 @@ def with_default_sweep(config: Config, chain_counts: Sequence[int] = ()) -> Conf
     """The config itself if it says what to try. By default its workers decide the `chain_counts`."""
     if config.sweep and (config.sweep.space or config.sweep.recipes):
         return config
+    if config.train.stop_early or config.folds:  # which settle the start and the chains
+        rates, decays = (
+            [factor * own for factor in factors]
+            for own, factors in (
+                (config.train.lr, _RATE_FACTORS),
+                (config.train.weight_decay, _DECAY_FACTORS),
+            )
+        )
+        return change(
+            config, {"sweep.space": {"train.lr": rates, "train.weight_decay": sorted(set(decays))}}
+        )
     recipes = [
         _recipe(config, chains, share, factor)
         for chains, share, factor in itertools.product(

@@ -119,7 +119,8 @@ def _row(context: FitContext) -> dict[str, Any]:
 
 
 def _metrics(context: FitContext, draws: Ensemble, temperature: float = 1.0) -> dict[str, Any]:
-    scores = Scores(context.task, context.splits.splits["validation"].examples)
+    validation = context.splits.splits["validation"]
+    scores = Scores(context.task, validation.examples, validation.notes.get("weights"))
     for _, averaged, targets in context.splits.blocks(draws, "validation"):
         if temperature != 1:
             averaged = context.task.temper(averaged, temperature)

@@ -12,7 +12,7 @@ from swag_dist.data.index import Dataset
 from swag_dist.data.prepare import prepare_data
 from swag_dist.errors import DivergedError, FormatError, SwagError
 from swag_dist.keys import tag
-from swag_dist.store.checkpoint import is_finished, read_last
+from swag_dist.store.checkpoint import Checkpoint, best_window, is_finished, read_last
 from swag_dist.store.documents import write_json
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
@@ -42,6 +42,13 @@ def burn_in_key(schedule: Schedule) -> str | None:
         return None
     settings = settings_of(schedule.config, (*OPERATIONAL, *AFTER_TRAINING, *_NOT_IN_BURN_IN))
     return tag(settings, [schedule.rate(step) for step in range(schedule.burn_in)])
+
+
+def _mean_nll(last: Checkpoint) -> float | None:
+    """The validation NLL of the mean that it would end with."""
+    if windows := last.get("windows"):
+        return windows[best_window(windows)]["nll"]
+    return last["history"][-1].get("swa_validation_nll") if last["history"] else None
 
 
 @dataclass(frozen=True)
@@ -98,7 +105,7 @@ class Trial:
         self.run.config.write_bytes(config_text(config).encode())
         RunFolder(self.sweep).code.copy_tree(self.run.code)
         dataset = prepare_data(config)
-        key = burn_in_key(Schedule.of(config, dataset.splits["train"].examples))
+        key = burn_in_key(Schedule.of(config, dataset.epoch_examples))
         return dataset, self.sweep / f"burn-in/{key}" if key else None
 
     def outcome(self) -> dict[str, Any]:
@@ -116,9 +123,7 @@ class Trial:
             "status": "finished" if is_finished(self.run.checkpoints) else note["status"],
             "message": note["message"],
             "epochs": len(last["history"]) if last else 0,
-            "swa_nll": last["history"][-1].get("swa_validation_nll")
-            if last and last["history"]
-            else None,
+            "swa_nll": _mean_nll(last) if last else None,
         }
 
 

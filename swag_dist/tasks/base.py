@@ -1,7 +1,7 @@
 """`Task`: the loss, the predictive distribution and the metrics, in one object."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from swag_dist.data.batch import Batch
 from swag_dist.data.spec import Spec
 from swag_dist.errors import UsageError
+from swag_dist.tasks.metrics import mean_of
 
 
 def call_model(model: nn.Module, batch: Batch) -> Any:
@@ -53,6 +54,11 @@ class Task(ABC):
         return len(self.spec.classes or ()) or torch.Size(self.spec.target_shape).numel()
 
     @property
+    def base_rate(self) -> list[float]:
+        # The outputs that suit the training targets if nothing is known of the inputs.
+        return [0.0] * self.outputs
+
+    @property
     def gives_guarantees(self) -> bool:
         """Whether validation examples are held out for it: if it defines `nonconformity` or `doubt`."""
         return (
@@ -87,8 +93,8 @@ class Task(ABC):
         return {"nll": self.nll(averaged, targets)}
 
     def metrics_from_scores(self, scores: Mapping[str, Tensor]) -> dict[str, float]:
-        """A split's metrics, from the `example_scores` of all its examples."""
-        return {"nll": float(scores["nll"].mean())}
+        """A split's metrics, from the `example_scores` of all its examples, and any `weight` of each."""
+        return {"nll": mean_of(scores["nll"], scores.get("weight"))}
 
     def metrics(self, averaged: Tensor, targets: Tensor) -> dict[str, float]:
         """The two methods above in one step.
@@ -124,6 +130,10 @@ class Task(ABC):
     def region_size(self, averaged: Tensor, threshold: float) -> Tensor | None:
         """The size of each example's conformal set or interval: (n,)."""
         return None
+
+    def quantiles(self, averaged: Tensor, levels: Sequence[float]) -> dict[str, Any]:
+        """The columns that `predict --quantile` adds."""
+        raise UsageError("--quantile needs a run that predicts numbers.")
 
     def reliability_from_scores(self, scores: Mapping[str, Tensor]) -> tuple[Tensor, Tensor] | None:
         """Points of (stated, observed) probability, which lie on the diagonal if calibrated."""

@@ -1,6 +1,7 @@
 """Classification: draws are averaged as probabilities, never as logits."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.nn import functional
 from swag_dist.data.batch import Batch
 from swag_dist.data.spec import Spec
 from swag_dist.tasks.base import Task, wrong_output
-from swag_dist.tasks.metrics import aurc, auroc, calibration_bins
+from swag_dist.tasks.metrics import aurc, auroc, calibration_bins, mean_of
 
 TINY = 1e-300
 _TO_JSON = json.JSONEncoder(ensure_ascii=False).encode
@@ -52,6 +53,10 @@ class Classification(Task):
         super().__init__(spec)
         self.classes = spec.classes or []
 
+    @property
+    def base_rate(self) -> list[float]:
+        return [math.log(share) for share in self.spec.shares] or super().base_rate
+
     def _logits(self, output: Any) -> Tensor:
         if len(self.classes) == 2 and isinstance(output, Tensor) and output.shape[1:] in ((), (1,)):
             output = functional.pad(output.reshape(-1, 1), (1, 0))  # one logit, for the second
@@ -86,25 +91,30 @@ class Classification(Task):
         }
 
     def metrics_from_scores(self, scores: Mapping[str, Tensor]) -> dict[str, float]:
-        confidence, correct = scores["confidence"], ~scores["error"]
+        confidence, correct, weights = scores["confidence"], ~scores["error"], scores.get("weight")
 
         def ece(equal_mass: bool) -> float:
-            share, stated, observed = calibration_bins(confidence, correct, equal_mass=equal_mass)
+            share, stated, observed = calibration_bins(
+                confidence, correct, weights, equal_mass=equal_mass
+            )
             return float((share * (stated - observed).abs()).sum())
 
         metrics = super().metrics_from_scores(scores) | {
-            "accuracy": float(correct.double().mean()),
+            "accuracy": mean_of(correct, weights),
             "ece": ece(equal_mass=False),
             "ece_equal_mass": ece(equal_mass=True),
-            "brier": float(scores["brier"].mean()),
+            "brier": mean_of(scores["brier"], weights),
             "aurc": aurc(scores["doubt"], scores["error"]),
         }
         if "is_positive" in scores:
-            chances, truth = scores["of_positive"].numpy(), scores["is_positive"]
-            found, predicted = int((truth & correct).sum()), int((truth == correct).sum())
-            metrics["auroc"] = auroc(chances[~truth.numpy()], chances[truth.numpy()])
-            metrics["precision"] = found / max(1, predicted)
-            metrics["recall"] = found / max(1, int(truth.sum()))
+            chances, truth = scores["of_positive"], scores["is_positive"]
+            ordered = (
+                None if weights is None else torch.cat([weights[~truth], weights[truth]]).numpy()
+            )
+            metrics["auroc"] = auroc(chances[~truth].numpy(), chances[truth].numpy(), ordered)
+            found = mean_of(truth & correct, weights)
+            metrics["precision"] = found and found / mean_of(truth == correct, weights)
+            metrics["recall"] = found and found / mean_of(truth, weights)
         return metrics
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:

@@ -10,6 +10,11 @@ from torch import Tensor
 WIDTH_BINS, MASS_BINS = 15, 20
 
 
+def mean_of(values: Tensor, weights: Tensor | None) -> float:
+    """Both are (n,), and the weights have a mean of 1."""
+    return float((values.double() if weights is None else values * weights).mean())
+
+
 def risk_by_coverage(doubt: Tensor, error: Tensor) -> Tensor:
     """Entry k is the mean error of the k + 1 examples with the least doubt: (n,).
 
@@ -25,13 +30,18 @@ def aurc(doubt: Tensor, error: Tensor) -> float:
     return float(risk_by_coverage(doubt, error).mean()) if doubt.isfinite().all() else torch.nan
 
 
-def auroc(negatives: NDArray[Any], positives: NDArray[Any]) -> float:
+def auroc(
+    negatives: NDArray[Any], positives: NDArray[Any], weights: NDArray[Any] | None = None
+) -> float:
     """The chance that a positive example has the higher score of a pair. NaN if there is no pair."""
-    from scipy.stats import mannwhitneyu  # slow to import, and predicting doesn't need it
+    from sklearn.metrics import roc_auc_score  # slow to import, and predicting doesn't need it
 
-    if not (pairs := len(negatives) * len(positives)):
+    scores = np.concatenate([negatives, positives])
+    if not (len(negatives) and len(positives) and np.isfinite(scores).all()):
         return np.nan
-    return float(mannwhitneyu(positives, negatives, method="asymptotic").statistic / pairs)
+    return float(
+        roc_auc_score(np.arange(len(scores)) >= len(negatives), scores, sample_weight=weights)
+    )
 
 
 def counted(kinds: int, kind: Tensor, weights: Tensor) -> Tensor:
@@ -59,7 +69,9 @@ def reliability_points(bins: Tensor) -> tuple[Tensor, Tensor]:
     return (confidence / targets)[targets > 0], (correct / targets)[targets > 0]
 
 
-def calibration_bins(confidence: Tensor, correct: Tensor, *, equal_mass: bool) -> Tensor:
+def calibration_bins(
+    confidence: Tensor, correct: Tensor, weights: Tensor | None = None, *, equal_mass: bool
+) -> Tensor:
     """Return (3, bins): each filled bin's share of the examples, mean confidence and accuracy."""
     if equal_mass:  # cut by value, so that ties stay together whatever their order
         ranks = torch.arange(1, MASS_BINS) * len(confidence) // MASS_BINS
@@ -67,7 +79,8 @@ def calibration_bins(confidence: Tensor, correct: Tensor, *, equal_mass: bool) -
     else:
         edges = torch.arange(1, WIDTH_BINS, dtype=torch.float64) / WIDTH_BINS
     bins = torch.bucketize(confidence, edges)
+    counted = torch.ones_like(confidence) if weights is None else weights
     sizes, stated, observed = (
-        torch.bincount(bins, w.double()) for w in (torch.ones_like(confidence), confidence, correct)
+        torch.bincount(bins, (counted * own).double()) for own in (1, confidence, correct)
     )
     return torch.stack([sizes / len(bins), stated / sizes, observed / sizes])[:, sizes > 0]

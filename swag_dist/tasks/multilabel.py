@@ -11,7 +11,7 @@ from swag_dist.data.batch import Batch
 from swag_dist.data.spec import Spec
 from swag_dist.tasks.base import Task
 from swag_dist.tasks.classification import logits_of, set_column
-from swag_dist.tasks.metrics import aurc, calibration_bins
+from swag_dist.tasks.metrics import aurc, calibration_bins, mean_of
 
 _EDGE = 1e-15  # float64 can't come closer to 1
 
@@ -70,7 +70,7 @@ class Multilabel(Task):
         share, stated, observed = calibration_bins(probabilities, truth, equal_mass=False)
         said = probabilities > 0.5
         return super().metrics_from_scores(scores) | {
-            "accuracy": 1 - float(scores["error"].double().mean()),
+            "accuracy": 1 - mean_of(scores["error"], scores.get("weight")),
             "f1": float(2 * (said & truth).sum() / (said.sum() + truth.sum()).clamp_min(1)),
             "ece": float((share * (stated - observed).abs()).sum()),
             "aurc": aurc(scores["doubt"], scores["error"]),

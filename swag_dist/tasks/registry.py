@@ -6,15 +6,25 @@ from swag_dist.data.spec import Spec
 from swag_dist.errors import UsageError, suggest
 from swag_dist.tasks.base import Task
 from swag_dist.tasks.classification import Classification
+from swag_dist.tasks.distribution import Distribution
 from swag_dist.tasks.language import LanguageModel
 from swag_dist.tasks.multilabel import Multilabel
-from swag_dist.tasks.regression import regression_of
+from swag_dist.tasks.regression import MultiTargetRegression, PointRegression, Regression
 from swag_dist.tasks.segmentation import Segmentation
 from swag_dist.user_code import import_object, wrap_user_errors
 
+
+def _regression(spec: Spec) -> Task:
+    if len(spec.target_shape) == 1:
+        return MultiTargetRegression(spec)
+    if spec.grid:
+        return Distribution(spec)
+    return PointRegression(spec) if spec.noise_std else Regression(spec)
+
+
 BUILT_IN: dict[str, Callable[[Spec], Task]] = {
     "classification": Classification,
-    "regression": regression_of,
+    "regression": _regression,
     "multilabel": Multilabel,
     "segmentation": Segmentation,
     "language_model": LanguageModel,

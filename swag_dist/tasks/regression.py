@@ -1,19 +1,19 @@
 """Regression with a predicted mean and variance. The draws are merged into one Gaussian."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.special import ndtr, ndtri
 
 from swag_dist.data.batch import Batch
 from swag_dist.data.spec import Spec
 from swag_dist.errors import UsageError
 from swag_dist.tasks.base import Task, wrong_output
-from swag_dist.tasks.metrics import aurc
+from swag_dist.tasks.metrics import aurc, mean_of
 
 Z_95 = 1.959963984540054
 _MIN_VARIANCE = 1e-6  # of the standardised target
@@ -113,8 +113,27 @@ class Regression(Task):
         )
 
     def nonconformity(self, averaged: Tensor, targets: Tensor) -> Tensor:
+        return self._normal_score(averaged, targets).abs()
+
+    def _normal_score(self, averaged: Tensor, targets: Tensor) -> Tensor:
+        """Where each target lies in its prediction, on the scale of a standard normal."""
         mean, std = self._predictive(averaged)
-        return (self._modelled(targets) - mean).abs() / std
+        return (self._modelled(targets) - mean) / std
+
+    def _at_scores(self, averaged: Tensor, scores: Sequence[float]) -> Tensor:
+        """The targets that would have these normal scores: (n, scores)."""
+        mean, std = self._predictive(averaged)
+        return self._in_units(mean[:, None] + std[:, None] * std.new_tensor(scores))
+
+    def _crps(self, averaged: Tensor, targets: Tensor) -> Tensor:
+        """In closed form, for a Gaussian or a log-normal (Baran and Lerch, 2015)."""
+        (mean, std), z = self._predictive(averaged), self._normal_score(averaged, targets)
+        if self.spec.log_target:
+            rest = ndtr(z - std) + ndtr(std / math.sqrt(2)) - 1
+            crps: Tensor = targets * (2 * ndtr(z) - 1) - 2 * (mean + std.square() / 2).exp() * rest
+            return crps
+        density = (-z.square() / 2).exp() / math.sqrt(2 * math.pi)
+        return std * (z * torch.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
 
     def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
         mean, std = self._predictive(averaged)
@@ -123,17 +142,21 @@ class Regression(Task):
         return nll + targets if self.spec.log_target else nll  # the density of y, not of log y
 
     def example_scores(self, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        mean, _ = self._moments(averaged)
+        (mean, _), score = self._moments(averaged), self._normal_score(averaged, targets)
         return super().example_scores(averaged, targets) | {
             "error": (targets - mean).abs(),
             "doubt": self.doubt(averaged),
-            "standardised_error": self.nonconformity(averaged, targets),
+            "standardised_error": score.abs(),
+            "pit": ndtr(score),
+            "crps": self._crps(averaged, targets),
         }
 
     def metrics_from_scores(self, scores: Mapping[str, Tensor]) -> dict[str, float]:
+        weights = scores.get("weight")
         return super().metrics_from_scores(scores) | {
-            "rmse": float(scores["error"].square().mean().sqrt()),
-            "coverage_95": float((scores["standardised_error"] <= Z_95).double().mean()),
+            "rmse": mean_of(scores["error"].square(), weights) ** 0.5,
+            "crps": mean_of(scores["crps"], weights),
+            "coverage_95": mean_of(scores["standardised_error"] <= Z_95, weights),
             "aurc": aurc(scores["doubt"], scores["error"]),
         }
 
@@ -146,22 +169,25 @@ class Regression(Task):
         )
 
     def region_size(self, averaged: Tensor, threshold: float) -> Tensor:
-        mean, std = self._predictive(averaged)
-        return self._in_units(mean + threshold * std) - self._in_units(mean - threshold * std)
+        return self._at_scores(averaged, [-threshold, threshold]).diff()[:, 0]
+
+    def quantiles(self, averaged: Tensor, levels: Sequence[float]) -> dict[str, Any]:
+        values = self._at_scores(averaged, ndtri(averaged.new_tensor(levels)).tolist())
+        return {
+            f"quantile_{level}": own for level, own in zip(levels, values.numpy().T, strict=True)
+        }
 
     def reliability_from_scores(self, scores: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         return interval_reliability(scores["standardised_error"])
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
-        centre, spread = self._predictive(averaged)
         mean, std = self._moments(averaged)
         steps = {"lower_95": -Z_95, "upper_95": Z_95}
         if threshold is not None:
             steps |= {"conformal_lower": -threshold, "conformal_upper": threshold}
-        if self.spec.log_target:
+        if self.spec.log_target or self.spec.grid:
             steps["median"] = 0
-        bounds = centre.numpy() + np.outer(list(steps.values()), spread.numpy())
-        bounds = np.exp(bounds) if self.spec.log_target else bounds
+        bounds = self._at_scores(averaged, list(steps.values())).numpy().T
         return {"mean": mean.numpy(), "std": std.numpy()} | dict(zip(steps, bounds, strict=True))
 
 
@@ -246,7 +272,7 @@ class MultiTargetRegression(Task):
         }
 
     def metrics_from_scores(self, scores: Mapping[str, Tensor]) -> dict[str, float]:
-        rmse = scores["errors"].square().mean(0).sqrt().tolist()
+        rmse = [mean_of(own.square(), scores.get("weight")) ** 0.5 for own in scores["errors"].T]
         return (
             super().metrics_from_scores(scores)
             | {f"rmse_{name}": value for name, value in zip(self.names, rmse, strict=True)}
@@ -276,8 +302,9 @@ class MultiTargetRegression(Task):
             for column, values in task.columns(part, threshold).items()
         }
 
-
-def regression_of(spec: Spec) -> Task:
-    if len(spec.target_shape) == 1:
-        return MultiTargetRegression(spec)
-    return PointRegression(spec) if spec.noise_std else Regression(spec)
+    def quantiles(self, averaged: Tensor, levels: Sequence[float]) -> dict[str, Any]:
+        return {
+            f"{column}_{name}": values
+            for name, (task, part) in zip(self.names, self._parts(averaged), strict=True)
+            for column, values in task.quantiles(part, levels).items()
+        }

@@ -20,10 +20,11 @@ from swag_dist.store.run import RunFolder
 from swag_dist.tasks.base import Task
 from swag_dist.training.checkpoints import Checkpointer
 from swag_dist.training.data_parallel import Loss, channels_last
-from swag_dist.training.hooks import Collect, ReportProgress, ReportSpeed, Validate
+from swag_dist.training.hooks import Collect, HeldOut, ReportProgress, ReportSpeed, Validate
 from swag_dist.training.optimizers import build_optimizer
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.resuming import Checkpoint, ExportBurnIn, ImportBurnIn
+from swag_dist.training.stopping import CheckpointAndStop
 from swag_dist.training.trainer import Hook, Trainer
 
 
@@ -58,8 +59,9 @@ def build_trainer(
     with the same burn-in share it. `branches` says where to leave the checkpoints of some epochs of the
     burn-in, for other trainings to start from.
     """
-    loader, swag = data.loader("train"), config.swag
-    schedule = Schedule.of(config, loader.examples)
+    schedule, swag = Schedule.of(config, data.dataset.epoch_examples), config.swag
+    whole, data = data.dataset, data.of_chain(mesh.chain)
+    loader, held_out = data.loader("train"), HeldOut(data, task)
     seed, sharding = initial_seed(config, mesh.chain), Sharding.of(config, mesh, trains=True)
     model = place_model(config.model, task, seed, data.device, sharding, pretrained=True)
     for parameter in model.parameters() if config.train.channels_last and not sharding else ():
@@ -80,11 +82,14 @@ def build_trainer(
         )
         hooks.append(Collect(aggregator))
     hooks.append(ReportProgress(reporter))
-    if config.train.validate_every and "validation" in data.dataset.splits:
+    if config.train.validate_every and "validation" in whole.splits:
         mean_from = aggregator if swag.validate_mean else None
-        hooks.append(Validate(data, task, config.train.validate_every, mean_from))
+        hooks.append(Validate(held_out, config.train.validate_every, mean_from))
     files = Checkpointer(run, mesh, data.device, aggregator, config.checkpoint, reporter)
-    checkpoint = Checkpoint(files, fingerprint(data.dataset), config.checkpoint.every_steps)
+    saving = files, fingerprint(whole), config.checkpoint.every_steps
+    checkpoint = (
+        CheckpointAndStop(*saving, held_out) if config.train.stop_early else Checkpoint(*saving)
+    )
     hooks += [ImportBurnIn(files, burn_in), checkpoint] if burn_in else [checkpoint]
     if burn_in and collects:
         hooks.append(ExportBurnIn(files, burn_in, config.start_epoch))

@@ -112,6 +112,7 @@ class Checkpointer:
                 "snapshot": self._writer.assemble(parts) if self._writer and parts else None,
             },
         )
+        checkpoint = stored.with_best(checkpoint, self.last if self._kept else None)
         self._kept = [checkpoint, *self._kept][: self._keep]
 
         def commit() -> bool:
@@ -191,8 +192,9 @@ class Checkpointer:
             (run.posterior / snapshot.MANIFEST).delete()
         write_json(run.history, self.last["history"], durable=False)
         named = {stored.file_name(kept["step"]) for kept in self._kept}
-        named |= {record["path"] for kept in self._kept for record in stored.state_files(kept)}
+        holders = [*self._kept, *(own["best"] for own in self._kept if "best" in own)]
+        named |= {record["path"] for own in holders for record in stored.state_files(own)}
         for name in reversed(run.checkpoints.children()):  # a JSON file goes before its states
             if name.startswith(("step-", "state-", "frozen-")) and name not in named:
                 (run.checkpoints / name).delete()
-        snapshot.delete_unnamed(run.posterior, [k["snapshot"] for k in self._kept if k["snapshot"]])
+        snapshot.delete_unnamed(run.posterior, [k["snapshot"] for k in holders if k["snapshot"]])

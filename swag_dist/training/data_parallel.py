@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -149,3 +150,35 @@ class ShardedParallel(DataParallel):
                 if parameter.grad is not None and (own := local(parameter.grad)).numel():
                     torch.div(chains.sum(own), chains.size, out=own)
         return loss
+
+
+class StackedChains(DataParallel):
+    """The chains of one process as one batched network, since a small one's time goes to its calls.
+
+    `meet` gives every chain's offer, once all have made one. The first chain then works for all.
+    """
+
+    def __init__(
+        self, model: nn.Module, loss: Loss, settings: TrainConfig, meet: Callable[[Any], list[Any]]
+    ) -> None:
+        super().__init__(model, loss, settings)
+        self._meet, self._weights = meet, dict(model.named_parameters())
+        self._own_loss = torch.zeros(())
+
+    def backward(self, batch: Batch, seed: int) -> Tensor:
+        chains, batches = zip(*self._meet((self, batch)), strict=True)
+        if self is chains[0]:
+            seed_global_generator(seed, self._device)
+            weights = {
+                name: torch.stack([own._weights[name] for own in chains]) for name in self._weights
+            }
+            stacked = {name: torch.stack([own[name] for own in batches]) for name in batch}
+            losses = torch.vmap(self._loss_with, randomness="different")(weights, stacked)
+            losses.sum().backward()
+            for own, loss in zip(chains, losses.detach(), strict=True):
+                own._own_loss = loss
+        return self._own_loss
+
+    def _loss_with(self, weights: dict[str, Tensor], batch: Batch) -> Tensor:
+        network = partial(torch.func.functional_call, self._model, weights, tie_weights=False)
+        return self._loss(cast(nn.Module, network), batch)

@@ -2,8 +2,11 @@
 
 import math
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.aggregator import ShardedMomentAggregator
@@ -32,6 +35,8 @@ class Collect(Hook):
 
     def after_step(self, trainer: Trainer) -> None:
         if trainer.schedule.collects(trainer.step):
+            if trainer.schedule.starts_anew(trainer.step):
+                self.aggregator.reset()
             self.aggregator.collect()
 
     def after_epoch(self, trainer: Trainer) -> None:
@@ -45,7 +50,7 @@ class ReportProgress(Hook):
         self._reporter = reporter
 
     def after_step(self, trainer: Trainer) -> None:
-        self._reporter.progress(trainer.stage, trainer.step, trainer.schedule.steps)
+        self._reporter.progress(trainer.stage, trainer.step, trainer.steps)
 
 
 class ReportSpeed(Hook):
@@ -70,47 +75,40 @@ class ReportSpeed(Hook):
         self._reporter.measured(speed | ({"gpu_memory_gb": max(memories) / 1e9} if memory else {}))
 
 
-class Validate(Hook):
-    """Adds validation metrics to the history: the iterate's, and with `aggregator` the mean's."""
+class HeldOut:
+    """Scores the model that is being trained on its chain's validation examples."""
 
-    def __init__(
-        self, data: RunData, task: Task, every: int, aggregator: ShardedMomentAggregator | None
-    ) -> None:
-        self._data, self._task, self._every, self._aggregator = data, task, every, aggregator
+    def __init__(self, data: RunData, task: Task) -> None:
+        self._data, self.task = data, task
 
-    def after_epoch(self, trainer: Trainer) -> None:
-        row = trainer.history[-1]
-        if row["epoch"] % self._every:
-            return
-        trainer.parallel.share_buffers()
-        row |= self._metrics(trainer, "validation")
-        if self._aggregator and self._aggregator.moments.count:
-            row |= self._metrics_of_mean(trainer, self._aggregator)
-
-    def _precision(self, trainer: Trainer) -> torch.autocast:
-        """float32, unless FSDP2 gathers this model's weights in less."""
-        dtype = self._data.autocast_dtype if trainer.parallel.sharded else None
-        return torch.autocast(self._data.device.type, dtype, enabled=dtype is not None)
-
-    def _metrics(self, trainer: Trainer, prefix: str) -> dict[str, float]:
-        """Each chain's replicas share the examples. The result is the mean over the chains."""
-        split, replicas = self._data.ordered("validation"), trainer.parallel.replicas
-        sharers = Axis() if trainer.parallel.sharded else replicas  # the scorer shares among shards
+    def scores(
+        self, trainer: Trainer, add: Callable[[Scores, Tensor, Tensor], None] = Scores.add
+    ) -> Scores | None:
+        """None for a chain that has no such examples. Call on all its replicas, which share them."""
+        if "validation" not in self._data.dataset.splits:
+            return None
+        data, parallel = self._data, trainer.parallel
+        split, sharers = (
+            data.ordered("validation"),
+            Axis() if parallel.sharded else parallel.replicas,
+        )
         start, stop = share(0, split.examples, sharers.rank, sharers.size)
-        scorer = Scorer(self._task, memory_bytes=self._data.config.evaluate.memory_mb * 2**20)
-        scores, model = Scores(self._task, stop - start), trainer.model.eval()
-        with self._precision(trainer):
+        scorer = Scorer(self.task, memory_bytes=data.config.evaluate.memory_mb * 2**20)
+        scores, model = (
+            Scores(self.task, stop - start, split.notes.get("weights")),
+            trainer.model.eval(),
+        )
+        dtype = data.autocast_dtype if parallel.sharded else None  # FSDP2 gathers the weights in it
+        with torch.autocast(data.device.type, dtype, enabled=dtype is not None):
             for batch in scorer.small_batches(model, split.batches(start, stop)):
-                scores.add(scorer.predict(model, batch).cpu(), batch["y"].cpu())
+                add(scores, scorer.predict(model, batch).cpu(), batch["y"].cpu())
         model.train()
         scores.join(sharers)
-        chains = trainer.mesh.world.gather(scores.metrics())[:: replicas.size]
-        means = {name: sum(chain[name] for chain in chains) / len(chains) for name in chains[0]}
-        return {f"{prefix}_{name}": value for name, value in means.items() if math.isfinite(value)}
+        return scores
 
-    def _metrics_of_mean(
-        self, trainer: Trainer, aggregator: ShardedMomentAggregator
-    ) -> dict[str, float]:
+    @contextmanager
+    def at_mean(self, trainer: Trainer, aggregator: ShardedMomentAggregator) -> Iterator[None]:
+        """Meanwhile the model is the mean of its chain's iterates."""
         model, moments = trainer.model, aggregator.moments
         iterate = {name: tensor.detach().clone() for name, tensor in model_state(model).items()}
         with replacing_weights(model):
@@ -120,7 +118,33 @@ class Validate(Hook):
                 mean = moments.mean.new_zeros(aggregator.layout.size)
                 mean[moments.start : moments.stop] = moments.mean
                 aggregator.weights.write(trainer.mesh.replicas.sum(mean))
-        self._data.refresh_batchnorm(model.eval(), self._task.forward)
-        metrics = self._metrics(trainer, "swa_validation")
-        load_tensors(model, iterate)
-        return metrics
+        self._data.refresh_batchnorm(model.eval(), self.task.forward)
+        yield
+        load_tensors(model.train(), iterate)
+
+
+class Validate(Hook):
+    """Adds validation metrics to the history: the iterate's, and with `aggregator` the mean's."""
+
+    def __init__(
+        self, held_out: HeldOut, every: int, aggregator: ShardedMomentAggregator | None
+    ) -> None:
+        self._held_out, self._every, self._aggregator = held_out, every, aggregator
+
+    def after_epoch(self, trainer: Trainer) -> None:
+        row = trainer.history[-1]
+        if row["epoch"] % self._every:
+            return
+        trainer.parallel.share_buffers()
+        row |= self._metrics(trainer, "validation")
+        if self._aggregator and self._aggregator.moments.count:
+            with self._held_out.at_mean(trainer, self._aggregator):
+                row |= self._metrics(trainer, "swa_validation")
+
+    def _metrics(self, trainer: Trainer, prefix: str) -> dict[str, float]:
+        """The mean over the chains."""
+        scores = self._held_out.scores(trainer)
+        ranks = trainer.mesh.world.gather(scores and scores.metrics())
+        chains = [own for own in ranks[:: trainer.parallel.replicas.size] if own]
+        means = {name: sum(chain[name] for chain in chains) / len(chains) for name in chains[0]}
+        return {f"{prefix}_{name}": value for name, value in means.items() if math.isfinite(value)}

@@ -48,7 +48,9 @@ def build_optimizer(model: nn.Module, train: TrainConfig, examples: int) -> torc
     if train.optimizer == "sgld":
         return SGLD(parameters, train.lr, train.weight_decay, train.sgld_temperature, examples)
     if train.optimizer == "adamw":
-        return torch.optim.AdamW(parameters, train.lr, weight_decay=train.weight_decay, fused=True)
+        return torch.optim.AdamW(
+            parameters, train.lr, (0.9, train.beta2), weight_decay=train.weight_decay, fused=True
+        )
     # Fused SGD doesn't take sharded tensors, and `foreach` would copy all gradients.
     how: Any = {"foreach": False} if is_sharded(parameters[0]) else {"fused": True}
     optimizer = torch.optim.SGD(

@@ -8,6 +8,7 @@ from swag_dist.errors import UsageError
 from swag_dist.posterior.state import check_fit, load_tensors, model_state
 from swag_dist.posterior.summary import health_figures
 from swag_dist.store import checkpoint as stored
+from swag_dist.store.checkpoint import Window
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 from swag_dist.training.checkpoints import Checkpointer
@@ -33,6 +34,7 @@ class Checkpoint(Hook):
     def __init__(self, files: Checkpointer, data_fingerprint: str, every_steps: int | None) -> None:
         self.files, self._data_fingerprint, self._every_steps = files, data_fingerprint, every_steps
         self._seconds, self._clock = 0.0, 0.0
+        self._windows: list[Window] = []
 
     def before_training(self, trainer: Trainer) -> None:
         if (state := self.files.restore(trainer.schedule.burn_in)) is not None:
@@ -46,7 +48,7 @@ class Checkpoint(Hook):
             if trainer.step <= trainer.schedule.burn_in:
                 trainer.history = [row | {"collections": 0} for row in trainer.history]
             trainer.loss_sum.fill_(last["loss_sum"])
-            self._seconds = last["seconds"]
+            self._seconds, self._windows = last["seconds"], last.get("windows", [])
             self.files.republish()
         self._clock = time.perf_counter()
 
@@ -64,12 +66,12 @@ class Checkpoint(Hook):
     def after_training(self, trainer: Trainer) -> None:
         self.files.finish()
         # A sweep's winner is a copy of a finished training with fewer columns, and no diagnostics.
-        finished = trainer.step == trainer.schedule.steps
+        finished = trainer.step == trainer.steps
         if finished and self.files.aggregator and self.files.last["diagnostics"] is None:
             self._save(trainer)
             self.files.finish()
 
-    def _save(self, trainer: Trainer) -> None:
+    def _save(self, trainer: Trainer, *, is_best: bool = False) -> None:
         tensors, parallel = None, trainer.parallel
         if parallel.sharded:  # DDP does this in each step
             parallel.share_buffers()
@@ -79,17 +81,19 @@ class Checkpoint(Hook):
             tensors |= {f"optimizer/{name}": t for name, t in optimizer.items()}
         now, aggregator = time.perf_counter(), self.files.aggregator
         self._seconds, self._clock = self._seconds + now - self._clock, now
-        finished = trainer.step == trainer.schedule.steps
+        finished = trainer.step == trainer.steps
         state: stored.TrainingState = {
             "step": trainer.step,
-            "steps": trainer.schedule.steps,
+            "steps": trainer.steps,
             "data": self._data_fingerprint,
             "loss_sum": trainer.mean_loss_sum(),
             "seconds": self._seconds,
             "history": list(trainer.history),
             "diagnostics": None,
+            "windows": list(self._windows),
+            "is_best": is_best,
         }
-        if aggregator and finished:
+        if aggregator and (finished or is_best):
             chains = aggregator.mesh.chains.size
             state["diagnostics"] = health_figures(
                 aggregator.summary(), chains, aggregator.independent

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import nn
@@ -82,7 +83,10 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.config = self.schedule.config
-        self.step = 0
+        self.step, self.steps = (
+            0,
+            self.schedule.steps,
+        )  # a hook may lower the steps, to finish early
         self.history: list[dict[str, float]] = []  # one row an epoch
         self.stop_requested = False  # a hook sets it, to end after the epoch
         device = next(self.model.parameters()).device
@@ -98,7 +102,7 @@ class Trainer:
         for hook in self.hooks:
             hook.before_training(self)
         first_step = self.step
-        while self.step < self.schedule.steps and not self.stop_requested:
+        while self.step < self.steps and not self.stop_requested:
             if self.step in (first_step, self.schedule.burn_in):
                 self._wrap_model()
             self.timing = EpochTiming()
@@ -109,7 +113,7 @@ class Trainer:
             self._end_epoch()
         for hook in self.hooks:
             hook.after_training(self)
-        return self.step == self.schedule.steps
+        return self.step == self.steps
 
     def mean_loss_sum(self) -> float:
         """The epoch's summed loss so far, averaged over the ranks. Call on every rank."""
@@ -139,7 +143,12 @@ class Trainer:
         epoch, done = divmod(self.step, self.schedule.epoch_steps)
         order = derive_seed(self.config.run.seed, "epoch", self._chain, epoch)
         replicas = self.parallel.replicas
-        return self.batches(order, self.config.train.batch_size, replicas.rank, replicas.size, done)
+        batches = self.batches(
+            order, self.config.train.batch_size, replicas.rank, replicas.size, done
+        )
+        return islice(
+            batches, self.schedule.epoch_steps - done
+        )  # a chain may have examples to spare
 
     def _dropout_seed(self) -> int:
         replica = self.parallel.replicas.rank

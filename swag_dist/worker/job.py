@@ -24,6 +24,7 @@ from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 from swag_dist.tasks.registry import build_task
 from swag_dist.training.reporter import Reporter
+from swag_dist.training.stopping import as_trained
 from swag_dist.user_code import use_code
 from swag_dist.worker import failures
 from swag_dist.worker.reporter import FolderReporter, Listener, RankLog
@@ -87,7 +88,7 @@ def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener
     use_code(run.code, own_modules(config))
     data, task = RunData(config, job.dataset, device), build_task(config.task, job.dataset.spec)
     if job.trains:
-        branches = branches_for(data, run) if job.evaluates else None
+        branches = branches_for(data, run) if job.evaluates and config.start_epoch else None
         if not train_chains(data, task, run, reporter, burn_in=job.burn_in, branches=branches):
             return
         gc.collect()  # FSDP2's hooks keep the trained model alive in cycles
@@ -96,6 +97,9 @@ def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener
     if job.evaluates:
         world = Mesh.create().world
         world.first(partial(start_evaluation, run, data))
+        if config.train.stop_early:
+            windows = world.first(lambda: read_last(run.checkpoints)["windows"])
+            data.config = config = as_trained(config, windows)
         train_baselines(data, task, run, world, reporter)
         methods = methods_for(config, has_validation="validation" in job.dataset.splits)
         evaluate_run(TrainedJob(data, task, run, world).context(reporter), methods, config.task)

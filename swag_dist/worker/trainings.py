@@ -1,16 +1,19 @@
 """A job's trainings: its chains, and then the extra ones that its methods need, side by side."""
 
 import gc
-from collections.abc import Mapping
 from contextlib import nullcontext
+from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import nn
 
 from swag_dist.config.load import change
 from swag_dist.config.schedule import shared_epochs
+from swag_dist.config.schema import Config
 from swag_dist.data.run_data import RunData
-from swag_dist.distributed.mesh import Axis, Mesh
-from swag_dist.distributed.threaded_ranks import in_turn
+from swag_dist.distributed.mesh import COLLECTIVE_TIMEOUT, Axis, Mesh
+from swag_dist.distributed.threaded_ranks import ThreadAxis, in_turn
 from swag_dist.errors import DivergedError, LostWorkerError
 from swag_dist.methods.base import WITHOUT_COLLECTING, Training
 from swag_dist.methods.registry import trainings_for
@@ -20,44 +23,66 @@ from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 from swag_dist.tasks.base import Task
 from swag_dist.training.build import build_trainer
+from swag_dist.training.data_parallel import StackedChains
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.trainer import Hook, Trainer
 
+_STACKED_WEIGHTS = 2_000_000  # beyond which a step's time goes to arithmetic
+
 
 class _TakeTurns(Hook):
-    """Keeps the chains in step, so that the first one's progress is that of all."""
+    """Keeps a process's chains in step, so that the first one's progress is that of all."""
+
+    def __init__(self, chains: ThreadAxis) -> None:
+        self._chains = chains
 
     def after_step(self, trainer: Trainer) -> None:
-        trainer.mesh.world.sum(torch.zeros(()))
+        self._chains.meet(None)
+
+
+def _can_be_stacked(config: Config, model: nn.Module) -> bool:
+    """Only our own small networks and tasks are known to work under `vmap`."""
+    train, weights = config.train, sum(own.numel() for own in model.parameters())
+    is_ours = config.model.name in ("tablenet", "tabular", "mlp") and ":" not in (config.task or "")
+    is_plain = train.accumulate == 1 and not (train.compile or train.activation_checkpointing)
+    return (
+        config.folds
+        and is_ours
+        and is_plain
+        and train.precision == "fp32"
+        and weights <= _STACKED_WEIGHTS
+    )
 
 
 def train_chains(
-    data: RunData,
-    task: Task,
-    run: RunFolder,
-    reporter: Reporter,
-    *,
-    burn_in: Location | None = None,
-    branches: Mapping[int, Location] | None = None,
+    data: RunData, task: Task, run: RunFolder, reporter: Reporter, **options: Any
 ) -> bool:
-    """Call on every rank. Return whether the training has finished. See `build_trainer`."""
-    config = data.config
+    """Call on every rank. Return whether the training has finished. `options` go to `build_trainer`."""
+    config, world = data.config, Mesh.create().world
 
-    def build(mesh: Mesh, reporter: Reporter) -> Trainer:
-        return build_trainer(
-            config, data, task, mesh, run, reporter, burn_in=burn_in, branches=branches
-        )
-
-    def train_one(chains: Axis) -> bool:
+    def train_one(chains: ThreadAxis) -> bool:
         # Each thread has a current GPU of its own.
         with torch.cuda.device(data.device) if data.device.type == "cuda" else nullcontext():
-            trainer = build(Mesh(chains, Axis(), chains), Reporter() if chains.rank else reporter)
-            trainer.hooks = [*trainer.hooks, _TakeTurns()]
+            mesh, own = Mesh(chains, Axis(), chains), Reporter() if chains.turn else reporter
+            trainer = build_trainer(config, data, task, mesh, run, own, **options)
+            if _can_be_stacked(config, trainer.model):
+                trainer.parallel = StackedChains(
+                    trainer.model, trainer.loss, config.train, chains.meet
+                )
+            else:
+                trainer.hooks = [*trainer.hooks, _TakeTurns(chains)]
             return trainer.run()
 
-    if config.independent and Mesh.create().world.size == 1:
-        return in_turn(config.swag.chains, train_one)
-    return build(Mesh.create(config.swag.chains), reporter).run()
+    if world.size % config.swag.chains == 0:
+        return build_trainer(
+            config, data, task, Mesh.create(config.swag.chains), run, reporter, **options
+        ).run()
+    used = world
+    if world.size > config.swag.chains:  # the others wait
+        group = dist.new_group(world.members[: config.swag.chains], COLLECTIVE_TIMEOUT)
+        used = Axis(group, world.rank, config.swag.chains)
+    finished = world.rank < used.size and in_turn(config.swag.chains, train_one, used)
+    return world.gather(finished)[0]
 
 
 def _branch_epoch(data: RunData, training: Training) -> int:
@@ -66,7 +91,7 @@ def _branch_epoch(data: RunData, training: Training) -> int:
         data.config,
         {"train.schedule", "train.epochs", "train.lr", *WITHOUT_COLLECTING},
     )
-    if training.collects or training.changes.keys() - schedule_keys:
+    if training.collects or config.folds or training.changes.keys() - schedule_keys:
         return 0
     epoch_steps = data.dataset.splits["train"].examples // config.train.batch_size
     return min(config.start_epoch, shared_epochs(config, training.config(config), epoch_steps))
@@ -84,6 +109,18 @@ def train_baselines(
     """Call on every rank. A training that diverges or runs out of memory is recorded as failed."""
     trainings = {training.name: training for training in trainings_for(data.config)}
     due = world.first(lambda: [name for name in trainings if _is_due(trainings[name], run)])
+    while (
+        due and data.config.folds
+    ):  # a baseline has the same chains, for its own held-out predictions
+        training = trainings[due.pop(0)]
+        own = RunData(training.config(data.config), data.dataset, data.device)
+        try:
+            options = {"stage": f"baseline {training.name}", "collects": training.collects}
+            train_chains(own, task, training.folder(run), reporter, **options)
+        except DivergedError as error:
+            write_json(
+                run.pending.failure(training.name), {"message": f"Its training failed: {error}"}
+            )
     while due:
         groups = max(count for count in range(1, len(due) + 1) if world.size % count == 0)
         groups = (

@@ -15,11 +15,12 @@ def recipe_for(folder, name, examples, *overrides):
     return recipe(name, f"data.source={folder}", *overrides)
 
 
-@pytest.mark.parametrize(("rows", "batch_size"), [(300, 32), (5000, 128), (10**6, 512)])
-def test_a_recipe_follows_the_size_of_the_table(tmp_path, rows, batch_size):
+@pytest.mark.parametrize(
+    ("rows", "batch_size", "chains"), [(300, 64, 5), (5000, 128, 5), (10**6, 1024, 1)]
+)
+def test_a_recipe_follows_the_size_of_the_table(tmp_path, rows, batch_size, chains):
     config = recipe_for(tmp_path, "tabular-regression", rows)
-    assert (config.model.name, config.train.batch_size) == ("tabular", batch_size)
-    assert config.by_data == []
+    assert (config.train.batch_size, config.swag.chains, config.by_data) == (batch_size, chains, [])
 
 
 def test_an_entry_applies_only_to_the_kind_and_the_task_that_it_names(tmp_path):
@@ -36,7 +37,7 @@ def test_the_command_line_wins_also_inside_a_mapping_that_an_entry_replaces(tmp_
     assert (config.model.args, config.train.lr) == ({"a": 1, "b": 2}, 0.5)
 
 
-@pytest.mark.parametrize(("epochs", "start"), [(48, 12), (150, 12), (10, 5)])
+@pytest.mark.parametrize(("epochs", "start"), [(6, 1), (150, 1), (1, 0)])
 def test_more_epochs_keep_the_recipe_s_start_so_that_a_run_goes_on(tmp_path, epochs, start):
-    config = recipe_for(tmp_path, "tabular-regression", 5000, f"train.epochs={epochs}")
+    config = recipe_for(tmp_path, "text-classifier", 5000, f"train.epochs={epochs}")
     assert (config.train.epochs, config.start_epoch) == (epochs, start)

@@ -146,7 +146,7 @@ def test_copies_stay_together_in_every_kind_of_data(tmp_path, kind):
         )
         dataset = Dataset.open(Location.of(tmp_path / "p"))
     assert_apart(dataset)
-    assert (dataset.splits["test"].examples, dataset.splits["test"].independent) == (6, 2)
+    assert (dataset.splits["test"].examples, len(set(dataset.splits["test"].groups))) == (6, 2)
 
 
 def test_text_that_repeats_is_never_held_out_wherever_its_blocks_start():

@@ -1,6 +1,7 @@
 import io
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 import torch
@@ -185,7 +186,7 @@ def test_each_column_is_described_and_what_is_useless_is_left_out(tmp_path):
     source = source_of(tmp_path, table)
     notes, warnings = dict(source.notes), " ".join(source.warnings)
     assert list(notes) == list(table) and source.spec.input_names == ["day", "shop", "size", "unit"]
-    assert [notes[name].split()[3] for name in ("customer_id", "note")] == ["id,", "text,"]
+    assert "an id" in notes["customer_id"] and "no word is common" in notes["note"]
     assert "10.1% gaps (?)" in notes["size"] and "2 rare pooled" in notes["unit"]
     assert "2 of the 400 rows" in warnings and "line 5" in warnings and "mW = MW" in warnings
     parts = [column.part for column in source.spec.columns if column.name == "day"]
@@ -263,3 +264,23 @@ def test_the_tabular_model_draws_in_outliers_but_not_inputs_beyond_the_training_
     seen = model(torch.tensor([[0.1], [10.0], [110.0], [210.0]])).flatten().tolist()
     edge, step = 2 * np.arcsinh(5), 100 / np.sqrt(26)
     assert seen == pytest.approx([0.1, edge, edge + step, edge + 2 * step], rel=1e-3)
+
+
+def test_a_workbook_with_a_title_and_an_empty_row_reads_as_the_clean_table(tmp_path):
+    book, content = openpyxl.Workbook(), io.BytesIO()
+    for row in (
+        ["Prices"],
+        [],
+        ["size", "city", "price"],
+        [1234.5, "Köln", 10.25],
+        [],
+        [-2, "Oslo", 20.5],
+        ["0.125", "Köln", 7],
+    ):
+        book.active.append(row)
+    book.create_sheet("notes").append(["ignored"])
+    book.save(content)
+    assert read(tmp_path, content.getvalue(), "t.xlsx")[1:] == read(tmp_path, CLEAN)[1:]
+    for damaged in (content.getvalue()[:900], CLEAN):
+        with pytest.raises(SwagError, match="damaged, or isn't an Excel workbook"):
+            read(tmp_path, damaged, "t.xlsx")

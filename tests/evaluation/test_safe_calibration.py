@@ -31,8 +31,8 @@ def test_uncertainty_grows_far_from_the_data(seed, tmp_path):
     settings = [
         f"data.source={data}",
         f"run.storage={tmp_path}",
-        "train.epochs=60",
-        "swag.start_epoch=30",
+        "train.epochs=20",
+        "baselines.boosting=false",
     ]
     command("train", "tabular-regression", *settings, *QUICK)
     near, far = Predictor(tmp_path / "tabular-regression").predict(np.array([[100.0], [3000]]))[

@@ -194,4 +194,4 @@ def test_a_table_of_version_1_marks_what_it_never_saw_and_trains_with_today_s_re
     assert Predictor("houses").predict(rows)["unseen"].tolist() == [False, True, True]
     own = ("data.source=houses-packed", "train.epochs=8", "run.name=new", "tracking.enabled=false")
     config = recipe("tabular-regression", *own)
-    assert config.model.name == "tabular" and complete(config)["test"]["swag"]["rmse"] > 0
+    assert config.model.name == "tablenet" and complete(config)["test"]["swag"]["rmse"] > 0

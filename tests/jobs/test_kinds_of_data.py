@@ -20,6 +20,7 @@ from tests.support.runs import command, data_of, recipe, results_of, small
 
 QUICK = ["run.name=r", "train.epochs=12", "swag.start_epoch=6", "evaluate.num_samples=4"]
 QUICK += ["evaluate.scales=[]", "swag.max_rank=3", "tracking.enabled=false", "--no-ray"]
+QUICK += ["swag.chains=2", "baselines.boosting=false"]
 X = np.random.default_rng(0).normal(size=(1500, 4))
 
 
@@ -35,7 +36,7 @@ def trained(table, recipe, *flags, header=True, settings=()):
     command("pack", "train.csv", "--test", "test.csv", *flags, "--out", "packed")
     command("train", recipe, *settings, *QUICK)
     command("predict", "runs/r", "test.csv", "--out", "out.parquet")
-    return pd.read_parquet("out.parquet"), results_of("runs/r")["test"]["swag_calibrated"]
+    return pd.read_parquet("out.parquet"), results_of("runs/r")["test"]["multiswag_calibrated"]
 
 
 def test_a_messy_table_is_predicted_from_as_it_was_packed_and_new_values_are_marked(capsys):
@@ -64,10 +65,12 @@ def test_a_messy_table_is_predicted_from_as_it_was_packed_and_new_values_are_mar
 def test_a_log_target_comes_back_in_its_own_units_from_a_table_without_a_header():
     table = pd.DataFrame({"a": X[:, 0], "y": np.exp(10 + X[:, 0] + 0.2 * X[:, 1]), "b": X[:, 2]})
     flags = ["--no-header", "--target", 2, "--log-target"]
-    frame, results = trained(table, "tabular-regression", *flags, header=False)
+    frame, results = trained(
+        table, "tabular-regression", *flags, header=False, settings=["model.name=tabular"]
+    )
     y, sigma = table["y"][-300:].to_numpy(), np.log(frame["upper_95"] / frame["median"]) / 1.959964
     law = stats.lognorm(sigma, scale=frame["median"])
-    temperature = results_of("runs/r")["fitted"]["swag_calibrated"]["temperature"]
+    temperature = results_of("runs/r")["fitted"]["multiswag_calibrated"]["temperature"]
     plain = stats.lognorm(sigma / temperature**0.5, scale=frame["median"])
     assert np.allclose(plain.mean(), frame["mean"])
     assert np.allclose(temperature * plain.var(), frame["total_uncertainty"], rtol=1e-5)
@@ -93,7 +96,7 @@ def test_several_targets_each_get_their_own_interval():
     assert nll == pytest.approx(results["nll"], abs=1e-4)
     assert results["rmse_u"] < 1.3 and results["rmse_v"] < 2.6e-4
     command("evaluate", "runs/r", "--data", "test.csv")
-    assert results_of("runs/r/evaluations/1")["test"]["swag_calibrated"] == pytest.approx(
+    assert results_of("runs/r/evaluations/1")["test"]["multiswag_calibrated"] == pytest.approx(
         results, abs=1e-4
     )
 
@@ -124,9 +127,11 @@ def test_a_recipe_follows_the_table_s_size_but_the_command_line_wins():
     pd.DataFrame({"a": np.tile(X[:, 0], 5), "y": np.tile(X[:, 1], 5)}).to_csv("t.csv", index=False)
     command("pack", "t.csv", "--target", "y", "--out", "packed")
     config = recipe("tabular-regression", "train.lr=0.3")
-    assert (config.model.name, config.train.batch_size, config.train.lr) == ("tabular", 128, 0.3)
-    assert recipe("tabular-regression", "swag.start_epoch=80").train.epochs == 100
-    assert recipe("tabular-regression", "model=mlp").model.args == {"hidden": [128, 128]}
+    assert (config.model.name, config.train.batch_size, config.train.lr) == ("tablenet", 128, 0.3)
+    assert (
+        config.train.stop_early
+        and not recipe("tabular-regression", "swag.start_epoch=40").train.stop_early
+    )
 
 
 MODELS = """

@@ -14,6 +14,7 @@ from swag_dist.config.stored import folder_of
 from tests.support.runs import command, complete, houses, image_arrays, results_of, small
 
 QUICK = ["swag.start_epoch=5", "train.epochs=10", "evaluate.num_samples=5", "--no-ray"]
+QUICK += ["model.name=tabular", "swag.mode=forked", "baselines.boosting=false"]  # one Gaussian
 
 
 @pytest.fixture(scope="module")

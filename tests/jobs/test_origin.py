@@ -124,8 +124,11 @@ def test_nor_on_new_rows_of_its_groups(tmp_path):
     train("a")
     pack(table[1::2], "b", "--seed", "1", "--validation-size", "0.3", "--test-size", "0.3")
     config = small("b", tmp_path, {"model.weights": str(tmp_path / "runs/a")})
-    assert prepare_data(config).splits["test"].independent < 15
-    assert prepare_data(change(config, {"data.keep_apart": False})).splits["test"].independent == 30
+    assert len(set(prepare_data(config).splits["test"].groups)) < 15
+    assert (
+        len(set(prepare_data(change(config, {"data.keep_apart": False})).splits["test"].groups))
+        == 30
+    )
     error = results_of("runs/a")["error"]["swag_calibrated"]
     assert (error["examples"], error["groups"]) == (30, 10)
 

@@ -161,7 +161,15 @@ def test_they_are_refused_without_validation_data_before_training(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     np.savez("a.npz", x=X.reshape(-1, 36), y=Y + 0.5)
     command("pack", "a.npz", "--validation-size", 0, "--out", "packed")
+    without_folds = ["swag.mode=forked", "train.epochs=4"]
     for setting in ("evaluate.max_passes=5", "distill.epochs=3"):
         with pytest.raises(SwagError, match="needs validation data"):
-            command("train", "tabular-regression", "data.source=packed", setting, "--no-ray")
+            command(
+                "train",
+                "tabular-regression",
+                "data.source=packed",
+                *without_folds,
+                setting,
+                "--no-ray",
+            )
     assert not list(tmp_path.rglob("checkpoints"))

@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from scipy import stats
 
 from swag_dist import Predictor, SwagError
 from swag_dist.prediction.output import write_predictions
@@ -25,6 +24,7 @@ from tests.support.runs import ROOT, cli, command, houses, results_of
 from tests.support.servers import free_port, serving
 
 QUICK = ["train.epochs=8", "swag.start_epoch=4", "evaluate.num_samples=4", "--no-ray"]
+SETTINGS = {"train": QUICK, "fit": ["evaluate.num_samples=5"]}
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def guide(tmp_path_factory):
             for words in (
                 shlex.split(line) for line in block.splitlines() if line.startswith("swag-dist")
             ):
-                command(*words[1:], *(QUICK if words[1] == "train" else []))
+                command(*words[1:], *SETTINGS.get(words[1], []))
     for name in ("houses-packed", "photos-packed", "photos"):
         shutil.rmtree(folder / name)
     for name in ("houses.csv", "my_model.py"):
@@ -65,12 +65,12 @@ def test_the_guide_ends_in_sound_predictions(guide):
     assert set(photos["label"]) == {"light"} and photos["file"][0].endswith("0.jpg")
 
 
-def test_a_new_process_without_the_data_or_ray_reproduces_the_test_nll(guide, tmp_path):
+def test_a_new_process_without_the_data_or_ray_reproduces_the_test_rmse(guide, tmp_path):
     (tmp_path / "ray.py").write_text("raise ImportError")
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
     cli(
         "predict",
-        "runs/houses",
+        "runs/tested",
         "houses-test.csv",
         "--out",
         tmp_path / "p.parquet",
@@ -78,9 +78,9 @@ def test_a_new_process_without_the_data_or_ray_reproduces_the_test_nll(guide, tm
         env=env,
     )
     frame = pd.read_parquet(tmp_path / "p.parquet")
-    nll = -stats.norm(frame["mean"], frame["std"]).logpdf(houses(60, 1)["price"]).mean()
-    assert nll == pytest.approx(
-        results_of(guide / "runs/houses")["test"]["swag_calibrated"]["nll"], abs=1e-5
+    rmse = np.sqrt(np.mean((frame["mean"] - houses(60, 1)["price"]) ** 2))
+    assert rmse == pytest.approx(
+        results_of(guide / "runs/tested")["test"]["multiswag_calibrated"]["rmse"], rel=1e-5
     )
 
 

@@ -48,6 +48,9 @@ def test_regression_is_scored_in_the_target_s_units():
     averaged = REGRESS.statistics(torch.tensor([[0.6, raw], [1.4, raw]])).mean(0).expand(2, 3)
     y = torch.tensor([113.0, 121.0], dtype=torch.float64)  # the prediction is N(110, 9 + 16)
     expected = {"nll": -stats.norm(110, 5).logpdf(y).mean(), "rmse": 65**0.5, "coverage_95": 0.5}
+    levels = (np.arange(100_000) + 0.5) / 100_000
+    above = y.numpy()[:, None] - stats.norm(110, 5).ppf(levels)
+    expected["crps"] = 2 * np.maximum(levels * above, (levels - 1) * above).mean()
     assert REGRESS.metrics(averaged, y) == pytest.approx(expected | {"aurc": 7}, rel=1e-4)
     assert REGRESS.columns(REGRESS.temper(averaged, 4), None)["std"] == pytest.approx(10, rel=1e-4)
 

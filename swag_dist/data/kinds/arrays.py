@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -37,6 +38,7 @@ class Arrays(Spec):
 
     title = "arrays"
     flags: ClassVar[set[str]] = {"test", "target", "task", "as_is", "log_target", "ignore"}
+    suits_folds = True
 
     kind: str = "arrays"
     as_is: bool = False
@@ -80,6 +82,23 @@ class Arrays(Spec):
 
     def measured(self, examples: Examples) -> NDArray[Any] | None:
         return None if self.as_is else examples["x"]
+
+    def quantiles(self) -> Mapping[int, Sequence[float]]:
+        """Those of a normal distribution within each feature's range, as no others are stored."""
+        if not self.low or len(self.input_shape) != 1:
+            return {}
+        normal = [NormalDist().inv_cdf(index / 24) for index in range(1, 24)]
+        ranges = {
+            position: ((low - mean) / std, (high - mean) / std)
+            for position, (low, high, mean, std) in enumerate(
+                zip(self.low, self.high, self.mean, self.std, strict=True)
+            )
+            if std
+        }
+        return {
+            position: [low, *(own for own in normal if low < own < high), high]
+            for position, (low, high) in ranges.items()
+        }
 
     @property
     def recipe(self) -> str | None:

@@ -34,14 +34,13 @@ class Text(Tokenised, FromTable):
 
     @classmethod
     def recognises(cls, path: Path, options: SourceOptions) -> bool:
-        return bool(options.text or options.tokenizer) and super().recognises(path, options)
+        return bool(options.tokenizer) and super().recognises(path, options)
 
     @classmethod
     def source(cls, path: Path, options: SourceOptions, progress: ProgressCallback) -> Source:
-        if not (options.text and options.tokenizer):
+        if not options.text:
             raise UsageError(
-                "--text and --tokenizer go together: a column, and a Hugging Face model. To model the "
-                "text itself, add --task language_model."
+                "--tokenizer needs the column of --text. To model the text itself, add --task language_model."
             )
         return _TextReader(path, options, only=options.text).source()
 

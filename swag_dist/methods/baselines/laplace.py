@@ -75,6 +75,10 @@ class Laplace(JobMethod):
     def check(self, task: Task, has_validation: bool) -> None:
         if self.config.scaling.sharding != "none":
             raise UsageError("The laplace baseline needs the whole model, so it can't be sharded.")
+        if self.config.folds:
+            raise UsageError(
+                "The laplace baseline can't predict out of fold. Set swag.mode=independent."
+            )
         if importlib.util.find_spec("laplace") is None:
             raise UsageError(
                 "The laplace baseline needs laplace-torch: install the extra `laplace`."

@@ -45,6 +45,7 @@ class ImageArrays(Arrays):
     """A lone array `x` with several axes an example. Each channel is normalised."""
 
     title = "images or arrays"
+    suits_folds = False
 
     kind: str = "image_arrays"
     channels_last: bool = False  # `x` is stored as (height, width, channels)

@@ -33,12 +33,21 @@ class TextTable:
     Args:
         encoding: from `encoding_of`.
         header: whether it has one. If not, its columns are named 1, 2, 3 and so on.
+        content: the file to read, if `path` only names the table.
     """
 
-    def __init__(self, path: Path, wanted: Collection[str], encoding: str, *, header: bool) -> None:
-        self.path, self.encoding = path, encoding
+    def __init__(
+        self,
+        path: Path,
+        wanted: Collection[str],
+        encoding: str,
+        *,
+        header: bool,
+        content: Path | None = None,
+    ) -> None:
+        self.path, self.encoding, self._content = path, encoding, content or path
         try:
-            with path.open(encoding=encoding, newline="") as file:
+            with self._content.open(encoding=encoding, newline="") as file:
                 start = file.read(1 << 20).removeprefix("\ufeff")
         except UnicodeError:
             raise self._undecodable() from None
@@ -109,11 +118,11 @@ class TextTable:
             return "skip"
 
         names = [str(index) for index in range(self._width)]
-        with self.path.open(encoding=self.encoding, newline="") as file:
+        with self._content.open(encoding=self.encoding, newline="") as file:
             if not any(islice(file, self._header_line, None)):
                 return
         reader = pyarrow.csv.open_csv(
-            self.path,
+            self._content,
             pyarrow.csv.ReadOptions(
                 use_threads=False,  # or odd rows wouldn't know their numbers
                 block_size=_BLOCK_BYTES,

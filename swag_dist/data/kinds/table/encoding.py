@@ -1,8 +1,9 @@
 """Turns a table's rows into stored inputs, by the columns that `pack` fitted. `predict` does too."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ class Column(BaseModel):
     name: str
     categories: list[str] | None = None  # the stored value is a position in this list, or −1
     pooled: list[str] = []  # the keys of rare categories
-    part: str = "value"  # or `gap`, which marks gaps, or a date's turn such as `week_sin`
+    part: str = "value"  # or `gap`, which marks gaps, `word`, or a date's turn such as `week_sin`
+    word: str | None = None  # the stored value says whether a text has it
     fill: float = 0  # the value of a gap
     knots: list[float] = []  # some quantiles
     unit: str = ""
@@ -57,6 +59,10 @@ def _codes(block: TableRows, column: Column) -> tuple[NDArray[Any], NDArray[Any]
     return np.array(codes)[rows], np.array(unseen)[rows] if any(unseen) else None
 
 
+def words_of(block: TableRows, name: str) -> list[set[str]]:
+    return [set(re.findall(r"\w+", text.casefold())) for text in cells.texts(block[name])]
+
+
 def _values(block: TableRows, column: Column, mark: str) -> NDArray[Any]:
     if column.is_date:
         return dates.days(block, column.name, column.date_order)
@@ -74,11 +80,15 @@ def encode(
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """Return the inputs (rows, columns), and which of them are a category or a gap that is new."""
     parts, values, unseen = [], {}, np.zeros((len(columns), len(block)), bool)
+    words = cache(partial(words_of, block))
     for index, column in enumerate(columns):
         if column.categories:
             codes, new = _codes(block, column)
             unseen[index] = False if new is None else new
             parts.append(codes)
+            continue
+        if column.word:
+            parts.append(np.array([column.word in own for own in words(column.name)]))
             continue
         if column.name not in values:
             values[column.name] = _values(block, column, mark)

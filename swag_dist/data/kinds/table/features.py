@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from swag_dist.data.kinds.table import cells, dates
 from swag_dist.data.kinds.table.cells import TableRows
-from swag_dist.data.kinds.table.encoding import GAP, OTHER, Column
+from swag_dist.data.kinds.table.encoding import GAP, OTHER, Column, words_of
 from swag_dist.data.labels import category_key, loose_key
 from swag_dist.errors import UsageError, listing
 
@@ -21,8 +21,9 @@ ColumnType = Literal["number", "date", "text"]
 MAX_CATEGORIES, MAX_POOLED = 1000, 100_000
 _RARE_ROWS, _RARE_SHARE = 10, 0.01  # a category with fewer rows than both is pooled
 _LEAST_ROWS = 30  # for saying that a column is an id
-_KINDS_FROM, _KNOTS = 2000, 24
+_KINDS_FROM, _KNOTS = 2000, 48
 _SLIPS = 0.1  # the share of a column of numbers that may be words by mistake
+_MOST_WORDS, _PROSE_SPACES = 500, 2
 _CODE_DIGITS = 5  # fewer may be years
 _ID_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:[a-z]?id|key|index|idx|order|row|no|nr|number)$|^(?:id_|unnamed|1$))|[a-z]I[Dd]$"
@@ -143,6 +144,19 @@ def _with_loose_keys(keys: Collection[str]) -> list[str]:
     return sorted({*keys, *map(loose_key, keys)})
 
 
+def worded(block: TableRows, name: str) -> Feature:
+    """Free text, as a mark for each of its commonest words."""
+    counts = Counter(word for own in words_of(block, name) for word in own)
+    common = [
+        word for word, rows in counts.items() if _RARE_ROWS <= rows <= len(block) - _RARE_ROWS
+    ]
+    kept = sorted(common, key=lambda word: (-counts[word], word))[:_MOST_WORDS]
+    if not kept:
+        return Feature([], "left out: text in which no word is common")
+    columns = [Column(name=name, part="word", word=word) for word in kept]
+    return Feature(columns, f"text, as {len(kept)} common words ({listing(kept, 3)})")
+
+
 def categorical(block: TableRows, name: str, *, forced: bool) -> Feature:
     """If the user has `forced` this, `NA` is a category like any other, and nothing is left out."""
     (values, rows), spellings = cells.distinct(block[name]), Spellings()
@@ -152,9 +166,12 @@ def categorical(block: TableRows, name: str, *, forced: bool) -> Feature:
             spellings.add(cell, count)
     counts, gaps = spellings.counts, is_gap[rows]
     if not forced and counts.total() >= _LEAST_ROWS and len(counts) > counts.total() / 2:
-        is_prose = np.median([cell.count(" ") for cell in values]) >= 2
-        why = "free text, which --text can use" if is_prose else "an id, as few values repeat"
-        return Feature([], f"left out: {why}")
+        is_prose = np.median([cell.count(" ") for cell in values]) >= _PROSE_SPACES
+        return (
+            worded(block, name)
+            if is_prose
+            else Feature([], "left out: an id, as few values repeat")
+        )
     if not forced and len(counts) >= _LEAST_ROWS:
         # New people have other ids, and a few rows of any other id would only be learned by heart.
         are_rare = _CODE_NAME.search(name) and np.median(list(counts.values())) < _RARE_ROWS

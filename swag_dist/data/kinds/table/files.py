@@ -1,7 +1,12 @@
 """Opens a table, to be read a block of rows at a time."""
 
+import csv
 import json
 import math
+import shutil
+import tempfile
+import weakref
+import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,8 +24,8 @@ from swag_dist.errors import UsageError
 
 _PARQUET, _JSONL = (".parquet", ".pq"), (".jsonl", ".ndjson")
 TYPED_SUFFIXES = (*_PARQUET, *_JSONL)
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".data", *TYPED_SUFFIXES)
-_BLOCK_CELLS = 400_000
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".data", ".xlsx", *TYPED_SUFFIXES)
+_BLOCK_CELLS, _WORKBOOK_BYTES = 400_000, 512 << 20
 _EXACT_BELOW = 1e15  # a float holds every digit of a whole number below this
 _EXACT_IN_A_FLOAT, _INT64 = 2**53, 2**63
 
@@ -87,6 +92,31 @@ class TypedTable:
             yield TableRows(f"{self.path}, row", rows, columns)
 
 
+class Workbook(TextTable):
+    """The first sheet of an Excel file. It is read as CSV, so that titles and totals are found alike."""
+
+    def __init__(self, path: Path, wanted: Collection[str], *, header: bool) -> None:
+        from python_calamine import CalamineError, CalamineWorkbook
+
+        try:
+            with zipfile.ZipFile(path) as archive:
+                if sum(own.file_size for own in archive.infolist()) > _WORKBOOK_BYTES:
+                    raise UsageError(
+                        f"{path} unpacks to over {_WORKBOOK_BYTES >> 20} MiB. Save it as CSV."
+                    )
+            rows = CalamineWorkbook.from_path(path).get_sheet_by_index(0).to_python(False)
+        except (CalamineError, zipfile.BadZipFile, OSError) as error:
+            raise UsageError(f"{path} is damaged, or isn't an Excel workbook: {error}") from None
+        folder = tempfile.mkdtemp(prefix="swag-dist-sheet-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        with open(copy := Path(folder, path.name), "w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows(
+                [cells.number_text(own) if isinstance(own, float) else own for own in row]
+                for row in rows
+            )
+        super().__init__(path, wanted, "utf-8", header=header, content=copy)
+
+
 TableFile = TextTable | TypedTable
 
 
@@ -103,6 +133,8 @@ def open_table(
         raise UsageError(f"{path} should be a table, but isn't a file.")
     if path.suffix.lower() in _PARQUET:
         return TypedTable(path, wanted, "utf-8")
+    if path.suffix.lower() == ".xlsx":
+        return Workbook(path, wanted, header=header)
     encoding = encoding_of(path, encoding, learned_encoding)
     if path.suffix.lower() in _JSONL:
         return TypedTable(path, wanted, encoding)

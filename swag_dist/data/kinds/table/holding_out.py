@@ -150,7 +150,12 @@ class HoldingOut:
         )
         chosen = self._assigned(found, y, generator)
         is_classes = y.ndim == 1 and y.dtype.kind != "f"
-        if found.time and is_classes and np.isin(y, y[chosen.owners["train"] == 0]).mean() < 0.95:
+        times = chosen.notes["times"].get("train")
+        if (
+            times is not None
+            and is_classes
+            and np.isin(y, y[times <= np.quantile(times, 0.8)]).mean() < 0.95
+        ):
             found = replace(found, time=None)  # the classes were collected one after another
             chosen = self._assigned(found, y, generator)
         return chosen, found
@@ -159,11 +164,13 @@ class HoldingOut:
         self, found: Relations, y: NDArray[Any], generator: np.random.Generator
     ) -> Assignment:
         options, strata = self._options, y[:, 0] if y.ndim > 1 else y
+        times = {}
+        if found.time:
+            times["train"] = np.nan_to_num(own := self._times[found.time], nan=np.nanmin(own))
 
         def deal(groups: Keys | None, sizes: Sizes) -> Owners:
-            if found.time:
-                times = self._times[found.time]
-                return splitting.by_time(np.nan_to_num(times, nan=np.nanmin(times)), groups, sizes)
+            if times:
+                return splitting.by_time(times["train"], groups, sizes)
             if groups is None:
                 return splitting.stratified(strata, sizes, generator)
             return splitting.by_group(groups, strata, sizes, generator)
@@ -187,7 +194,7 @@ class HoldingOut:
                 "so neither the test error's interval, the conformal regions nor --max-error are promises. "
                 "Check new data with `evaluate --data`."
             )
-        return replace(chosen, remarks=remarks, warnings=warnings)
+        return replace(chosen, remarks=remarks, warnings=warnings, notes={"times": times})
 
     def _leave_out_known(self, name: str, chosen: Assignment) -> list[str]:
         """Of a given test file, the rows of groups that the training file has too."""

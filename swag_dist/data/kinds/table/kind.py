@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,7 @@ from swag_dist.data.kinds.table.relations import drifts_steadily
 from swag_dist.data.kinds.table.targets import encode_target
 from swag_dist.data.labels import category_key, fold
 from swag_dist.data.options import ProgressCallback, SourceOptions
-from swag_dist.data.spec import Field, Source, Spec
+from swag_dist.data.spec import Category, Field, Source, Spec
 from swag_dist.errors import UsageError, listing
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def _name_keys(*names: str) -> Keys:
 class Table(FromTable):
     """`x` has one number for each of `columns`. The model gets each category as an indicator."""
 
-    title = "a table"
+    title, suits_folds = "a table", True
 
     kind: str = "table"
     columns: list[Column]
@@ -95,6 +96,14 @@ class Table(FromTable):
                 found[position] = [(knot - mean) / std for knot in column.knots]
             position += column.width
         return found
+
+    def categories(self) -> list[Category]:
+        ends = accumulate(column.width for column in self.columns)
+        return [
+            Category(column.name, column.categories, range(end - column.width, end))
+            for column, end in zip(self.columns, ends, strict=True)
+            if column.categories
+        ]
 
     def transform(self, device: "torch.device", augmentation: AugmentConfig) -> "Transform":
         import torch
@@ -156,13 +165,13 @@ def _row_keys(x: NDArray[Any], columns: Sequence[Column]) -> Keys:
     }
     total = np.zeros(len(x), np.uint64)
     for column, values in zip(columns, x.T, strict=True):
-        if column.part != "value":
+        if column.part not in ("value", "word"):
             continue
         if column.categories:
             keys = _name_keys(*column.categories, "")[values.astype(int)]  # the last is for -1
         else:
             keys = np.where(gaps.get(column.name, False), np.inf, values + 0.0).view(np.uint64)
-        total += scrambled(scrambled(keys) ^ _name_keys(column.name))
+        total += scrambled(scrambled(keys) ^ _name_keys(column.name + (column.word or "")))
     return total
 
 
@@ -174,7 +183,9 @@ class _FeatureReader(TableReader):
     def _features(self, rows: TableRows) -> tuple[list[Column], dict[str, features.Feature]]:
         options, mark, found = self.options, self.marks["train"], {}
         for name in sorted(self.inputs, key=fold):  # so that the file's order changes nothing
-            if self.types[name] == "number":
+            if is_among(name, [options.text]):
+                found[name] = features.worded(rows, name)
+            elif self.types[name] == "number":
                 is_time = is_among(name, [options.time])
                 forced = is_time or is_among(name, options.numeric)
                 is_time = is_time or may_be_time(rows, name, mark)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from swag_dist.data.decoding import is_unicode
 from swag_dist.data.examples import Examples, Keys, count
-from swag_dist.data.kinds.table import features, targets
+from swag_dist.data.kinds.table import cells, features, targets
 from swag_dist.data.kinds.table.cells import TableForm, TableRows, decimal_mark
 from swag_dist.data.kinds.table.files import TableFile, TypedTable, open_table
 from swag_dist.data.kinds.table.holding_out import (
@@ -131,7 +131,7 @@ class TableReader(ABC):
         self.options, self.notes, self.warnings = options, dict[str, str](), list[str]()
         self._generator = np.random.default_rng(derive_seed(options.seed, "split"))
         named = [*options.target, *options.drop, *options.categorical, *options.numeric]
-        named += filter(None, (options.text, options.group, options.time))
+        named += filter(None, (options.text, options.group, options.time, options.weight))
         opened = partial(open_table, encoding=options.encoding, header=not options.no_header)
         tables = {"train": (train := opened(path, named))}
         self.names = list(train.names.values())
@@ -140,7 +140,7 @@ class TableReader(ABC):
                 f"Name the column to predict with --target: {listing(self.names, 30)}."
             )
         self.targets = list(dict.fromkeys(train.names[fold(name)] for name in options.target))
-        unused = [*options.drop, *self.targets, options.group]
+        unused = [*options.drop, *self.targets, options.group, options.weight]
         self.inputs = [name for name in self.names if not is_among(name, unused)]
         if only:
             self.inputs = [name for name in self.inputs if fold(name) == fold(only)]
@@ -156,9 +156,10 @@ class TableReader(ABC):
                     f"{table.path.name} isn't UTF-8, and was read as {table.encoding}. If its words "
                     "look wrong above, name its --encoding."
                 )
-        keys = set(map(fold, self.targets))
+        whole = set(map(fold, filter(None, [*self.targets, options.weight])))
         self.parts = {
-            name: SampledTable(own, keys, self._generator) for name, own in tables.items()
+            name: SampledTable(own, whole & own.names.keys(), self._generator)
+            for name, own in tables.items()
         }
         self.train = self.parts["train"]
         self.types: dict[str, features.ColumnType] = {}  # of the inputs that are features
@@ -179,9 +180,11 @@ class TableReader(ABC):
             is_total = totals(first, part.labelled_as_total, self.marks[split])
             self._leave_out(part, is_total, "are totals of others")
         self._choose_task()
+        weights = self._weights()
         self.target = self._describe_target()
         copies = self.copies()
         chosen, found = self._hold_out(copies)
+        chosen = replace(chosen, notes=chosen.notes | {"weights": weights})
         self.inputs = [name for name in self.inputs if name not in found.groups]
         form = form.model_copy(update={"groups": found.groups, "time": found.time})
         fields = dict(self.target, table=form, repeats_by_chance=copies.keys is None)
@@ -195,7 +198,7 @@ class TableReader(ABC):
 
     def type_of(self, name: str) -> features.ColumnType:
         options, sample, table = self.options, self.train.sample, self.train.table
-        if is_among(name, options.categorical):
+        if is_among(name, [*options.categorical, options.text]):
             return "text"
         if is_among(name, options.numeric):
             return "number"
@@ -215,6 +218,7 @@ class TableReader(ABC):
         numeric = [name for name, kind in self.types.items() if kind == "number"]
         if self.options.task in (None, "regression"):
             numeric += [name for name in self.targets if self.type_of(name) == "number"]
+        numeric += filter(None, [self.options.weight])
         form = None
         for split, part in self.parts.items():
             table = part.table
@@ -268,6 +272,24 @@ class TableReader(ABC):
                 )
             self._leave_out(part, ~present, " or ".join(["have no target", *ignored]))
 
+    def _weights(self) -> dict[str, NDArray[Any]]:
+        """Of each part that has the column. Rows whose weight is 0 are left out."""
+        found = {}
+        for name in (name for name in self.names if is_among(name, [self.options.weight])):
+            self.notes[name] = "the weight of each row"
+            for split, part in self.parts.items():
+                if fold(name) in part.targets.columns:
+                    values = cells.numbers(part.targets, name, self.marks[split])
+                    for row in np.flatnonzero(~(values >= 0))[:1].tolist():
+                        raise UsageError(
+                            f"{part.targets.where(row)} needs a weight of 0 or more in {name!r}."
+                        )
+                    if not values.any():
+                        raise UsageError(f"Every weight in {part.table.path} is 0.")
+                    self._leave_out(part, values == 0, "have the weight 0")
+                    found[split] = values[values > 0]
+        return found
+
     def _describe_target(self) -> Target:
         spellings = features.Spellings()
         if self.task != "regression" and len(self.targets) == 1:
@@ -288,7 +310,9 @@ class TableReader(ABC):
         ids = [name for name in self.names if is_among(name, [options.group])]
         times = [name for name in self.names if is_among(name, [options.time])]
         if not (ids or times or options.random_split):
-            others = [name for name in self.names if name not in self.targets]
+            others = [
+                name for name in self.names if not is_among(name, [*self.targets, options.weight])
+            ]
             times = [name for name in others if may_be_time(sample, name, mark)]
             unused = [name for name in others if name not in copies.columns]
             ids = [n for n in unused if may_be_id(sample, n, was_dropped=n not in self.inputs)]

@@ -33,7 +33,7 @@ class FromTable(Spec):
 
     flags: ClassVar[set[str]] = {
         "test", "target", "task", "ignore", "log_target", "drop", "categorical", "numeric", "group",
-        "time", "decimal", "date_order", "encoding", "no_header", "text", "tokenizer",
+        "time", "weight", "decimal", "date_order", "encoding", "no_header", "text", "tokenizer",
     }  # fmt: skip
 
     table: TableForm

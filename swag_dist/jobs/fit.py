@@ -1,0 +1,101 @@
+"""`swag-dist fit`: `pack` and `train` in one, with the recipe that suits the data."""
+
+import hashlib
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from swag_dist.config.load import examples, known_keys, load_config, parse_overrides, unknown_key
+from swag_dist.config.schema import RunConfig
+from swag_dist.config.stored import folder_of, open_run
+from swag_dist.data.index import INDEX, Dataset
+from swag_dist.data.options import SourceOptions
+from swag_dist.data.packing import kind_of, pack_path, show_packed
+from swag_dist.data.prepare import CACHE, settings_for_data
+from swag_dist.data.splitting import IfPlenty
+from swag_dist.errors import UsageError
+from swag_dist.jobs.claims import check_claim
+from swag_dist.jobs.launch import Launcher
+from swag_dist.jobs.train import train
+from swag_dist.keys import tag
+from swag_dist.store.location import Location
+from swag_dist.terminal import Terminal
+
+# With any of these, the recipe's folds can't be counted on to stand in for held-out examples.
+_AGAINST_FOLDS = {"swag.mode", "swag.chains", "scaling.sharding"}
+
+
+def _content_tag(path: Path) -> object:
+    """A file's checksum. A folder may be huge, so its files' names, sizes and times stand for it."""
+    if path.is_file():
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    files = sorted(own for own in path.rglob("*") if own.is_file())
+    return [
+        (str(own.relative_to(path)), own.stat().st_size, own.stat().st_mtime_ns) for own in files
+    ]
+
+
+def _run_name(source: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", Path(source).resolve().stem).strip("-_.+")[:100] or "run"
+
+
+def fit_source(
+    source: str,
+    options: SourceOptions,
+    overrides: Sequence[str],
+    terminal: Terminal,
+    unset: Sequence[str],
+) -> None:
+    """`unset` are the sizes of held-out splits that the user has left to us."""
+    overrides = [f"run.name={_run_name(source)}", *overrides]
+    given, path = parse_overrides(overrides), Path(source).expanduser()
+    if "data.source" in given:
+        raise UsageError(
+            "fit makes data.source from its first argument. To name packed data, use train."
+        )
+    if (path / INDEX).exists():
+        raise UsageError(
+            f"{path} is packed already. Use: swag-dist train RECIPE data.source={path}"
+        )
+    for key in given:
+        if key not in known_keys() and not key.startswith(("model.args.", "baselines.", "sweep.")):
+            raise UsageError(unknown_key(key))
+    keeps_folds = given.get("swag.mode") == "folds" or not given.keys() & _AGAINST_FOLDS
+    if keeps_folds and path.exists() and kind_of(path, options).suits_folds:
+        if_plenty: dict[str, Any] = {name: IfPlenty(getattr(options, name)) for name in unset}
+        options = replace(options, **if_plenty)
+
+    inputs = [_content_tag(own) for own in (path, options.test_path) if own and own.exists()]
+    sizes = [type(own).__name__ for own in (options.validation_size, options.test_size)]
+    storage = Location.of(given.get("run.storage", RunConfig().storage))
+    out = storage / f"{CACHE}/{_run_name(source)}-{tag(inputs, vars(options), sizes)}"
+    if packs := not (out / INDEX).exists():
+        show_packed(terminal, *pack_path(source, options, out, terminal), out)
+        terminal.say("")
+    if (recipe := Dataset.open(out).spec.recipe) is None:
+        raise UsageError(
+            f"Such data needs a model of your own. Name it in a config, with data.source: {out}"
+        )
+
+    config = settings_for_data(
+        load_config(str(examples()[recipe]), [*overrides, f"data.source={out.uri}"])
+    )
+    run = folder_of(config)
+    if (
+        run.config.exists()
+        and run.checkpoints.exists()
+        and open_run(run.root.uri)[1].data.source != config.data.source
+    ):
+        raise UsageError(
+            f"{run.root} was fitted to other data, or with other options. Add run.name=NAME, or delete that folder."
+        )
+    check_claim(run, config)
+    use_ray = config.scaling.workers > 1 or bool(config.scaling.address)
+    train(Launcher(config, terminal, use_ray=use_ray), just_packed=packs)
+    terminal.say(
+        f"\nNext: swag-dist predict {shlex.quote(str(run.root))} NEW_DATA --out predictions.csv"
+    )

@@ -1,0 +1,55 @@
+"""The scikit-learn estimators."""
+
+import pickle
+import tempfile
+
+import numpy as np
+import pytest
+from sklearn.base import clone
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+from swag_dist.sklearn import SWAGClassifier, SWAGRegressor
+from tests.support.runs import houses
+
+QUICK = {
+    "swag.chains": 2,
+    "evaluate.num_samples": 2,
+    "train.epochs": 6,
+    "train.lr": 0.05,
+    "model.args.hidden": [16],
+}
+
+
+@pytest.mark.parametrize("kind", [SWAGClassifier, SWAGRegressor])
+def test_it_passes_scikit_learn_s_checks(kind):
+    outcomes = check_estimator(kind(QUICK), on_skip=None, on_fail=None)
+    assert len(outcomes) > 40
+    assert not {
+        own["check_name"]: own["exception"] for own in outcomes if own["status"] == "failed"
+    }
+
+
+def test_a_dataframe_gives_means_spreads_and_intervals_and_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    table, new = houses(400, 0), houses(2000, 1)
+    model = SWAGRegressor().fit(table[["area", "city"]], table.price)
+    model, inputs = pickle.loads(pickle.dumps(model)), new[["area", "city"]]
+    (mean, std), (lower, upper) = (
+        model.predict(inputs, return_std=True),
+        model.predict_interval(inputs).T,
+    )
+    assert np.sqrt(np.mean((mean - new.price) ** 2)) < 23 and 17 < np.median(std) < 25
+    assert 0.86 < new.price.between(lower, upper).mean() < 0.95
+    assert not hasattr(clone(model), "files_")
+    assert not [own for own in tmp_path.iterdir() if not own.name.startswith("torchinductor")]
+
+
+def test_it_is_cross_validated_in_a_pipeline():
+    table = houses(200, 0)
+    pipeline = make_pipeline(StandardScaler(), SWAGClassifier(QUICK))
+    labels = np.where(table.price > 400, "dear", "cheap")
+    assert cross_val_score(pipeline, table[["area"]], labels, cv=2).mean() > 0.8
