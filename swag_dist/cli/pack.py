@@ -114,7 +114,10 @@ def pack(
         _for_tables("The order of dates such as 01/02/2024, where it is in doubt."),
     ] = None,
     text: Annotated[
-        str | None, _for_tables("A column of text. With --tokenizer it is the only input.")
+        str | None,
+        _for_tables(
+            "A column of text, for which fit uses a pretrained model. With --tokenizer it is the only input."
+        ),
     ] = None,
     tokenizer: Annotated[
         str | None, _for_tables("The Hugging Face model for --text, or for a language model.")
@@ -149,9 +152,9 @@ def pack(
 
     packed, columns = pack_path(source, _options(context), Location.of(out), terminal())
     show_packed(terminal(), packed, columns, Location.of(out))
-    if packed.spec.recipe:
+    if recipe := "pretrained-head" if packed.spec.suits_backbone else packed.spec.recipe:
         where = shlex.quote(str(Location.of(out)))
-        terminal().say(f"Next: swag-dist train {packed.spec.recipe} data.source={where}")
+        terminal().say(f"Next: swag-dist train {recipe} data.source={where}")
 
 
 def _options(context: typer.Context) -> SourceOptions:

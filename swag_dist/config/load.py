@@ -214,6 +214,11 @@ def _absolute(path: str, beside: Path) -> str:
     return os.path.abspath(beside / path if moved else path)
 
 
+def as_backbone(name: str) -> str:
+    """A folder's absolute path, or else a hub's name as it is."""
+    return os.path.abspath(path) if os.path.isdir(path := os.path.expanduser(name)) else name
+
+
 def resolve_paths(config: Config, beside: Path) -> Config:
     """Make paths absolute, as workers have another working directory.
 
@@ -227,6 +232,8 @@ def resolve_paths(config: Config, beside: Path) -> Config:
             continue
         elsewhere = Path() if key == "run.storage" else beside
         changes[key] = "::".join(_absolute(part, elsewhere) for part in value.split("::"))
+    if config.model.backbone:
+        changes["model.backbone"] = as_backbone(config.model.backbone)
     if config.run.code is None:
         for module in own_modules(config):
             for folder in (Path(), beside):

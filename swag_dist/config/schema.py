@@ -152,12 +152,17 @@ class ModelConfig(Section):
     """The network. `model: NAME` is short for `model.name`."""
 
     name: str = "mlp"
-    """`mlp`, `cnn`, `convnet`, `tablenet`, `tabular`, `text`, `language`, `unet`, `vgg16`, `preresnet164`,
+    """`mlp`, `cnn`, `convnet`, `tablenet`, `tabular`, `head`, `text`, `language`, `unet`, `vgg16`, `preresnet164`,
     `wideresnet28x10`, `resnet152`, or your own as `module:factory`."""
     args: dict[str, Any] = {}
     """Keyword arguments for the factory. `mlp` takes `hidden`, `cnn` `channels` and `hidden`,
     `tablenet` and `tabular` `hidden` and `bins`, `text` and `language` `lora_rank` and `layers`, `convnet` and `unet`
     `channels`, and `wideresnet28x10` `as_paper`."""
+    backbone: Annotated[str, Field(min_length=1)] | None = None
+    """A [pretrained encoder](pretrained.md) whose features the model takes: a timm or Hugging Face
+    name, a folder, or `auto` for the one that `fit` uses."""
+    tune: Literal["head", "adapters", "all"] = "head"
+    """What trains with a backbone: the `head` alone, LoRA `adapters` too, or `all` weights."""
     weights: str | None = None
     """Pretrained weights to start from, for fine-tuning: a file, a folder of safetensors, or a run,
     whose mean is then taken."""
@@ -308,6 +313,9 @@ class EvaluateConfig(Section):
     conformal: Literal["auto", "marginal", "per_class", "adaptive"] = "auto"
     """`auto` covers each class, and the rarest as a group. `marginal` gives smaller sets, which may
     miss rare classes. See [conformal sets](method.md#conformal-sets-and-intervals)."""
+    familiar_level: Annotated[float, Field(gt=0, lt=1)] | None = 0.99
+    """A prediction is [`unfamiliar`](predicting.md#unfamiliar-inputs) if more than this share of the
+    held-out examples look more familiar. `null` leaves out both columns."""
     max_passes: Annotated[float, Field(ge=1)] | None = None
     """Adds the method `swag_cascade`, which spends draws only on unsure examples, and at most this
     many forward passes an example on average. Try 7 if all the draws are too slow to serve."""
@@ -531,6 +539,8 @@ class Config(Section):
             raise ValueError(
                 "train.stop_early needs train.schedule=constant, as the end isn't known."
             )
+        if self.model.tune != "head" and not self.model.backbone:
+            raise ValueError(f"model.tune={self.model.tune} needs a model.backbone.")
         if swag.unit == "step" and swag.every % 1:
             raise ValueError(f"swag.every counts whole steps here, so it can't be {swag.every}.")
         if start >= epochs or (swag.unit == "epoch" and (epochs - start) / swag.every < 2):

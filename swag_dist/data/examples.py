@@ -17,6 +17,7 @@ LARGEST_VALUE = 1e140  # beyond this, a sum of squares overflows float64
 COPIED = "copied:"  # a field with this prefix goes to the output as it is
 ROW = "input:row"  # each example's number in the input, counted from 1
 NEW = "input:new"  # (n, inputs): which are a category or a gap that training never saw
+CUT = "input:cut"  # which texts are longer than the model takes
 KEY = "input:key"  # of a labelled example, if its stored form is not the one that is read here
 GROUP = "input:group"  # the key of a labelled row's id, if the run was split by one
 

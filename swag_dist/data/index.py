@@ -56,6 +56,10 @@ class Dataset:
     knows_relations: bool = True  # of its training examples: their groups and their times
     # With folds, the examples that each chain trains on. `validation` then has all that are scored.
     chains: Sequence[Shards] = ()
+    # With a backbone: where its weights are, and the same examples in their other form.
+    backbone_folder: Location | None = None
+    raw: "Dataset | None" = None
+    features: "Dataset | None" = None
 
     @property
     def epoch_examples(self) -> int:
@@ -121,6 +125,8 @@ class Dataset:
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """Changes when the training examples do."""
-    train = dataset.splits["train"]
-    return tag(train.records, *train.weights_tag)
+    """Changes when the training examples do. Features round differently, so what made them counts."""
+    train, backbone = (dataset.raw or dataset).splits["train"], dataset.spec.raw.backbone
+    return tag(
+        train.records, *train.weights_tag, *([backbone.weights["crc32"]] if backbone else [])
+    )

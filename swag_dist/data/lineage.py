@@ -17,6 +17,7 @@ _FORMAT = Format("lineage", 1)
 
 def keys_trained_on(dataset: Dataset) -> Keys:
     """Sorted, with those that the starting weights had seen."""
+    dataset = dataset.raw or dataset
     if dataset.seen and not dataset.chains:
         own = dataset.seen()
     else:

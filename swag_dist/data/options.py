@@ -28,6 +28,7 @@ class SourceOptions:
     random_split: bool = False
     text: str | None = None
     tokenizer: str | None = None
+    backbone: str | None = None  # from `fit`: a tokenizer that leaves the other columns in use
     block_size: int | None = None
     as_is: bool = False
     ignore: int | None = None

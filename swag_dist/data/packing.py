@@ -44,7 +44,7 @@ def kind_of(path: Path, options: SourceOptions) -> type[Spec]:
 
 
 def _check_flags(options: SourceOptions, flags: set[str], title: str) -> None:
-    flags = flags | {"seed", "random_split", "validation_size", "test_size"}
+    flags = flags | {"backbone", "seed", "random_split", "validation_size", "test_size"}
     flags |= {"task"} if options.task == "classification" else set()
     for option, value in vars(options).items():
         if value not in (getattr(SourceOptions, option), []) and option not in flags:

@@ -35,8 +35,10 @@ def prepare_data(
     progress: ProgressCallback = lambda done, total: None,
     spread: Spread = in_threads,
     run: RunFolder | None = None,
+    embedding: tuple[Spread | None, ProgressCallback] | None = None,
 ) -> Dataset:
-    """`spread` runs the work on each shard, if there is any left to do.
+    """`spread` runs the work on each shard, if there is any left to do. `embedding` has the
+    same two for a backbone's features.
 
     `run` is the config's own, if it has begun. It remembers what its starting weights had seen.
     """
@@ -63,11 +65,9 @@ def prepare_data(
         dataset = _with_ood(dataset, other)
     if config.folds:
         dataset = with_folds(dataset, config.swag.chains, settings.seed)
-    dataset = _with_held_out_copied(dataset, cache, spread, progress)
     seen = _seen_by_starting_weights(config, dataset, run) if settings.keep_apart else None
     if seen is not None:
         dataset = without_seen(dataset, seen, str(Location.of(config.model.weights or "")))
-        dataset = _with_held_out_copied(dataset, cache, spread, progress)
     warnings = list(dataset.warnings)
     has_vectors = dataset.spec.task == "regression" and len(dataset.spec.target_shape) == 1
     if has_vectors and settings.augment != AugmentConfig():
@@ -75,10 +75,17 @@ def prepare_data(
             "data.augment moves the images but not their targets. If those are positions in the "
             "image, such as boxes or key points, turn it off."
         )
-    spec = dataset.spec.with_settings(settings)
-    if config.model.name != "tablenet" or config.task not in (None, "regression"):
+    spec = dataset.spec
+    if config.model.name not in ("tablenet", "head") or config.task not in (None, "regression"):
         spec = spec.model_copy(update={"grid": None})  # other models have a Gaussian head
-    return replace(dataset, spec=spec, warnings=warnings)
+    dataset = replace(dataset, spec=spec, warnings=warnings)
+    if config.model.backbone:
+        from swag_dist.data.embedding import with_backbone
+
+        dataset = with_backbone(dataset, config, cache, *(embedding or (None, progress)))
+    else:
+        dataset = replace(dataset, spec=spec.with_settings(settings))
+    return _with_held_out_copied(dataset, cache, spread, progress)
 
 
 def _seen_by_starting_weights(

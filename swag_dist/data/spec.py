@@ -22,9 +22,11 @@ from swag_dist.data.options import InputOptions, ProgressCallback, SourceOptions
 from swag_dist.data.splitting import Assignment
 from swag_dist.data.target_grid import TargetGrid
 from swag_dist.errors import UsageError, listing
+from swag_dist.store.documents import File
 
 if TYPE_CHECKING:
     import torch
+    from PIL.Image import Image
 
     from swag_dist.data.batch import Transform
 
@@ -52,6 +54,32 @@ class Served(NamedTuple):
     name: str | None  # None for a lone array
     dtype: str  # NumPy's, or `binary` for a file
     shape: tuple[int, ...] = ()  # with −1 for any length
+
+
+class Picture(BaseModel):
+    """How a pretrained model wants its images, as the keys of `data` would say it."""
+
+    size: int
+    center_crop: float
+    mean: list[float]
+    std: list[float]
+
+
+class Backbone(BaseModel):
+    """A pretrained encoder, whose features the model takes in place of the inputs."""
+
+    name: str
+    config: dict[str, Any]  # from which transformers builds it
+    weights: File
+    width: int
+    pools: bool  # it has a trained pooling layer
+    picture: Picture | None  # None for text
+    mean: list[float] = []  # of its features over the training split, and what they are divided by
+    std: list[float] = []
+
+    @property
+    def extra(self) -> str:
+        return "vision" if self.picture else "text"
 
 
 class Target(BaseModel):
@@ -104,6 +132,7 @@ class Spec(Target, ABC):
     title: ClassVar[str]  # for messages
     flags: ClassVar[set[str]] = {"test"}  # the fields of `SourceOptions` that apply to it
     suits_folds: ClassVar[bool] = False  # its recipe uses them, so `fit` holds nothing out
+    suits_backbone: ClassVar[bool] = False  # `fit` starts from its `default_backbone`
     packages: ClassVar[tuple[str, ...]] = ()  # further modules that a served model imports
 
     kind: str  # its name in `KINDS`, by which a stored spec is read again
@@ -115,6 +144,7 @@ class Spec(Target, ABC):
     std: list[float] = []  # 0 where it is constant there; the model then always gets 0
     low: list[float] = []  # the least value there, and the greatest
     high: list[float] = []
+    backbone: Backbone | None = None  # in a run that has one
 
     @classmethod
     def expect(cls, spec: "Spec", user: str) -> Self:
@@ -173,6 +203,16 @@ class Spec(Target, ABC):
         """The example config that suits it, unless it needs a model of the user's own."""
         return "tabular-regression" if self.task == "regression" else "tabular-classification"
 
+    @property
+    def default_backbone(self) -> str | None:
+        """The pretrained model that `fit` starts from, if this kind can have one."""
+        return None
+
+    @property
+    def raw(self) -> "Spec":
+        """The data as the user has it, which differs only for a backbone's `Features`."""
+        return self
+
     # Recognising examples again
 
     def example_keys(self, examples: Examples) -> Keys:
@@ -207,6 +247,11 @@ class Spec(Target, ABC):
         return tuple(self.inputs["x"].shape) if list(self.inputs) == ["x"] else ()
 
     @property
+    def table_inputs(self) -> int:
+        """How many of the model's inputs come from a table's columns."""
+        return 0
+
+    @property
     def example_bytes(self) -> int:
         """The memory of one stored example, once decoded."""
         target = self.places * {"segmentation": 2, "language_model": 4}.get(self.task, 8)
@@ -218,6 +263,10 @@ class Spec(Target, ABC):
         return {}
 
     def categories(self) -> list[Category]:
+        return []
+
+    def time_inputs(self) -> list[int]:
+        """The positions of the model's inputs that only grow with time, and so can't look unfamiliar."""
         return []
 
     def with_settings(self, settings: DataConfig) -> Self:
@@ -296,6 +345,10 @@ class Spec(Target, ABC):
     def pictures(self, x: NDArray[Any]) -> NDArray[np.uint8] | None:
         """Normalised inputs as images for the report, if they are any: (n, height, width, 3)."""
         return None
+
+    def shown(self, example: Examples) -> "str | Image":
+        """One stored example for the report, as text or as a picture."""
+        return ""
 
     # Serving
 

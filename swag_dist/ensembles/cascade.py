@@ -79,6 +79,8 @@ class Cascade(SelfAveraging):
             if stage.threshold is None:
                 break
             goes_on = _urgency(task, averaged, index) > stage.threshold
+            if block.urgent is not None:
+                goes_on |= block.urgent[active]
             for ranks in (self.world, scorer.shards_of(self.model)):
                 ranks.broadcast(goes_on, 0)  # machines round differently, and must choose alike
             if not goes_on.any():

@@ -34,6 +34,7 @@ class Block:
     ) -> None:
         self._read, self.key, self._keep_bytes = read, key, keep_bytes
         self.folds: Tensor | None = None  # (n,): if each example is for one chain alone to predict
+        self.urgent: Tensor | None = None  # (n,): those that a cascade must give all its draws
         self._kept: list[Batch] | None = None
         self._targets: list[Tensor] | None = None
 

@@ -16,6 +16,7 @@ from swag_dist.evaluation.advice import (
 )
 from swag_dist.evaluation.coverage import validation_size_warning
 from swag_dist.evaluation.examples import segmented_examples, sure_and_unsure
+from swag_dist.evaluation.familiarity import fit_familiarity
 from swag_dist.evaluation.geometry import loss_along_directions
 from swag_dist.evaluation.progress import default_name, has_result, read_result, save_result
 from swag_dist.evaluation.results import MethodResult, method_record, write_results
@@ -28,7 +29,12 @@ from swag_dist.posterior.gaussian import Gaussian
 from swag_dist.posterior.summary import health_figures
 from swag_dist.redaction import redact_tree
 from swag_dist.store.checkpoint import read_last
-from swag_dist.store.predictor import PredictorRecord, posterior_tag, write_predictor
+from swag_dist.store.predictor import (
+    FamiliarityRecord,
+    PredictorRecord,
+    posterior_tag,
+    write_predictor,
+)
 from swag_dist.store.results import PosteriorFigures
 from swag_dist.store.run import read_if_present
 from swag_dist.training.stopping import kept_epochs, optimism
@@ -59,10 +65,11 @@ def evaluate_run(context: FitContext, methods: Sequence[Method], task: str | Non
         experiments["examples"] = examples
     if context.settings.examples:
         experiments["predictions"] = sure_and_unsure(context, context.settings.examples)
+    familiarity, experiments["unfamiliar"] = fit_familiarity(context)
     context.announce("writing results")
     finished = [method for method in methods if method.name not in failures]
     default, health = default_name(context), _health(context)
-    world.first(partial(_write_predictor, context, finished, default, task))
+    world.first(partial(_write_predictor, context, finished, default, task, familiarity))
     world.first(partial(_write_results, context, finished, default, health, failures, experiments))
 
 
@@ -149,7 +156,11 @@ def _health(context: FitContext) -> dict[str, Any]:
 
 
 def _write_predictor(
-    context: FitContext, methods: Sequence[Method], default: str, task: str | None
+    context: FitContext,
+    methods: Sequence[Method],
+    default: str,
+    task: str | None,
+    familiarity: FamiliarityRecord | None,
 ) -> None:
     records = {own.name: read_result(context.run, own.name)[0].predictor for own in methods}
     building: dict[str, Any] = {"model": {}, "seed": 0, "needs_model": True}
@@ -162,6 +173,12 @@ def _write_predictor(
             "sharded_bytes": 4 * values if config.scaling.sharding == "fsdp" else None,
             "blocks": config.scaling.blocks,
         }
+        raw = context.job.data.dataset.raw
+        if raw and raw.spec.backbone and raw.backbone_folder:
+            file = building["backbone"] = raw.spec.backbone.weights
+            (raw.backbone_folder / file["path"]).copy_to(
+                context.run.pending.predictor / file["path"], durable=True
+            )
     record = PredictorRecord(
         task=task,
         spec=context.task.spec.model_dump(),
@@ -170,6 +187,7 @@ def _write_predictor(
         default=default,
         methods={name: own for name, own in records.items() if own},
         code=context.run.code.files(),
+        familiarity=familiarity,
         **building,
     )
     write_predictor(context.run.pending.predictor, record)

@@ -3,18 +3,20 @@
 import base64
 import io
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from swag_dist.data.examples import IGNORED
+from swag_dist.data.examples import IGNORED, rebatch
+from swag_dist.data.shards import read_shard
 from swag_dist.ensembles.scorer import Block
 from swag_dist.methods.context import FitContext
 from swag_dist.methods.registry import default_method
 
-_EXAMPLES, _WIDTH = 3, 240
+_EXAMPLES, _WIDTH, _THUMBNAIL = 3, 240, 96
 
 
 def _png(values: Any, resampling: Image.Resampling) -> str:
@@ -52,6 +54,25 @@ def segmented_examples(context: FitContext) -> list[dict[str, str]]:
             pixels, truths, columns["mask"], columns["uncertainty_map"], strict=True
         )
     ]
+
+
+def shown_examples(context: FitContext, rows: Sequence[int]) -> list[dict[str, Any]]:
+    """Of the judged split: each one's `row`, and in a job its `target` and its `text` or `image`."""
+    found: dict[int, dict[str, Any]] = {row: {"row": row} for row in rows}
+    if context.job:
+        dataset = context.job.data.dataset.raw or context.job.data.dataset
+        spec, split = dataset.spec, dataset.splits[context.splits.judged]
+        split = split.only(np.isin(np.arange(split.examples), rows))
+        parts = (read_shard(split, record, spec) for record in split.records)
+        for row, example in zip(sorted(rows), rebatch(parts, 1), strict=True):
+            if isinstance(shown := spec.shown(example), str):
+                found[row]["text"] = shown
+            else:
+                shown.thumbnail((_THUMBNAIL, _THUMBNAIL))
+                found[row]["image"] = _png(np.asarray(shown), Image.Resampling.BILINEAR)
+            if (y := example["y"]).ndim == 1:
+                found[row]["target"] = spec.classes[y[0]] if spec.classes else f"{y[0]:g}"
+    return list(found.values())
 
 
 def sure_and_unsure(context: FitContext, count: int) -> list[dict[str, Any]]:

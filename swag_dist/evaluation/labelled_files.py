@@ -39,12 +39,15 @@ class TemporarySplit:
         folder.mkdir()
         self._folder, self._run, self._batch_size = folder, run, batch_size
         self._spans: list[tuple[int, int]] = []
-        self._checksums = dict.fromkeys([*run.spec.inputs, "y"], 0)
+        self._checksums = dict.fromkeys([*run.task.spec.inputs, "y"], 0)
         self._groups: list[Keys] = []
         self.examples = 0
 
     def append(self, block: Examples) -> None:
         self._groups.append(block[GROUP])
+        block = block | self._run.taken(block, list(self._run.spec.inputs))
+        inputs = {name: block[name] for name in self._run.task.spec.inputs}
+        refuse_overflowing_inputs(block, [self._run.preprocess(inputs)], self._run.task.spec)
         arrays = [np.ascontiguousarray(block[name]) for name in self._checksums]
         np.savez(self._folder / f"{self.examples}.npz", *arrays)
         for name, values in zip(self._checksums, arrays, strict=True):
@@ -111,8 +114,6 @@ def read_labelled(
     size = 2 * max(1, _FILE_BYTES // run.spec.example_bytes // 2)
     for block in read_inputs(source, run.spec, options, size):
         done += count(block)
-        inputs = {name: block[name] for name in run.spec.inputs}
-        refuse_overflowing_inputs(block, [run.preprocess(inputs)], run.spec)
         keys = block[KEY] if KEY in block else run.spec.example_keys(block)
         if run.spec.repeats_by_chance:
             keys = block[ROW].astype(np.uint64)

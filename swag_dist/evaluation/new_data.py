@@ -46,10 +46,11 @@ class Rescoring:
             self._announce(f"evaluating {name}")
             results[name], losses[name] = self._score(name)
         methods = {name: own.predictor for name, own in results.items() if own.predictor}
-        for file in (file for method in methods.values() for file in method.files):
+        record = record.model_copy(update={"methods": methods})
+        for file in record.files:
             if not (self._out.predictor / file["path"]).exists():
                 (self._run.files / file["path"]).copy_to(self._out.predictor / file["path"])
-        write_predictor(self._out.predictor, record.model_copy(update={"methods": methods}))
+        write_predictor(self._out.predictor, record)
 
         before, splits, warnings = self._before, self._splits.splits, []
         if trained_on:

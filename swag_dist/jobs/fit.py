@@ -1,22 +1,31 @@
 """`swag-dist fit`: `pack` and `train` in one, with the recipe that suits the data."""
 
 import hashlib
+import json
 import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from swag_dist.config.load import examples, known_keys, load_config, parse_overrides, unknown_key
-from swag_dist.config.schema import RunConfig
+from swag_dist.config.load import (
+    as_backbone,
+    examples,
+    known_keys,
+    load_config,
+    parse_overrides,
+    unknown_key,
+)
+from swag_dist.config.schema import ModelConfig, RunConfig
 from swag_dist.config.stored import folder_of, open_run
 from swag_dist.data.index import INDEX, Dataset
+from swag_dist.data.kinds.text import DEFAULT_BACKBONE
 from swag_dist.data.options import SourceOptions
 from swag_dist.data.packing import kind_of, pack_path, show_packed
 from swag_dist.data.prepare import CACHE, settings_for_data
 from swag_dist.data.splitting import IfPlenty
-from swag_dist.errors import UsageError
+from swag_dist.errors import UsageError, listing
 from swag_dist.jobs.claims import check_claim
 from swag_dist.jobs.launch import Launcher
 from swag_dist.jobs.train import train
@@ -26,6 +35,7 @@ from swag_dist.terminal import Terminal
 
 # With any of these, the recipe's folds can't be counted on to stand in for held-out examples.
 _AGAINST_FOLDS = {"swag.mode", "swag.chains", "scaling.sharding"}
+_TUNES = get_args(ModelConfig.model_fields["tune"].annotation)
 
 
 def _content_tag(path: Path) -> object:
@@ -64,8 +74,17 @@ def fit_source(
     for key in given:
         if key not in known_keys() and not key.startswith(("model.args.", "baselines.", "sweep.")):
             raise UsageError(unknown_key(key))
+    backbone, tune = given.get("model.backbone", "auto"), given.get("model.tune", "head")
+    if tune not in _TUNES:
+        raise UsageError(f"model.tune is one of {listing(_TUNES)}, not {tune!r}.")
+    if options.text and backbone and not options.tokenizer:
+        options = replace(
+            options, backbone=DEFAULT_BACKBONE if backbone == "auto" else as_backbone(str(backbone))
+        )
     keeps_folds = given.get("swag.mode") == "folds" or not given.keys() & _AGAINST_FOLDS
-    if keeps_folds and path.exists() and kind_of(path, options).suits_folds:
+    kind = kind_of(path, options) if path.exists() else None
+    is_pretrained = kind and kind.suits_backbone and backbone
+    if keeps_folds and kind and (tune == "head" if is_pretrained else kind.suits_folds):
         if_plenty: dict[str, Any] = {name: IfPlenty(getattr(options, name)) for name in unset}
         options = replace(options, **if_plenty)
 
@@ -76,11 +95,14 @@ def fit_source(
     if packs := not (out / INDEX).exists():
         show_packed(terminal, *pack_path(source, options, out, terminal), out)
         terminal.say("")
-    if (recipe := Dataset.open(out).spec.recipe) is None:
+    spec = Dataset.open(out).spec
+    if (recipe := f"pretrained-{tune}" if is_pretrained else spec.recipe) is None:
         raise UsageError(
             f"Such data needs a model of your own. Name it in a config, with data.source: {out}"
         )
 
+    if is_pretrained and backbone == "auto":  # so that the run's config says which it was
+        overrides.append(f"model.backbone={json.dumps(spec.default_backbone)}")
     config = settings_for_data(
         load_config(str(examples()[recipe]), [*overrides, f"data.source={out.uri}"])
     )

@@ -14,6 +14,7 @@ from swag_dist.runtime.cluster import cluster_address, connected
 from swag_dist.terminal import Terminal
 
 if TYPE_CHECKING:
+    from swag_dist.data.shards import Spread
     from swag_dist.jobs.plan import Plan
     from swag_dist.runtime.capacity import Request
     from swag_dist.store.location import Location
@@ -85,6 +86,21 @@ class Launcher:
             with self._room() as (_, room):
                 cpus = max(1, int(room.granted * self.config.scaling.cpus_per_worker))
             yield from on_ray(function, items, cpus)
+
+    @property
+    def backbone_spread(self) -> "Spread | None":
+        """On a cluster, it runs a backbone with each worker's own CPUs or GPU."""
+        return self._on_workers if self.address else None
+
+    def _on_workers(self, function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
+        with connected(self.address, cpu_count(), self.verbose):
+            from swag_dist.runtime.nodes import on_ray
+
+            with self._room() as (cuda, room):
+                workers = room.granted
+            yield from on_ray(
+                function, items, workers, self.config.scaling.cpus_per_worker, int(cuda)
+            )
 
     @contextmanager
     def _room(self) -> Iterator[tuple[bool, "Request"]]:

@@ -7,11 +7,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
 from swag_dist.config.machine import cpu_count
-from swag_dist.data.examples import Examples
+from swag_dist.data.examples import CUT, Examples
 from swag_dist.data.kinds.table.files import TYPED_SUFFIXES, TypedTable, open_table
 from swag_dist.data.options import InputOptions
 from swag_dist.errors import UsageError, listing
@@ -23,7 +24,13 @@ from swag_dist.prediction.output import (
     with_maps_written,
     write_predictions,
 )
-from swag_dist.prediction.predictor import InputReader, Predictor, default_memory_mb, memory_of
+from swag_dist.prediction.predictor import (
+    TEXTS_CUT,
+    InputReader,
+    Predictor,
+    default_memory_mb,
+    memory_of,
+)
 from swag_dist.runtime.cluster import cluster_address, connected
 from swag_dist.store.location import Location
 from swag_dist.store.predictor import read_predictor
@@ -62,6 +69,7 @@ def _noting_unseen(
             pairs = list(zip(predictor.spec.feature_names, marks.sum(0).tolist(), strict=True))
             first = dict(reversed(pairs))
             counts.update({name: first[name] for name, _ in pairs})
+        counts[CUT] += int(np.sum(block.get(CUT, 0)))
         yield block
 
 
@@ -107,16 +115,17 @@ def predict_to_file(
     for message in (*predictor.caveats, *(str(warning.message) for warning in caught)):
         terminal.warn(message)
     rule = None if max_error is None else predictor.review_rule(max_error)
-    flagged = unseen = 0
+    flagged = unseen = unfamiliar = 0
     by_column: Counter[str] = Counter()
     blocks = _noting_unseen(predictor.blocks(source, inputs), predictor, by_column)
 
     def counted(frames: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
-        nonlocal flagged, unseen
+        nonlocal flagged, unseen, unfamiliar
         done = 0
         for frame in frames:
             flagged += int(frame["review"].sum()) if rule else 0
             unseen += int(frame["unseen"].sum()) if "unseen" in frame else 0
+            unfamiliar += int(frame["unfamiliar"].sum()) if "unfamiliar" in frame else 0
             terminal.progress("predicting", detail=f"{(done := done + len(frame)):,} examples")
             yield frame
 
@@ -140,6 +149,10 @@ def predict_to_file(
     terminal.say(f"Wrote {rows:,} predictions of {predictor.method} to {file}")
     if has_maps:
         terminal.say(f"Their masks and uncertainty maps are in {maps_folder(file)}")
+    if cut := by_column.pop(CUT, 0):
+        terminal.warn(TEXTS_CUT.format(cut))
+    if unfamiliar:
+        terminal.say(f"{unfamiliar:,} of them ({unfamiliar / rows:.1%}) are marked `unfamiliar`.")
     if unseen:
         columns = listing(f"{name} ({count:,})" for name, count in (+by_column).most_common())
         terminal.warn(

@@ -35,7 +35,8 @@ def prepare(config: Config, launcher: Launcher, *, evaluated: RunFolder | None =
     if trains and config.run.code:
         use_code(Location.of(config.run.code), own_modules(config))
     progress = partial(launcher.terminal.progress, "preparing the data")
-    dataset = prepare_data(config, progress, launcher.spread, evaluated)
+    embedding = launcher.backbone_spread, partial(launcher.terminal.progress, "computing features")
+    dataset = prepare_data(config, progress, launcher.spread, evaluated, embedding)
     return make_plan(config, dataset, trains=trains)
 
 

@@ -4,16 +4,18 @@ import inspect
 import math
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from swag_dist.config.schema import Config, ModelConfig
+from swag_dist.data.kinds.features import Features
 from swag_dist.errors import SwagError, UsageError, listing, suggest
 from swag_dist.keys import derive_seed
 from swag_dist.models import paper, small
+from swag_dist.models.heads import FineTuned, Head
 from swag_dist.models.hub import CausalModel, HubModel, TextModel
 from swag_dist.models.in_parts import WeightsInParts
 from swag_dist.models.pretrained import load_pretrained
@@ -31,6 +33,7 @@ BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "convnet": small.convnet,
     "tabular": Tabular,
     "tablenet": TableNet,
+    "head": Head,
     "unet": small.UNet,
     "text": TextModel,
     "language": CausalModel,
@@ -55,7 +58,7 @@ def _factory(name: str, shape: tuple[int, ...]) -> Callable[..., Any]:
             f"{', '.join(BUILT_IN)}.{suggest(name, BUILT_IN)}"
         )
     if name not in ("text", "language") and (
-        not shape or (name not in ("mlp", "tabular", "tablenet") and len(shape) != 3)
+        not shape or (name not in ("mlp", "tabular", "tablenet", "head") and len(shape) != 3)
     ):
         have = f"inputs of shape {shape}" if shape else "named inputs"
         raise UsageError(f"The built-in model {name} doesn't take this data's {have}.")
@@ -73,7 +76,8 @@ def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
     A factory that has one of the parameters below gets it from the data, unless `args` sets it.
     """
     watch_for(settings.args)
-    shape = task.spec.input_shape
+    spec = Features.of(task.spec) if task.spec.backbone else task.spec  # to fine-tune
+    shape = spec.input_shape
     factory = _factory(settings.name, shape)
     offered: dict[str, Any] = {
         "input_shape": shape,
@@ -82,7 +86,7 @@ def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
         "num_classes": task.outputs,
     }
     if settings.name in BUILT_IN:
-        offered |= {"spec": task.spec, "base_rate": task.base_rate}
+        offered |= {"spec": spec, "base_rate": task.base_rate}
     with wrap_user_errors(f"The model {settings.name}"), torch.random.fork_rng(devices=[]):
         parameters = inspect.signature(factory).parameters
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
@@ -94,26 +98,30 @@ def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
         torch.default_generator.manual_seed(seed)
         # A secret isn't stored with a run, so the factory must then find it in the environment.
         given = {name: value for name, value in settings.args.items() if value != HIDDEN}
-        model = factory(**{k: v for k, v in offered.items() if k in parameters} | given)
+        model: Any = factory(**{k: v for k, v in offered.items() if k in parameters} | given)
     if not isinstance(model, nn.Module):
         raise UsageError(
             f"{settings.name} should return a torch module, not {type(model).__name__}."
         )
+    if task.spec.backbone:
+        with wrap_user_errors("The backbone"), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model = FineTuned(spec, model, adapters=settings.tune == "adapters")
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             module.sparse = (
                 False  # the same steps, and fused optimisers and NCCL take no sparse ones
             )
     if settings.dropout is not None:
-        if not (layers := dropout_layers(model)):
+        if not (layers := dropout_layers(model.head if isinstance(model, FineTuned) else model)):
             raise UsageError(
                 f"{settings.name} has no nn.Dropout layer to set a rate of dropout on."
             )
         for layer in layers:
             layer.p = settings.dropout
     if settings.name in BUILT_IN:  # convolutions, BatchNorm and pooling are all faster this way
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return model
+        model.to(memory_format=torch.channels_last)
+    return cast(nn.Module, model)
 
 
 def build_skeleton(settings: ModelConfig, task: Task, *, sharded: bool = False) -> nn.Module:

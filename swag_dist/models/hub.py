@@ -4,17 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from swag_dist.data.backbone import mean_token
 from swag_dist.data.kinds.tokens import NEEDS_EXTRA, QUANTISED, TextInput, Tokenised
 from swag_dist.data.spec import Spec
 from swag_dist.errors import UsageError
 from swag_dist.posterior.layout import named_tensors
 from swag_dist.posterior.state import load_tensors
-
-_SHORTEST_GROUP = 16  # tokens. Below that, another pass costs more than the padding does.
 
 
 @contextmanager
@@ -118,23 +116,11 @@ class TextModel(HubModel):
         self.head = nn.Linear(width, num_outputs)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        """Texts go in groups whose lengths differ by at most a factor of two, each cut to its longest."""
-        lengths = attention_mask.sum(1).cpu()
-        groups = lengths.clamp_min(_SHORTEST_GROUP).log2().ceil()
-        if hasattr(self, "reshard"):  # under FSDP2, all ranks must make as many passes
-            groups = torch.zeros_like(groups)
-        order, pooled = groups.argsort(stable=True), []
-        for rows in order.split(groups.unique(return_counts=True)[1].tolist()):
-            longest = int(lengths[rows].max())
-            ids, mask = (
-                own[rows.to(own.device), :longest].long() for own in (input_ids, attention_mask)
-            )
-            output = self.encoder.base_model(input_ids=ids, attention_mask=mask, return_dict=True)
-            tokens = output.last_hidden_state
-            pooled.append((tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
-        logits: Tensor = self.head(
-            self.norm(torch.cat(pooled)[order.argsort().to(input_ids.device)])
+        # Under FSDP2, all ranks must make as many passes.
+        pooled = mean_token(
+            self.encoder, input_ids, attention_mask, grouped=not hasattr(self, "reshard")
         )
+        logits: Tensor = self.head(self.norm(pooled))
         return logits
 
 

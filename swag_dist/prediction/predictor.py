@@ -12,12 +12,13 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from swag_dist.calibration.conformal import output_columns
 from swag_dist.calibration.review import ReviewRule, review_rule
 from swag_dist.config.machine import memory_bytes
-from swag_dist.data.examples import COPIED, NEW, Examples, count, rebatch, select
+from swag_dist.data.batch import Batch
+from swag_dist.data.examples import COPIED, CUT, NEW, Examples, count, rebatch, select
 from swag_dist.data.inputs import (
     read_inputs,
     refuse_non_finite_predictions,
@@ -31,9 +32,11 @@ from swag_dist.ensembles.scorer import Block, Scorer
 from swag_dist.ensembles.stacked import NotKeptError, keep_members
 from swag_dist.errors import UsageError
 from swag_dist.posterior.vector import chunks
+from swag_dist.prediction.familiarity import Familiarity
 from swag_dist.prediction.stored_model import StoredModel
 from swag_dist.store.tensors import read_tensors
 
+TEXTS_CUT = "{:,} of the texts are longer than the model takes. Only their start was read."
 _BLOCK_BYTES, _BLOCK_EXAMPLES = 128 << 20, 8192
 _OUTPUT_COPIES = 4  # of a block's predictions, while they are tempered and made into columns
 _RULES_KEPT, _KEPT_OF_A_TOKEN = 64, 140
@@ -95,6 +98,7 @@ class Predictor:
         self._record, self._conformal = opened.method(self.method), opened.conformal(self.method)
         self.spec = spec = opened.spec
         self.columns: list[str] = [name for name, _ in self._record.outputs]  # of every prediction
+        self.columns += ["unfamiliarity", "unfamiliar"] if opened.record.familiarity else []
         self.caveats: list[str] = list(self._record.caveats)
         self._scorer, self._limits = Scorer(opened.task), spec.limits()
         outputs = (
@@ -107,6 +111,7 @@ class Predictor:
         input_values = max(spec.example_bytes, math.prod(spec.input_shape))
         example_bytes = 4 * input_values + 8 * _OUTPUT_COPIES * outputs * spec.places
         self._block_examples = max(1, min(_BLOCK_EXAMPLES, _BLOCK_BYTES // example_bytes))
+        self._familiarity: Familiarity | None = None
         self._rules: dict[float, ReviewRule] = {}
         self._lock = threading.Lock()  # all members go through the one model
         budget = default_memory_mb(device) if memory_mb is None else memory_mb
@@ -119,6 +124,8 @@ class Predictor:
     def _open_members(self, budget: float) -> None:
         self._ensemble = self._run.ensemble(self.method)
         self.forward_passes: int = self._ensemble.size  # the most that an example takes
+        if familiarity := self._run.record.familiarity:
+            self._familiarity = Familiarity(self._run, familiarity)
         try:
             self._ensemble = self._kept(self._ensemble, budget)
         except NotKeptError as reason:
@@ -139,7 +146,12 @@ class Predictor:
         list of texts.
         `max_error` adds the column `review`, and `review_rule` says what that promises.
         """
-        frames = [self.predict_block(block, max_error=max_error) for block in self.blocks(inputs)]
+        frames, cut = [], 0
+        for block in self.blocks(inputs):
+            frames.append(self.predict_block(block, max_error=max_error))
+            cut += int(np.sum(block.get(CUT, 0)))
+        if cut:
+            warnings.warn(TEXTS_CUT.format(cut), stacklevel=2)
         return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
 
     def review_rule(self, max_error: float) -> ReviewRule:
@@ -183,8 +195,10 @@ class Predictor:
         columns = self.spec.predict(block, partial(self._columns_in_blocks, rule=rule))
         if (unseen := self.unseen(block)) is not None:
             columns["unseen"] = np.asarray(unseen.any(1))
-            if "review" in columns:
-                columns["review"] |= columns["unseen"]
+            if "unfamiliar" in columns:
+                columns["unfamiliarity"][columns["unseen"]] = 1
+            for name in columns.keys() & {"unfamiliar", "review"}:
+                columns[name] |= columns["unseen"]
         copied = {
             name.removeprefix(COPIED): v for name, v in block.items() if name.startswith(COPIED)
         }
@@ -198,12 +212,13 @@ class Predictor:
 
     def _columns(self, block: Examples, rule: ReviewRule | None) -> Examples:
         run, task, record = self._run, self._run.task, self._record
-        examples = {name: block[name] for name in self.spec.predicted_from}
+        with self._lock:
+            examples = run.taken(block, self.spec.predicted_from)
         spans = chunks(0, count(block), run.record.batch_size)
         batches = [run.batch(select(examples, slice(*span))) for span in spans]
-        refuse_overflowing_inputs(block, batches, self.spec)
+        refuse_overflowing_inputs(block, batches, task.spec)
         with self._lock:
-            (averaged,) = self._scorer.average(self._ensemble, [Block(lambda: batches)])
+            averaged, familiarity = self._predicted(batches)
         refuse_non_finite_predictions(block, averaged)
         if record.temperature != 1:
             averaged = task.temper(averaged, record.temperature)
@@ -216,7 +231,19 @@ class Predictor:
         )
         if rule and (doubt := task.doubt(averaged)) is not None:
             columns["review"] = rule.flags(doubt, task.predicted_class(averaged))
-        return columns
+            columns["review"] |= familiarity.get("unfamiliar", False)
+        return columns | familiarity
+
+    def _predicted(self, batches: Sequence[Batch]) -> tuple[Tensor, Examples]:
+        """The averaged statistics, and the two columns of unfamiliarity."""
+        block, columns = Block(lambda: batches), {}
+        if self._familiarity:
+            (shares, statistics), own = self._familiarity(batches), self._familiarity.record
+            block.urgent = shares > own.level
+            columns = {"unfamiliarity": shares.numpy(), "unfamiliar": block.urgent.numpy()}
+            if statistics is not None and own.network == self._record.ensemble:
+                return statistics, columns  # a method of one pass needs no second
+        return self._scorer.average(self._ensemble, [block])[0], columns
 
 
 class ShardedPredictor(Predictor):

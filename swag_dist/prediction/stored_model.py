@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Sequence
 from functools import cache, cached_property
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from swag_dist.calibration.conformal import Conformal
 from swag_dist.config.schema import ModelConfig
 from swag_dist.data.batch import Batch, as_model_takes
+from swag_dist.data.embedding import Embedder
 from swag_dist.data.examples import Examples
 from swag_dist.data.kinds import read_spec
 from swag_dist.data.loader import Preprocessor
@@ -24,7 +26,7 @@ from swag_dist.posterior.layout import named_tensors, unwrap
 from swag_dist.posterior.shards import mesh_of
 from swag_dist.store.documents import interpreting
 from swag_dist.store.location import Location
-from swag_dist.store.predictor import MethodRecord, open_snapshot, read_predictor
+from swag_dist.store.predictor import EnsembleRecord, MethodRecord, open_snapshot, read_predictor
 from swag_dist.store.publishing import current_evaluation
 from swag_dist.store.run import PREDICTOR_FILE, RunFolder
 from swag_dist.tasks.registry import build_task
@@ -65,7 +67,8 @@ class StoredModel:
             raise UsageError(f"{named.root} isn't a finished run: {file} is missing.")
         self.record = record = read_predictor(self.files)
         with interpreting(file):
-            self.spec = read_spec(record.spec)
+            taken = read_spec(record.spec)  # by the model
+            self.spec = taken.raw
             self._settings = ModelConfig.model_validate(record.model)
 
         if model is None and record.needs_model:
@@ -84,24 +87,35 @@ class StoredModel:
         own_code = [name for name in names if ":" in name]
         require_trust(own_code, trust_code)
         use_code(self.folder.code, [name.split(":")[0].split(".")[0] for name in own_code])
-        self.task = build_task(record.task, self.spec)
+        self.task = build_task(record.task, taken)
         with wrap_user_errors(f"The device {device}"):
-            self.preprocess = Preprocessor(self.spec, torch.device(device))
+            self.preprocess = Preprocessor(taken, torch.device(device))
         self._sharding = Sharding(Mesh.single(ranks), record.blocks) if ranks else None
-        self._posterior = cache(
-            lambda: ShardedPosterior(
-                open_snapshot(self.folder, record), self.model, ranks or Axis()
-            )
-        )
+        snapshot = cache(lambda: open_snapshot(self.folder, record))
+        self._posterior = cache(lambda model: ShardedPosterior(snapshot(), model, ranks or Axis()))
         self._ensembles: dict[str, Ensemble] = {}
 
     @cached_property
     def model(self) -> nn.Module:
+        return self.new_model()
+
+    def new_model(self) -> nn.Module:
         device, seed = self.preprocess.device, self.record.seed
         if self._given is not None:  # a copy, since each draw overwrites it
             with wrap_user_errors("Copying the model"):
                 return copy.deepcopy(unwrap(self._given)).to(device)
         return place_model(self._settings, self.task, seed, device, self._sharding)
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        return Embedder(self.spec, self.files, self.preprocess.device)
+
+    def taken(self, block: Examples, names: Sequence[str]) -> Examples:
+        """These fields, except that a frozen backbone replaces the inputs by their features."""
+        if not self.record.backbone:
+            return {name: block[name] for name in names}
+        others = {name: block[name] for name in names if name not in self.spec.inputs}
+        return {"x": self._embedder(block)} | others
 
     def batch(self, examples: Examples) -> Batch:
         """As the model takes them. One that a user has given may have any precision."""
@@ -129,5 +143,8 @@ class StoredModel:
         record = self.method(name).ensemble
         key = record.model_dump_json()
         if key not in self._ensembles:
-            self._ensembles[key] = open_ensemble(record, self.files, self.model, self._posterior)
+            self._ensembles[key] = self.open(record, self.model)
         return self._ensembles[key]
+
+    def open(self, record: EnsembleRecord, model: nn.Module) -> Ensemble:
+        return open_ensemble(record, self.files, model, lambda: self._posterior(model))

@@ -14,6 +14,7 @@ from swag_dist.report.tables import (
     number,
     predictions_table,
 )
+from swag_dist.store.results import Unfamiliar
 from swag_dist.store.run import RunFolder, read_if_present
 
 
@@ -29,6 +30,7 @@ def write_page(
     figures: Iterable[tuple[str, str, bytes]],
     stressed: str,
     advice: Sequence[str] = (),
+    unfamiliar: Unfamiliar | None = None,
 ) -> None:
     """The first table stands above the figures, and the others below."""
     import jinja2
@@ -47,6 +49,7 @@ def write_page(
             verdict=verdict,
             notes=notes,
             advice=advice,
+            unfamiliar=unfamiliar,
             warnings=warnings,
             tables=list(tables.items()),
             pictures=pictures,
@@ -89,6 +92,8 @@ def write_report(run: RunFolder, out: RunFolder, config: Config | Calibration) -
         tables[f"{results.default_method} by category"] = ["category", *header[1:]], rows
     if results.ood:
         tables["Out of domain"] = metrics_table(results.ood, skip=("histogram",))
+    if results.unfamiliar and results.unfamiliar.ood:
+        tables["Unfamiliar, out of domain"] = metrics_table({"all": results.unfamiliar.ood})
     figures = results.health
     tables["Diagnostics"] = (
         ["figure", "value"],
@@ -115,6 +120,7 @@ def write_report(run: RunFolder, out: RunFolder, config: Config | Calibration) -
         notes=notes,
         warnings=results.warnings,
         advice=results.advice,
+        unfamiliar=results.unfamiliar,
         tables=tables,
         figures=run_figures(results, read_if_present(run.history, [])),
         stressed=results.default_method,

@@ -127,9 +127,11 @@ def _outcome(function: Callable[[T], U], item: T) -> U | SwagError:
         return error_named(type(error).__name__, str(error))  # without Ray's traceback
 
 
-def on_ray(function: Callable[[T], U], items: Sequence[T], at_once: int) -> Iterator[U]:
+def on_ray(
+    function: Callable[[T], U], items: Sequence[T], at_once: int, cpus: float = 1, gpus: int = 0
+) -> Iterator[U]:
     """Like `map`. An autoscaler would start nodes for every waiting task, so few wait."""
-    task = ray.remote(num_cpus=1)(_outcome)
+    task = ray.remote(num_cpus=cpus, num_gpus=gpus)(_outcome)
     running: deque[Any] = deque()
 
     def oldest() -> U:

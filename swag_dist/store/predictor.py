@@ -81,6 +81,15 @@ class MethodRecord(Record):
         return self.ensemble.files + ([self.outcomes] if self.outcomes else [])
 
 
+class FamiliarityRecord(Record):
+    """What `unfamiliarity` is computed from, for all methods alike."""
+
+    level: float
+    weights: list[float]
+    file: File  # the tensors of a `Reference`, and the `held_out` examples' scores
+    network: EnsembleRecord | None  # that gives the features or the uncertainty, if one is needed
+
+
 class PredictorRecord(Record):
     """`predictor.json`."""
 
@@ -96,6 +105,15 @@ class PredictorRecord(Record):
     sharded_bytes: int | None = None  # of the model and one draw, if the run was sharded
     blocks: list[str] | None = None  # its scaling.blocks
     needs_model: bool = False  # `calibrate` wrote it, so only its user can build the model
+    familiarity: FamiliarityRecord | None = None
+    backbone: File = None  # the weights of a frozen one
+
+    @property
+    def files(self) -> list[File]:
+        files = [file for method in self.methods.values() for file in method.files]
+        if own := self.familiarity:
+            files += [own.file, *(own.network.files if own.network else ())]
+        return files + ([self.backbone] if self.backbone else [])
 
 
 def posterior_tag(manifest: Manifest) -> str:
@@ -106,7 +124,7 @@ def posterior_tag(manifest: Manifest) -> str:
 def write_predictor(folder: Location, record: PredictorRecord) -> None:
     """Write the record, and delete the files that it doesn't name."""
     FORMAT.write(folder / PREDICTOR_FILE, record.model_dump())
-    named = {file["path"] for method in record.methods.values() for file in method.files}
+    named = {file["path"] for file in record.files}
     for name in set(folder.children()) - named - {PREDICTOR_FILE}:
         (folder / name).delete()
 
@@ -129,9 +147,8 @@ def verify_predictor(run: RunFolder, evaluation: RunFolder) -> None:
     """Raise FormatError unless the predictor and the code that it names are whole."""
     record = read_predictor(evaluation.predictor)
     open_snapshot(run, record)
-    for method in record.methods.values():
-        for file in method.files:
-            map_file(evaluation.predictor, file)
+    for file in record.files:
+        map_file(evaluation.predictor, file)
     for path in record.code:
         if not (run.code / path).exists():
             raise FormatError(f"{run.code / path} is missing.")

@@ -55,6 +55,15 @@ class PosteriorFigures(BaseModel):
     rank: int
 
 
+class Unfamiliar(BaseModel):
+    """How the judged split fared. Of a large one it is a sample."""
+
+    share: float  # that is `unfamiliar`
+    weights: dict[str, float]  # of the scores
+    examples: list[dict[str, Any]]  # the least familiar
+    ood: dict[str, float] | None  # the same share of out-of-domain examples, and AUROCs
+
+
 class Results(BaseModel):
     """An evaluation. A metric that isn't finite is stored as null."""
 
@@ -90,6 +99,7 @@ class Results(BaseModel):
     geometry: list[dict[str, Any]] = []
     examples: list[dict[str, str]] = []
     predictions: list[dict[str, Any]] = []
+    unfamiliar: Unfamiliar | None = None
     new_data: dict[str, Any] | None = None
 
     @property

@@ -133,10 +133,15 @@ def log_model(tracked: TrackedRun, run: RunFolder) -> None:
         package, source = Path(staging, "swag_dist"), Path(__file__).parents[1]
         shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
         record = read_predictor(copy.predictor)
-        outputs = record.methods[record.default].outputs
+        outputs = [
+            ColSpec("string" if is_text else "double", name)
+            for name, is_text in record.methods[record.default].outputs
+        ]
+        if record.familiarity:
+            outputs += [ColSpec("double", "unfamiliarity"), ColSpec("boolean", "unfamiliar")]
         signature = mlflow.models.ModelSignature(
-            _input_schema(spec := read_spec(record.spec)),
-            Schema([ColSpec("string" if text else "double", name) for name, text in outputs]),
+            _input_schema(spec := read_spec(record.spec).raw),
+            Schema(outputs),
             ParamSchema([ParamSpec("method", "string", ""), ParamSpec("max_error", "double", 0.0)]),
         )
         with _tracking_at(tracked.store.uri), mlflow.start_run(tracked.id):
@@ -155,7 +160,8 @@ def _modules(record: PredictorRecord, code: Path) -> set[str]:
     """The top-level modules that the run's model and task name, or that their code imports."""
     names = [record.model["name"], record.task or ""]
     modules = {name.split(":")[0].split(".")[0] for name in names if ":" in name}
-    modules |= set(read_spec(record.spec).packages)
+    modules |= set((spec := read_spec(record.spec).raw).packages)
+    modules |= {"transformers", "peft", *["timm"] * spec.encoded} if spec.backbone else set()
     modules |= {"transformers", "peft"} if record.model["name"] in ("text", "language") else set()
     for file in code.rglob("*.py"):
         modules |= set(imported_modules(file))

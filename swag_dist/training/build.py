@@ -7,17 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from swag_dist.config.schedule import Schedule
-from swag_dist.config.schema import Config
+from swag_dist.config.schema import Config, TrainConfig
 from swag_dist.data.batch import Batch
-from swag_dist.data.index import fingerprint
+from swag_dist.data.index import Dataset, fingerprint
 from swag_dist.data.run_data import RunData
 from swag_dist.distributed.aggregator import ShardedMomentAggregator
-from swag_dist.distributed.mesh import Mesh
+from swag_dist.distributed.mesh import Axis, Mesh
 from swag_dist.models.build import initial_seed, place_model
+from swag_dist.models.heads import FineTuned
 from swag_dist.models.sharding import Sharding, checkpoint_activations
+from swag_dist.posterior.state import load_tensors, model_state
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 from swag_dist.tasks.base import Task
+from swag_dist.tasks.registry import build_task
 from swag_dist.training.checkpoints import Checkpointer
 from swag_dist.training.data_parallel import Loss, channels_last
 from swag_dist.training.hooks import Collect, HeldOut, ReportProgress, ReportSpeed, Validate
@@ -26,6 +29,9 @@ from swag_dist.training.reporter import Reporter
 from swag_dist.training.resuming import Checkpoint, ExportBurnIn, ImportBurnIn
 from swag_dist.training.stopping import CheckpointAndStop
 from swag_dist.training.trainer import Hook, Trainer
+
+_HEAD_BATCH, _HEAD_EPOCHS, _HEAD_RATE = 64, 15, 1e-3
+_LEAST_HEAD_STEPS, _MOST_HEAD_STEPS = 200, 3000
 
 
 def task_loss(task: Task, data: RunData) -> Loss:
@@ -38,6 +44,35 @@ def task_loss(task: Task, data: RunData) -> Loss:
         return task.loss(output, batch)
 
     return loss
+
+
+def _trained_head(
+    config: Config, features: Dataset, device: torch.device, seed: int
+) -> Mapping[str, Tensor]:
+    """On the frozen features, since a new head's gradients would spoil them (Kumar et al. 2022).
+
+    Each rank trains the same one alone, which takes seconds.
+    """
+    examples = features.splits["train"].examples
+    size = min(examples, _HEAD_BATCH)
+    steps = min(_MOST_HEAD_STEPS, max(_LEAST_HEAD_STEPS, _HEAD_EPOCHS * examples / size))
+    epochs = max(1, round(steps / (examples // size)))
+    train = TrainConfig(
+        epochs=epochs, batch_size=size, optimizer="adamw", lr=_HEAD_RATE, schedule="annealed"
+    )
+    data = RunData(config := config.model_copy(update={"train": train}), features, device)
+    task = build_task(config.task, features.spec)
+    head = place_model(config.model, task, seed, device)
+    optimizer, schedule = build_optimizer(head, train, examples), Schedule(config, examples // size)
+    Trainer(
+        head,
+        optimizer,
+        data.loader("train").epoch,
+        task_loss(task, data),
+        schedule,
+        Mesh.single(Axis()),
+    ).run()
+    return model_state(head)
 
 
 def build_trainer(
@@ -64,6 +99,13 @@ def build_trainer(
     loader, held_out = data.loader("train"), HeldOut(data, task)
     seed, sharding = initial_seed(config, mesh.chain), Sharding.of(config, mesh, trains=True)
     model = place_model(config.model, task, seed, data.device, sharding, pretrained=True)
+    if isinstance(model, FineTuned) and not config.model.weights:
+        assert whole.features and whole.backbone_folder
+        model.encoder.load(whole.backbone_folder)
+        load_tensors(
+            model.head,
+            _trained_head(config, whole.features.of_chain(mesh.chain), data.device, seed),
+        )
     for parameter in model.parameters() if config.train.channels_last and not sharding else ():
         parameter.data = channels_last(parameter.data)
     if config.train.activation_checkpointing:

@@ -43,7 +43,11 @@ class _TakeTurns(Hook):
 def _can_be_stacked(config: Config, model: nn.Module) -> bool:
     """Only our own small networks and tasks are known to work under `vmap`."""
     train, weights = config.train, sum(own.numel() for own in model.parameters())
-    is_ours = config.model.name in ("tablenet", "tabular", "mlp") and ":" not in (config.task or "")
+    is_ours = (
+        config.model.name in ("tablenet", "tabular", "mlp", "head")
+        and config.model.tune == "head"
+        and ":" not in (config.task or "")
+    )
     is_plain = train.accumulate == 1 and not (train.compile or train.activation_checkpointing)
     return (
         config.folds

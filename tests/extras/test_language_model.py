@@ -92,7 +92,10 @@ def test_text_is_packed_in_order_however_it_was_saved(hub, tmp_path):
     (tmp_path / "a.txt").write_text(TEXT)
     (tmp_path / "b.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-16"))
     (tmp_path / "c.jsonl").write_text(json.dumps({"text": TEXT}) + '\n{"text": null}\n')
-    packed = [pack(file, hub / "gpt2", tmp_path / file.stem) for file in sorted(tmp_path.iterdir())]
+    packed = [
+        pack(file, hub / "gpt2", tmp_path / file.stem, "--random-split")
+        for file in sorted(tmp_path.iterdir())
+    ]
     x, y = (
         np.concatenate([split[name] for split in packed[0]]).ravel() for name in ("input_ids", "y")
     )
@@ -113,7 +116,9 @@ def test_it_learns_and_scores_texts_and_choices_as_transformers_does(hub, tmp_pa
     monkeypatch.chdir(tmp_path)
     shutil.copytree(hub / "gpt2", "model")
     (tmp_path / "facts.txt").write_text(TEXT)
-    pack("facts.txt", "model", "packed")
+    pack(
+        "facts.txt", "model", "packed", "--random-split"
+    )  # or its four lines would count as copies
     command(
         "train",
         "language-model",

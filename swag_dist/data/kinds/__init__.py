@@ -11,11 +11,13 @@ from swag_dist.errors import UsageError
 KINDS = {
     "language": "language.kind:Language",
     "text": "text:Text",
+    "text_table": "text:TextTable",
     "table": "table.kind:Table",
     "image_arrays": "images.kind:ImageArrays",
     "arrays": "arrays:Arrays",
     "masks": "masks:Masks",
     "images": "images.kind:Images",
+    "features": "features:Features",
 }
 
 

@@ -1,6 +1,7 @@
 """A table's column of text, from which a Hugging Face encoder predicts the target."""
 
 import inspect
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,17 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swag_dist.data.copies import keys_of
-from swag_dist.data.examples import Examples, Keys
+from swag_dist.data.examples import CUT, Examples, Keys, count, select
 from swag_dist.data.kinds.table import cells
 from swag_dist.data.kinds.table.cells import TableRows
+from swag_dist.data.kinds.table.kind import FeatureReader, Table
 from swag_dist.data.kinds.table.packing import Copies, TableReader
 from swag_dist.data.kinds.table.reading import FromTable, texts_as_table
 from swag_dist.data.kinds.tokens import TextInput, Tokenised, load_from_hub, stored_tokenizer
 from swag_dist.data.labels import fold
 from swag_dist.data.options import InputOptions, ProgressCallback, SourceOptions
-from swag_dist.data.spec import Field, Source
+from swag_dist.data.spec import Field, Source, Spec
 from swag_dist.errors import UsageError
 
+DEFAULT_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 512
 _TEXTS_AT_A_TIME = 4096
 
@@ -28,7 +31,7 @@ _TEXTS_AT_A_TIME = 4096
 class Text(Tokenised, FromTable):
     """Each row's `input_ids` and `attention_mask`."""
 
-    title = "a table with text"
+    title, suits_backbone = "a table with text", True
 
     kind: str = "text"
 
@@ -48,21 +51,22 @@ class Text(Tokenised, FromTable):
     def recipe(self) -> str:
         return "text-classifier"
 
+    @property
+    def default_backbone(self) -> str:
+        return self.text.name
+
     def example_keys(self, examples: Examples) -> Keys:
         pairs = zip(examples["input_ids"], examples["attention_mask"], strict=True)
         return keys_of(ids[mask > 0] for ids, mask in pairs)
 
     def tokenised(self, texts: Sequence[str], length: int) -> Examples:
         """Cut or padded to `length`. The model leaves the padding out again."""
-        ids, mask = (
-            np.zeros((len(texts), length), np.int32),
-            np.zeros((len(texts), length), np.uint8),
-        )
-        for row, own in enumerate(
-            stored_tokenizer(self.text.tokenizer, length).encode_batch(texts)
-        ):
+        ids, mask = (np.zeros((len(texts), length), own) for own in (np.int32, np.uint8))
+        encodings = stored_tokenizer(self.text.tokenizer, length).encode_batch(texts)
+        for row, own in enumerate(encodings):
             ids[row, : len(own.ids)], mask[row, : max(1, len(own.ids))] = own.ids, 1
-        return {"input_ids": ids, "attention_mask": mask}
+        are_cut = np.array([bool(own.overflowing) for own in encodings], bool)
+        return {"input_ids": ids, "attention_mask": mask, CUT: are_cut}
 
     def encode(self, block: TableRows, mark: str) -> Examples:
         return self.tokenised(cells.texts(block[self.text.column]), self.text.max_tokens)
@@ -70,41 +74,126 @@ class Text(Tokenised, FromTable):
     def for_packing(self, block: TableRows, mark: str) -> Iterator[Examples]:
         texts, (length,) = cells.texts(block[self.text.column]), self.inputs["input_ids"].shape
         for start in range(0, len(texts), _TEXTS_AT_A_TIME):
-            yield self.tokenised(texts[start : start + _TEXTS_AT_A_TIME], length)
+            examples = self.tokenised(texts[start : start + _TEXTS_AT_A_TIME], length)
+            yield {name: own for name, own in examples.items() if name != CUT}
 
     def read_memory(self, inputs: Any, options: InputOptions) -> Iterator[Examples]:
         return super().read_memory(texts_as_table(inputs, self.text.column), options)
 
+    def shown(self, example: Examples) -> str:
+        ids = example["input_ids"][example["attention_mask"] > 0].tolist()
+        return textwrap.shorten(stored_tokenizer(self.text.tokenizer, None).decode(ids), 200)
+
+
+class TextTable(Text, Table):
+    """A text, and the table's other columns as `x`. Only a backbone's head takes both."""
+
+    title = "a table with text and other columns"
+
+    kind: str = "text_table"
+
+    @classmethod
+    def recognises(cls, path: Path, options: SourceOptions) -> bool:
+        return bool(options.backbone and options.text) and Table.recognises(path, options)
+
+    @classmethod
+    def source(cls, path: Path, options: SourceOptions, progress: ProgressCallback) -> Source:
+        """It gives plain `Text` if no other column is of use."""
+        return _TextTableReader(path, options).source()
+
+    @property
+    def recipe(self) -> str:
+        return "pretrained-head"
+
+    @property
+    def input_names(self) -> list[str]:
+        return [self.text.column, *dict.fromkeys(self.feature_names)]
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return ()
+
+    def encode(self, block: TableRows, mark: str) -> Examples:
+        return Text.encode(self, block, mark) | Table.encode(self, block, mark)
+
+    def for_packing(self, block: TableRows, mark: str) -> Iterator[Examples]:
+        (others,) = Table.for_packing(self, block, mark)
+        for tokens in Text.for_packing(self, block, mark):
+            yield tokens | select(others, slice(count(tokens)))
+            others = select(others, slice(count(tokens), None))
+
+    def takes(self, other: Spec) -> bool:
+        return Text.takes(self, other) and Table.takes(self, other)
+
+
+def _copies(column: str) -> Copies:
+    """Rows with the same text count as copies, whatever else they hold."""
+
+    def keys(block: TableRows, mark: str) -> Keys:
+        return keys_of(fold(text).encode() for text in cells.texts(block[column]))
+
+    return Copies([column], keys)
+
+
+def _text_fields(
+    reader: TableReader, column: str, name: str, is_training: NDArray[np.bool_]
+) -> dict[str, Any]:
+    """The spec's `inputs` and `text`. It also tells the user of the lengths."""
+    config, loaded, stored = load_from_hub(name)
+    limit, measured = _encoder_positions(name, config, loaded), list[int]()
+    for block in reader.train.blocks(is_training):
+        texts = cells.texts(block[column])
+        for start in range(0, len(texts), _TEXTS_AT_A_TIME):
+            measured += map(
+                len, loaded.backend_tokenizer.encode_batch(texts[start : start + _TEXTS_AT_A_TIME])
+            )
+    lengths = np.array(measured)
+    reader.notes[column] = (
+        f"text of {lengths.mean():.0f} tokens on average, and at most {lengths.max():,}"
+    )
+    if cut := (lengths > limit).sum():
+        reader.warnings.append(
+            f"{cut:,} of the {len(lengths):,} training texts are longer than the {limit} tokens that {name} "
+            "takes. Only their start is read."
+        )
+    shape = [int(min(limit, 2 * lengths.max()))]  # with room for the held-out texts
+    inputs = {
+        "input_ids": Field(dtype="int32", shape=shape),
+        "attention_mask": Field(dtype="uint8", shape=shape),
+    }
+    text = TextInput(
+        column=column, name=name, tokenizer=stored, config=config.to_dict(), max_tokens=limit
+    )
+    return {"inputs": inputs, "text": text}
+
 
 class _TextReader(TableReader):
     def copies(self) -> Copies:
-        (name,) = self.inputs
-
-        def keys(block: TableRows, mark: str) -> Keys:
-            return keys_of(fold(text).encode() for text in cells.texts(block[name]))
-
-        return Copies(self.inputs, keys)
+        return _copies(self.inputs[0])
 
     def fit(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> Text:
-        (column,), name = self.inputs, self.options.tokenizer or ""
-        config, loaded, stored = load_from_hub(name)
-        texts = cells.texts(self.train.sample_of(is_training)[column])
-        lengths = np.array([len(own.ids) for own in loaded.backend_tokenizer.encode_batch(texts)])
-        limit = _encoder_positions(name, config, loaded)
-        self.notes[column] = (
-            f"text of {lengths.mean():.0f} tokens on average, and at most {lengths.max():,}"
+        return Text(
+            **fields,
+            **_text_fields(self, self.inputs[0], self.options.tokenizer or "", is_training),
         )
-        if lengths.max() > limit:
-            self.notes[column] += f"; {(lengths > limit).mean():.1%} are cut at {limit}"
-        shape = [int(min(limit, 2 * lengths.max()))]  # with room for the texts outside this sample
-        inputs = {
-            "input_ids": Field(dtype="int32", shape=shape),
-            "attention_mask": Field(dtype="uint8", shape=shape),
-        }
-        text = TextInput(
-            column=column, name=name, tokenizer=stored, config=config.to_dict(), max_tokens=limit
-        )
-        return Text(inputs=inputs, text=text, **fields)
+
+
+class _TextTableReader(FeatureReader):
+    @property
+    def _column(self) -> str:
+        return self.train.table.names[fold(self.options.text or "")]
+
+    def copies(self) -> Copies:
+        others = [own.name for own in self._features(self.train.sample)[0]]
+        return _copies(self._column)._replace(columns=[self._column, *dict.fromkeys(others)])
+
+    def fit(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> Text:
+        columns = self.fit_columns(fields, is_training)
+        own = _text_fields(self, self._column, self.options.backbone or "", is_training)
+        if not columns:
+            return Text(**fields, **own)
+        own["inputs"]["x"] = Field(dtype="float64", shape=[len(columns)])
+        return TextTable(columns=columns, **fields, **own)
 
 
 def _encoder_positions(name: str, config: Any, tokenizer: Any) -> int:

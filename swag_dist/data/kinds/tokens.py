@@ -1,16 +1,22 @@
 """What text and language models share: a Hugging Face tokenizer, which is stored with the data."""
 
 import base64
+import shlex
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel
 
 from swag_dist.data.spec import Spec
-from swag_dist.errors import UsageError
+from swag_dist.errors import SwagError, UsageError
 
-NEEDS_EXTRA = "Text needs transformers and peft: install the extra `text`."
+NEEDS_EXTRA = (
+    "A pretrained text model needs the extra `text`: pip install 'swag-dist[text]'. "
+    "Or give fit model.backbone=null, to train from scratch."
+)
 QUANTISED = "has quantised weights, such as FP8 or 4-bit ones, which can't be trained. Use a version in bf16."
 
 
@@ -44,6 +50,21 @@ class Tokenised(Spec):
         return isinstance(other, type(self)) and other.text.tokenizer == self.text.tokenizer
 
 
+@contextmanager
+def hub_failure(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (SwagError, ImportError):
+        raise
+    except Exception as error:  # the hub has a different kind for each way of failing
+        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        raise UsageError(
+            f"The pretrained model {name!r} can't be loaded: {cause}\nIf this machine is offline, run "
+            f"`hf download {shlex.quote(name)} --local-dir FOLDER` on one that isn't, bring that folder, and give "
+            "it in place of the name, as in model.backbone=FOLDER. fit trains from scratch with model.backbone=null."
+        ) from None
+
+
 def load_from_hub(name: str) -> tuple[Any, Any, str]:
     """A model's config, its tokenizer, and that as it is stored."""
     try:
@@ -51,15 +72,10 @@ def load_from_hub(name: str) -> tuple[Any, Any, str]:
     except ImportError:
         raise UsageError(NEEDS_EXTRA) from None
     transformers.logging.set_verbosity_error()
-    try:
+    with hub_failure(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         tokenizer = loaded.backend_tokenizer
-    except Exception as error:  # the hub has a different kind for each way of failing
-        raise UsageError(
-            f"--tokenizer names a Hugging Face model or its folder, but {name!r} can't be loaded: "
-            f"{str(error).splitlines()[0]}"
-        ) from None
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{name} {QUANTISED}")
     tokenizer.no_padding()

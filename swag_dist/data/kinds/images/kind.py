@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
     from swag_dist.data.batch import Batch, Transform
 
+DEFAULT_BACKBONE = "facebook/dinov2-small"
 DEFAULT_SIZE, _LARGEST_KEPT = 224, 256
 _IMAGES_AT_A_TIME, _BROKEN_SHOWN = 256, 20
 
@@ -201,11 +202,19 @@ class ImageArrays(Arrays):
         pixels: NDArray[Any] = np.moveaxis(x, 1, -1) * self.std + self.mean
         return pixels.round().clip(0, 255).astype(np.uint8)
 
+    def shown(self, example: Examples) -> str | Image.Image:
+        x = example["x"][0]
+        if x.dtype != np.uint8 or len(self.input_shape) != 3 or self.input_shape[0] not in (1, 3):
+            return ""
+        return Image.fromarray(
+            (x if self.channels_last or x.ndim == 2 else np.moveaxis(x, 0, -1)).squeeze()
+        )
+
 
 class Images(ImageArrays):
     """Image files, which are stored as they are and decoded to one size."""
 
-    title = "images"
+    title, suits_backbone = "images", True
     flags: ClassVar[set[str]] = {"test"}
 
     kind: str = "images"
@@ -272,6 +281,13 @@ class Images(ImageArrays):
             return self.fitted(image)
         box = resized_crop_box(uniforms, image.width / image.height)
         return to_array(image, self._stored_shape, box)
+
+    def shown(self, example: Examples) -> Image.Image:
+        return Image.fromarray(np.moveaxis(self.decode(example["x"][0], None), 0, -1))
+
+    @property
+    def default_backbone(self) -> str:
+        return DEFAULT_BACKBONE
 
     def takes(self, other: Spec) -> bool:
         """Files of any size."""

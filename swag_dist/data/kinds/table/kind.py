@@ -49,7 +49,7 @@ class Table(FromTable):
 
     @classmethod
     def source(cls, path: Path, options: SourceOptions, progress: ProgressCallback) -> Source:
-        return _FeatureReader(path, options).source()
+        return FeatureReader(path, options).source()
 
     def encode(self, block: TableRows, mark: str) -> Examples:
         x, new = encode(block, self.columns, mark)
@@ -86,8 +86,12 @@ class Table(FromTable):
         return _row_keys(examples["x"], self.columns)
 
     @property
+    def table_inputs(self) -> int:
+        return sum(column.width for column in self.columns)
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
-        return (sum(column.width for column in self.columns),)
+        return (self.table_inputs,)
 
     def quantiles(self) -> dict[int, list[float]]:
         found, position = {}, 0
@@ -104,6 +108,25 @@ class Table(FromTable):
             for column, end in zip(self.columns, ends, strict=True)
             if column.categories
         ]
+
+    def time_inputs(self) -> list[int]:
+        ends = accumulate(column.width for column in self.columns)
+        pairs = zip(self.columns, ends, strict=True)
+        return [
+            end - 1 for own, end in pairs if own.part == "value" and (own.is_date or own.is_time)
+        ]
+
+    def shown(self, example: Examples) -> str:
+        """The values furthest from their means come first."""
+        cells = []
+        for column, value, mean, std in zip(
+            self.columns, example["x"][0], self.mean, self.std, strict=True
+        ):
+            if column.categories:
+                cells.append((1.0, f"{column.name} {[*column.categories, '(new)'][int(value)]}"))
+            elif column.part == "value" and not column.is_date:
+                cells.append((abs(value - mean) / (std or 1), f"{column.name} {value:g}"))
+        return listing([text for _, text in sorted(cells, reverse=True)], 6)
 
     def transform(self, device: "torch.device", augmentation: AugmentConfig) -> "Transform":
         import torch
@@ -175,7 +198,9 @@ def _row_keys(x: NDArray[Any], columns: Sequence[Column]) -> Keys:
     return total
 
 
-class _FeatureReader(TableReader):
+class FeatureReader(TableReader):
+    """Makes features of a table's columns."""
+
     def source(self) -> Source:
         self.types = {name: self.type_of(name) for name in self.inputs}
         return super().source()
@@ -183,7 +208,9 @@ class _FeatureReader(TableReader):
     def _features(self, rows: TableRows) -> tuple[list[Column], dict[str, features.Feature]]:
         options, mark, found = self.options, self.marks["train"], {}
         for name in sorted(self.inputs, key=fold):  # so that the file's order changes nothing
-            if is_among(name, [options.text]):
+            if is_among(name, [options.text]) and options.backbone:
+                found[name] = features.Feature([], "text")
+            elif is_among(name, [options.text]):
                 found[name] = features.worded(rows, name)
             elif self.types[name] == "number":
                 is_time = is_among(name, [options.time])
@@ -196,7 +223,8 @@ class _FeatureReader(TableReader):
             else:
                 forced = is_among(name, options.categorical)
                 found[name] = features.categorical(rows, name, forced=forced)
-        if not (columns := [column for own in found.values() for column in own.columns]):
+        columns = [column for own in found.values() for column in own.columns]
+        if not columns and not options.backbone:
             reasons = listing(f"{name} is {own.description}" for name, own in found.items())
             raise UsageError(f"No column is left to predict from: {reasons}.")
         return columns, found
@@ -213,12 +241,19 @@ class _FeatureReader(TableReader):
         names = list(dict.fromkeys(column.name for column in columns))
         return Copies(names, None if repeat_by_chance(x, y) else keys)
 
-    def fit(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> Table:
+    def fit(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> FromTable:
+        columns = self.fit_columns(fields, is_training)
+        inputs = {"x": Field(dtype="float64", shape=[len(columns)])}
+        return Table(inputs=inputs, columns=columns, **fields)
+
+    def fit_columns(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> list[Column]:
         training, mark = self.train.sample_of(is_training), self.marks["train"]
         columns, found = self._features(training)
         for name, feature in found.items():
             self.notes[name] = feature.description
             self.warnings += feature.warnings
+        if not columns:
+            return []
         x, y = encode(training, columns, mark)[0], encode_target(training, self.target, mark)
         if not self.target.target_shape:
             self.warnings += features.leak_warnings(x, y, columns)
@@ -228,5 +263,4 @@ class _FeatureReader(TableReader):
                 column.latest = float(values.max())
         if not self.train.is_whole and any(column.pooled for column in columns):
             columns = features.with_all_pooled(columns, self.train.blocks(is_training))
-        inputs = {"x": Field(dtype="float64", shape=[len(columns)])}
-        return Table(inputs=inputs, columns=columns, **fields)
+        return columns
