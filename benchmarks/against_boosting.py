@@ -13,6 +13,7 @@ import argparse
 import json
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,33 +96,62 @@ def number_scores(mean: Any, quantiles: Any, lower: Any, upper: Any, y: Any) -> 
     }
 
 
+def _bagged(
+    make: Any, folds: Any, train: pd.DataFrame, y: Any, test: pd.DataFrame
+) -> tuple[Any, Any, Scores]:
+    """The predictions out of fold, those of each model for the test rows, and the CPU time."""
+    words = list(train.drop(columns="y").select_dtypes(exclude="number"))
+    x, new = (own.drop(columns="y").fillna(dict.fromkeys(words, "none")) for own in (train, test))
+    rows, held_out, tested, started = [], [], [], time.process_time()
+    for fit, stop in folds.split(x, y):
+        model, own = make(), (x.iloc[stop], y[stop])
+        model.fit(x.iloc[fit], y[fit], cat_features=words, eval_set=own, early_stopping_rounds=100)
+        predict = getattr(model, "predict_proba", model.predict)
+        rows.append(stop)
+        held_out.append(predict(x.iloc[stop]))
+        tested.append(predict(new))
+    cost = {"seconds": time.process_time() - started}
+    return np.concatenate(held_out)[np.concatenate(rows).argsort()], np.array(tested), cost
+
+
+def _catboost_numbers(make: Any, train: pd.DataFrame, test: pd.DataFrame, seed: int) -> Scores:
+    """With one variance for all rows, or a predicted one: whichever has the lower CRPS out of fold."""
+    y, truth, found = train["y"].to_numpy(float), test["y"].to_numpy(float), {}
+    for loss in ("RMSE", "RMSEWithUncertainty"):
+        folds = KFold(FOLDS, shuffle=True, random_state=seed)
+        held_out, tested, cost = _bagged(partial(make, loss_function=loss), folds, train, y, test)
+        if loss == "RMSE":
+            held_out, tested = (
+                np.stack([own, np.ones_like(own)], -1) for own in (held_out, tested)
+            )
+        errors = np.abs(y - held_out[:, 0]) / held_out[:, 1] ** 0.5
+        reach = conformal_threshold(torch.from_numpy(errors), LEVEL)
+
+        def scores(predicted: Any, truth: Any, factor: float, reach: float = reach) -> Scores:
+            mean, std = predicted[:, 0], predicted[:, 1] ** 0.5
+            quantiles = mean[:, None] + np.outer(factor * std, stats.norm.ppf(QUANTILES))
+            return number_scores(mean, quantiles, mean - reach * std, mean + reach * std, truth)
+
+        factors = np.sqrt(np.mean(errors**2)) * np.geomspace(0.25, 1.2, 12)
+        crps, factor = min((scores(held_out, y, own)["loss"], own) for own in factors)
+        found[crps] = cost | scores(tested.mean(0), truth, factor)
+    return found[min(found)]
+
+
 def catboost(train: pd.DataFrame, test: pd.DataFrame, task: str, seed: int) -> Scores:
     from catboost import CatBoostClassifier, CatBoostRegressor
 
-    words = list(train.drop(columns="y").select_dtypes(exclude="number"))
-    x, new = (own.drop(columns="y").fillna(dict.fromkeys(words, "none")) for own in (train, test))
-    classes = np.unique(train["y"]) if task == "classification" else None
-    y, truth = (
-        own["y"].to_numpy(float) if classes is None else classes.searchsorted(own["y"])
-        for own in (train, test)
-    )
-    kind, folds = (
-        (CatBoostRegressor, KFold) if classes is None else (CatBoostClassifier, StratifiedKFold)
-    )
-    held_out, bagged = np.zeros(len(y) if classes is None else (len(y), len(classes))), 0.0
-    started = time.process_time()
-    for fit, stop in folds(FOLDS, shuffle=True, random_state=seed).split(x, y):
-        model = kind(thread_count=1, verbose=False, allow_writing_files=False, random_seed=seed)
-        own = (x.iloc[stop], y[stop])
-        model.fit(x.iloc[fit], y[fit], cat_features=words, eval_set=own, early_stopping_rounds=100)
-        predict = model.predict if classes is None else model.predict_proba
-        held_out[stop], bagged = predict(x.iloc[stop]), bagged + predict(new) / FOLDS
-    cost = {"seconds": time.process_time() - started}
-    if classes is None:
-        errors = np.abs(y - held_out)
-        reach = conformal_threshold(torch.from_numpy(errors), LEVEL)
-        quantiles = np.add.outer(bagged, np.sqrt(np.mean(errors**2)) * stats.norm.ppf(QUANTILES))
-        return cost | number_scores(bagged, quantiles, bagged - reach, bagged + reach, truth)
+    settings = {
+        "thread_count": 1,
+        "verbose": False,
+        "allow_writing_files": False,
+        "random_seed": seed,
+    }
+    if task == "regression":
+        return _catboost_numbers(partial(CatBoostRegressor, **settings), train, test, seed)
+    classes, folds = np.unique(train["y"]), StratifiedKFold(FOLDS, shuffle=True, random_state=seed)
+    y, truth = (classes.searchsorted(own["y"]) for own in (train, test))
+    held_out, tested, cost = _bagged(partial(CatBoostClassifier, **settings), folds, train, y, test)
 
     def tempered(probabilities: Any, temperature: float) -> Any:
         return special.softmax(np.log(probabilities) / temperature, 1)
@@ -132,7 +162,7 @@ def catboost(train: pd.DataFrame, test: pd.DataFrame, task: str, seed: int) -> S
     best = optimize.minimize_scalar(lambda own: -np.log(scores_of(own)).mean(), bounds=(0.2, 5)).x
     rules = Classification(Arrays(inputs={}, classes=classes.tolist()))
     conformal = Conformal.fit("classes", LEVEL, rules, *map(torch.tensor, (1 - scores_of(best), y)))
-    probabilities = tempered(bagged, best)
+    probabilities = tempered(tested.mean(0), best)
     sets = conformal.class_sets(torch.from_numpy(np.pad(probabilities, ((0, 0), (0, 1)))))
     return cost | class_scores(probabilities, sets.numpy(), truth)
 
