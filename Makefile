@@ -58,6 +58,9 @@ bench: .venv/installed .venv-extras/installed
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.classes
 	$(EXTRAS)/python -m benchmarks.prediction
+	$(EXTRAS)/python -m benchmarks.feeding loader
+	$(BIN)/python -m benchmarks.feeding draws
+	$(BIN)/python -m benchmarks.feeding checkpoints
 
 wheel: .venv/installed
 	$(BIN)/python -m build --wheel

@@ -15,7 +15,7 @@ docker:
   image: REGISTRY/swag-dist:cuda
   container_name: swag-dist
   run_options: ["--ulimit nofile=65536:65536"]
-  worker_run_options: [--gpus=all, --shm-size=64g, "--ulimit memlock=-1"]
+  worker_run_options: [--gpus=all, --shm-size=64g, "--ulimit memlock=-1", --device=/dev/infiniband]
 head_node_type: head
 available_node_types:
   head:
@@ -28,6 +28,8 @@ available_node_types:
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 500, VolumeType: gp3}}
       MetadataOptions: &metadata {HttpTokens: required}
+      SubnetIds: [HEAD_SUBNET]
+      SecurityGroupIds: [SECURITY_GROUP]
   gpu:
     min_workers: 0
     max_workers: 4
@@ -39,6 +41,12 @@ available_node_types:
       BlockDeviceMappings: *disk
       MetadataOptions: *metadata
       InstanceMarketOptions: {MarketType: spot}
+      Placement: {GroupName: swag-dist}
+      NetworkInterfaces:  # EFA on each of its four network cards. Without it NCCL uses TCP.
+        - &efa {NetworkCardIndex: 0, DeviceIndex: 0, InterfaceType: efa, SubnetId: GPU_SUBNET, Groups: [SECURITY_GROUP]}
+        - {<<: *efa, NetworkCardIndex: 1, DeviceIndex: 1}
+        - {<<: *efa, NetworkCardIndex: 2, DeviceIndex: 1}
+        - {<<: *efa, NetworkCardIndex: 3, DeviceIndex: 1}
 setup_commands: []
 head_setup_commands: []
 head_start_ray_commands:

@@ -10,7 +10,9 @@
 #SBATCH --requeue
 set -euo pipefail
 
-head=$(hostname --ip-address | cut -d' ' -f1)
+# Debian resolves a host's own name to 127.0.1.1, which no other node can reach.
+addresses="$(hostname --ip-address) $(hostname --all-ip-addresses)"
+head=$(tr ' ' '\n' <<<"$addresses" | grep -m1 -P '^(?!127\.)\d+\.' || echo 127.0.0.1)
 port=$((6380 + SLURM_JOB_ID % 1000))
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled:

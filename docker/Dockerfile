@@ -5,10 +5,19 @@
 FROM python:3.11.7-slim-bookworm
 
 ARG FLAVOUR=cpu
-# KubeRay's probes use wget, and the cluster launcher rsync.
+# KubeRay's probes use wget, the cluster launcher ssh and rsync, torch.compile g++, and NCCL ibverbs.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends dataset-fashion-mnist rsync wget \
+    && apt-get install --yes --no-install-recommends \
+        dataset-fashion-mnist g++ ibverbs-providers openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/*
+# For AWS, --build-arg EFA=latest adds libfabric and its plugin for NCCL.
+ARG EFA=""
+RUN if [ -n "$EFA" ]; then \
+        apt-get update \
+        && wget -qO- "https://efa-installer.amazonaws.com/aws-efa-installer-${EFA}.tar.gz" | tar -xz -C /tmp \
+        && (cd /tmp/aws-efa-installer && ./efa_installer.sh --yes --skip-kmod --skip-limit-conf --no-verify) \
+        && rm -rf /tmp/aws-efa-installer /var/lib/apt/lists/*; \
+    fi
 
 WORKDIR /opt/swag-dist
 COPY constraints.txt ./
@@ -26,7 +35,9 @@ USER 1000
 WORKDIR /home/swag
 # The cluster launcher mounts the token in ~/.ray, and takes ~ to be /root unless HOME is set here.
 RUN mkdir .ray
+# GKE mounts the driver in /usr/local/nvidia.
 ENV HOME=/home/swag \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/opt/amazon/efa/lib:/opt/amazon/ofi-nccl/lib \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_AUTH_MODE=token \

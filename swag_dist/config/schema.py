@@ -145,7 +145,7 @@ class DataConfig(Section):
     """How much of each split a worker keeps in memory. A larger split streams from its shards.
     Raise it if there is room, as that trains faster."""
     loader_threads: Natural = 4
-    """Threads that decode image files on each worker. Raise it if the GPU waits for data."""
+    """Processes that decode image files on each worker. Raise it if the GPU waits for data."""
 
 
 class ModelConfig(Section):
@@ -302,8 +302,8 @@ class EvaluateConfig(Section):
     """Training examples from which each draw's BatchNorm statistics are recomputed. More is slower
     and slightly more exact."""
     batchnorm_augment: bool = False
-    """Augments those examples, as the paper does. They are then read again for each draw instead
-    of being kept, so they may be the whole training set."""
+    """Augments those examples, as the paper does. They are then kept in temporary files instead of
+    in memory, so they may be the whole training set."""
     scales: list[NonNegative] = [0.1, 0.25, 0.5, 1.0]
     """The scales that calibration tries, besides 0 and `evaluate.scale`. Each costs one set of
     draws over the validation data."""
@@ -403,8 +403,8 @@ class ScalingConfig(Section):
     """How many restarts in a row may fail before the job gives up. Each new checkpoint starts the
     count again."""
     stall_seconds: Annotated[float, Field(ge=5)] | None = 600
-    """Restarts the job if a worker gives no sign of life, or a training step doesn't end, for this
-    long. Saving and evaluating may take longer. `null` turns it off, as a debugger needs."""
+    """Restarts the job if a worker gives no sign of life, or a step or forward pass doesn't end, for
+    this long. Saving may take longer. `null` turns it off, as a debugger needs."""
     wait_seconds: NonNegative = 300
     """How long to wait for a cluster to have enough nodes. Raise it if nodes start slowly."""
 

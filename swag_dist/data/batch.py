@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -79,13 +80,14 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
+def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     """Copy without making the host wait. On the CPU the result shares the array's memory if it can.
 
     The host runs ahead of a GPU. So a copy on a stream of its own overlaps the steps that are
     still being computed.
     """
-    tensor = torch.from_numpy(values if values.flags.carray else values.copy())
+    if isinstance(tensor := values, np.ndarray):
+        tensor = torch.from_numpy(tensor if tensor.flags.carray else tensor.copy())
     if device.type != "cuda":
         return tensor.to(device)
     computing, copying = torch.cuda.current_stream(device), _copy_stream(device)

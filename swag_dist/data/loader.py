@@ -4,29 +4,28 @@ import math
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from itertools import accumulate
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from functools import cached_property, partial
+from itertools import accumulate, chain, islice, starmap
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from swag_dist.config.machine import cpu_count
 from swag_dist.config.schema import AugmentConfig
 from swag_dist.data.batch import UNIFORMS_PER_EXAMPLE, Batch, to_device
 from swag_dist.data.examples import Examples, count, join, rebatch, select
+from swag_dist.data.prefetch import ahead, in_processes
 from swag_dist.data.shards import Shards, copy_rows, read_shard
 from swag_dist.data.spec import Spec
 from swag_dist.keys import derive_seed
 from swag_dist.posterior.vector import chunks, share
 from swag_dist.store.location import Location
 
-T = TypeVar("T")
-U = TypeVar("U")
-
-_BLOCK_VALUES = 1 << 20
+Raw = tuple[Examples, NDArray[Any] | None]  # with the uniforms that augment them, if any
+_BLOCK_VALUES, _FILES_AT_A_TIME = 1 << 20, 64
 _SUBSET_SHARDS = 64  # a subset comes from at most this many shards, so that it is quick to read
 
 
@@ -46,16 +45,17 @@ def _shuffled(
     return generator.permutation(order[drawn.clip(0, size - 1)])
 
 
-def _ahead(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """Map in a thread that works one item ahead."""
-    with ThreadPoolExecutor(1) as pool:
-        pending = None
-        for item in items:
-            ready, pending = pending, pool.submit(function, item)
-            if ready is not None:
-                yield ready.result()
-        if pending is not None:
-            yield pending.result()
+def _has_files(spec: Spec, examples: Examples) -> bool:
+    return spec.encoded and examples["x"].dtype == object
+
+
+def _decode(spec: Spec, cuts_crops: bool, block: Raw) -> Raw:
+    """With uniforms, a resized crop is cut from the original."""
+    examples, uniforms = block
+    if not _has_files(spec, examples):
+        return block
+    crops: Any = uniforms if cuts_crops and uniforms is not None else [None] * count(examples)
+    return examples | {"x": np.stack(list(map(spec.decode, examples["x"], crops)))}, uniforms
 
 
 class Preprocessor:
@@ -66,27 +66,27 @@ class Preprocessor:
         spec: Spec,
         device: torch.device,
         augmentation: AugmentConfig | None = None,
-        threads: int = 0,
+        processes: int = 0,
     ) -> None:
         self.spec, self.device = spec, device
         self.augmentation = augmentation or AugmentConfig()
         self.augments = self.augmentation != AugmentConfig()
-        self._pool = ThreadPoolExecutor(threads) if threads and spec.encoded else None
+        self._processes = min(processes, cpu_count())
+        self._decode = partial(_decode, spec, self.augmentation.resized_crop)
         self._transform = spec.transform(device, self.augmentation)
 
-    def decode(self, examples: Examples, uniforms: NDArray[Any] | None = None) -> Examples:
-        """Turn any files into arrays. With `uniforms`, a resized crop is cut from the original."""
-        if not self.spec.encoded or examples["x"].dtype != object:
-            return examples
-        crops: Any = [None] * count(examples)
-        if uniforms is not None and self.augmentation.resized_crop:
-            crops = uniforms
-        each = self._pool.map if self._pool else map
-        return examples | {"x": np.stack(list(each(self.spec.decode, examples["x"], crops)))}
+    def decoded(self, blocks: Iterable[Raw], *, for_device: bool = True) -> Iterator[Raw]:
+        """Turn any files into arrays, in other processes. `for_device` lets them come in pinned memory."""
+        first = list(islice(blocks := iter(blocks), 1))
+        if not any(_has_files(self.spec, examples) for examples, _ in first):
+            return chain(first, blocks)
+        pinned = for_device and self.device.type == "cuda"
+        return in_processes(self._decode, chain(first, blocks), self._processes, pinned=pinned)
 
     def __call__(self, examples: Examples, uniforms: NDArray[Any] | None = None) -> Batch:
         """`uniforms` (n, UNIFORMS_PER_EXAMPLE) turns augmentation on."""
-        decoded = self.decode(examples, uniforms).items()
+        decoded = self._decode((examples, uniforms))[0].items()
+        uniforms = None if uniforms is None else np.asarray(uniforms)
         return self._transform(
             {name: to_device(own, self.device) for name, own in decoded}, uniforms
         )
@@ -111,16 +111,22 @@ class Loader:
     def _read(self, shard: int) -> Examples:
         return read_shard(self.shards, self.shards.records[shard], self.preprocess.spec)
 
+    def _decoded(self, parts: Iterable[Examples]) -> Iterator[Examples]:
+        if not self.preprocess.spec.encoded:
+            return iter(parts)
+        blocks = ((own, None) for own in rebatch(parts, _FILES_AT_A_TIME))
+        return (own for own, _ in self.preprocess.decoded(blocks, for_device=False))
+
     @cached_property
     def _resident(self) -> Examples:
         whole: Examples = {}
-        for shard, start in enumerate(self._starts[:-1]):
-            part = self._read(shard)
-            part = self.preprocess.decode(part) if self._holds_decoded else part
+        parts, start = map(self._read, range(len(self.shards.records))), 0
+        for part in self._decoded(parts) if self._holds_decoded else parts:
             for name, values in part.items():
                 if name not in whole:
                     whole[name] = np.empty((self.examples, *values.shape[1:]), values.dtype)
                 whole[name][start : start + len(values)] = values
+            start += count(part)
         return whole
 
     def _part(self, shard: int) -> Examples:
@@ -136,7 +142,8 @@ class Loader:
             for shard, first in enumerate(self._starts[:-1])
             if first < stop and start < self._starts[shard + 1]
         )
-        return map(self.preprocess, rebatch(pieces, batch_size))
+        blocks = ((own, None) for own in rebatch(pieces, batch_size))
+        return starmap(self.preprocess, self.preprocess.decoded(blocks))
 
     def only(self, chosen: NDArray[np.bool_]) -> "Loader":
         """A loader of the examples that the mask marks. They are copied to a temporary folder."""
@@ -154,14 +161,12 @@ class Loader:
         shards = order[: max(enough, _SUBSET_SHARDS)]
         size = min(size, sizes[shards].sum())
         shares = generator.multivariate_hypergeometric(sizes[shards], size)
-        parts = [
-            self.preprocess.decode(
-                select(self._part(shard), generator.choice(sizes[shard], n, replace=False))
-            )
+        parts = (
+            select(self._part(shard), generator.choice(sizes[shard], n, replace=False))
             for shard, n in zip(shards, shares, strict=True)
             if n
-        ]
-        return select(join(parts), generator.permutation(size))
+        )
+        return select(join(list(self._decoded(parts))), generator.permutation(size))
 
     def epoch(
         self, key: int, batch_size: int, replica: int, replicas: int, first_step: int = 0
@@ -171,12 +176,31 @@ class Loader:
         Every replica takes `examples // batch_size` steps, and without weights no example comes twice.
         """
         low, high = share(0, batch_size, replica, replicas)
-        spec, size = self.preprocess.spec, high - low
-        # Small batches are prepared a block at a time, because calls cost more than the work.
-        # A resumed epoch has the same blocks, so that even the rounding is the same.
-        width = max(spec.example_bytes, math.prod(spec.input_shape))
-        block = max(1, _BLOCK_VALUES // (size * width))
-        steps = range(first_step // block * block, self.examples // batch_size)
+        skip = first_step % self._block_steps(high - low)
+        blocks = self.blocks(key, batch_size, low, high, first_step - skip)
+        return islice(self.batches(blocks, high - low), skip, None)
+
+    def _block_steps(self, size: int) -> int:
+        """Small batches are prepared a block at a time, because calls cost more than the work.
+
+        A resumed epoch has the same blocks, so that even the rounding is the same.
+        """
+        spec = self.preprocess.spec
+        return max(
+            1, _BLOCK_VALUES // (size * max(spec.example_bytes, math.prod(spec.input_shape)))
+        )
+
+    def batches(self, blocks: Iterable[Raw], size: int) -> Iterator[Batch]:
+        for batch in starmap(self.preprocess, blocks):
+            for parts in zip(*(own.split(size) for own in batch.values()), strict=True):
+                yield dict(zip(batch, parts, strict=True))
+
+    def blocks(
+        self, key: int, batch_size: int, low: int, high: int, first_step: int
+    ) -> Iterator[Raw]:
+        """The rows [low, high) of each global batch, decoded but not yet on the device."""
+        size, block = high - low, self._block_steps(high - low)
+        steps = range(first_step, self.examples // batch_size)
         blocks = list(chunks(steps.start, steps.stop, block))
         if self.streams:
             raw = rebatch(self._stream(key, steps, low, high), block * size)
@@ -189,19 +213,12 @@ class Loader:
             generator = _generator(key, "augment", step)
             return generator.random((batch_size, UNIFORMS_PER_EXAMPLE))[low:high]
 
-        def prepare(item: tuple[tuple[int, int], Examples]) -> tuple[Examples, NDArray[Any] | None]:
-            uniforms = None
-            if self.preprocess.augments:
-                uniforms = np.concatenate([uniforms_of(step) for step in range(*item[0])])
-            return self.preprocess.decode(item[1], uniforms), uniforms
+        def uniforms_in(span: tuple[int, int]) -> NDArray[Any] | None:
+            if not self.preprocess.augments:
+                return None
+            return np.concatenate([uniforms_of(step) for step in range(*span)])
 
-        decodes = spec.encoded and (self.streams or not self._holds_decoded)
-        items, skip = zip(blocks, raw, strict=True), first_step - steps.start
-        for examples, uniforms in _ahead(prepare, items) if decodes else map(prepare, items):
-            batch = self.preprocess(examples, uniforms)
-            for parts in list(zip(*(v.split(size) for v in batch.values()), strict=True))[skip:]:
-                yield dict(zip(batch, parts, strict=True))
-            skip = 0
+        return self.preprocess.decoded(zip(raw, map(uniforms_in, blocks), strict=True))
 
     def _stream(self, key: int, steps: range, low: int, high: int) -> Iterator[Examples]:
         """Lay the shuffled shards end to end, and shuffle this replica's stretch window by window.
@@ -239,6 +256,6 @@ class Loader:
         done = steps.start * (high - low)
         while windows and done >= (size := sum(end - first for _, first, end in windows[0])):
             done, windows = done - size, windows[1:]
-        for examples in _ahead(load, windows):
+        for examples in ahead(load, windows):
             yield select(examples, slice(done, None))
             done = 0

@@ -1,21 +1,25 @@
 """A run's data as one worker reads it: for training, for evaluation and for BatchNorm."""
 
 import math
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from swag_dist.config.schema import Config
 from swag_dist.data.batch import Batch, chosen_rows
-from swag_dist.data.examples import rebatch
+from swag_dist.data.examples import count, rebatch
 from swag_dist.data.index import Dataset
-from swag_dist.data.loader import Loader, Preprocessor
+from swag_dist.data.loader import Loader, Preprocessor, Raw
 from swag_dist.keys import derive_seed
 from swag_dist.posterior import noise
 from swag_dist.posterior.batchnorm import refresh_batchnorm
@@ -123,11 +127,38 @@ class RunData:
         chosen = self._augmented() if self.config.evaluate.batchnorm_augment else batches()
         refresh_batchnorm(model, chosen, forward=forward, autocast=self.autocast_dtype)
 
+    @cached_property
+    def _augmented_blocks(self) -> list[Raw]:
+        """The start of one fixed training epoch, decoded once into temporary files, as it may be large."""
+        settings, loader = self.config.evaluate, self.loader("train")
+        size, folder = (
+            min(self._batchnorm_batch_size, loader.examples),
+            tempfile.mkdtemp(prefix="swag-dist-refresh-"),
+        )
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        kept: list[Raw] = []
+        left = math.ceil(settings.batchnorm_examples / self._batchnorm_batch_size) * size
+        for examples, uniforms in loader.blocks(
+            derive_seed(settings.seed, "batchnorm"), size, 0, size, 0
+        ):
+            np.save(file := f"{folder}/{len(kept)}.npy", np.asarray(examples["x"][:left]))
+            others = {name: np.array(own[:left]) for name, own in examples.items() if name != "x"}
+            kept.append(
+                (
+                    others | {"x": np.load(file, "r")},
+                    None if uniforms is None else np.array(uniforms[:left]),
+                )
+            )
+            if (left := left - count(examples)) <= 0:
+                break
+        return kept
+
     def _augmented(self) -> Iterator[Batch]:
-        """The start of one fixed training epoch."""
-        settings, size = self.config.evaluate, self._batchnorm_batch_size
-        loader = self.loader("train")
+        loader, size = self.loader("train"), self._batchnorm_batch_size
+        if self.dataset.spec.encoded:
+            return loader.batches(self._augmented_blocks, size)
+        settings = self.config.evaluate
         epoch = loader.epoch(
             derive_seed(settings.seed, "batchnorm"), min(size, loader.examples), 0, 1
         )
-        yield from islice(epoch, math.ceil(settings.batchnorm_examples / size))
+        return islice(epoch, math.ceil(settings.batchnorm_examples / size))

@@ -164,7 +164,9 @@ def checksum(tensors: Iterable[Tensor], start: str = "") -> int:
         if not bits.is_cpu:
             whole = len(bits) // 1024 * 1024
             sums = tensor.detach().contiguous().view(-1)[: whole // tensor.element_size()]
-            sums = sums.view(torch.int16).view(-1, 512).sum(1)
+            # In pieces, since the sum makes an int64 copy of what it is given.
+            pieces = sums.view(torch.int16).view(-1, 512).split(1 << 13)
+            sums = torch.cat([own.sum(1) for own in pieces])
             bits = torch.cat([sums.view(torch.uint8), bits[whole:]]).cpu()
         crc = zlib.crc32(bits.numpy().data, crc)
     return crc

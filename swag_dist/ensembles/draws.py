@@ -19,7 +19,7 @@ from swag_dist.posterior.draws import draw_into
 from swag_dist.posterior.gaussian import Gaussian, choose_chains
 from swag_dist.posterior.layout import FlatWeights
 from swag_dist.posterior.shards import Place
-from swag_dist.posterior.state import check_fit, load_tensors
+from swag_dist.posterior.state import check_fit, load_changed
 from swag_dist.posterior.summary import Summary
 from swag_dist.posterior.vector import Range, Vector, chunks
 from swag_dist.store.predictor import Recipe
@@ -91,7 +91,7 @@ class PosteriorEnsemble(Ensemble):
         own = ownership.spread(parts[0]) if posterior.sharded else ownership.assemble(parts)
         if own is not None:
             posterior.weights.write(own)
-            load_tensors(self.model, posterior.rest(self.chain_of(members[self.world.rank])))
+            load_changed(self.model, posterior.rest(self.chain_of(members[self.world.rank])))
 
 
 class PosteriorDraws(PosteriorEnsemble):

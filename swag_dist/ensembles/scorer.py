@@ -7,6 +7,7 @@ any number of ranks, up to rounding.
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -82,6 +83,8 @@ class Scorer:
     `memory_bytes` bounds the predictions of a task with `wide_bytes`.
     """
 
+    passes: ClassVar[int] = 0  # of all scorers in this process, which shows that it hasn't stalled
+
     def __init__(
         self, task: Task, refresh: Refresh | None = None, memory_bytes: float = 512 * 2**20
     ) -> None:
@@ -93,7 +96,7 @@ class Scorer:
     @torch.no_grad()
     def statistics(self, model: nn.Module, batch: Batch) -> Tensor:
         """One forward pass on this rank: (n, m) on the model's device, in float64 unless wide."""
-        inputs = batch
+        inputs, Scorer.passes = batch, Scorer.passes + 1
         torch.clear_autocast_cache()  # a caller's autocast would keep the last member's weights
         if self._changes_inputs.get(model, True):  # the next member needs them as they are
             inputs = {name: values.clone() for name, values in batch.items()}

@@ -21,7 +21,7 @@ from swag_dist.ensembles.ensemble import Ensemble
 from swag_dist.ensembles.mapped import MappedModel
 from swag_dist.ensembles.scorer import Block, Scorer, SelfAveraging
 from swag_dist.posterior.packed import is_dense
-from swag_dist.posterior.state import is_writable, model_state
+from swag_dist.posterior.state import is_writable, model_state, stamp
 from swag_dist.posterior.vector import chunks
 from swag_dist.user_code import wrap_user_errors
 
@@ -102,6 +102,13 @@ class _Stacks:
         model, count = self._model, len(self._members)
         first = {name: t.to("cpu", copy=True) for name, t in _dense_tensors(model).items()}
         forms, other_state = {name: t.shape for name, t in first.items()}, _other_state(model)
+        # A module that overrides `train` may write through `.data`, as merging an adapter does.
+        stamps = {
+            name: stamp(own)
+            for prefix, module in model.named_modules()
+            for name, own in module.named_parameters(prefix, recurse=False)
+            if type(module).train is nn.Module.train and not own.is_inference()
+        }
         for row in range(1, count):
             self._load(row)
             tensors = _dense_tensors(model)
@@ -110,7 +117,8 @@ class _Stacks:
                 raise NotKeptError(
                     f"The members differ in more than their tensors' values, {STREAMS}"
                 )
-            new = [n for n in first if not torch.equal(tensors[n].cpu(), first[n])]
+            touched = [n for n in first if n not in stamps or stamps[n] != stamp(tensors[n])]
+            new = [n for n in touched if not torch.equal(tensors[n].cpu(), first[n])]
             needed = count * sum(tensors[name].nbytes for name in (*self._stacks, *new))
             if needed > memory_bytes:
                 raise NotKeptError(

@@ -15,6 +15,7 @@ from swag_dist.config.machine import cpu_count
 from swag_dist.data.examples import CUT, Examples
 from swag_dist.data.kinds.table.files import TYPED_SUFFIXES, TypedTable, open_table
 from swag_dist.data.options import InputOptions
+from swag_dist.data.prefetch import read_ahead
 from swag_dist.errors import UsageError, listing
 from swag_dist.prediction.output import (
     check_maps_replaceable,
@@ -117,7 +118,7 @@ def predict_to_file(
     rule = None if max_error is None else predictor.review_rule(max_error)
     flagged = unseen = unfamiliar = 0
     by_column: Counter[str] = Counter()
-    blocks = _noting_unseen(predictor.blocks(source, inputs), predictor, by_column)
+    blocks = _noting_unseen(read_ahead(predictor.blocks(source, inputs)), predictor, by_column)
 
     def counted(frames: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         nonlocal flagged, unseen, unfamiliar

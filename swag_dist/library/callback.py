@@ -22,7 +22,9 @@ from swag_dist.library.swag import SWAG
 from swag_dist.library.task_choice import model_output
 from swag_dist.posterior.batchnorm import tracking_layers
 from swag_dist.posterior.derived import restoring_modes
+from swag_dist.posterior.layout import trainable_parameters
 from swag_dist.posterior.moments import check_rank
+from swag_dist.posterior.shards import place_of
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 
@@ -100,6 +102,7 @@ class Collector:
             `max_rank` collections.
         max_rank: as for `SWAG`.
         parameters: as for `SWAG`.
+        offload: as for `SWAG`.
         validation: batches as for `calibrate`, which is then called at the end.
         options: more arguments of `calibrate`. Its `refresh` is by default the training loader.
     """
@@ -114,6 +117,7 @@ class Collector:
         every: int | None = None,
         max_rank: int = 20,
         parameters: Sequence[str] | None = None,
+        offload: bool = False,
         validation: Iterable[Any] | None = None,
         **options: Any,
     ) -> None:
@@ -146,7 +150,7 @@ class Collector:
             lr,
             every,
         )
-        self._max_rank, self._parameters = max_rank, parameters
+        self._max_rank, self._parameters, self._offload = max_rank, parameters, offload
         self._validation, self._options = validation, options
         self._phase: Phase | None = None
         self.swag: SWAG | None = None
@@ -156,6 +160,8 @@ class Collector:
         self, model: nn.Module, steps: float, epoch_steps: float, resumed: Mapping[str, Any] | None
     ) -> None:
         """Call as training starts. A length that isn't known is infinite. `resumed` is a stored phase."""
+        for name, parameter in trainable_parameters(model).items():
+            place_of(parameter, name)  # which refuses other kinds of sharding before the burn-in
         self._model, self._steps, self._epoch_steps = model, steps, epoch_steps
         self._phase, self.results = Phase(**resumed) if resumed else None, None
         self.swag = self._new_swag() if resumed else None
@@ -208,7 +214,7 @@ class Collector:
         return self._steps // 2 if self._start_step is None else self._start_step
 
     def _new_swag(self) -> SWAG:
-        return SWAG(self._model, self._max_rank, parameters=self._parameters)
+        return SWAG(self._model, self._max_rank, parameters=self._parameters, offload=self._offload)
 
     def _before_step(self, groups: Sequence[dict[str, Any]], step: int, epoch: float) -> None:
         """`step` and `epoch` count those that are done. `groups` are the optimisers'."""

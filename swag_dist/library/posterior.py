@@ -14,7 +14,7 @@ from swag_dist.posterior.gaussian import Gaussian, GaussianSlice, choose_chains
 from swag_dist.posterior.layout import FlatWeights, Layout
 from swag_dist.posterior.moments import ChainState
 from swag_dist.posterior.shards import Stored
-from swag_dist.posterior.state import check_fit, load_tensors
+from swag_dist.posterior.state import check_fit, load_changed
 from swag_dist.posterior.vector import Range, Vector, allocate, chunks
 from swag_dist.store.location import Location
 from swag_dist.store.snapshot import Snapshot
@@ -139,7 +139,7 @@ class Posterior:
             weights = FlatWeights(model, self._layout)
             with weights.writable() as target:
                 self._draw([target], weights.held, [index], seed, scale, rank)
-            load_tensors(model, self._rest)
+            load_changed(model, self._rest)
 
     def log_prob(self, flat: Tensor, scale: float = 0.5) -> Tensor:
         """Return the exact log-density, in float64, of `flat` (d,) or of each row of (m, d).

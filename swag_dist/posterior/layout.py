@@ -99,8 +99,6 @@ class Layout:
                 raise UsageError(f"{name} has no shape yet: run the lazy model once first.")
             if not (trainable[name].is_floating_point() and is_dense(trainable[name])):
                 raise UsageError(f"{name} is complex or sparse, which isn't supported.")
-            if hasattr(trainable[name], "ds_id"):
-                raise UsageError(f"{name} is sharded by DeepSpeed's ZeRO-3, which isn't supported.")
             place_of(trainable[name], name)
         layout = cls({name: tuple(p.shape) for name, p in trainable.items() if name in chosen})
         if not layout.size:

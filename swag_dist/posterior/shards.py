@@ -42,6 +42,8 @@ def local(tensor: Any) -> Tensor:
 
 def place_of(tensor: Any, name: str = "A parameter") -> Place:
     """Raises UsageError for any sharding but that of FSDP2 and HSDP."""
+    if hasattr(tensor, "ds_id"):
+        raise UsageError(f"{name} is sharded by DeepSpeed's ZeRO-3, which isn't supported.")
     if not is_sharded(tensor):
         return Place()
     *across, last = placements = tensor.placements

@@ -7,17 +7,21 @@ A name with one of these endings holds something other than a plain parameter or
     MODULE#frozen       nothing; it marks a BatchNorm whose statistics were frozen in training
 """
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from swag_dist.errors import UsageError, listing
 from swag_dist.posterior.layout import named_modules, named_tensors
 from swag_dist.posterior.packed import is_dense, pack, unpack
-from swag_dist.posterior.shards import Stored, copy_into, joined
+from swag_dist.posterior.shards import Stored, copy_into, joined, local
 
 PACKED, EXTRA, FROZEN = "#packed", "#extra", "#frozen"
+_PROBED = 16
 FROZEN_ATTRIBUTE = "_swag_dist_frozen"  # set on such a layer, for `refresh_batchnorm` to see
 
 
@@ -68,6 +72,57 @@ def load_tensors(model: nn.Module, tensors: Mapping[str, Stored]) -> None:
                 copy_into(target, value)
             else:
                 _load_unusual(model, key, joined(value))
+
+
+class _Written(NamedTuple):
+    """What a parameter was filled from, and what shows that nothing has changed it since."""
+
+    source: "weakref.ref[Stored]"
+    stamp: tuple[int, int]
+    probe: Tensor  # a few entries, as a write through `.data` leaves the version alone
+
+
+_WRITTEN: MutableMapping[Tensor, _Written] = WeakIdKeyDictionary()
+
+
+def stamp(tensor: Tensor) -> tuple[int, int]:
+    """It changes when the tensor is written to."""
+    own = local(tensor)
+    return own.data_ptr(), own._version
+
+
+def _probe(tensor: Tensor) -> Tensor:
+    size = min(_PROBED, (own := local(tensor)).numel())
+    return own.as_strided((size,), (own.numel() // max(1, size),))
+
+
+def load_changed(model: nn.Module, tensors: Mapping[str, Stored]) -> None:
+    """`load_tensors` for sources that never change. It skips parameters that still hold theirs.
+
+    Under adapters, those would be nearly all the work of a draw.
+    """
+    parameters = {
+        name: own
+        for name, own in named_tensors(model).items()
+        if name in tensors
+        and isinstance(own, nn.Parameter)
+        and is_writable(own)
+        and not own.is_inference()
+    }
+
+    def holds(name: str) -> bool:
+        if name not in parameters or (last := _WRITTEN.get(own := parameters[name])) is None:
+            return False
+        return (
+            last.source() is tensors[name]
+            and last.stamp == stamp(own)
+            and torch.equal(last.probe, _probe(own))
+        )
+
+    load_tensors(model, due := {name: own for name, own in tensors.items() if not holds(name)})
+    for name in due.keys() & parameters.keys():
+        own = parameters[name]
+        _WRITTEN[own] = _Written(weakref.ref(tensors[name]), stamp(own), _probe(own).clone())
 
 
 def _load_unusual(model: nn.Module, key: str, value: Tensor) -> None:

@@ -2,17 +2,20 @@
 
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NotRequired, TypedDict, cast
 
 from swag_dist.errors import FormatError
 from swag_dist.posterior.shards import Stored
-from swag_dist.store.documents import Format
+from swag_dist.store import snapshot
+from swag_dist.store.documents import Format, locate, write_json
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.store.snapshot import Manifest
 from swag_dist.store.tensors import TensorsRecord, files_in, read_parts
 
 FORMAT = Format("checkpoint", 2)
+_DELETING_THREADS = 8
 
 
 class Window(TypedDict):
@@ -121,3 +124,53 @@ def with_best(checkpoint: Checkpoint, before: Checkpoint | None) -> Checkpoint:
 def best_window(windows: Sequence[Window]) -> int:
     """Its index."""
     return min(range(len(windows)), key=lambda index: windows[index]["nll"])
+
+
+def publish(run: RunFolder, checkpoint: Checkpoint) -> None:
+    """Make it the run's posterior and history."""
+    if manifest := checkpoint["snapshot"]:
+        snapshot.FORMAT.write(run.posterior / snapshot.MANIFEST, manifest)
+    else:
+        (run.posterior / snapshot.MANIFEST).delete()
+    write_json(run.history, checkpoint["history"], durable=False)
+
+
+def _with_best(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    return [*checkpoints, *(own["best"] for own in checkpoints if "best" in own)]
+
+
+def _named(run: RunFolder, checkpoints: Sequence[Checkpoint]) -> list[Location]:
+    """Their files, the JSON ones first."""
+    files = [run.checkpoints / file_name(own["step"]) for own in checkpoints]
+    for own in _with_best(checkpoints):
+        files += [locate(run.checkpoints, file["path"]) for file in state_files(own)]
+        if manifest := own["snapshot"]:
+            files += [locate(run.posterior, file["path"]) for file in snapshot.files_of(manifest)]
+    return files
+
+
+def delete_dropped(
+    run: RunFolder, before: Sequence[Checkpoint], kept: Sequence[Checkpoint]
+) -> None:
+    """Delete what only the checkpoints `before` name. No folder is listed, so others may be writing."""
+    needed = set(_named(run, kept))
+    dropped = [file for file in dict.fromkeys(_named(run, before)) if file not in needed]
+    with ThreadPoolExecutor(_DELETING_THREADS) as pool:
+        for are_json in (True, False):  # a checkpoint goes before the files that it names
+            list(
+                pool.map(
+                    Location.delete,
+                    [own for own in dropped if own.name.endswith(".json") == are_json],
+                )
+            )
+
+
+def delete_unnamed(run: RunFolder, kept: Sequence[Checkpoint]) -> None:
+    """Delete all that no kept checkpoint names. Nobody may be writing meanwhile."""
+    needed = set(_named(run, kept))
+    for name in reversed(run.checkpoints.children()):  # a JSON file goes before its states
+        if name.startswith(("step-", "state-", "frozen-")) and run.checkpoints / name not in needed:
+            (run.checkpoints / name).delete()
+    snapshot.delete_unnamed(
+        run.posterior, [own["snapshot"] for own in _with_best(kept) if own["snapshot"]]
+    )

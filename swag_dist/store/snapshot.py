@@ -127,6 +127,7 @@ class Snapshot:
             for shards in (s for chain in manifest["chains"] for s in _vectors(chain)):
                 if not _covers(shards, self.layout.size):
                     raise ValueError("the shards of a vector don't cover it")
+        self._frozen: dict[object, dict[str, Stored]] = {}
         self._ranges_of = cache(self.layout.ranges_of)
 
     @classmethod
@@ -172,9 +173,15 @@ class Snapshot:
         return ChainState(index, self.counts[index], mean, m2, columns)
 
     def rest(self, index: int) -> dict[str, Stored]:
-        """A chain's buffers, and the parameters that SWAG doesn't cover."""
+        """A chain's buffers, and the parameters that SWAG doesn't cover.
+
+        Chains with the same frozen weights get the same tensors, which then needn't be loaded again.
+        """
         chain = self.manifest["chains"][index]
-        return read_parts(self.folder, chain["rest"], chain.get("frozen"))
+        key = tuple((own["bytes"], own["crc32"]) for own in files_in(chain.get("frozen")))
+        if key not in self._frozen:
+            self._frozen[key] = read_parts(self.folder, chain.get("frozen"))
+        return read_parts(self.folder, chain["rest"]) | self._frozen[key]
 
     def verify(self) -> None:
         """Raise FormatError unless all its files are whole, and hold what the manifest says."""

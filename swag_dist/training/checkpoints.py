@@ -1,7 +1,7 @@
 """Writes and restores checkpoints on all ranks at once."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -19,7 +19,6 @@ from swag_dist.posterior.shards import Place, Stored, is_sharded, place_of
 from swag_dist.store import checkpoint as stored
 from swag_dist.store import snapshot
 from swag_dist.store.checkpoint import Checkpoint, TrainingState
-from swag_dist.store.documents import write_json
 from swag_dist.store.run import RunFolder
 from swag_dist.store.tensors import TensorsRecord, join_records, map_file, own_part, write_tensors
 from swag_dist.training.reporter import Reporter
@@ -57,6 +56,8 @@ class Checkpointer:
         self._background = slow if settings.background is None else settings.background
         self._thread = ThreadPoolExecutor(1)
         self._pending: tuple[TrainingState, Future[_Written]] | None = None
+        self._committer = ThreadPoolExecutor(1)
+        self._committing: tuple[Checkpoint, Future[bool]] | None = None
         self._kept: list[Checkpoint] = []  # newest first
         self.stop_requested = False
 
@@ -66,7 +67,7 @@ class Checkpointer:
 
     def save(self, progress: TrainingState, state: Mapping[str, Tensor] | None) -> None:
         """`state` is given by one rank of each chain that has one of its own, or by each shard."""
-        self.finish()
+        self._start_commit()
         stage = None
         if self._writer and sum(self._writer.aggregator.check_replicas()):
             stage = self._writer.stage(durable=True, copy=self._background)
@@ -91,15 +92,29 @@ class Checkpointer:
         if not self._background:
             self.finish()
 
-    def finish_if_written(self) -> None:
-        """Commit a background checkpoint if that means no waiting."""
-        if self._pending and all(self._world.gather(self._pending[1].done())):
-            self.finish()
+    def advance(self) -> None:
+        """Take a background checkpoint one stage further, if that means no waiting."""
+        stages = [own[1] for own in (self._committing, self._pending) if own]
+        if stages and all(self._world.gather(all(own.done() for own in stages))):
+            self._confirm()
+            self._start_commit()
 
     def finish(self) -> None:
-        """Wait for the files of the last `save`, and commit it."""
+        """Wait until the last `save` is committed."""
+        self._start_commit()
+        self._confirm()
+
+    def _confirm(self) -> None:
+        if self._committing:
+            (checkpoint, committing), self._committing = self._committing, None
+            self.stop_requested = self._world.first(committing.result)
+            self._reporter.committed(self.run, checkpoint)
+
+    def _start_commit(self) -> None:
+        """Wait for the files of the last `save`, and have the first rank commit it in a thread."""
         if self._pending is None:
             return
+        self._confirm()
         (progress, writing), self._pending = self._pending, None
         written = self._world.each(writing.result)
         parts = [own["part"] for own in written if own["part"]]
@@ -113,17 +128,18 @@ class Checkpointer:
             },
         )
         checkpoint = stored.with_best(checkpoint, self.last if self._kept else None)
-        self._kept = [checkpoint, *self._kept][: self._keep]
+        before, self._kept = self._kept, [checkpoint, *self._kept][: self._keep]
+        self._committing = checkpoint, self._committer.submit(self._commit, self._kept, before)
 
-        def commit() -> bool:
-            self._reporter.check_ownership()
-            file = self.run.checkpoints / stored.file_name(checkpoint["step"])
-            stored.FORMAT.write(file, checkpoint)
-            self._publish()
-            return self.run.stop.exists() or self.run.pause.exists()
-
-        self.stop_requested = self._world.first(commit)
-        self._reporter.committed(self.run, checkpoint)
+    def _commit(self, kept: Sequence[Checkpoint], before: Sequence[Checkpoint]) -> bool:
+        """Return whether training should stop. The next checkpoint's files may be on their way."""
+        if self._world.rank:
+            return False
+        self._reporter.check_ownership()
+        stored.FORMAT.write(self.run.checkpoints / stored.file_name(kept[0]["step"]), kept[0])
+        stored.publish(self.run, kept[0])
+        stored.delete_dropped(self.run, before, kept)
+        return self.run.stop.exists() or self.run.pause.exists()
 
     def restore(self, burn_in: int = 0) -> dict[str, dict[str, Stored]] | None:
         """Load the newest checkpoint that is whole; return this chain's model and optimiser.
@@ -158,9 +174,14 @@ class Checkpointer:
             )
         return None
 
-    def republish(self) -> None:
-        """Redo what follows a commit, in case the job before was killed in between."""
-        self._world.first(self._publish)
+    def tidy(self) -> None:
+        """Redo what follows a commit, and delete what a killed job has left. Nobody may be writing."""
+
+        def work() -> None:
+            stored.publish(self.run, self.last)
+            stored.delete_unnamed(self.run, self._kept)
+
+        self._world.first(work)
 
     def _verify(self, name: str) -> None:
         checkpoint = stored.read_checkpoint(self.run.checkpoints / name)
@@ -182,19 +203,3 @@ class Checkpointer:
             shards = snapshot.Snapshot(self.run.posterior, checkpoint["snapshot"])
             shards.chain(chain, self.aggregator.ownership.ranges)
             shards.rest(chain)
-
-    def _publish(self) -> None:
-        """Make the last checkpoint the run's posterior and history, and delete what isn't kept."""
-        run, manifest = self.run, self.last["snapshot"]
-        if manifest:
-            snapshot.FORMAT.write(run.posterior / snapshot.MANIFEST, manifest)
-        else:
-            (run.posterior / snapshot.MANIFEST).delete()
-        write_json(run.history, self.last["history"], durable=False)
-        named = {stored.file_name(kept["step"]) for kept in self._kept}
-        holders = [*self._kept, *(own["best"] for own in self._kept if "best" in own)]
-        named |= {record["path"] for own in holders for record in stored.state_files(own)}
-        for name in reversed(run.checkpoints.children()):  # a JSON file goes before its states
-            if name.startswith(("step-", "state-", "frozen-")) and name not in named:
-                (run.checkpoints / name).delete()
-        snapshot.delete_unnamed(run.posterior, [k["snapshot"] for k in holders if k["snapshot"]])

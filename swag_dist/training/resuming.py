@@ -49,12 +49,12 @@ class Checkpoint(Hook):
                 trainer.history = [row | {"collections": 0} for row in trainer.history]
             trainer.loss_sum.fill_(last["loss_sum"])
             self._seconds, self._windows = last["seconds"], last.get("windows", [])
-            self.files.republish()
+            self.files.tidy()
         self._clock = time.perf_counter()
 
     def after_step(self, trainer: Trainer) -> None:
         if trainer.step % POLL_STEPS == 0:
-            self.files.finish_if_written()
+            self.files.advance()
         due = self._every_steps and trainer.step % self._every_steps == 0
         if due and trainer.step % trainer.schedule.epoch_steps:
             self._save(trainer)
@@ -70,6 +70,8 @@ class Checkpoint(Hook):
         if finished and self.files.aggregator and self.files.last["diagnostics"] is None:
             self._save(trainer)
             self.files.finish()
+        if finished:
+            self.files.tidy()
 
     def _save(self, trainer: Trainer, *, is_best: bool = False) -> None:
         tensors, parallel = None, trainer.parallel

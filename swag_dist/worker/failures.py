@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import FrameType
 
-import torch
 import torch.distributed as dist
 
 from swag_dist.distributed.mesh import Axis
-from swag_dist.errors import ConnectError, LostWorkerError, SwagError, hardware_fault
+from swag_dist.errors import LostWorkerError, SwagError, hardware_fault
 from swag_dist.redaction import redact
 from swag_dist.store.documents import write_json
 from swag_dist.store.run import RunFolder
@@ -28,14 +27,6 @@ def is_talking(frames: Sequence[FrameType]) -> bool:
     module = str(frames[-1].f_globals.get("__name__"))
     in_ddp = module.startswith("torch.autograd") and passes_through(frames, DataParallel.reduce)
     return in_ddp or module.startswith(_TALKING)
-
-
-def check_connection(world: Axis, device: torch.device) -> None:
-    """Make the first collective, in which NCCL sets itself up. Call on every rank."""
-    try:
-        world.sum_to_host(torch.ones(1, device=device))
-    except RuntimeError as error:
-        raise hardware_fault(error) or ConnectError.because(describe(error)) from error
 
 
 def _is_lost_peer(error: Exception) -> bool:

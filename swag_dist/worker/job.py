@@ -27,6 +27,7 @@ from swag_dist.training.reporter import Reporter
 from swag_dist.training.stopping import as_trained
 from swag_dist.user_code import use_code
 from swag_dist.worker import failures
+from swag_dist.worker.connection import check_connection
 from swag_dist.worker.reporter import FolderReporter, Listener, RankLog
 from swag_dist.worker.stalls import Heart, interval, repeating, this_process
 from swag_dist.worker.trainings import branches_for, train_baselines, train_chains
@@ -66,7 +67,8 @@ def work(job: Job, listener: Listener | None = None, group: str | None = None) -
 
     try:
         with log.capturing(), repeating(keep_alive, interval(job.config.scaling.stall_seconds)):
-            failures.check_connection(world, device)
+            if connection := check_connection(world, device):
+                log.note(connection)
             _work(job, device, reporter, listener)
         log.note("ended")
     except Exception as error:

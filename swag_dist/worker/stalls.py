@@ -2,14 +2,15 @@
 
 A thread on each rank writes a heartbeat to the run's folder, which says what the rank is doing:
 
-    step      its part of a training step
+    step      its part of a training step, or a forward pass of validation or evaluation
     waiting   for other ranks, in a collective or in DDP's backward pass
-    busy      anything else, such as reading data, compiling, saving or evaluating
+    busy      anything else, such as reading data, compiling or saving
 
 A job has stalled if a heartbeat stops, or if no rank progresses although none is busy. Only the
 watcher's own clock is used, as those of the machines may differ.
 """
 
+import inspect
 import os
 import socket
 import sys
@@ -24,6 +25,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from swag_dist.ensembles.scorer import Scorer
 from swag_dist.errors import SwagError, listing
 from swag_dist.store.documents import write_json
 from swag_dist.store.run import RunFolder, read_if_present
@@ -42,7 +44,7 @@ class Heartbeat(BaseModel):
 
     attempt: str
     beat: int
-    progress: int  # rises with each step, and each member that is evaluated
+    progress: int  # rises with each step, and each forward pass that is scored
     state: Literal["step", "waiting", "busy", "done"]
     place: str  # in the code
     process: str
@@ -86,7 +88,8 @@ def _state_of(frames: Sequence[FrameType]) -> Literal["step", "waiting", "busy"]
         return "busy"
     if is_talking(frames):
         return "waiting"
-    return "step" if passes_through(everywhere, Trainer.train_step) else "busy"
+    steps = (Trainer.train_step, inspect.unwrap(Scorer.statistics))
+    return "step" if any(passes_through(everywhere, own) for own in steps) else "busy"
 
 
 class Heart:
@@ -111,7 +114,7 @@ class Heart:
         heartbeat = Heartbeat(
             attempt=self._attempt,
             beat=self._beats,
-            progress=self._progress(),
+            progress=self._progress() + Scorer.passes,
             state="done" if done else _state_of(frames),
             place=own_place(places) or f"{Path(places[-1][0]).name}, line {places[-1][1]}",
             process=this_process(),
@@ -170,7 +173,7 @@ class StallWatch:
         if stepping := [rank for rank, own in working.items() if own.state == "step"]:
             return (
                 f"{self._named(stepping)} made no progress for {self._limit:g} s, in a training "
-                f"step at {working[stepping[0]].place}."
+                f"step or a forward pass at {working[stepping[0]].place}."
             )
         return f"{self._named(list(working))} waited in a collective for {self._limit:g} s."
 

@@ -55,6 +55,37 @@ def test_each_aws_node_has_a_disk_an_image_and_a_role_that_the_head_may_pass_on(
     assert passed.endswith("role/" + nodes["gpu"]["node_config"]["IamInstanceProfile"]["Name"])
 
 
+def test_the_launcher_takes_the_efa_cards_and_the_image_has_what_it_and_the_compiler_need():
+    from ray.autoscaler._private.aws.config import _configure_from_network_interfaces
+
+    config = _configure_from_network_interfaces(prepare_config(read("cluster/launcher-aws.yaml")))
+    head, gpu = (config["available_node_types"][own]["node_config"] for own in ("head", "gpu"))
+    assert set(gpu["SecurityGroupIds"]) == set(head["SecurityGroupIds"]) and gpu["Placement"]
+    assert [own["NetworkCardIndex"] for own in gpu["NetworkInterfaces"]] == [0, 1, 2, 3]
+    assert {"openssh-client", "g++"} <= set(DOCKERFILE.split())
+    assert "/usr/local/nvidia/lib64" in IMAGE_ENV["LD_LIBRARY_PATH"].split(":")
+
+
+def test_the_rdma_patch_adds_to_parts_that_the_cluster_has():
+    for change in read("cluster/rdma-patch.yaml"):
+        part = read("cluster/raycluster.yaml")
+        for key in change["path"].split("/")[1:-1]:
+            part = part[int(key) if key.isdigit() else key]
+        assert isinstance(part, dict)
+
+
+@pytest.mark.parametrize(
+    ("resolved", "chosen"), [("127.0.1.1", "10.0.0.5"), ("fe80::1 10.1.0.7", "10.1.0.7")]
+)
+def test_slurm_s_head_never_advertises_a_loopback_address(resolved, chosen):
+    lines = re.findall("(?m)^(?:addresses|head)=.*", (ROOT / "cluster/slurm.sh").read_text())
+    hostname = (
+        f'hostname() {{ [[ $1 == --ip-address ]] && echo "{resolved}" || echo "10.0.0.5 "; }}'
+    )
+    script = "\n".join(["set -euo pipefail", hostname, *lines, 'echo "$head"'])
+    assert subprocess.check_output(["bash", "-c", script], text=True).split() == [chosen]
+
+
 def test_the_launcher_s_start_command_can_be_run_again(tmp_path):
     commands = read("cluster/launcher-aws.yaml")
     assert all(

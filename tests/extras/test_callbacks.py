@@ -5,6 +5,7 @@ import os
 import runpy
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -266,3 +267,14 @@ def test_lightning_s_model_is_scored_on_inputs_as_it_was_trained_on_them(tmp_pat
         ):
             trainer.fit(Model(), loader)
         assert trainer.global_step <= 1
+
+
+def test_zero_3_is_refused_before_the_first_step():
+    from swag_dist.integrations.transformers import SWAGCallback
+
+    model, state = nn.Linear(4, 3), SimpleNamespace(stateful_callbacks={}, max_steps=100)
+    model.weight.ds_id = 0  # as DeepSpeed marks it
+    with pytest.raises(SwagError, match="ZeRO-3"):
+        SWAGCallback(offload=True).on_train_begin(
+            None, state, None, model=model, train_dataloader=None
+        )

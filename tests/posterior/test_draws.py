@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from swag_dist.library.posterior import Posterior
+from swag_dist.library.swag import SWAG
 from swag_dist.posterior import noise
 from tests.support import dense
 from tests.support.dense import Bag, close, fit, walk
@@ -117,3 +119,25 @@ def test_draws_are_exact_where_the_user_has_let_matrix_products_be_rounded():
         close(posterior.sample_many(range(8)), expected, 1e-5)
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_a_frozen_weight_is_written_again_only_if_something_has_changed_it(tmp_path):
+    model = torch.nn.Sequential(
+        torch.nn.Linear(40, 40).requires_grad_(False), torch.nn.Linear(40, 2)
+    )
+    swag, frozen, stored = SWAG(model, 2), model[0].weight, model[0].weight.clone()
+    for _ in range(2):
+        swag.collect()
+    swag.save(tmp_path)
+    (posterior := Posterior.load(tmp_path)).sample_into(model, 0)
+    version = frozen._version
+    posterior.sample_into(model, 1)
+    assert frozen._version == version
+    for change in (
+        lambda: frozen[3, 7].add_(1),
+        lambda: frozen.data.mul_(2),
+        lambda: model.half().float(),
+    ):
+        change()
+        posterior.sample_into(model, 2)
+        assert torch.equal(model[0].weight, stored)

@@ -1,11 +1,12 @@
 import shutil
+import threading
 
 import pytest
 import torch
 from torch import nn
 
 from swag_dist import Posterior, SwagError
-from swag_dist.store import location
+from swag_dist.store import checkpoint, location
 from swag_dist.store.snapshot import Snapshot
 from swag_dist.training.optimizers import SGLD
 from swag_dist.training.reporter import Reporter
@@ -37,6 +38,7 @@ def train(config, *ends):
         with pytest.raises(Killed):
             (broken := trainer(config, Script(end))).run()
         broken.hooks[-1].files._thread.shutdown()
+        broken.hooks[-1].files._committer.shutdown()
     (whole := trainer(config)).run()
     return torch.cat([p.detach().reshape(-1) for p in whole.model.parameters()]), whole.history
 
@@ -195,3 +197,25 @@ def test_sgld_samples_a_known_gaussian_posterior():
         optimizer.step()
     assert theta.mean().item() == pytest.approx(1.5, abs=0.005)
     assert theta.var().item() == pytest.approx(0.01, rel=0.04)
+
+
+def test_training_goes_on_while_a_checkpoint_is_committed_and_leaves_no_file_behind(
+    images, tmp_path, monkeypatch
+):
+    train(small(images, tmp_path / "a"))
+    released, publish = threading.Event(), checkpoint.publish
+
+    def held_up(run, last):
+        assert last["step"] != 12 or released.wait(60)
+        publish(run, last)
+
+    class Releasing(Reporter):
+        def progress(self, stage, done, total):
+            if done == 30:  # the commit of step 12 began at step 24
+                released.set()
+
+    monkeypatch.setattr(checkpoint, "publish", held_up)
+    monkeypatch.setattr(checkpoint, "delete_unnamed", lambda *_: None)
+    trainer(small(images, tmp_path / "b", {"checkpoint.background": True}), Releasing()).run()
+    assert same_posterior(tmp_path / "a", tmp_path / "b")
+    assert len(list(tmp_path.glob("a/**/*.*"))) == len(list(tmp_path.glob("b/**/*.*")))

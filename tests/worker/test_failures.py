@@ -1,5 +1,6 @@
 import errno
 import os
+import re
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 from swag_dist.training.data_parallel import DataParallel
 from swag_dist.user_code import wrap_user_errors
-from swag_dist.worker.failures import check_connection, classified
+from swag_dist.worker.connection import check_connection, nccl_networks
+from swag_dist.worker.failures import classified
 from swag_dist.worker.reporter import RankLog
 from tests.support.ranks import on_ranks
 
@@ -119,3 +121,15 @@ def test_a_log_goes_on_after_a_restart_and_holds_no_password(tmp_path):
         print("not this")
         log.flush()
     assert (tmp_path / "log").read_text() == "first\nthen https://host/\n"
+
+
+def connection():
+    return check_connection(Mesh.create().world, torch.device("cpu"))
+
+
+def test_the_log_names_the_transport_and_its_bandwidth():
+    assert re.fullmatch(
+        r"all-reduce of 2 ranks: \d+\.\d\d GB/s through gloo", on_ranks(2, connection)[0]
+    )
+    log = "h:1:2 [0] NCCL INFO NET/Socket : Using [0]eth0\nh:1:2 [0] NCCL INFO Using network AWS Libfabric\n"
+    assert nccl_networks(2 * log) == "AWS Libfabric"

@@ -1,9 +1,13 @@
 import pytest
+import torch
 
-from swag_dist.store.documents import write_json
+from swag_dist.data.kinds.arrays import Arrays
+from swag_dist.ensembles.scorer import Scorer
+from swag_dist.store.documents import read_json, write_json
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
-from swag_dist.worker.stalls import StallWatch
+from swag_dist.tasks.classification import Classification
+from swag_dist.worker.stalls import Heart, StallWatch
 
 LIMIT, INTERVAL = 80, 10
 
@@ -53,3 +57,23 @@ def test_slow_work_is_no_stall_but_is_mentioned_once(tmp_path):
 def test_a_finished_rank_and_a_suspended_watcher_are_no_stall(tmp_path):
     assert outcome(tmp_path, ("step", 99, 99), ("done", 2, 2)) == (None, [])
     assert outcome(tmp_path, ("step", 2, 2), looks=6, jump_at=4) == (None, [])
+
+
+def test_a_forward_pass_of_evaluation_is_a_step_and_each_counts_as_progress(tmp_path):
+    run, found = RunFolder(Location.of(tmp_path)), []
+    heart = Heart(run, 0, "now", None, lambda: 0)
+
+    def look(*_):
+        heart.beat()
+        found.append(read_json(run.heartbeat(0)))
+
+    model, scorer = (
+        torch.nn.Linear(2, 2),
+        Scorer(Classification(Arrays(inputs={}, classes=["a", "b"]))),
+    )
+    model.register_forward_hook(look)
+    for _ in range(2):
+        scorer.predict(model, {"x": torch.ones(1, 2)})
+    look()
+    assert [own["state"] for own in found] == ["step", "step", "busy"]
+    assert found[1]["progress"] == found[0]["progress"] + 1

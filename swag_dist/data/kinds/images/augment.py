@@ -30,6 +30,9 @@ def crop_and_flip(images: Tensor, uniforms: NDArray[Any], settings: AugmentConfi
     """Shift each image by up to `crop` pixels, filling with zero, and mirror half of them."""
     if not settings.crop and not settings.flip:
         return images
+    if not settings.crop:
+        mirrored = to_device(np.flatnonzero(uniforms[:, 6] < 0.5), images.device)
+        return images.index_copy(0, mirrored, images[mirrored].flip(3))
     n, _, height, width = images.shape
     shifts = (uniforms[:, 4:6] * (2 * settings.crop + 1)).astype(np.int64)
     rows, columns = shifts[:, :1] + np.arange(height), shifts[:, 1:] + np.arange(width)

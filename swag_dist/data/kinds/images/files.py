@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +20,7 @@ WHOLE = (0, 0, 1, 1)  # as a box: all of an image, stretched if need be
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 _DEEP_GREY, _DEEP_WHITE = "I;16", 65_535  # the start of Pillow's modes for 16 bits
+_TURNED = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 _DIM = 32  # of 255
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # refused below
@@ -68,19 +69,30 @@ def image_size(content: bytes) -> tuple[int, int]:
     with _opened(content, None) as image:
         # A PNG's own `getexif` would decode it, to look behind the pixels. A TIFF turns itself.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-        is_turned = orientation in (5, 6, 7, 8) and image.format != "TIFF"
+        is_turned = orientation in _TURNED and image.format != "TIFF"
         return (image.height, image.width) if is_turned else image.size
 
 
 def open_image(
-    content: bytes | Image.Image, name: str | None = None, levels: tuple[int, int] | None = None
+    content: bytes | Image.Image,
+    name: str | None = None,
+    levels: tuple[int, int] | None = None,
+    least: Callable[[float], tuple[float, float]] | None = None,
 ) -> Image.Image:
     """Decode to RGB, upright by its EXIF tag, with transparency on white.
 
-    `levels` are the values of a 16-bit image that become black and white.
+    `levels` are the values of a 16-bit image that become black and white. `least` gives the width and
+    the height that are needed at an upright aspect ratio, so that a JPEG can be decoded smaller.
     """
     with _opened(content, name) as image:
-        image = ImageOps.exif_transpose(image)
+        if least and image.format == "JPEG":
+            turn = -1 if image.getexif().get(ExifTags.Base.Orientation) in _TURNED else 1
+            width, height = least((image.width / image.height) ** turn)[::turn]
+            image.draft(None, (math.ceil(width), math.ceil(height)))
+        if isinstance(content, bytes):
+            ImageOps.exif_transpose(image, in_place=True)
+        else:  # the caller's own
+            image = ImageOps.exif_transpose(image)
         if image.mode.startswith(_DEEP_GREY):  # which `convert` would clip to white
             black, white = levels or (0, _DEEP_WHITE)
             shades = (np.asarray(image, np.int32) - black) * 256 // (white - black + 1)
@@ -88,7 +100,7 @@ def open_image(
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
-        return image.convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def deep_pixels(content: bytes) -> bytes | None:

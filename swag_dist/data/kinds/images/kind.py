@@ -276,11 +276,19 @@ class Images(ImageArrays):
         return to_array(image, self._stored_shape, center_crop=self.center_crop)
 
     def decode(self, content: bytes, uniforms: NDArray[Any] | None) -> NDArray[np.uint8]:
-        image = open_image(content, levels=self.levels)
+        """Only a random crop is decoded at a reduced size, so that a prediction doesn't depend on the format."""
         if uniforms is None:
-            return self.fitted(image)
-        box = resized_crop_box(uniforms, image.width / image.height)
-        return to_array(image, self._stored_shape, box)
+            return self.fitted(open_image(content, levels=self.levels))
+        _, height, width = self._stored_shape
+
+        def least(aspect: float) -> tuple[float, float]:
+            left, top, right, bottom = resized_crop_box(uniforms, aspect)
+            return width / (right - left), height / (bottom - top)
+
+        image = open_image(content, levels=self.levels, least=least)
+        return to_array(
+            image, self._stored_shape, resized_crop_box(uniforms, image.width / image.height)
+        )
 
     def shown(self, example: Examples) -> Image.Image:
         return Image.fromarray(np.moveaxis(self.decode(example["x"][0], None), 0, -1))

@@ -1,0 +1,203 @@
+"""What keeps a device waiting: the image loader, switching draws, one draw, and checkpoints on slow storage.
+
+    python -m benchmarks.feeding loader [FOLDER]     # needs torchvision
+    python -m benchmarks.feeding draws
+    python -m benchmarks.feeding checkpoints         # needs moto
+
+FOLDER has JPEG files of ImageNet's size. Without it they are made up. `checkpoints` also runs in a
+checkout of an earlier release, for the figure to compare with.
+"""
+
+import argparse
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from benchmarks.measure import filled, medians, network, report
+from benchmarks.uci import run
+from swag_dist import Posterior
+
+IMAGES, BATCH, DELAY = 1536, 32, 0.05
+
+
+def _write_images(source: Path | None, folder: Path) -> None:
+    files = sorted(source.glob("*.[jJ][pP]*[gG]")) if source else []
+    for index in range(IMAGES):
+        (file := folder / f"{index % 2}/{index}.jpg").parent.mkdir(parents=True, exist_ok=True)
+        if files:
+            shutil.copy(files[index % len(files)], file)
+        else:
+            pixels = np.random.default_rng(index).integers(256, size=(125, 166, 3), dtype=np.uint8)
+            Image.fromarray(pixels).resize((500, 375)).save(file, quality=92)
+
+
+def loader(source: Path | None, work: Path) -> None:
+    from torchvision import datasets, transforms
+
+    from swag_dist.config.load import validate
+    from swag_dist.data.prepare import prepare_data
+    from swag_dist.data.run_data import RunData
+
+    _write_images(source, work / "raw")
+    run(
+        "pack",
+        work / "raw",
+        "--random-split",
+        "--test-size",
+        0,
+        "--validation-size",
+        1,
+        "--out",
+        work / "packed",
+    )
+    steps = [
+        transforms.RandomResizedCrop(224),
+        transforms.RandomHorizontalFlip(),
+        transforms.ToTensor(),
+    ]
+    folder = datasets.ImageFolder(
+        work / "raw", transforms.Compose([*steps, transforms.Normalize([0.5] * 3, [0.2] * 3)])
+    )
+    cores = sorted(os.sched_getaffinity(0))
+
+    def ours(count: int) -> None:
+        data = {
+            "source": str(work / "packed"),
+            "image_size": 224,
+            "loader_threads": count,
+            "memory_mb": 100,
+        }
+        config = validate({"data": data | {"augment": {"resized_crop": True, "flip": True}}})
+        for _ in (
+            RunData(config, prepare_data(config), torch.device("cpu"))
+            .loader("train")
+            .epoch(0, BATCH, 0, 1)
+        ):
+            pass
+
+    def theirs(count: int) -> None:
+        for _ in torch.utils.data.DataLoader(folder, BATCH, shuffle=True, num_workers=count):
+            pass
+
+    def on(count: int, case: Any) -> None:
+        os.sched_setaffinity(0, cores[:count])
+        case(count)
+
+    seconds = medians(
+        {f"{own.__name__} {n}": partial(on, n, own) for own in (ours, theirs) for n in (1, 2)}, 3
+    )
+    for count in (1, 2):
+        own, peer = seconds[f"ours {count}"], seconds[f"theirs {count}"]
+        report(
+            f"Images a second on {count} core(s), against torchvision",
+            f"{peer / own:.2f}×",
+            f"{IMAGES / own:.0f}",
+        )
+    report("Two cores against one", f"{seconds['ours 1'] / seconds['ours 2']:.2f}×")
+
+
+def draws(work: Path) -> None:
+    cases = {}
+    for base in (0, 100_000_000):
+        model = nn.Sequential(
+            network(base, 1_000_000).requires_grad_(False), network(1_000_000, 10_000)
+        )
+        filled(model, 20).save(work / str(base))
+        cases[base] = partial(Posterior.load(work / str(base)).sample_into, model, 0)
+    seconds = medians(cases, 9)
+    report(
+        "A draw on a frozen base 100 times its size, against none",
+        f"{seconds[100_000_000] / seconds[0]:.2f}× time",
+    )
+    del cases
+    swag = filled(model := network(25_000_000), 20)
+    columns, out = swag.aggregator.moments.ring[:20], torch.empty(25_000_000)
+
+    def floor() -> None:
+        torch.mv(columns.T, torch.ones(20), out=out)
+        out.normal_()
+
+    seconds = medians({"draw": partial(swag.posterior().sample_into, model, 0), "floor": floor}, 7)
+    report(
+        "One draw, against `mv` and `normal_`",
+        f"{seconds['draw'] / seconds['floor']:.2f}× time",
+        f"{seconds['draw']:.2f} s",
+    )
+
+
+def checkpoints(work: Path) -> None:
+    """An epoch lasts 4 s, as each step sleeps for a device. The last checkpoint, which all wait for, doesn't count."""
+    from moto.server import DomainDispatcherApplication, create_backend_app
+    from pyarrow import fs
+    from werkzeug.serving import make_server
+
+    from swag_dist.training.trainer import Trainer
+
+    store, waits = DomainDispatcherApplication(create_backend_app), []
+    server = make_server(
+        "127.0.0.1", 0, lambda *own: time.sleep(DELAY) or store(*own), threaded=True
+    )
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="a", AWS_SECRET_ACCESS_KEY="b", AWS_EC2_METADATA_DISABLED="true"
+    )
+    options = {
+        "endpoint_override": f"127.0.0.1:{server.port}",
+        "scheme": "http",
+        "region": "us-east-1",
+    }
+    fs.S3FileSystem(allow_bucket_creation=True, **options).create_dir("bucket")
+    step, ended = Trainer.train_step, []
+
+    def timed_step(trainer: Trainer, batch: Any) -> None:
+        waits.extend(time.perf_counter() - own for own in ended[-1:])
+        step(trainer, batch)
+        time.sleep(4 / trainer.schedule.epoch_steps)
+        ended.append(time.perf_counter())
+
+    (work / "c.yaml").write_text(
+        "data: {source: digits}\ntrain: {epochs: 9, batch_size: 8, validate_every: 0, lr: 0.005}"
+    )
+    storage = "s3://bucket/runs?" + "&".join(f"{key}={own}" for key, own in options.items())
+    settings = [
+        "swag.start_epoch=0",
+        "swag.max_rank=3",
+        "evaluate.num_samples=2",
+        "evaluate.scales=[]",
+        "tracking.enabled=false",
+    ]
+    with mock.patch.object(Trainer, "train_step", timed_step):
+        run("train", work / "c.yaml", f"run.storage={storage}", *settings, "--no-ray")
+    report("All time between steps, for each checkpoint", f"{sum(waits) / 8:.3f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["loader", "draws", "checkpoints"])
+    parser.add_argument("folder", type=Path, nargs="?")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as work:
+        parts = {
+            "loader": partial(loader, options.folder),
+            "draws": draws,
+            "checkpoints": checkpoints,
+        }
+        parts[options.part](Path(work))
+
+
+if __name__ == "__main__":
+    main()
