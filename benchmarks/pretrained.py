@@ -196,7 +196,7 @@ def logistic(predictor: Predictor, run_folder: Path, data: Data) -> dict[str, fl
     y = data.test.label.map(classes.index)
     return {
         "their_nll": log_loss(y, model.predict_proba(x), labels=model.classes_),
-        "their_accuracy": model.score(x, y),
+        "their_accuracy": np.mean(model.predict(x) == y),
     }
 
 

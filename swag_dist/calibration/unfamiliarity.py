@@ -9,7 +9,7 @@ Three scores are combined, as none wins everywhere:
 Learned features are first scaled to length 1 (Müller and Hein 2025). Each score becomes a normal
 score z by its rank among held-out examples, and
 
-    combined = max(w · z / spread, z_Mahalanobis − 1, z_neighbours − 1)
+    combined = max(w · z / spread, 2 z_Mahalanobis − 2.5, 2 z_neighbours − 2.5)
 
 so that an input which is very far away counts as that, however sure the network is.
 """
@@ -17,6 +17,7 @@ so that an input which is very far away counts as that, however sure the network
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -31,7 +32,7 @@ EQUAL_WEIGHTS, DISTANCES_ALONE = (1 / 3, 1 / 3, 1 / 3), (0.5, 0.5, 0.0)
 _NEIGHBOURS, _ROWS_AT_A_TIME = 3, 512
 _LEAST_SHRINKAGE, _LEARNED_SHRINKAGE = 1e-4, 0.5
 _LEAST_GROUP = 4
-_ALONE_MARGIN = 1.0
+_FAR = 2.5  # the normal score from which one distance is enough
 _WEIGHT_STEPS = 10
 
 
@@ -113,21 +114,34 @@ class Reference:
             present,
         )
 
+    @cached_property
+    def _prepared(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The centre, and about it the whitened means, the bank in float32 and its squared lengths."""
+        centre = self.means.mean(0)
+        bank = ((self.bank - centre) / self.scale).float()
+        return (
+            centre,
+            (self.means - centre) / self.scale @ self.whitening,
+            bank,
+            bank.square().sum(1),
+        )
+
     def distances(self, features: Tensor, hidden: Tensor | None = None) -> Tensor:
         """The first two scores: (n, 2). With `hidden` (n,), each as if that class had never been seen."""
-        x = (_on_sphere(features) if self.is_learned else features.float()).double() / self.scale
-        means, bank = self.means / self.scale @ self.whitening, self.bank / self.scale
+        centre, means, bank, squares = self._prepared
+        x = ((_on_sphere(features) if self.is_learned else features.float()) - centre) / self.scale
         parts = []
         for rows in torch.arange(len(x)).split(_ROWS_AT_A_TIME):
-            to_means, to_bank = (
-                torch.cdist(x[rows] @ self.whitening, means),
-                torch.cdist(x[rows], bank),
-            )
+            to_means = torch.cdist(x[rows] @ self.whitening, means)
+            order = torch.addmm(
+                squares, x[rows].float(), bank.T, alpha=-2
+            )  # enough to find the nearest
             if hidden is not None:
                 to_means.masked_fill_(hidden[rows, None] == self.classes, torch.inf)
-                to_bank.masked_fill_(hidden[rows, None] == self.labels, torch.inf)
-            nearest = to_bank.topk(min(_NEIGHBOURS, len(bank)), largest=False).values
-            parts.append(torch.stack([to_means.amin(1), nearest.mean(1)], 1))
+                order.masked_fill_(hidden[rows, None] == self.labels, torch.inf)
+            nearest = bank[order.topk(min(_NEIGHBOURS, len(bank)), largest=False).indices]
+            to_bank = (x[rows, None] - nearest).norm(dim=2)
+            parts.append(torch.stack([to_means.amin(1), to_bank.mean(1)], 1))
         return torch.cat(parts)
 
 
@@ -172,7 +186,7 @@ class Ranking:
     def combined(self, scores: Tensor) -> Tensor:
         normal = self.normal_scores(scores)
         together = (normal * self._weights).sum(1) / self._spread
-        return together.maximum(normal[:, :2].amax(1) - _ALONE_MARGIN)
+        return together.maximum(2 * normal[:, :2].amax(1) - _FAR)
 
     def unfamiliarity(self, scores: Tensor) -> Tensor:
         return torch.searchsorted(self._ordered, self.combined(scores)).double() / len(

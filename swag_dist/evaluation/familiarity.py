@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import torch
@@ -210,7 +210,7 @@ def fit_familiarity(context: FitContext) -> tuple[FamiliarityRecord | None, Unfa
         outside = fitting.scores(reference, _Examples(splits.splits["ood"]))[1][:, 0]
 
     tensors, path = (
-        vars(reference) | {"held_out": held_out},
+        asdict(reference) | {"held_out": held_out},
         f"familiar-{uuid.uuid4().hex[:12]}.arrow",
     )
     record = FamiliarityRecord(

@@ -10,6 +10,7 @@ A job has stalled if a heartbeat stops, or if no rank progresses although none i
 watcher's own clock is used, as those of the machines may differ.
 """
 
+import gc
 import inspect
 import os
 import socket
@@ -79,10 +80,21 @@ def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
         thread.join()
 
 
+def _current_frames() -> dict[int, FrameType]:
+    """In Python 3.11, a garbage collection inside this call can deadlock the process (gh-106883)."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _state_of(frames: Sequence[FrameType]) -> Literal["step", "waiting", "busy"]:
     # A GPU's backward pass is compiled in another thread, and a single worker's chains are threads.
     everywhere = [
-        frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)
+        frame for top in _current_frames().values() for frame, _ in traceback.walk_stack(top)
     ]
     if any(frame.f_globals.get("__name__") in _COMPILERS for frame in everywhere):
         return "busy"
@@ -107,7 +119,7 @@ class Heart:
         self._progress, self._thread, self._beats = progress, threading.get_ident(), 0
 
     def beat(self, *, done: bool = False) -> None:
-        stack = list(traceback.walk_stack(sys._current_frames()[self._thread]))[::-1]
+        stack = list(traceback.walk_stack(_current_frames()[self._thread]))[::-1]
         frames = [frame for frame, _ in stack]
         places = [(frame.f_code.co_filename, line) for frame, line in stack]
         self._beats += 1

@@ -20,7 +20,6 @@ from tests.support.runs import command, data_of, recipe, results_of, small
 
 QUICK = ["run.name=r", "train.epochs=12", "swag.start_epoch=6", "evaluate.num_samples=4"]
 QUICK += ["evaluate.scales=[]", "swag.max_rank=3", "tracking.enabled=false", "--no-ray"]
-QUICK += ["swag.chains=2", "baselines.boosting=false"]
 X = np.random.default_rng(0).normal(size=(1500, 4))
 
 
@@ -34,7 +33,7 @@ def trained(table, recipe, *flags, header=True, settings=()):
     table[:-300].to_csv("train.csv", index=False, header=header)
     table[-300:].to_csv("test.csv", index=False, header=header)
     command("pack", "train.csv", "--test", "test.csv", *flags, "--out", "packed")
-    command("train", recipe, *settings, *QUICK)
+    command("train", recipe, "swag.chains=2", "baselines.boosting=false", *settings, *QUICK)
     command("predict", "runs/r", "test.csv", "--out", "out.parquet")
     return pd.read_parquet("out.parquet"), results_of("runs/r")["test"]["multiswag_calibrated"]
 

@@ -19,6 +19,7 @@ from tests.support.tasks import CLASSIFY, REGRESS
 CHEAP = {
     "evaluate.num_samples": 12,
     "evaluate.max_passes": 4,
+    "evaluate.familiar_level": None,  # or `predict` would give some more examples draws
     "distill.epochs": 2,
     "checkpoint.every_steps": 5,
 }

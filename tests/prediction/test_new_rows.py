@@ -79,7 +79,10 @@ def predictor(run):
 )
 def test_what_training_never_saw_is_unseen_and_for_review(predictor, change, is_unseen):
     (row,) = predictor.predict([ROW | change], max_error=0.3).itertuples()
-    assert row.unseen == row.review == is_unseen
+    is_beyond_training = change == {"Area": 3200}
+    assert row.unseen == is_unseen and row.review == row.unfamiliar == (
+        is_unseen or is_beyond_training
+    )
 
 
 def test_predict_counts_unseen_rows_by_column(run, tmp_path, capsys):

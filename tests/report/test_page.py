@@ -25,5 +25,5 @@ def test_the_page_stands_alone_opens_with_the_verdict_and_keeps_names_as_text(tm
     page = (tmp_path / "run/report.html").read_text()
     assert page.index(results["verdict"]["sentence"]) < page.index("<table>") < page.index("<img")
     assert "<script" not in page and "&lt;script&gt;a" in page
-    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 8
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * (8 + 8)  # and examples
     assert 0 < results["ood"]["swag"]["auroc"] < 1
