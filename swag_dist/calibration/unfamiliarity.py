@@ -114,6 +114,11 @@ class Reference:
             present,
         )
 
+    @property
+    def width(self) -> int:
+        """Of the features that it is given, to which the logarithm of a learned one's length is added."""
+        return len(self.scale) - int(self.is_learned)
+
     @cached_property
     def _prepared(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The centre, and about it the whitened means, the bank in float32 and its squared lengths."""

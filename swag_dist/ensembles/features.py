@@ -15,6 +15,7 @@ from swag_dist.ensembles.scorer import Scorer
 from swag_dist.user_code import wrap_user_errors
 
 _WIDEST = 2048  # more features are averaged with their neighbours
+_LARGEST = 1e30  # in place of an infinity
 
 
 def has_flat_inputs(batch: Batch) -> bool:
@@ -23,10 +24,20 @@ def has_flat_inputs(batch: Batch) -> bool:
 
 
 def _narrowed(features: Tensor) -> Tensor:
-    features = features.float()
-    if features.shape[1] > _WIDEST:
-        features = functional.adaptive_avg_pool1d(features, _WIDEST)
-    return features.cpu()
+    return _resized(
+        features.float().nan_to_num(0, _LARGEST, -_LARGEST), min(features.shape[1], _WIDEST)
+    ).cpu()
+
+
+def _resized(features: Tensor, width: int) -> Tensor:
+    return (
+        features if features.shape[1] == width else functional.adaptive_avg_pool1d(features, width)
+    )
+
+
+def with_width(features: Tensor | None, examples: int, width: int) -> Tensor:
+    """A model may take another path for some batches, and so end in another layer or in none."""
+    return torch.zeros(examples, width) if features is None else _resized(features, width)
 
 
 def input_features(scorer: Scorer, batch: Batch) -> Tensor:

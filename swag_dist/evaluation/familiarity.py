@@ -27,6 +27,7 @@ from swag_dist.ensembles.features import (
     input_features,
     predict_with_features,
     scores_of,
+    with_width,
 )
 from swag_dist.ensembles.splits import Split
 from swag_dist.evaluation.examples import shown_examples
@@ -131,8 +132,7 @@ class _Fitting:
         if self._are_flat and not needs_statistics:
             return None, input_features(scorer, batch)
         statistics, features = predict_with_features(scorer, self._context.model, batch)
-        assert features is not None
-        return statistics, features
+        return statistics, with_width(features, len(statistics), self._width)
 
     def reference(self, part: _Part) -> Reference:
         """It leaves the part's network in the model."""

@@ -68,7 +68,10 @@ def verdict(
         allowances: what to add to each method's NLL, as it has chosen settings on these examples.
         rival: a method of another kind, which the default is compared with too.
     """
-    allowances = allowances or {}
+    allowances = dict(allowances or {})
+    for name in cheap if allowances else ():  # equal predictions get one allowance
+        if np.array_equal(losses[name], losses[default]):
+            allowances[name] = allowances[default]
     losses = {name: own + allowances.get(name, 0) for name, own in losses.items()}
     ranked = {name: nll for name, nll in validation_nll.items() if math.isfinite(nll)}
     baseline = min(cheap, key=lambda name: ranked.get(name, math.inf))

@@ -67,6 +67,10 @@ def draw_into(
     seed, draws = operator.index(seed), [operator.index(draw) for draw in draws]
     device, dtype = targets[0].pieces[0].device, gaussian.dtype
     size = CPU_CHUNK * min(8, torch.get_num_threads()) if device.type == "cpu" else DEVICE_CHUNK
+    if (
+        device.type == "cpu" and len(draws) == 1
+    ):  # its many short calls cost more than the cache saves
+        size = max(size, 4 * CPU_CHUNK)
     width = min(size, longest)
     root = math.sqrt(scale)
     keys = [diagonal_key(seed, draw) for draw in draws]

@@ -7,7 +7,12 @@ from torch import Tensor
 
 from swag_dist.calibration.unfamiliarity import Ranking, Reference
 from swag_dist.data.batch import Batch
-from swag_dist.ensembles.features import input_features, predict_with_features, scores_of
+from swag_dist.ensembles.features import (
+    input_features,
+    predict_with_features,
+    scores_of,
+    with_width,
+)
 from swag_dist.ensembles.scorer import Scorer
 from swag_dist.prediction.stored_model import StoredModel
 from swag_dist.store.predictor import FamiliarityRecord
@@ -30,12 +35,12 @@ class Familiarity:
         """The unfamiliarity (n,), and the statistics (n, m) of that network."""
         scores, predicted = [], []
         for batch in batches:
-            statistics = features = None
-            if self._model is not None:
-                statistics, features = predict_with_features(self._scorer, self._model, batch)
+            if self._model is None:
+                statistics, features = None, input_features(self._scorer, batch)
+            else:
+                statistics, found = predict_with_features(self._scorer, self._model, batch)
+                features = with_width(found, len(statistics), self._reference.width)
                 predicted.append(statistics)
-            if features is None:
-                features = input_features(self._scorer, batch)
             scores.append(scores_of(self._scorer, self._reference, features, statistics))
         return self._ranking.unfamiliarity(torch.cat(scores)), torch.cat(
             predicted

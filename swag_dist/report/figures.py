@@ -56,9 +56,9 @@ def _training(results: Results, history: list[dict[str, Any]]) -> Figure | None:
     if high > low:
         loss.set_ylim(low - 0.05 * (high - low), min(loss.get_ylim()[1], high + 0.5 * (high - low)))
     rate.plot(epochs, _values(history, "lr"))
-    collecting = epochs[_values(history, "collections") > 0]
+    collecting = results.kept_epochs or epochs[_values(history, "collections") > 0]
     for axis, label in ((loss, "loss"), (rate, "learning rate at the epoch's end")):
-        axis.axvspan(collecting[0] - 1, collecting[-1], color="0.9", zorder=0, label="collecting")
+        axis.axvspan(collecting[0] - 1, collecting[-1], color="0.9", zorder=0, label="collected")
         axis.set(xlabel="epoch", ylabel=label)
         axis.xaxis.set_major_locator(MaxNLocator(integer=True))
     rate.set_ylim(0, 1.1 * _values(history, "lr").max())

@@ -54,3 +54,19 @@ def test_it_says_if_the_baseline_had_less_training(epochs, said):
         losses, {}, default="swag", cheap=["swa"], split="test", epochs=costs
     ).model_dump()
     assert ("had 20 epochs of training, and SWAG 40" in result["sentence"]) == said
+
+
+def test_allowances_count_against_a_method_unless_it_predicts_as_the_baseline_does():
+    def gain(losses):
+        allowances = {"swa": 0.01, "swag": 0.03}
+        own = verdict(
+            {"swa": BASE, "swag": losses},
+            {},
+            default="swag",
+            cheap=["swa"],
+            split="out-of-fold",
+            allowances=allowances,
+        )
+        return own.default.gain
+
+    assert (gain(BASE - 0.1), gain(BASE)) == pytest.approx((0.08, 0))

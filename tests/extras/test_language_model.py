@@ -166,7 +166,7 @@ def test_it_learns_and_scores_texts_and_choices_as_transformers_does(hub, tmp_pa
         assert list(frame["choice"]) == list(FACTS.values()) and list(frame["tokens"]) == [1] * 4
         assert sum(json.loads(frame["probabilities"][0])) == pytest.approx(1)
     assert list(Predictor(run).predict(["the sky \ud83d"])["tokens"]) == [3]
-    with pytest.raises(SwagError, match="Row 2 of the input has no text"):
+    with pytest.raises(SwagError, match="Row 2 of the input, counted from 1, has no text"):
         Predictor(run).predict(["the sky", ""])
     command("predict", run, "facts.txt", "--out", "lines.csv")
     assert len(pd.read_csv("lines.csv")) == 400

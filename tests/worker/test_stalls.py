@@ -1,3 +1,6 @@
+import gc
+import sys
+
 import pytest
 import torch
 
@@ -77,3 +80,11 @@ def test_a_forward_pass_of_evaluation_is_a_step_and_each_counts_as_progress(tmp_
     look()
     assert [own["state"] for own in found] == ["step", "step", "busy"]
     assert found[1]["progress"] == found[0]["progress"] + 1
+
+
+def test_a_heartbeat_looks_at_the_threads_with_the_garbage_collector_off(tmp_path, monkeypatch):
+    """Or Python 3.11 deadlocks now and then."""
+    frames, states = sys._current_frames, []
+    monkeypatch.setattr(sys, "_current_frames", lambda: states.append(gc.isenabled()) or frames())
+    Heart(RunFolder(Location.of(tmp_path)), 0, "now", None, lambda: 0).beat()
+    assert states and not any(states) and gc.isenabled()
