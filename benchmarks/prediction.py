@@ -47,7 +47,7 @@ def trained(folder: Path, x: np.ndarray, **sections: dict) -> Path:
         "data": {"source": str(folder / "packed")},
         "train": {"epochs": 2, "batch_size": 16, "lr": 0.001},
         "swag": {"start_epoch": 0, "every": 0.25, "max_rank": 5},
-        "evaluate": {"scales": [], "batchnorm_examples": 16},
+        "evaluate": {"scales": [], "batchnorm_examples": 16, "familiar_level": None},
         "tracking": {"enabled": False},
     }
     config = {key: config.get(key, {}) | sections.get(key, {}) for key in config | sections}

@@ -403,8 +403,8 @@ class ScalingConfig(Section):
     """How many restarts in a row may fail before the job gives up. Each new checkpoint starts the
     count again."""
     stall_seconds: Annotated[float, Field(ge=5)] | None = 600
-    """Restarts the job if a worker gives no sign of life, or a step or forward pass doesn't end, for
-    this long. Saving may take longer. `null` turns it off, as a debugger needs."""
+    """Restarts the job if a worker gives no sign of life, or a training step or a sharded forward pass
+    doesn't end, for this long. Saving may take longer. `null` turns it off, as a debugger needs."""
     wait_seconds: NonNegative = 300
     """How long to wait for a cluster to have enough nodes. Raise it if nodes start slowly."""
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from swag_dist.data.run_data import RunData
+from swag_dist.data.spec import Spec
 from swag_dist.distributed.mesh import Axis
 from swag_dist.ensembles.ensemble import Ensemble
 from swag_dist.ensembles.scorer import Block, Scorer, SelfAveraging
@@ -24,10 +25,11 @@ from swag_dist.tasks.regression import Regression
 from swag_dist.user_code import wrap_user_errors
 
 _MOST_CLASSES = 30  # each has trees of its own
+_MOST_VALUES = 255  # of a category that scikit-learn takes. A larger one goes in as a number.
 # Of the logistics that make up its errors, in their standard deviations.
 _SPREADS = (0.25, 0.5, 0.8)
 
-# From normalised inputs (n, features) to what a network would return.
+# From coded inputs (n, features) to what a network would return.
 Outputs = Callable[[NDArray[Any]], NDArray[Any]]
 
 
@@ -42,16 +44,29 @@ class _Trees(SelfAveraging):
         return _Trees(self.model, [self._models[fold]])
 
     def average(self, scorer: Scorer, block: Block) -> Tensor:
-        x = torch.cat([batch["x"].flatten(1) for batch in block]).cpu().numpy()
+        x = np.concatenate(
+            [_coded(scorer.task.spec, own["x"].flatten(1).cpu().numpy()) for own in block]
+        )
         each = (scorer.task.statistics(torch.from_numpy(model(x))) for model in self._models)
         return reduce(torch.add, each) / self.size
 
 
+def _coded(spec: Spec, x: NDArray[Any]) -> NDArray[Any]:
+    """The numbers, and then a code for each category, as a mark for each value would make trees slow."""
+    spans = [own.span for own in spec.categories()]
+    marks = [x[:, span.start : span.stop] for span in spans]
+    codes = [np.where(own.any(1), own.argmax(1), np.nan) for own in marks]
+    return np.column_stack([np.delete(x, [i for span in spans for i in span], 1), *codes])
+
+
 def _arrays(data: RunData, split: str) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
-    ordered = data.ordered(split)
-    batches = list(ordered.batches(0, ordered.examples))
-    x, y = (torch.cat([batch[name] for batch in batches]).cpu().numpy() for name in "xy")
-    return x.reshape(len(x), -1), y, ordered.notes.get("weights")
+    ordered, spec = data.ordered(split), data.dataset.spec
+    parts = [
+        (_coded(spec, batch["x"].flatten(1).cpu().numpy()), batch["y"].cpu().numpy())
+        for batch in ordered.batches(0, ordered.examples)
+    ]
+    x, y = map(np.concatenate, zip(*parts, strict=True))
+    return x, y, ordered.notes.get("weights")
 
 
 def _fit(task: Task, data: RunData) -> Outputs:
@@ -66,7 +81,8 @@ def _fit(task: Task, data: RunData) -> Outputs:
         x, y, weights = x[others], y[others], None if weights is None else weights[others]
     kind = HistGradientBoostingClassifier if spec.classes else HistGradientBoostingRegressor
     # Few rows need small trees and small steps, and can afford them.
-    is_small = len(y) < 3000
+    is_small, categories = len(y) < 3000, spec.categories()
+    numbers = [False] * (x.shape[1] - len(categories))
     model = kind(
         learning_rate=0.06 if is_small else 0.12,
         max_leaf_nodes=10 if is_small else 31,
@@ -74,6 +90,7 @@ def _fit(task: Task, data: RunData) -> Outputs:
         max_iter=500,
         max_features=0.5,
         early_stopping=True,
+        categorical_features=numbers + [len(own.span) <= _MOST_VALUES for own in categories],
         random_state=0,
     )
     if spec.classes:

@@ -59,7 +59,8 @@ def work(job: Job, listener: Listener | None = None, group: str | None = None) -
     log = RankLog(run.log(world.rank))
     log.note(f"started as rank {world.rank} of {world.size}, {this_process()}, using {device}")
     reporter = FolderReporter(run, job.token, world, log, listener)
-    heart = Heart(run, world.rank, job.attempt, group, lambda: reporter.ticks)
+    is_sharded = job.config.scaling.sharding == "fsdp"
+    heart = Heart(run, world.rank, job.attempt, group, lambda: reporter.ticks, sharded=is_sharded)
 
     def keep_alive() -> None:
         heart.beat()

@@ -2,7 +2,7 @@
 
 A thread on each rank writes a heartbeat to the run's folder, which says what the rank is doing:
 
-    step      its part of a training step, or a forward pass of validation or evaluation
+    step      its part of a training step, or under FSDP2 of a forward pass that is scored
     waiting   for other ranks, in a collective or in DDP's backward pass
     busy      anything else, such as reading data, compiling or saving
 
@@ -91,7 +91,9 @@ def _current_frames() -> dict[int, FrameType]:
             gc.enable()
 
 
-def _state_of(frames: Sequence[FrameType]) -> Literal["step", "waiting", "busy"]:
+def _state_of(
+    frames: Sequence[FrameType], steps: Sequence[Callable[..., object]]
+) -> Literal["step", "waiting", "busy"]:
     # A GPU's backward pass is compiled in another thread, and a single worker's chains are threads.
     everywhere = [
         frame for top in _current_frames().values() for frame, _ in traceback.walk_stack(top)
@@ -100,7 +102,6 @@ def _state_of(frames: Sequence[FrameType]) -> Literal["step", "waiting", "busy"]
         return "busy"
     if is_talking(frames):
         return "waiting"
-    steps = (Trainer.train_step, inspect.unwrap(Scorer.statistics))
     return "step" if any(passes_through(everywhere, own) for own in steps) else "busy"
 
 
@@ -114,7 +115,11 @@ class Heart:
         attempt: str,
         group: str | None,
         progress: Callable[[], int],
+        *,
+        sharded: bool = False,
     ) -> None:
+        # Other ranks wait for a sharded model's every pass. A lone one may take as long as it likes.
+        self._steps = [Trainer.train_step, *[inspect.unwrap(Scorer.statistics)] * sharded]
         self._file, self._attempt, self._group = run.heartbeat(rank), attempt, group
         self._progress, self._thread, self._beats = progress, threading.get_ident(), 0
 
@@ -127,7 +132,7 @@ class Heart:
             attempt=self._attempt,
             beat=self._beats,
             progress=self._progress() + Scorer.passes,
-            state="done" if done else _state_of(frames),
+            state="done" if done else _state_of(frames, self._steps),
             place=own_place(places) or f"{Path(places[-1][0]).name}, line {places[-1][1]}",
             process=this_process(),
             group=self._group,

@@ -158,7 +158,7 @@ def test_on_s3_a_fault_at_each_write_leaves_a_snapshot_and_a_passing_fault_is_re
     s3, monkeypatch
 ):
     iterates, real = dense.walk(5, 4), location.shutil.copyfileobj
-    monkeypatch.setattr(location.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
     for failing, lasting in [
         *((n, True) for n in range(5)),
         (4, False),

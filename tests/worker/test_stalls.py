@@ -62,9 +62,9 @@ def test_a_finished_rank_and_a_suspended_watcher_are_no_stall(tmp_path):
     assert outcome(tmp_path, ("step", 2, 2), looks=6, jump_at=4) == (None, [])
 
 
-def test_a_forward_pass_of_evaluation_is_a_step_and_each_counts_as_progress(tmp_path):
+def test_a_sharded_forward_pass_of_evaluation_is_a_step_and_each_counts_as_progress(tmp_path):
     run, found = RunFolder(Location.of(tmp_path)), []
-    heart = Heart(run, 0, "now", None, lambda: 0)
+    heart = Heart(run, 0, "now", None, lambda: 0, sharded=True)
 
     def look(*_):
         heart.beat()
