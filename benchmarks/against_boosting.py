@@ -217,7 +217,7 @@ def summarise(scores: pd.DataFrame) -> None:
     means = scores.groupby(level=["side", "table"]).mean()
     own, rival = means.loc["ours"], means.loc["catboost"].loc[means.loc["ours"].index]
     ratios = (own / rival)[["loss", "error", "size", "seconds"]]
-    print(ratios.join(own[["coverage", "seconds"]], rsuffix=", ours").round(3).to_string())
+    print(ratios.join(own[["coverage", "seconds"]].add_suffix(", ours")).round(3).to_string())
     for task in ("classification", "regression", None):
         names = [name for name in ratios.index if task in (TABLES[name].task, None)]
         part, mine = ratios.loc[names], own.loc[names]

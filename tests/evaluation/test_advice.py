@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -46,5 +48,9 @@ def test_a_scale_at_the_end_of_its_range_and_few_iterates_are_named():
 
 
 def test_huge_first_losses_don_t_flatten_the_rest_of_the_curve():
-    low, high = _training({}, history(0.5 + 1e3 * np.exp(-3.0 * EPOCHS))).axes[0].get_ylim()
+    low, high = (
+        _training(SimpleNamespace(kept_epochs=None), history(0.5 + 1e3 * np.exp(-3.0 * EPOCHS)))
+        .axes[0]
+        .get_ylim()
+    )
     assert low < 0.025 and 0.5 < high < 1

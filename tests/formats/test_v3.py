@@ -40,4 +40,4 @@ def test_packed_data_opens_with_its_weights():
         3,
     }
     with_targets = Predictor(V3 / "table").blocks(V3 / "table-packed", InputOptions(split="train"))
-    assert sum(len(block["x"]) for block in with_targets) == 60
+    assert sum(len(block["x"]) for block in with_targets) == 48

@@ -23,6 +23,7 @@ QUICK = {
 }
 
 
+@pytest.mark.slow  # each check trains several times
 @pytest.mark.parametrize("kind", [SWAGClassifier, SWAGRegressor])
 def test_it_passes_scikit_learn_s_checks(kind):
     outcomes = check_estimator(kind(QUICK), on_skip=None, on_fail=None)
