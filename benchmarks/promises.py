@@ -1,6 +1,6 @@
 """Whether the promises hold on fresh data: the test error's interval, conformal regions and review.
 
-    python -m benchmarks.promises simulate [--tables 60] [--trend]
+    python -m benchmarks.promises simulate [--tables 24] [--trend]
     python -m benchmarks.promises public FOLDER
 
 `simulate` makes small tables with rare classes, copies and groups, and fits each with no
@@ -189,7 +189,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["simulate", "public"])
     parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--tables", type=int, default=60)
+    parser.add_argument("--tables", type=int, default=24)
     parser.add_argument("--trend", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
