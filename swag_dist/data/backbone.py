@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,12 @@ def mean_token(
     return torch.cat(pooled)[order.argsort().to(input_ids.device)]
 
 
+def load_under_adapters(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Load pretrained `weights`. peft has moved each layer that has an adapter to its `base_layer`."""
+    names = [name for name in named_tensors(network) if ".lora_" not in name]
+    load_tensors(network, {name: weights[name.replace(".base_layer.", ".")] for name in names})
+
+
 @contextmanager
 def _needing_extra(extra: str) -> Iterator[Any]:
     """Give transformers. It imports timm and torchvision only when a model needs them."""
@@ -76,12 +82,7 @@ class Encoder(nn.Module):
         self.backbone = backbone
 
     def load(self, folder: Location) -> None:
-        """peft has moved each layer that has an adapter to its `base_layer`."""
-        weights = read_tensors(folder, self.backbone.weights)
-        names = [name for name in named_tensors(self.network) if ".lora_" not in name]
-        load_tensors(
-            self.network, {name: weights[name.replace(".base_layer.", ".")] for name in names}
-        )
+        load_under_adapters(self.network, read_tensors(folder, self.backbone.weights))
 
     def forward(self, x: Tensor | None = None, **tokens: Tensor) -> Tensor:
         """With `tokens`, `x` holds a table's other inputs, which come first in the features."""

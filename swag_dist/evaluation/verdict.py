@@ -97,7 +97,8 @@ def verdict(
     difference = difference_in_words(own.gain, interval, baseline)
     if np.array_equal(losses[default], losses[baseline]):
         difference = f"the same as {baseline}"
-    article, is_crossed = ("an", True) if split == "out-of-fold" else ("a", False)
+    is_crossed = split == "out-of-fold"
+    article = "an" if is_crossed else "a"
     sentences = [
         f"{opening}: {default}, which predict uses, has {article} {split} NLL of "
         f"{losses[default].mean():.3f}, {difference}."
@@ -112,7 +113,7 @@ def verdict(
         sentences.append(f"Of the cheap baselines, {baseline} was best on validation data.")
     if best not in (default, baseline, rival) and not is_crossed:
         sentences.append(
-            f"Of all methods, {best} was, and has {article} {split} NLL of {losses[best].mean():.3f}."
+            f"Of all methods, {best} was, and has a {split} NLL of {losses[best].mean():.3f}."
         )
     ours, theirs = ((epochs or {}).get(name) for name in (default, baseline))
     if ours and theirs and theirs < ours and not is_crossed:

@@ -7,12 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from swag_dist.data.backbone import mean_token
+from swag_dist.data.backbone import load_under_adapters, mean_token
 from swag_dist.data.kinds.tokens import NEEDS_EXTRA, QUANTISED, TextInput, Tokenised
 from swag_dist.data.spec import Spec
 from swag_dist.errors import UsageError
-from swag_dist.posterior.layout import named_tensors
-from swag_dist.posterior.state import load_tensors
 
 
 @contextmanager
@@ -87,9 +85,7 @@ class HubModel(nn.Module):
         )
         if getattr(pretrained.config, "quantization_config", None):
             raise UsageError(f"{self.checkpoint} {QUANTISED}")
-        weights = pretrained.state_dict()
-        names = [name for name in named_tensors(network) if ".lora_" not in name]
-        load_tensors(network, {name: weights[name.replace(".base_layer.", ".")] for name in names})
+        load_under_adapters(network, pretrained.state_dict())
 
 
 def _last_layers(network: nn.Module, count: int | None) -> dict[str, nn.Module]:

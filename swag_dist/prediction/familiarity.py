@@ -42,6 +42,5 @@ class Familiarity:
                 features = with_width(found, len(statistics), self._reference.width)
                 predicted.append(statistics)
             scores.append(scores_of(self._scorer, self._reference, features, statistics))
-        return self._ranking.unfamiliarity(torch.cat(scores)), torch.cat(
-            predicted
-        ) if predicted else None
+        shares = self._ranking.unfamiliarity(torch.cat(scores))
+        return shares, torch.cat(predicted) if predicted else None

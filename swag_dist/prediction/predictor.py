@@ -101,13 +101,9 @@ class Predictor:
         self.columns += ["unfamiliarity", "unfamiliar"] if opened.record.familiarity else []
         self.caveats: list[str] = list(self._record.caveats)
         self._scorer, self._limits = Scorer(opened.task), spec.limits()
-        outputs = (
-            _KEPT_OF_A_TOKEN
-            if opened.task.wide_bytes
-            else len(spec.grid.edges)
-            if spec.grid
-            else opened.task.outputs
-        )
+        outputs = len(spec.grid.edges) if spec.grid else opened.task.outputs
+        if opened.task.wide_bytes:
+            outputs = _KEPT_OF_A_TOKEN
         input_values = max(spec.example_bytes, math.prod(spec.input_shape))
         example_bytes = 4 * input_values + 8 * _OUTPUT_COPIES * outputs * spec.places
         self._block_examples = max(1, min(_BLOCK_EXAMPLES, _BLOCK_BYTES // example_bytes))

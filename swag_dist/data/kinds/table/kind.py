@@ -93,27 +93,32 @@ class Table(FromTable):
     def input_shape(self) -> tuple[int, ...]:
         return (self.table_inputs,)
 
+    def _spans(self) -> list[tuple[Column, range]]:
+        """Each column with its positions among the model's inputs."""
+        ends = accumulate(column.width for column in self.columns)
+        return [
+            (own, range(end - own.width, end)) for own, end in zip(self.columns, ends, strict=True)
+        ]
+
     def quantiles(self) -> dict[int, list[float]]:
-        found, position = {}, 0
-        for column, mean, std in zip(self.columns, self.mean, self.std, strict=True):
+        found = {}
+        for (column, span), mean, std in zip(self._spans(), self.mean, self.std, strict=True):
             if std and column.knots:
-                found[position] = [(knot - mean) / std for knot in column.knots]
-            position += column.width
+                found[span.start] = [(knot - mean) / std for knot in column.knots]
         return found
 
     def categories(self) -> list[Category]:
-        ends = accumulate(column.width for column in self.columns)
         return [
-            Category(column.name, column.categories, range(end - column.width, end))
-            for column, end in zip(self.columns, ends, strict=True)
-            if column.categories
+            Category(own.name, own.categories, span)
+            for own, span in self._spans()
+            if own.categories
         ]
 
     def time_inputs(self) -> list[int]:
-        ends = accumulate(column.width for column in self.columns)
-        pairs = zip(self.columns, ends, strict=True)
         return [
-            end - 1 for own, end in pairs if own.part == "value" and (own.is_date or own.is_time)
+            span[-1]
+            for own, span in self._spans()
+            if own.part == "value" and (own.is_date or own.is_time)
         ]
 
     def shown(self, example: Examples) -> str:
