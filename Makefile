@@ -3,11 +3,12 @@ DEVICE ?= cuda
 CLUSTER ?= cluster
 BIN := .venv/bin
 EXTRAS := .venv-extras/bin
+LOWEST := .venv-lowest/bin
 
 # Hundreds of processes start in the tests, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-extras test-cluster test-gpu lint docs bench wheel
+.PHONY: install demo test test-extras test-cluster test-lowest test-gpu lint docs bench wheel
 
 install: .venv/installed
 
@@ -20,7 +21,7 @@ install: .venv/installed
 .venv-extras/installed: pyproject.toml constraints-extras.txt
 	$(PYTHON) -m venv .venv-extras
 	$(EXTRAS)/pip install --quiet --constraint constraints-extras.txt \
-		--editable '.[vision,text,laplace,lightning,transformers]' swa-gaussian pytest pytest-timeout hypothesis
+		--editable '.[vision,text,laplace,lightning,transformers,onnx]' swa-gaussian pytest pytest-timeout hypothesis
 	touch $@
 
 demo: .venv/installed
@@ -34,6 +35,16 @@ test-extras: .venv-extras/installed
 
 test-cluster: .venv/installed
 	$(BIN)/pytest -m '$(CLUSTER)' -n 2 --dist loadgroup
+
+# Each dependency at the lowest version that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	$(LOWEST)/pip install --quiet uv
+	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --resolution lowest-direct \
+		--editable '.[text,serve,onnx,optuna]'
+	$(LOWEST)/pip install --quiet hypothesis mapie 'moto[server]' openpyxl pytest pytest-timeout pytest-xdist torchmetrics
+	$(LOWEST)/pytest -n 2 --dist loadfile
+	$(LOWEST)/pytest -m extras tests/extras/test_encoders.py tests/extras/test_language_model.py
 
 # It installs nothing, so that it works offline: PYTHON needs a CUDA build of torch, and pytest.
 test-gpu:

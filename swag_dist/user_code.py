@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from swag_dist.errors import SwagError, UsageError, hardware_fault, suggest
+from swag_dist.gc_pause import gc_paused
 from swag_dist.redaction import redact
 from swag_dist.store.location import Location
 
@@ -86,7 +87,7 @@ def import_object(path: str) -> Any:
 
 def imported_modules(file: Path) -> Iterator[str]:
     """The top-level modules that a source file imports by name."""
-    with wrap_user_errors(f"Reading {file}"):
+    with wrap_user_errors(f"Reading {file}"), gc_paused():
         tree = ast.parse(file.read_bytes(), str(file))
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

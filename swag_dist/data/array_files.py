@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from swag_dist.data.examples import LARGEST_VALUE, Examples, too_large
 from swag_dist.errors import UsageError, listing
+from swag_dist.gc_pause import gc_paused
 
 _READ_BYTES = 4 << 20
 _READ_ERRORS = (OSError, ValueError, EOFError, zipfile.BadZipFile)
@@ -37,6 +38,7 @@ class StoredArray:
 
     @classmethod
     def stored(cls, name: str, opener: Callable[[], IO[bytes]]) -> "StoredArray":
+        @gc_paused()
         def header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
             if np.lib.format.read_magic(file) == (1, 0):
                 return np.lib.format.read_array_header_1_0(file)
@@ -47,7 +49,7 @@ class StoredArray:
         if dtype.hasobject:
             raise UsageError(f"{name} holds Python objects, which need pickle and are never read.")
         if fortran:  # its rows are spread over the whole file
-            with opener() as file:
+            with opener() as file, gc_paused():
                 return cls.of(name, np.lib.format.read_array(file, allow_pickle=False))
 
         def rows(size: int) -> Iterator[NDArray[Any]]:

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,10 +43,10 @@ def mean_token(
     return torch.cat(pooled)[order.argsort().to(input_ids.device)]
 
 
-def load_under_adapters(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Load pretrained `weights`. peft has moved each layer that has an adapter to its `base_layer`."""
-    names = [name for name in named_tensors(network) if ".lora_" not in name]
-    load_tensors(network, {name: weights[name.replace(".base_layer.", ".")] for name in names})
+def load_under_adapters(network: nn.Module, read: Callable[[str], Tensor]) -> None:
+    """Load pretrained weights, one at a time. peft has moved each adapted layer to its `base_layer`."""
+    for name in (name for name in named_tensors(network) if ".lora_" not in name):
+        load_tensors(network, {name: read(name.replace(".base_layer.", "."))})
 
 
 @contextmanager
@@ -82,7 +82,7 @@ class Encoder(nn.Module):
         self.backbone = backbone
 
     def load(self, folder: Location) -> None:
-        load_under_adapters(self.network, read_tensors(folder, self.backbone.weights))
+        load_under_adapters(self.network, read_tensors(folder, self.backbone.weights).__getitem__)
 
     def forward(self, x: Tensor | None = None, **tokens: Tensor) -> Tensor:
         """With `tokens`, `x` holds a table's other inputs, which come first in the features."""

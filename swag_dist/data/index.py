@@ -15,6 +15,7 @@ from swag_dist.data.samples import SampleFields
 from swag_dist.data.shards import NOTES, Shards
 from swag_dist.data.spec import Spec
 from swag_dist.errors import FormatError
+from swag_dist.gc_pause import gc_paused
 from swag_dist.keys import tag
 from swag_dist.store.documents import (
     FileRecord,
@@ -39,7 +40,8 @@ def read_keys(folder: Location, record: FileRecord) -> Keys:
     if not file.exists():
         raise FormatError(f"{file} is missing.")
     check_content(file, record["bytes"], record["crc32"], content := file.read_bytes())
-    keys: Keys = np.load(io.BytesIO(content))
+    with gc_paused():
+        keys: Keys = np.load(io.BytesIO(content))
     return keys
 
 

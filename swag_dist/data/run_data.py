@@ -20,6 +20,7 @@ from swag_dist.data.batch import Batch, chosen_rows
 from swag_dist.data.examples import count, rebatch
 from swag_dist.data.index import Dataset
 from swag_dist.data.loader import Loader, Preprocessor, Raw
+from swag_dist.gc_pause import gc_paused
 from swag_dist.keys import derive_seed
 from swag_dist.posterior import noise
 from swag_dist.posterior.batchnorm import refresh_batchnorm
@@ -143,11 +144,10 @@ class RunData:
         ):
             np.save(file := f"{folder}/{len(kept)}.npy", np.asarray(examples["x"][:left]))
             others = {name: np.array(own[:left]) for name, own in examples.items() if name != "x"}
+            with gc_paused():
+                mapped = np.load(file, "r")
             kept.append(
-                (
-                    others | {"x": np.load(file, "r")},
-                    None if uniforms is None else np.array(uniforms[:left]),
-                )
+                (others | {"x": mapped}, None if uniforms is None else np.array(uniforms[:left]))
             )
             if (left := left - count(examples)) <= 0:
                 break

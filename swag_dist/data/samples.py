@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict
 from swag_dist.data.examples import Examples, join
 from swag_dist.data.kinds.images.files import IMAGE_SUFFIXES, NamedImage
 from swag_dist.errors import FormatError, listing, suggest
+from swag_dist.gc_pause import gc_paused
 from swag_dist.store.location import Location
 
 Sample = dict[str, bytes]  # each file's content, by its whole extension, such as `seg.png`
@@ -126,7 +127,8 @@ def _samples(
 
 def _array(where: str, content: bytes) -> NDArray[Any]:
     try:
-        values: NDArray[Any] = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+        with gc_paused():
+            values: NDArray[Any] = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
     except (ValueError, EOFError, MemoryError) as error:
         raise FormatError(f"{where} isn't a plain NumPy array: {error}") from None
     return values

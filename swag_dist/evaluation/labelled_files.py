@@ -26,6 +26,7 @@ from swag_dist.data.inputs import read_inputs, refuse_overflowing_inputs
 from swag_dist.data.options import InputOptions
 from swag_dist.data.splitting import NO_GROUP
 from swag_dist.errors import UsageError
+from swag_dist.gc_pause import gc_paused
 from swag_dist.keys import derive_seed
 from swag_dist.prediction.stored_model import StoredModel
 
@@ -73,7 +74,7 @@ class TemporarySplit:
     def _parts(self, start: int, stop: int) -> Iterator[Examples]:
         for first, end in self._spans:
             if first < stop and start < end:
-                with np.load(self._folder / f"{first}.npz") as file:
+                with gc_paused(), np.load(self._folder / f"{first}.npz") as file:
                     block = {name: file[f"arr_{i}"] for i, name in enumerate(self._checksums)}
                 yield select(block, slice(max(0, start - first), stop - first))
 

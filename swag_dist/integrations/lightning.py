@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.distributed.tensor import DTensor
 
 from swag_dist.errors import UsageError
 from swag_dist.library.callback import Collector, first_inputs, refuse_other_inputs, try_first_batch
@@ -24,9 +25,15 @@ class SWAGCallback(Collector, Callback):  # type: ignore[misc]
     _resumed: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
+        """Lightning stores a callback's state from rank 0 alone, so that rank gets every shard."""
         if self._resumed or self.swag is None:
             return self._resumed or {}
-        return {"phase": self._stored_phase(), "posterior": self.swag.state_dict()}
+        tensors = self.swag.state_dict()
+        for name, own in tensors.items():
+            if isinstance(own, DTensor):
+                whole = own.full_tensor()
+                tensors[name] = whole.cpu() if self._trainer.is_global_zero else own
+        return {"phase": self._stored_phase(), "posterior": tensors}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._resumed = state_dict  # the model isn't on its device yet
@@ -46,6 +53,13 @@ class SWAGCallback(Collector, Callback):  # type: ignore[misc]
         self._refresh(module, trainer.train_dataloader)  # so that any error comes now
         self._begin(module, math.inf if steps < 0 else steps, epoch_steps, resumed.get("phase"))
         if self.swag:
+            if trainer.ckpt_path and any(
+                isinstance(own, DTensor) for own in resumed["posterior"].values()
+            ):
+                raise UsageError(
+                    f"{trainer.ckpt_path} holds only rank 0's part of the posterior. Resume from a "
+                    "checkpoint of the burn-in."
+                )
             self.swag.load_state_dict(resumed["posterior"])
 
     def _prepare(self, batch: Any) -> Any:

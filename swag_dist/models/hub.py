@@ -1,5 +1,7 @@
 """The Hugging Face models that packed text was tokenised for, with pretrained weights and LoRA adapters."""
 
+import logging
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -41,6 +43,7 @@ class HubModel(nn.Module):
             raise UsageError(NEEDS_EXTRA) from None
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # of experts on disk
         self.checkpoint, self._auto_class = text.name, getattr(transformers, kind)
         if text.config.get("quantization_config"):
             raise UsageError(f"{text.name} {QUANTISED}")
@@ -78,14 +81,42 @@ class HubModel(nn.Module):
         return network
 
     def load_checkpoint(self) -> None:
-        """The hub's files are mapped in their own precision, so they take no memory."""
+        """The hub's files are mapped in their own precision, so they take no memory.
+
+        transformers joins a layer's experts into one tensor as it reads them. Those tensors go to
+        temporary files, so that only one is in memory at a time.
+        """
+        from transformers.integrations import accelerate
+
         network = next(self.children())
-        pretrained = self._auto_class.from_pretrained(
-            self.checkpoint, dtype="auto", trust_remote_code=False
+        tensors = dict(network.named_parameters(remove_duplicate=False)) | dict(
+            network.named_buffers()
         )
-        if getattr(pretrained.config, "quantization_config", None):
-            raise UsageError(f"{self.checkpoint} {QUANTISED}")
-        load_under_adapters(network, pretrained.state_dict())
+        experts = [name for name, own in tensors.items() if ".experts." in name and own.ndim == 3]
+        places = {
+            name.rpartition(".")[0].removesuffix(".base_layer"): "cpu"
+            for name in tensors
+            if ".lora_" not in name
+        }
+        places |= {name.rpartition(".")[0]: "disk" for name in experts}
+        with tempfile.TemporaryDirectory(prefix="swag-dist-experts-") as folder:
+            pretrained = self._auto_class.from_pretrained(
+                self.checkpoint,
+                dtype="auto",
+                trust_remote_code=False,
+                device_map=places if experts else None,
+                offload_folder=folder,
+            )
+            if getattr(pretrained.config, "quantization_config", None):
+                raise UsageError(f"{self.checkpoint} {QUANTISED}")
+            weights = pretrained.state_dict()
+
+            def read(name: str) -> Any:
+                if weights[name].is_meta:
+                    return accelerate.load_offloaded_parameter(pretrained, name)
+                return weights[name]
+
+            load_under_adapters(network, read)
 
 
 def _last_layers(network: nn.Module, count: int | None) -> dict[str, nn.Module]:

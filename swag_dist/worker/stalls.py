@@ -10,7 +10,6 @@ A job has stalled if a heartbeat stops, or if no rank progresses although none i
 watcher's own clock is used, as those of the machines may differ.
 """
 
-import gc
 import inspect
 import os
 import socket
@@ -28,6 +27,7 @@ from pydantic import BaseModel
 
 from swag_dist.ensembles.scorer import Scorer
 from swag_dist.errors import SwagError, listing
+from swag_dist.gc_pause import gc_paused
 from swag_dist.store.documents import write_json
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.training.trainer import Trainer
@@ -81,14 +81,8 @@ def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
 
 
 def _current_frames() -> dict[int, FrameType]:
-    """In Python 3.11, a garbage collection inside this call can deadlock the process (gh-106883)."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
+    with gc_paused():
         return sys._current_frames()
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _state_of(

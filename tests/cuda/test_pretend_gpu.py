@@ -51,14 +51,9 @@ def test_a_job_and_its_predictions_equal_the_cpu_s(images, tmp_path):
     pd.testing.assert_frame_equal(frame, Predictor(tmp_path / "cpu").predict(x), atol=1e-3)
 
 
-def test_a_table_is_fitted_and_predicted(tmp_path):
+def test_a_table_is_fitted_in_folds_and_predicted(tmp_path):
     houses(100, 0).to_csv(tmp_path / "t.csv", index=False)
-    settings = [
-        "swag.chains=1",
-        "train.stop_early=true",
-        "train.epochs=4",
-        "evaluate.num_samples=3",
-    ]
+    settings = ["swag.chains=2", "train.epochs=4", "evaluate.num_samples=2"]
     with pretend_gpu():
         command(
             "fit",
@@ -97,12 +92,13 @@ def test_no_training_step_makes_the_host_wait_between_two_looks_at_the_loss(
     assert waits[2 * POLL_STEPS - 1] == waits[POLL_STEPS + 1] > 0
 
 
-def test_the_library_collects_and_calibrates(tmp_path):
+@pytest.mark.parametrize("offload", [False, True])
+def test_the_library_collects_and_calibrates(tmp_path, offload):
     x = torch.randn(120, 4)
     batches = [(own, (own[:, 0] > 0).long()) for own in x.split(40)]
     with pretend_gpu():
         layers = torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 2)
-        swag = SWAG(model := torch.nn.Sequential(*layers).cuda())
+        swag = SWAG(model := torch.nn.Sequential(*layers).cuda(), offload=offload)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for inputs, y in batches:
             torch.nn.functional.cross_entropy(model(inputs.cuda()), y.cuda()).backward()

@@ -5,12 +5,14 @@ import os
 import runpy
 import shutil
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 from swag_dist import Posterior, SwagError
@@ -24,7 +26,7 @@ X = torch.randn(101, 4, generator=torch.Generator().manual_seed(0))
 Y = X[:, :3].argmax(1)
 
 
-def fit_lightning(folder, resume=None, calibrates=False, stale=None, **options):
+def fit_lightning(folder, resume=None, calibrates=False, stale=None, sharded=False, **options):
     """An epoch has 7 batches on each rank, and so 3 steps."""
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
@@ -41,6 +43,10 @@ def fit_lightning(folder, resume=None, calibrates=False, stale=None, **options):
 
         def forward(self, x):
             return self.net(x)
+
+        def configure_model(self):
+            if sharded:
+                fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
         def training_step(self, batch):
             return nn.functional.cross_entropy(self(batch[0]), batch[1])
@@ -60,6 +66,8 @@ def fit_lightning(folder, resume=None, calibrates=False, stale=None, **options):
     ranks, placed = dist.get_world_size() if dist.is_initialized() else 1, {}
     if ranks > 1:
         placed = {"devices": ranks, "strategy": "ddp", "plugins": [TorchElasticEnvironment()]}
+    if sharded:
+        placed["strategy"] = lightning.pytorch.strategies.ModelParallelStrategy(ranks, 1)
     torch.manual_seed(0)
     rows = TensorDataset(X, Y)
     if calibrates:
@@ -113,10 +121,12 @@ def check(fit, folder, ranks, checkpoints, collected):
     return [rates for rates, _ in steps]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_lightning_holds_the_rate_counts_steps_and_resumes_exactly(tmp_path, ranks):
+@pytest.mark.parametrize(("ranks", "sharded"), [(1, False), (2, False), (2, True)])
+def test_lightning_holds_the_rate_counts_steps_and_resumes_exactly(tmp_path, ranks, sharded):
     checkpoints = ["epoch=0.ckpt", "epoch=2.ckpt", "epoch=4.ckpt"]
-    rates = check(fit_lightning, tmp_path, ranks, checkpoints, range(8, 19, 2))
+    rates = check(
+        partial(fit_lightning, sharded=sharded), tmp_path, ranks, checkpoints, range(8, 19, 2)
+    )
     assert rates == [
         pytest.approx([0.2 * 0.9 ** min(6, step), 0.4 * 0.9 ** min(6, step)]) for step in range(18)
     ]
@@ -144,13 +154,32 @@ def test_defaults_a_given_rate_and_mistakes(tmp_path):
             fit_lightning(tmp_path, **wrong)
 
 
-def fit_transformers(folder, resume=None, calibrates=False):
+def allow_fsdp_on_gloo():
+    """accelerate shards only on accelerators, so the CPUs pass for one that nothing else here asks about."""
+    import accelerate.state
+
+    kinds = accelerate.DistributedType
+    accelerate.state.DistributedType = SimpleNamespace(
+        **dict(kinds.__members__) | {"MULTI_SDAA": kinds.MULTI_CPU}
+    )
+    return {
+        "fsdp": True,
+        "fsdp_config": {
+            "version": 2,
+            "transformer_layer_cls_to_wrap": ["BertLayer"],
+            "state_dict_type": "SHARDED_STATE_DICT",
+        },
+    }
+
+
+def fit_transformers(folder, resume=None, calibrates=False, sharded=False):
     """An epoch has 7 batches on each rank, and so 4 steps."""
     import peft
     import transformers
 
     from swag_dist.integrations.transformers import SWAGCallback
 
+    fsdp = sharded and allow_fsdp_on_gloo()
     transformers.set_seed(0)
     sizes = {
         "hidden_size": 8,
@@ -171,6 +200,7 @@ def fit_transformers(folder, resume=None, calibrates=False):
     arguments = transformers.TrainingArguments(
         folder, max_steps=16, learning_rate=0.016, gradient_accumulation_steps=2, save_steps=3, logging_steps=1,
         per_device_train_batch_size=8 if dist.is_initialized() else 16, use_cpu=True, report_to=[], disable_tqdm=True,
+        **(fsdp if sharded else {}),
     )  # fmt: skip
     trainer = transformers.Trainer(
         model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=[Watch()]
@@ -180,13 +210,16 @@ def fit_transformers(folder, resume=None, calibrates=False):
         swag := SWAGCallback(folder / "swag", start_epoch=1, every=2, max_rank=3, **options)
     )
     trainer.train(resume_from_checkpoint=resume and str(resume))
+    assert sharded == any(hasattr(own, "full_tensor") for own in model.parameters())
     return steps, swag.results
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_transformers_holds_the_rate_counts_steps_and_resumes_exactly(tmp_path, ranks):
+@pytest.mark.parametrize(("ranks", "sharded"), [(1, False), (2, False), (2, True)])
+def test_transformers_holds_the_rate_counts_steps_and_resumes_exactly(tmp_path, ranks, sharded):
     checkpoints = ["checkpoint-3", "checkpoint-9", "checkpoint-12"]
-    rates = check(fit_transformers, tmp_path, ranks, checkpoints, range(6, 17, 2))
+    rates = check(
+        partial(fit_transformers, sharded=sharded), tmp_path, ranks, checkpoints, range(6, 17, 2)
+    )
     assert rates == pytest.approx([0.016, 0.015, 0.014, 0.013] + [0.012] * 12)
     last = tmp_path / "unbroken/checkpoint-15"
     assert (

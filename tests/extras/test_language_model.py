@@ -260,3 +260,22 @@ def test_the_sizing_guide_and_its_kuberay_example_agree_with_the_job_s_own_check
     assert plan.config.scaling.workers == group["maxReplicas"] * gpus == int(rows[0][2])
     plan.check_memory(16, 80e9, "", gpu=True)
     plan.check_host_memory(16, 512 * 2**30 / gpus, "")
+
+
+def test_a_mixture_of_experts_is_loaded_through_files_and_predicts_as_the_original(tmp_path):
+    import transformers
+
+    from swag_dist.models.hub import CausalModel
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 11}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(num_local_experts=3, **sizes, **heads)
+    original = transformers.AutoModelForCausalLM.from_config(config).eval()
+    original.save_pretrained(tmp_path)
+    text = TextInput.model_construct(name=str(tmp_path), config=config.to_dict())
+    model = CausalModel(Language.model_construct(text=text, vocabulary=11)).to_empty(device="cpu")
+    for own, buffer in zip(model.buffers(), original.buffers(), strict=True):
+        own.copy_(buffer)
+    model.load_checkpoint()
+    ids = torch.arange(8)[None]
+    close(model.eval()(ids), original(ids).logits)

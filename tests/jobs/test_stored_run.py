@@ -65,6 +65,7 @@ def test_a_kill_at_any_write_of_a_replacement_leaves_all_old_or_all_new(
         def write(path, *rest, writes=writes, victim=victim):
             if (
                 "/run/" in path
+                and "/logs/" not in path  # these three are written from threads, at any time
                 and not path.endswith(("lease.json", "progress.json"))
                 and next(writes) >= victim
             ):

@@ -17,7 +17,12 @@ class Bag(nn.Module):
 
 
 def flatten(model):
-    return torch.cat([p.detach().reshape(-1) for p in model.parameters() if p.requires_grad])
+    whole = (
+        p.full_tensor() if hasattr(p, "full_tensor") else p
+        for p in model.parameters()
+        if p.requires_grad
+    )
+    return torch.cat([p.detach().reshape(-1) for p in whole])
 
 
 def assign(model, flat):

@@ -1,8 +1,10 @@
 """A GPU that is the CPU. Storages are tagged as `cuda:0`, and what CUDA would refuse raises.
 
-It holds for the thread that enters it. Streams, NCCL and CUDA's own kernels aren't imitated.
+It holds for the thread that enters it, and those that are started inside.
+Streams, NCCL and CUDA's own kernels aren't imitated.
 """
 
+import threading
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from unittest import mock
@@ -19,11 +21,10 @@ _PROPERTIES = {T.device: GPU, T.is_cuda: True, T.is_cpu: False}
 
 
 def on_gpu(value):
-    return (
-        isinstance(value, T)
-        and torch._C._has_storage(value)
-        and hasattr(T.untyped_storage(value), "gpu")
-    )
+    if not isinstance(value, T):
+        return False
+    value = torch.func.debug_unwrap(value)  # from under vmap
+    return torch._C._has_storage(value) and hasattr(T.untyped_storage(value), "gpu")
 
 
 def _tagged(values):
@@ -38,8 +39,8 @@ def _is_cuda(value):
 
 
 class _Calls(TorchFunctionMode):
-    def __init__(self):
-        self.counts, self.allocates_on_gpu, self.moves = Counter(), False, False
+    def __init__(self, counts):
+        self.counts, self.allocates_on_gpu, self.moves = counts, False, False
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name, inside = (
@@ -126,6 +127,7 @@ def pretend_gpu():
     }
     answers |= {
         "is_current_stream_capturing": False,
+        "cudart": mock.Mock(**{"cudaHostRegister.return_value": 0}),
         "get_device_properties": mock.Mock(total_memory=2**34),
     }
     cuda = {name: lambda *_, own=own: own for name, own in answers.items()}
@@ -133,8 +135,14 @@ def pretend_gpu():
         ["Stream", "Event", "current_stream", "reset_peak_memory_stats", "synchronize"], mock.Mock()
     )
     cuda |= dict.fromkeys(["stream", "device"], lambda _: nullcontext())
-    calls = _Calls()
+    calls, run = _Calls(Counter()), threading.Thread.run
+
+    def run_pretending(thread):
+        with (own := _Calls(calls.counts)), _Kernels(own):
+            run(thread)
+
     with (
+        mock.patch.object(threading.Thread, "run", run_pretending),
         mock.patch.multiple(torch.cuda, default_generators=[torch.default_generator], **cuda),
         mock.patch.object(T, "record_stream"),
         calls,
