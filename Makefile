@@ -72,6 +72,7 @@ bench: .venv/installed .venv-extras/installed
 	$(EXTRAS)/python -m benchmarks.feeding loader
 	$(BIN)/python -m benchmarks.feeding draws
 	$(BIN)/python -m benchmarks.feeding checkpoints
+	$(BIN)/python -m benchmarks.serving
 
 wheel: .venv/installed
 	$(BIN)/python -m build --wheel

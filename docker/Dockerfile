@@ -28,7 +28,7 @@ COPY configs configs
 COPY swag_dist swag_dist
 COPY docker/restart-ray /usr/local/bin/
 # boto3 is for the AWS autoscaler. The others serve the MLflow server of compose.yaml.
-RUN pip install --no-cache-dir --constraint constraints.txt ".[optuna,text]" "mlflow[auth]" boto3 psycopg2-binary
+RUN pip install --no-cache-dir --constraint constraints.txt ".[optuna,serve,text]" "mlflow[auth]" boto3 psycopg2-binary
 
 RUN useradd --create-home --uid 1000 swag
 USER 1000

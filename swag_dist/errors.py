@@ -3,6 +3,7 @@
 import difflib
 import socket
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class SwagError(Exception):
@@ -80,6 +81,14 @@ def error_named(kind: str, message: str) -> SwagError:
     is_ours = isinstance(found, type) and issubclass(found, SwagError)
     error: SwagError = found(message) if found and is_ours else SwagError(message)
     return error
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Raise unless these modules, which the extra installs, are there."""
+    if not all(map(find_spec, modules)):
+        raise UsageError(
+            f"This needs the extra `{extra}`. In the clone, run: pip install '.[{extra}]'"
+        )
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from swag_dist.tracking.settings import apply_defaults
+from swag_dist.mlflow_settings import apply_defaults
 
 apply_defaults()
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from swag_dist.cli import pack, predict, runs, training
+from swag_dist.cli import jobs, pack, predict, runs, serving, training
 from swag_dist.cli.options import terminal
 from swag_dist.errors import SwagError
 from swag_dist.redaction import redact
@@ -26,6 +26,8 @@ for command in (
     training.train,
     training.evaluate,
     predict.predict,
+    serving.serve,
+    serving.export,
     training.sweep,
     training.submit,
     runs.inspect,
@@ -34,6 +36,7 @@ for command in (
     runs.sync,
 ):
     app.command()(command)
+app.add_typer(jobs.app, name="jobs")
 
 
 def _show_version(asked: bool) -> None:

@@ -12,10 +12,21 @@ from swag_dist.terminal import Terminal
 ConfigName = Annotated[
     str, typer.Argument(metavar="CONFIG", help="A YAML file, or an example's name.")
 ]
-RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or s3:// URI.")]
+RunName = Annotated[
+    str,
+    typer.Argument(
+        metavar="RUN", help="A run's folder, its s3:// URI, models:/NAME@alias or runs:/ID."
+    ),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[key=value ...]", help="Settings, such as evaluate.num_samples=10."),
+]
+Address = Annotated[
+    str | None,
+    typer.Option(
+        help="The Ray dashboard's URL, such as http://HEAD:8265; by default RAY_API_SERVER_ADDRESS."
+    ),
 ]
 Decimal = Annotated[
     str | None, typer.Option(help="A table's decimal mark, . or , where it is in doubt.")
@@ -29,6 +40,10 @@ ModelFactory = Annotated[
         metavar="MODULE:FUNCTION", help="Builds the model of a folder that `calibrate` wrote."
     ),
 ]
+MethodName = Annotated[
+    str | None, typer.Option(help="A row of the run's results. By default, the calibrated SWAG.")
+]
+Device = Annotated[str, typer.Option(help="cpu or cuda.")]
 NoRay = Annotated[bool, typer.Option("--no-ray", help="Work in this process, or under torchrun.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's log and what workers print.")]
 TrustCode = Annotated[

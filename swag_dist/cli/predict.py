@@ -4,7 +4,16 @@ from typing import Annotated
 
 import typer
 
-from swag_dist.cli.options import Decimal, Encoding, ModelFactory, RunName, TrustCode, terminal
+from swag_dist.cli.options import (
+    Decimal,
+    Device,
+    Encoding,
+    MethodName,
+    ModelFactory,
+    RunName,
+    TrustCode,
+    terminal,
+)
 
 
 def predict(
@@ -16,10 +25,7 @@ def predict(
         ),
     ],
     out: Annotated[str, typer.Option(help="A .parquet or .csv file.")],
-    method: Annotated[
-        str | None,
-        typer.Option(help="A row of the run's results. By default, the calibrated SWAG."),
-    ] = None,
+    method: MethodName = None,
     split: Annotated[
         str, typer.Option(help="The split to predict, if INPUT is packed data.")
     ] = "test",
@@ -40,7 +46,7 @@ def predict(
         float,
         typer.Option(min=0, help="How long to wait for a cluster to have room for --workers."),
     ] = 300,
-    device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
+    device: Device = "cpu",
     max_error: Annotated[
         float | None,
         typer.Option(

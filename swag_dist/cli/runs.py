@@ -42,7 +42,7 @@ def ui(
     """Open MLflow's pages for the runs on this machine."""
     import socket
 
-    from swag_dist.tracking.settings import apply_defaults
+    from swag_dist.mlflow_settings import apply_defaults
 
     database = (storage / "mlflow.db").absolute()
     if not database.is_file():
@@ -69,8 +69,10 @@ def sync(
     from swag_dist.config.stored import open_run
     from swag_dist.store.lease import lease
     from swag_dist.store.publishing import finish_publishing
+    from swag_dist.store.registry import refuse_copies
     from swag_dist.tracking.tracker import Tracker, connect_run
 
+    refuse_copies(run, "sync")
     folder, config = open_run(run)
     config = change(config, {"tracking.uri": uri or config.tracking.uri})
     with lease(folder.root):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from swag_dist.cli.options import (
+    Address,
     ConfigName,
     Decimal,
     ModelFactory,
@@ -108,6 +109,7 @@ def evaluate(
     from swag_dist.config.schema import Calibration
     from swag_dist.config.stored import for_evaluation, open_folder
     from swag_dist.jobs.launch import Launcher
+    from swag_dist.store.registry import refuse_copies
     from swag_dist.user_code import require_trust
 
     if data is None and (recalibrate or decimal or model):
@@ -118,6 +120,8 @@ def evaluate(
         raise UsageError(
             "With --data, --replace needs --recalibrate: nothing else changes predict."
         )
+    if data is None or replace:
+        refuse_copies(run, "--replace" if replace else "evaluate without --data")
     folder, stored = open_folder(run)
     if folder.trained != folder:
         raise UsageError(f"{folder.root} is an evaluation. Name its run, {folder.trained.root}.")
@@ -192,12 +196,10 @@ def sweep(
 
 
 def submit(
-    address: Annotated[
-        str, typer.Option(help="The Ray dashboard's URL, such as http://HEAD:8265.")
-    ],
     command: Command,
     config: ConfigName,
     overrides: Overrides = None,
+    address: Address = None,
     detach: Annotated[bool, typer.Option("--detach", help="Don't follow the job.")] = False,
 ) -> None:
     """Run train or sweep on a cluster through Ray Jobs, and exit with the job's status."""

@@ -5,6 +5,7 @@
 
 import pkgutil
 import re
+import warnings
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -422,6 +423,10 @@ class CheckpointConfig(Section):
     store. Turn it off to save that memory."""
 
 
+# What it shadows is `ABCMeta.register`, which nothing here uses.
+warnings.filterwarnings("ignore", 'Field name "register"')
+
+
 class TrackingConfig(Section):
     """What is sent to MLflow, and to Ray Train's callbacks."""
 
@@ -435,6 +440,9 @@ class TrackingConfig(Section):
     log_model: bool = True
     """Logs a model that MLflow can serve. It is a second copy of the posterior, so turn it off for
     large ones."""
+    register: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
+    """Registers that model under this name in MLflow's registry, with the verdict and the metrics as
+    tags. It can be added to a finished run."""
     callbacks: list[Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]] = []
     """Subclasses of `ray.train.UserCallback`, each as `module:Class`. They get the metrics and
     checkpoints that the workers report to Ray Train. `--no-ray` ignores them."""
@@ -539,6 +547,8 @@ class Config(Section):
             raise ValueError(
                 "train.stop_early needs train.schedule=constant, as the end isn't known."
             )
+        if self.tracking.register and self.tracking.enabled and not self.tracking.log_model:
+            raise ValueError("tracking.register needs tracking.log_model=true.")
         if self.model.tune != "head" and not self.model.backbone:
             raise ValueError(f"model.tune={self.model.tune} needs a model.backbone.")
         if swag.unit == "step" and swag.every % 1:

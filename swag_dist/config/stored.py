@@ -11,6 +11,7 @@ from swag_dist.redaction import redact_tree
 from swag_dist.store.location import Location
 from swag_dist.store.migrations import migrate_config
 from swag_dist.store.publishing import current_evaluation
+from swag_dist.store.registry import locate_run
 from swag_dist.store.run import RunFolder
 
 # Where and how a run is carried out, as opposed to what it computes.
@@ -48,7 +49,7 @@ def settings_of(config: Config | Calibration, without: tuple[str, ...]) -> dict[
 
 def open_folder(uri: str) -> tuple[RunFolder, Config | Calibration]:
     """Read the config of a run or of what `calibrate` wrote, wherever it has been moved to."""
-    run = RunFolder(Location.of(uri))
+    run = RunFolder(locate_run(uri))
     if run.root.size() is not None or not run.config.exists():
         inside = [] if run.root.size() is not None else run.root.children()
         runs = [

@@ -28,19 +28,25 @@ def mean_token(
     network: Any, input_ids: Tensor, attention_mask: Tensor, *, grouped: bool = True
 ) -> Tensor:
     """(texts, width). Texts go in groups whose lengths differ by at most a factor of two."""
+
+    def pooled(ids: Tensor, mask: Tensor) -> Tensor:
+        output = network.base_model(input_ids=ids, attention_mask=mask, return_dict=True)
+        total: Tensor = (output.last_hidden_state * mask[..., None]).sum(1)
+        return total / mask.sum(1, keepdim=True)
+
+    if torch.compiler.is_exporting():  # a graph's shapes can't depend on its values
+        return pooled(input_ids, attention_mask)
     lengths = attention_mask.sum(1).cpu()
     groups = lengths.clamp_min(_SHORTEST_GROUP).log2().ceil() * grouped
-    order, pooled = groups.argsort(stable=True), []
+    order, parts = groups.argsort(stable=True), []
     for rows in order.split(groups.unique(return_counts=True)[1].tolist()):
         longest = int(lengths[rows].max())
-        ids, mask = (
-            own[rows.to(own.device), :longest].long() for own in (input_ids, attention_mask)
+        parts.append(
+            pooled(
+                *(own[rows.to(own.device), :longest].long() for own in (input_ids, attention_mask))
+            )
         )
-        output = network.base_model(input_ids=ids, attention_mask=mask, return_dict=True)
-        pooled.append(
-            (output.last_hidden_state * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-        )
-    return torch.cat(pooled)[order.argsort().to(input_ids.device)]
+    return torch.cat(parts)[order.argsort().to(input_ids.device)]
 
 
 def load_under_adapters(network: nn.Module, read: Callable[[str], Tensor]) -> None:

@@ -41,9 +41,9 @@ class Embedder:
         assert spec.backbone is not None
         self._spec, self._preprocess = spec, Preprocessor(spec, device)
         with torch.random.fork_rng(devices=[]):
-            self._encoder = Encoder(spec.backbone)
-        self._encoder.load(folder)
-        self._encoder.to(device).eval()
+            self.encoder = Encoder(spec.backbone)
+        self.encoder.load(folder)
+        self.encoder.to(device).eval()
 
     @torch.no_grad()
     def __call__(
@@ -55,7 +55,7 @@ class Embedder:
         for start, stop in chunks(0, len(order), size):
             inputs = {name: examples[name][order[start:stop]] for name in self._spec.inputs}
             with wrap_user_errors("The backbone"):
-                parts.append(self._encoder(**self._preprocess(inputs)).float().cpu().numpy())
+                parts.append(self.encoder(**self._preprocess(inputs)).float().cpu().numpy())
             progress(stop, len(order))
         return np.concatenate(parts)[order.argsort()]
 

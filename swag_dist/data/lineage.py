@@ -10,6 +10,7 @@ from swag_dist.data.index import Dataset, read_keys, write_keys
 from swag_dist.data.shards import read_shard
 from swag_dist.errors import UsageError
 from swag_dist.store.documents import Format
+from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 
 _FORMAT = Format("lineage", 1)
@@ -45,6 +46,11 @@ def stored_keys(run: RunFolder, which: str) -> Keys | None:
     """`which` is `seen`, or `inherited` for the part that its starting weights had seen."""
     body = _FORMAT.read(run.lineage) if run.lineage.exists() else {}
     return read_keys(run.root, body[which]) if which in body else None
+
+
+def lineage_files(run: RunFolder) -> list[Location]:
+    """Those that it may have."""
+    return [run.lineage, run.root / "seen.npy", run.root / "inherited.npy"]
 
 
 def without_seen(dataset: Dataset, seen: Keys, weights: str) -> Dataset:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     import torch
     from PIL.Image import Image
 
-    from swag_dist.data.batch import Transform
+    from swag_dist.data.batch import Batch, Transform
 
 _TOO_SMALL = 10  # a number that was always well above 0 is far if it is this many times smaller
 
@@ -54,6 +54,16 @@ class Served(NamedTuple):
     name: str | None  # None for a lone array
     dtype: str  # NumPy's, or `binary` for a file
     shape: tuple[int, ...] = ()  # with −1 for any length
+
+
+class GraphInput(NamedTuple):
+    """One input of an exported graph."""
+
+    dtype: str
+    shape: tuple[int, ...] = ()  # of one example, with −1 for any length
+    codes: Mapping[str, int] | None = (
+        None  # if it takes strings: the number of each. Any other is −1.
+    )
 
 
 class Picture(BaseModel):
@@ -359,6 +369,74 @@ class Spec(Target, ABC):
     def from_request(self, inputs: Any) -> Any:
         """Turn a request into what `read_memory` takes."""
         return inputs
+
+    @property
+    def takes_image_files(self) -> bool:
+        return False
+
+    def row_schema(self) -> dict[str, dict[str, Any]]:
+        """The JSON schema of each field of a row that `serve` is sent."""
+        if self.input_names:
+            return {name: {"type": ["string"], "description": "text"} for name in self.input_names}
+        return {
+            name: {
+                "type": ["array" if own.shape else "number"],
+                "description": f"{own.dtype} of shape {own.shape}",
+            }
+            for name, own in self.inputs.items()
+        }
+
+    def example_row(self) -> dict[str, Any]:
+        """Such a row, which is made up."""
+        if self.input_names:
+            return dict.fromkeys(self.input_names, "Some text.")
+        return {name: np.ones(own.shape, own.dtype).tolist() for name, own in self.inputs.items()}
+
+    def from_rows(self, rows: list[dict[str, Any]]) -> Any:
+        """Turn such rows into what `read_memory` takes."""
+        if self.input_names:
+            return rows
+        arrays = {}
+        for name in self.inputs:
+            values: list[NDArray[Any]] = []
+            for index, row in enumerate(rows):
+                try:
+                    values.append(np.asarray(row[name]))
+                    fits = values[-1].dtype.kind in "biuf" and values[-1].shape == values[0].shape
+                except (KeyError, ValueError):
+                    fits = False
+                if not fits:
+                    raise UsageError(
+                        f"Row {index}: {name!r} should hold numbers of the shape {self.inputs[name].shape}."
+                    )
+            arrays[name] = np.stack(values)
+        return arrays
+
+    # Exporting
+
+    def graph_inputs(self) -> dict[str, "GraphInput"]:
+        """What an exported graph takes."""
+        return {name: GraphInput(own.dtype, tuple(own.shape)) for name, own in self.inputs.items()}
+
+    def from_graph(self, given: "Batch") -> tuple["Batch", "torch.Tensor | None"]:
+        """The stored fields of those inputs, and which examples have a `NEW` value, if any can."""
+        return given, None
+
+    def made_up(self, count: int, generator: np.random.Generator) -> tuple[Examples, Examples]:
+        """Random inputs to check a graph with: as it takes them, and as `read_memory` would give them."""
+        examples = {}
+        for name, own in self.inputs.items():
+            shape, dtype = (count, *own.shape), np.dtype(own.dtype)
+            if dtype.kind == "f":
+                values: NDArray[Any] = generator.normal(size=shape)
+                if len(own.shape) == 1 and self.mean:
+                    values = values * self.std + self.mean
+            else:  # other whole numbers may be indices, of which 0 and 1 are safe
+                values = generator.integers(
+                    256 if dtype == np.uint8 and self.mean else 2, size=shape
+                )
+            examples[name] = values.astype(dtype)
+        return examples, examples
 
 
 @dataclass(frozen=True)

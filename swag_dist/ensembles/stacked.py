@@ -33,6 +33,10 @@ _PROBE_EXAMPLES = 2
 class NotKeptError(Exception):
     """Says why members can't be kept."""
 
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}, {STREAMS}")
+        self.cause = cause
+
 
 def keep_members(
     ensembles: Sequence[Ensemble], memory_bytes: float, batch_size: int
@@ -53,6 +57,14 @@ class KeptMembers(SelfAveraging):
     def __init__(self, source: Ensemble, stacks: "_Stacks", rows: range) -> None:
         super().__init__(source.model, source.size, source.world)
         self._source, self._stacks, self._rows = source, stacks, rows
+
+    @property
+    def varying(self) -> dict[str, Tensor]:
+        """The model's tensors that differ between the members, each as (members, …)."""
+        return {
+            name: own[self._rows.start : self._rows.stop]
+            for name, own in self._stacks.tensors.items()
+        }
 
     def average(self, scorer: Scorer, block: Block) -> Tensor:
         with wrap_user_errors("The model"):
@@ -82,7 +94,7 @@ class _Stacks:
     def __init__(self, ensembles: Sequence[Ensemble], memory_bytes: float, batch_size: int) -> None:
         self._model, self._batch_size = ensembles[0].model, batch_size
         self._members = [(ensemble, i) for ensemble in ensembles for i in range(ensemble.size)]
-        self._stacks: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor] = {}
         self._works: bool | None = None  # unknown until there are examples to try
         self._mapped: MappedModel | None = None
         self._load(0)
@@ -91,7 +103,7 @@ class _Stacks:
         else:
             self._fill(memory_bytes)
         self._rows = [
-            [stack[row] for stack in self._stacks.values()] for row in range(len(self._members))
+            [stack[row] for stack in self.tensors.values()] for row in range(len(self._members))
         ]
 
     def _load(self, row: int) -> None:
@@ -114,21 +126,19 @@ class _Stacks:
             tensors = _dense_tensors(model)
             same_forms = {name: t.shape for name, t in tensors.items()} == forms
             if not same_forms or _other_state(model) != other_state:
-                raise NotKeptError(
-                    f"The members differ in more than their tensors' values, {STREAMS}"
-                )
+                raise NotKeptError("The members differ in more than their tensors' values")
             touched = [n for n in first if n not in stamps or stamps[n] != stamp(tensors[n])]
             new = [n for n in touched if not torch.equal(tensors[n].cpu(), first[n])]
-            needed = count * sum(tensors[name].nbytes for name in (*self._stacks, *new))
+            needed = count * sum(tensors[name].nbytes for name in (*self.tensors, *new))
             if needed > memory_bytes:
                 raise NotKeptError(
                     f"Keeping the {count} networks that are averaged needs {needed / 2**20:,.1f} MB, "
-                    f"over the memory budget of {memory_bytes / 2**20:,.1f} MB, {STREAMS}"
+                    f"over the memory budget of {memory_bytes / 2**20:,.1f} MB"
                 )
             for name in new:
-                self._stacks[name] = _stack_like(tensors[name], count)
-                self._stacks[name][:row] = first.pop(name)
-            for name, stack in self._stacks.items():
+                self.tensors[name] = _stack_like(tensors[name], count)
+                self.tensors[name][:row] = first.pop(name)
+            for name, stack in self.tensors.items():
                 stack[row] = tensors[name]
 
     def check(self, scorer: Scorer, block: Block) -> bool:
@@ -142,20 +152,20 @@ class _Stacks:
             if not all(statistics.isfinite().all() for statistics in expected):
                 return False  # bad examples prove nothing, so the next ones are tried
             tensors = _dense_tensors(self._model)
-            self._targets = [tensors[name] for name in self._stacks]
+            self._targets = [tensors[name] for name in self.tensors]
             looped = [self._loop(scorer, probe, range(row, row + 1)) for row in ends]
             self._works = all(map(_agree, looped, expected))
             if not self._works:
-                self._stacks, self._rows = {}, []
+                self.tensors, self._rows = {}, []
                 message = f"The model has state that can't be kept with the draws, {STREAMS}"
                 warnings.warn(message, stacklevel=2)
-            elif self._stacks and not scorer.task.wide_bytes:
+            elif self.tensors and not scorer.task.wide_bytes:
                 self._mapped = self._try_mapping(scorer, probe)
         return self._works
 
     def sum(self, scorer: Scorer, batch: Batch, rows: range) -> Tensor:
         """The statistics of a batch, summed over these members: (n, m)."""
-        if not self._stacks:
+        if not self.tensors:
             return scorer.statistics(self._model, batch) * len(rows)
         mapped, size = self._mapped, batch_length(batch)
         step = mapped.examples_at_once(size, len(rows), self._batch_size) if mapped else 0
@@ -184,7 +194,7 @@ class _Stacks:
         return total
 
     def _try_mapping(self, scorer: Scorer, probe: Batch) -> MappedModel | None:
-        stacks, rows = list(self._stacks.values()), range(2)
+        stacks, rows = list(self.tensors.values()), range(2)
         try:
             mapped = MappedModel(self._model, self._targets, stacks, scorer, probe)
         except Exception:  # whatever the cause, the loop has been seen to work

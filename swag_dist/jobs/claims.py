@@ -65,7 +65,7 @@ def _set_aside(run: RunFolder, epochs: int) -> None:
         evaluations,
         run.first_config,
         run.root / "baselines",
-        run.root / "mlflow.json",
+        run.mlflow,
     ):
         own.delete()
 

@@ -121,3 +121,4 @@ def fit_source(
     terminal.say(
         f"\nNext: swag-dist predict {shlex.quote(str(run.root))} NEW_DATA --out predictions.csv"
     )
+    terminal.say(f"  or: swag-dist serve {shlex.quote(str(run.root))}")

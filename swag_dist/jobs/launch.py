@@ -37,6 +37,8 @@ class Launcher:
     def __post_init__(self) -> None:
         if self.trains:
             check_workers(self.config, self.workers)
+        if self.trains and self.config.tracking.register and not self.config.tracking.enabled:
+            raise UsageError("tracking.register needs tracking.enabled=true.")
         if self.use_ray and not self.address:
             check_cores(self.config)
 

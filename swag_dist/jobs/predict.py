@@ -36,6 +36,7 @@ from swag_dist.runtime.cluster import cluster_address, connected
 from swag_dist.store.location import Location
 from swag_dist.store.predictor import read_predictor
 from swag_dist.store.publishing import current_evaluation
+from swag_dist.store.registry import is_in_mlflow, locate_run, pinned
 from swag_dist.store.run import PREDICTOR_FILE, RunFolder
 from swag_dist.terminal import Terminal
 from swag_dist.user_code import wrap_user_errors
@@ -97,7 +98,8 @@ def predict_to_file(
     **options: Any,
 ) -> None:
     """`options` are those of Predictor. Without `workers`, Ray isn't imported."""
-    file, uri = Location.of(out), Location.of(run).uri
+    file, run = Location.of(out), pinned(run)
+    uri = locate_run(run).uri
     check_output(file, Location.of(source))
     if workers and options.get("model"):
         raise UsageError("--model is built in this process, so it can't go with --workers.")
@@ -140,6 +142,8 @@ def predict_to_file(
 
             if sharded:
                 terminal.say(f"The model is too large for one worker, so {workers} share it.")
+            if is_in_mlflow(run) and cluster_address(None):
+                uri = run  # each node fetches its own copy
             frames = (predict_sharded if sharded else predict_on_ray)(
                 blocks, uri, options, workers, max_error, wait_seconds, terminal.say
             )

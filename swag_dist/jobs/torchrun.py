@@ -92,6 +92,7 @@ def lead(job: Job, terminal: Terminal) -> None:
     }
     job.run.error.delete()
     job.run.pause.delete()
+    job.run.halt.delete()
     Mesh.create().world.gather(orders)
     _work(job, terminal)
 

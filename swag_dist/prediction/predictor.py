@@ -64,7 +64,8 @@ class Predictor:
     """Averages the same draws, with the same BatchNorm statistics, as the run's evaluation did.
 
     Args:
-        run: a run's folder or URI, or that of one of its later evaluations.
+        run: a run's folder or URI, or that of one of its later evaluations. From MLflow it is
+            `models:/NAME@alias`, `models:/NAME/3` or `runs:/ID`.
         method: `swag`, `swa`, `swag_cascade` and so on; by default the calibrated SWAG.
         trust_code: allow a model or task that isn't built in, whose code then runs.
         device: where to compute.

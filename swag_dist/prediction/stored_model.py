@@ -28,6 +28,7 @@ from swag_dist.store.documents import interpreting
 from swag_dist.store.location import Location
 from swag_dist.store.predictor import EnsembleRecord, MethodRecord, open_snapshot, read_predictor
 from swag_dist.store.publishing import current_evaluation
+from swag_dist.store.registry import locate_run
 from swag_dist.store.run import PREDICTOR_FILE, RunFolder
 from swag_dist.tasks.registry import build_task
 from swag_dist.user_code import import_object, require_trust, use_code, wrap_user_errors
@@ -60,7 +61,7 @@ class StoredModel:
         ranks: Axis | None = None,
         model: nn.Module | str | None = None,
     ) -> None:
-        named = RunFolder(Location.of(run))
+        named = RunFolder(locate_run(run))
         self.folder, self.files = named.trained, current_evaluation(named).predictor
         file = self.files / PREDICTOR_FILE
         if not file.exists():
@@ -107,7 +108,7 @@ class StoredModel:
         return place_model(self._settings, self.task, seed, device, self._sharding)
 
     @cached_property
-    def _embedder(self) -> Embedder:
+    def embedder(self) -> Embedder:
         return Embedder(self.spec, self.files, self.preprocess.device)
 
     def taken(self, block: Examples, names: Sequence[str]) -> Examples:
@@ -115,7 +116,7 @@ class StoredModel:
         if not self.record.backbone:
             return {name: block[name] for name in names}
         others = {name: block[name] for name in names if name not in self.spec.inputs}
-        return {"x": self._embedder(block)} | others
+        return {"x": self.embedder(block)} | others
 
     def batch(self, examples: Examples) -> Batch:
         """As the model takes them. One that a user has given may have any precision."""

@@ -1,5 +1,7 @@
 """A run's results in the terminal."""
 
+from collections.abc import Mapping
+
 from swag_dist.redaction import redact
 from swag_dist.report.tables import error_in_words, metrics_table, passes, predictions_table
 from swag_dist.store.run import RunFolder, read_if_present
@@ -7,10 +9,21 @@ from swag_dist.terminal import Terminal
 
 
 def show_mlflow(terminal: Terminal, run: RunFolder) -> None:
-    if uri := read_if_present(run.root / "mlflow.json", {}).get("uri"):
-        folder = uri.removeprefix("sqlite:///").removesuffix("/mlflow.db")
-        where = f"swag-dist ui --storage {folder}" if uri.startswith("sqlite") else redact(uri)
+    note = read_if_present(run.mlflow, {})
+    if where := mlflow_link(note):
         terminal.say(f"MLflow     {where}")
+    if "model" in note:
+        terminal.say(f"Model      {note['model']}")
+
+
+def mlflow_link(note: Mapping[str, str]) -> str:
+    """The page of the run whose `mlflow.json` this is, or the command that opens it."""
+    uri = redact(note.get("uri", ""))
+    if uri.startswith("sqlite"):
+        return f"swag-dist ui --storage {uri.removeprefix('sqlite:///').removesuffix('/mlflow.db')}"
+    if uri.startswith("http") and "experiment_id" in note:
+        return f"{uri.rstrip('/')}/#/experiments/{note['experiment_id']}/runs/{note['run_id']}"
+    return uri
 
 
 def show_results(terminal: Terminal, run: RunFolder, out: RunFolder) -> None:

@@ -1,4 +1,4 @@
-"""Submits a job through Ray Jobs, and follows it."""
+"""Submits a job through Ray Jobs, and finds, follows and stops it."""
 
 import logging
 import os
@@ -7,18 +7,36 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from swag_dist.config.load import change, config_text, own_modules
 from swag_dist.config.schema import Config
-from swag_dist.errors import SwagError, UsageError
+from swag_dist.config.stored import folder_of
+from swag_dist.errors import SwagError, UsageError, listing, suggest
 from swag_dist.redaction import redact, redact_tree
 from swag_dist.store.location import Location
+from swag_dist.store.run import RunFolder
 from swag_dist.terminal import Terminal
 from swag_dist.user_code import store_code
 
+STOP_WAIT = "RAY_JOB_STOP_WAIT_TIME_S"  # how long Ray waits for a job to end, before it kills it
+HALTING_SECONDS, _ENDING_SECONDS = 240, 60  # to write a checkpoint, and then to tell MLflow
 _SILENCE_LIMIT_SECONDS = 120  # for a head that stops answering
+_ADDRESS_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
+_RUN, _EPOCHS = "swag_dist.run", "swag_dist.epochs"  # in a job's metadata
+
+
+@dataclass(frozen=True)
+class SubmittedJob:
+    """One that `submit` has sent."""
+
+    id: str
+    run: RunFolder
+    epochs: str  # that it was given, or nothing for a sweep
+    state: str  # Ray's, in lower case
+    is_over: bool
 
 
 def _reason(error: Exception) -> str:
@@ -31,17 +49,20 @@ def _reason(error: Exception) -> str:
 class JobsClient:
     """Talks to a cluster's Ray Jobs API."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str | None) -> None:
+        urls = (os.environ.get(name, "") for name in _ADDRESS_VARIABLES)
+        address = address or next((own for own in urls if own.startswith("http")), None)
+        if not address:
+            raise UsageError(
+                "Name the Ray dashboard with --address http://HEAD:8265, or in RAY_API_SERVER_ADDRESS."
+            )
         if not address.startswith(("http://", "https://")):
             raise UsageError(
                 f"--address is the dashboard's URL, such as http://HEAD:8265, not {redact(address)}."
             )
         if os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
             os.environ.setdefault("RAY_AUTH_MODE", "token")
-        for name in (
-            "RAY_ADDRESS",
-            "RAY_API_SERVER_ADDRESS",
-        ):  # Ray would prefer these to the option
+        for name in _ADDRESS_VARIABLES:  # Ray would prefer these to the option
             os.environ.pop(name, None)
         from ray.job_submission import JobSubmissionClient
 
@@ -58,20 +79,68 @@ class JobsClient:
                 f"The Ray cluster at {self.address} can't be used: {_reason(error)}."
             ) from None
 
-    def submit(self, name: str, entrypoint: str, folder: Path) -> str:
+    def submit(self, config: Config, entrypoint: str, folder: Path) -> str:
         """Upload the folder as the job's working directory. Return the job's id."""
-        job = f"{name.replace(' ', '-')}-{uuid.uuid4().hex[:8]}"
-        variables = {
-            "PYTHONUNBUFFERED": "1",
-            "RAY_JOB_STOP_WAIT_TIME_S": "60",
-        }  # time to tell MLflow
+        job = f"{config.run.name.replace(' ', '-')}-{uuid.uuid4().hex[:8]}"
+        variables = {"PYTHONUNBUFFERED": "1", STOP_WAIT: str(HALTING_SECONDS + _ENDING_SECONDS)}
         runtime_env = {"working_dir": str(folder), "env_vars": variables}
+        metadata = {
+            _RUN: folder_of(config).root.uri,
+            _EPOCHS: "" if config.sweep else str(config.train.epochs),
+        }
         self._ask(
             lambda: self._client.submit_job(
-                entrypoint=entrypoint, submission_id=job, runtime_env=runtime_env
+                entrypoint=entrypoint, submission_id=job, runtime_env=runtime_env, metadata=metadata
             )
         )
         return job
+
+    def jobs(self) -> list[SubmittedJob]:
+        """Those that are going on come first, and then the newest."""
+        ours = [
+            own
+            for own in self._ask(self._client.list_jobs)
+            if own.submission_id and _RUN in (own.metadata or {})
+        ]
+        return [
+            SubmittedJob(
+                own.submission_id,
+                RunFolder(Location.of(own.metadata[_RUN])),
+                own.metadata[_EPOCHS],
+                own.status.value.lower(),
+                own.status.is_terminal(),
+            )
+            for own in sorted(
+                ours, key=lambda own: (own.status.is_terminal(), -(own.start_time or 0))
+            )
+        ]
+
+    def find(self, name: str) -> SubmittedJob:
+        """By its id, or by its run's name."""
+        jobs = self.jobs()
+        found = [own for own in jobs if own.id == name] or [
+            own for own in jobs if own.run.root.name == name
+        ]
+        if not found:
+            known = dict.fromkeys(own.run.root.name for own in jobs)
+            raise UsageError(
+                f"The cluster at {self.address} has no job or run named {name!r}.{suggest(name, known)}"
+            )
+        if len(going := [own.id for own in found if not own.is_over]) > 1:
+            raise UsageError(
+                f"Several jobs of {name} are running. Name one by its id: {listing(going)}."
+            )
+        return found[0]
+
+    def log(self, job: str) -> str:
+        return redact(self._ask(lambda: self._client.get_job_logs(job)))
+
+    def stop(self, job: str) -> str:
+        """Wait until it has ended, and return its state."""
+        self._ask(lambda: self._client.stop_job(job))
+        while not (status := self._ask(lambda: self._client.get_job_status(job))).is_terminal():
+            time.sleep(1)
+        return str(status.value.lower())
 
     def follow(self, job: str, show: Callable[[str], None]) -> None:
         """Show the log as it grows. Raise unless the job succeeds."""
@@ -102,7 +171,9 @@ class JobsClient:
             time.sleep(1)
 
 
-def submit(address: str, command: str, config: Config, terminal: Terminal, *, detach: bool) -> None:
+def submit(
+    address: str | None, command: str, config: Config, terminal: Terminal, *, detach: bool
+) -> None:
     """Ship this package, the config and the user's code. Data and weights stay where they are."""
     uri = config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
     shipped = change(config, {"run.code": None, "scaling.address": None, "tracking.uri": uri})
@@ -119,9 +190,9 @@ def submit(address: str, command: str, config: Config, terminal: Terminal, *, de
         )
         store_code(config.run.code, own_modules(config), Location(name))
         (folder / "job.yaml").write_text(config_text(shipped), "utf-8")
-        job = client.submit(config.run.name, f"python -m swag_dist {command} job.yaml", folder)
+        job = client.submit(config, f"python -m swag_dist {command} job.yaml", folder)
     terminal.say(f"Submitted {job}. It goes on if this command ends.")
-    terminal.say(f"  follow it:  ray job logs --address {client.address} --follow {job}")
-    terminal.say(f"  stop it:    ray job stop --address {client.address} {job}")
+    terminal.say(f"  follow it:  swag-dist jobs logs {job} --follow --address {client.address}")
+    terminal.say(f"  stop it:    swag-dist jobs stop {job} --address {client.address}")
     if not detach:
         client.follow(job, terminal.say)

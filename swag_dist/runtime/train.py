@@ -2,10 +2,12 @@
 
 import logging
 import os
+import signal
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +24,7 @@ from swag_dist.runtime import nodes
 from swag_dist.runtime.capacity import Needs, Request, room_for
 from swag_dist.runtime.cluster import restore_home
 from swag_dist.runtime.reporting import UserCallbacks, report_to_ray
+from swag_dist.runtime.submit import HALTING_SECONDS, STOP_WAIT
 from swag_dist.store.checkpoint import is_finished, newest_first
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.worker.job import Job, work
@@ -35,6 +38,43 @@ def _worker(arguments: dict[str, Any]) -> None:
     logging.getLogger("ray.train").setLevel(logging.WARNING)  # it would log every report
     job, group = arguments["job"], ray.util.get_current_placement_group()
     work(job, partial(report_to_ray, job.run), group and group.id.hex())
+
+
+@contextmanager
+def _halting(run: RunFolder) -> Iterator[None]:
+    """In a submitted job, a request to stop lets the training write a checkpoint first.
+
+    Ray sends SIGTERM, and waits. The job then ends as it does on Ctrl-C.
+    """
+    if STOP_WAIT not in os.environ or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    asked: list[float] = []
+
+    def look() -> None:
+        if not asked:
+            return
+        is_training = read_if_present(run.progress, {}).get("stage") == "training"
+        if is_training and time.monotonic() < asked[0] + HALTING_SECONDS:
+            run.halt.write_bytes(b"")
+        elif not is_over.is_set():
+            is_over.set()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def on_terminate(*_: object) -> None:
+        if is_over.is_set():
+            raise KeyboardInterrupt
+        asked.append(time.monotonic())
+
+    is_over, before = threading.Event(), signal.signal(signal.SIGTERM, on_terminate)
+    try:
+        with repeating(look, 1):
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        if asked:
+            run.halt.delete()
+            raise KeyboardInterrupt
 
 
 class Attempt:
@@ -53,10 +93,14 @@ class Attempt:
     def run(self) -> None:
         """Raises what `TorchTrainer.fit` does."""
         run = self._job.run
-        for leftover in (run.error, run.pause, run.ray):  # Ray would resume from its own folder
+        for leftover in (run.error, run.pause, run.halt, run.ray):  # Ray would resume from the last
             leftover.delete()
         trainer = self._trainer()
-        with self._more, repeating(self._look, interval(self._job.config.scaling.stall_seconds)):
+        with (
+            self._more,
+            repeating(self._look, interval(self._job.config.scaling.stall_seconds)),
+            _halting(run),
+        ):
             trainer.fit()
 
     def _trainer(self) -> Any:

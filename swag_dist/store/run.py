@@ -55,8 +55,12 @@ class RunFolder:
     speed = _Part("speed.json")  # each epoch's throughput, wait for data and GPU memory
     progress = _Part("progress.json")
     error = _Part("error.json")
+    mlflow = _Part("mlflow.json")  # its run there, and any version in the registry
     stop = _Part("stop")  # while this exists, training ends at its next checkpoint
     pause = _Part("pause")  # the same, for a job that will go on at once with more workers
+    halt = _Part(
+        "halt"
+    )  # while this exists, training writes a checkpoint within a few steps, and ends
     ray = _Part("ray")  # Ray Train's own record of the last start
     logs = _Part("logs")
 

@@ -146,3 +146,9 @@ class Task(ABC):
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
         """What `predict` gives for each example, besides the uncertainties."""
         return {f"output_{i}": column.numpy() for i, column in enumerate(averaged.unbind(1))}
+
+    def exported(self, averaged: Tensor, threshold: float | None) -> dict[str, Tensor]:
+        """The same as tensors, for `export`. `probabilities` stands for a column of each class."""
+        raise UsageError(
+            f"The task {type(self).__name__} can't be exported, as it doesn't define `exported`."
+        )

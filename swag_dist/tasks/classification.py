@@ -155,3 +155,8 @@ class Classification(Task):
         if threshold is not None:
             columns["conformal_set"] = set_column(self.classes, 1 - probabilities <= threshold)
         return columns
+
+    def exported(self, averaged: Tensor, threshold: float | None) -> dict[str, Tensor]:
+        own = averaged[:, :-1]
+        outputs = {"label": own.argmax(1), "confidence": own.amax(1), "probabilities": own}
+        return outputs if threshold is None else outputs | {"conformal_set": 1 - own <= threshold}

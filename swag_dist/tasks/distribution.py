@@ -7,12 +7,13 @@ averaged. So the prediction is the mixture over the draws, and not one Gaussian 
 import math
 from collections.abc import Sequence
 from functools import cache
+from statistics import NormalDist
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.special import ndtr, ndtri
+from torch.special import ndtri
 
 from swag_dist.data.batch import Batch
 from swag_dist.data.spec import Spec
@@ -125,8 +126,8 @@ class Distribution(Regression):
 
     def _at_scores(self, averaged: Tensor, scores: Sequence[float]) -> Tensor:
         below = self._below(averaged)
-        shares = ndtr(below.new_tensor(scores)).expand(len(below), -1).contiguous()
-        bins = (torch.searchsorted(below, shares) - 1).clamp(0, len(self._widths) - 1)
+        shares = below.new_tensor([NormalDist().cdf(own) for own in scores])
+        bins = ((below[:, None] < shares[:, None]).sum(2) - 1).clamp(0, len(self._widths) - 1)
         low, high = below.gather(1, bins), below.gather(1, bins + 1)
         way = ((shares - low) / (high - low)).nan_to_num().clamp(0, 1)
         values: Tensor = self._edges[bins] + way * self._widths[bins]

@@ -108,3 +108,8 @@ class Multilabel(Task):
         if threshold is not None:
             columns["conformal_set"] = set_column(self.labels, 1 - probabilities <= threshold)
         return columns
+
+    def exported(self, averaged: Tensor, threshold: float | None) -> dict[str, Tensor]:
+        own = averaged[:, :-1]
+        outputs = {"labels": own > 0.5, "probabilities": own}
+        return outputs if threshold is None else outputs | {"conformal_set": 1 - own <= threshold}

@@ -181,14 +181,17 @@ class Regression(Task):
         return interval_reliability(scores["standardised_error"])
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
+        return {name: own.numpy() for name, own in self.exported(averaged, threshold).items()}
+
+    def exported(self, averaged: Tensor, threshold: float | None) -> dict[str, Tensor]:
         mean, std = self._moments(averaged)
         steps = {"lower_95": -Z_95, "upper_95": Z_95}
         if threshold is not None:
             steps |= {"conformal_lower": -threshold, "conformal_upper": threshold}
         if self.spec.log_target or self.spec.grid:
             steps["median"] = 0
-        bounds = self._at_scores(averaged, list(steps.values())).numpy().T
-        return {"mean": mean.numpy(), "std": std.numpy()} | dict(zip(steps, bounds, strict=True))
+        bounds = self._at_scores(averaged, list(steps.values())).unbind(1)
+        return {"mean": mean, "std": std} | dict(zip(steps, bounds, strict=True))
 
 
 class PointRegression(Regression):
@@ -296,10 +299,13 @@ class MultiTargetRegression(Task):
         return self.example_scores(averaged, targets)["standardised_error"].amax(1)
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
+        return {name: own.numpy() for name, own in self.exported(averaged, threshold).items()}
+
+    def exported(self, averaged: Tensor, threshold: float | None) -> dict[str, Tensor]:
         return {
             f"{column}_{name}": values
             for name, (task, part) in zip(self.names, self._parts(averaged), strict=True)
-            for column, values in task.columns(part, threshold).items()
+            for column, values in task.exported(part, threshold).items()
         }
 
     def quantiles(self, averaged: Tensor, levels: Sequence[float]) -> dict[str, Any]:

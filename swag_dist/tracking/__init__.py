@@ -1,1 +1,1 @@
-"""The only importer of MLflow. It mirrors what a run's folder holds."""
+"""The only writer to MLflow. It mirrors what a run's folder holds."""

@@ -13,11 +13,13 @@ from typing import Any
 from filelock import FileLock
 
 from swag_dist.config.schema import Config
+from swag_dist.errors import UsageError
+from swag_dist.mlflow_settings import apply_defaults
 from swag_dist.redaction import redact
 from swag_dist.store.documents import write_json
 from swag_dist.store.location import Location
 from swag_dist.store.run import read_if_present
-from swag_dist.tracking.settings import apply_defaults, tracking_uri
+from swag_dist.tracking.settings import tracking_uri
 
 apply_defaults()
 
@@ -45,7 +47,7 @@ class Store:
             self._open(config.tracking.experiment, None)
 
     def _open(self, name: str, artifacts: str | None) -> None:
-        self.client: Any = MlflowClient(self.uri)
+        self.client: Any = MlflowClient(self.uri, self.uri)
         found = self.client.get_experiment_by_name(name)
         try:
             kind = {"mlflow.experimentKind": "custom_model_development"}
@@ -76,7 +78,10 @@ class Store:
         note = read_if_present(folder / "mlflow.json") or {"key": os.urandom(16).hex()}
         write_json(folder / "mlflow.json", note)
         run = self.run(re.sub(r"\W", "", note["key"]), name, parent)
-        write_json(folder / "mlflow.json", note | {"uri": redact(self.uri), "run_id": run.id})
+        write_json(
+            folder / "mlflow.json",
+            note | {"uri": redact(self.uri), "run_id": run.id, "experiment_id": self.experiment},
+        )
         return run
 
 
@@ -124,6 +129,29 @@ class TrackedRun:
                 copy = file.copy_tree if file.size() is None else file.copy_to
                 copy(Location(staging) / file.name)
             self.client.log_artifacts(self.id, staging)
+
+    def register(self, name: str, tags: Mapping[str, Any]) -> str:
+        """Make its model a version of `name`, unless it is one already, and return that version's URI."""
+        versions = self.client.search_model_versions(f"run_id = '{self.id}'")
+        if (version := next((own for own in versions if own.name == name), None)) is None:
+            if not (models := self.client.get_run(self.id).outputs.model_outputs):
+                raise UsageError(
+                    "the run was made with tracking.log_model=false, so it has no model to register"
+                )
+            try:
+                self.client.create_registered_model(name)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+            model = self.client.get_logged_model(models[-1].model_id)
+            version = self.client.create_model_version(
+                name,
+                model.artifact_location,
+                self.id,
+                {_name(key): str(value)[:5000] for key, value in tags.items()},
+                model_id=model.model_id,
+            )
+        return f"models:/{name}/{version.version}"
 
     def set_status(self, status: str) -> None:
         if status == "RUNNING":

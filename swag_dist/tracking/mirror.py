@@ -9,14 +9,14 @@ from swag_dist.config.load import flatten
 from swag_dist.config.schema import Config
 from swag_dist.config.stored import open_run, settings_of
 from swag_dist.keys import tag
-from swag_dist.store.documents import read_json
+from swag_dist.mlflow_settings import uploading
+from swag_dist.store.documents import read_json, write_json
 from swag_dist.store.results import Results
 from swag_dist.store.run import RunFolder, read_if_present
 from swag_dist.sweep.space import describe
 from swag_dist.sweep.trials import Trial
 from swag_dist.sweep.winner import SWEEP_FORMAT, ranking
 from swag_dist.tracking.client import Store, TrackedRun
-from swag_dist.tracking.settings import uploading
 from swag_dist.version import __version__
 
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "diverged": "FAILED", "failed": "FAILED"}
@@ -79,7 +79,21 @@ class RunMirror:
         self.update()
         if status == "FINISHED" and "swag_dist.verdict" not in self._tracked.tags:
             self._send_results(self._tracked, self._out)
+        if status == "FINISHED" and self._out == self._run and self._config.tracking.register:
+            self._register(self._config.tracking.register)
         self._tracked.set_status(status)
+
+    def _register(self, name: str) -> None:
+        results = self._run.read_results()
+        method, split = results.default_method, results.split_name.replace("-", "_")
+        tags = {
+            "verdict": results.verdict.sentence,
+            "outcome": results.verdict.outcome,
+            "method": method,
+        }
+        tags |= {f"{split}.{key}": value for key, value in results.scores[method].items()}
+        version = self._tracked.register(name, tags)
+        write_json(self._run.mlflow, read_json(self._run.mlflow) | {"model": version})
 
     def _send_results(self, tracked: TrackedRun, out: RunFolder) -> None:
         results = out.read_results()

@@ -99,6 +99,9 @@ class Checkpointer:
             self._confirm()
             self._start_commit()
 
+    def is_halted(self) -> bool:
+        return self._world.first(self._reporter.asks_to_stop)
+
     def finish(self) -> None:
         """Wait until the last `save` is committed."""
         self._start_commit()

@@ -21,6 +21,10 @@ class Reporter:
     def committed(self, run: RunFolder, state: TrainingState) -> None:
         """Called on every rank of a training, once a checkpoint of it is complete."""
 
+    def asks_to_stop(self) -> bool:
+        """Whether the user wants a checkpoint now, and then no more training. It must be quick."""
+        return False
+
     def check_ownership(self) -> None:
         """Raise if this job may no longer write the run."""
 

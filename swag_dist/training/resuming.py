@@ -53,15 +53,19 @@ class Checkpoint(Hook):
         self._clock = time.perf_counter()
 
     def after_step(self, trainer: Trainer) -> None:
+        is_inside_epoch = trainer.step % trainer.schedule.epoch_steps
         if trainer.step % POLL_STEPS == 0:
             self.files.advance()
-        due = self._every_steps and trainer.step % self._every_steps == 0
-        if due and trainer.step % trainer.schedule.epoch_steps:
+            trainer.stop_requested = self.files.is_halted()
+        due = trainer.stop_requested or (
+            self._every_steps and trainer.step % self._every_steps == 0
+        )
+        if due and is_inside_epoch:
             self._save(trainer)
 
     def after_epoch(self, trainer: Trainer) -> None:
         self._save(trainer)
-        trainer.stop_requested = self.files.stop_requested
+        trainer.stop_requested = self.files.stop_requested or self.files.is_halted()
 
     def after_training(self, trainer: Trainer) -> None:
         self.files.finish()
@@ -132,7 +136,7 @@ class ExportBurnIn(Hook):
         if trainer.step == self._epoch * trainer.schedule.epoch_steps:
             files = self._files
             files.finish()
-            trainer.stop_requested = files.stop_requested
+            trainer.stop_requested |= files.stop_requested
             trainer.mesh.world.first(
                 lambda: stored.copy_states(files.last, files.run.checkpoints, self._shared)
             )

@@ -48,9 +48,12 @@ class CheckpointAndStop(Checkpoint):
     def after_epoch(self, trainer: Trainer) -> None:
         if trainer.step in trainer.schedule.windows:
             self._end_window(trainer)
-        if trainer.mesh.world.first(lambda: time.perf_counter() > self._clock + _SAVING_SECONDS):
+        is_late = trainer.mesh.world.first(
+            lambda: time.perf_counter() > self._clock + _SAVING_SECONDS
+        )
+        if is_late or (trainer.stop_requested and trainer.step < trainer.steps):
             self._save(trainer)
-        trainer.stop_requested = self.files.stop_requested
+        trainer.stop_requested |= self.files.stop_requested
 
     def _end_window(self, trainer: Trainer) -> None:
         self._windows.append(window := self._score(trainer))

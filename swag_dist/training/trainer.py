@@ -88,7 +88,7 @@ class Trainer:
             self.schedule.steps,
         )  # a hook may lower the steps, to finish early
         self.history: list[dict[str, float]] = []  # one row an epoch
-        self.stop_requested = False  # a hook sets it, to end after the epoch
+        self.stop_requested = False  # a hook sets it, once it has written a checkpoint
         device = next(self.model.parameters()).device
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=device)  # of this epoch
         self.parallel = DataParallel(self.model, self.loss, self.config.train)
@@ -110,7 +110,10 @@ class Trainer:
                 self.train_step(batch)
                 for hook in self.hooks:
                     hook.after_step(self)
-            self._end_epoch()
+                if self.stop_requested:
+                    break
+            if self.step % self.schedule.epoch_steps == 0:
+                self._end_epoch()
         for hook in self.hooks:
             hook.after_training(self)
         return self.step == self.steps

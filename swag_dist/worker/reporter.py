@@ -95,11 +95,13 @@ class FolderReporter(Reporter):
         self._speeds_changed, self._due = False, 0.0
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._stage_began, self._is_halted = (0.0, 0), False  # the time, and how much was done
 
     def progress(self, stage: str, done: int, total: int) -> None:
         self.ticks += 1
         if stage != self._state.get("stage"):
             self._log.note(stage)
+            self._stage_began = time.monotonic(), done
         self._state = {"stage": stage, "done": done, "total": total}
         if time.monotonic() >= self._due and (self._writing is None or self._writing.done()):
             self._write()
@@ -123,6 +125,9 @@ class FolderReporter(Reporter):
             self._listener(row | speed | {"step": state["step"]}, state["step"])
             self._listener_due = time.monotonic() + _LISTENER_SECONDS
 
+    def asks_to_stop(self) -> bool:
+        return self._is_halted
+
     def check_ownership(self) -> None:
         check_held(self._run.root, self._token)
 
@@ -137,5 +142,14 @@ class FolderReporter(Reporter):
         if self._speeds_changed:
             rows, self._speeds_changed = list(self._speeds.values()), False
             self._writer.submit(write_json, self._run.speed, rows, durable=False)
-        state = self._state | {"warnings": list(self._warnings)}
-        self._writing = self._writer.submit(write_json, self._run.progress, state, durable=False)
+        state: dict[str, Any] = self._state | {"warnings": list(self._warnings)}
+        began, first = self._stage_began
+        if (done := state.get("done", 0)) > first:
+            state["seconds_left"] = (
+                (time.monotonic() - began) * (state["total"] - done) / (done - first)
+            )
+        self._writing = self._writer.submit(self._exchange, state)
+
+    def _exchange(self, state: Mapping[str, Any]) -> None:
+        write_json(self._run.progress, state, durable=False)
+        self._is_halted = self._run.halt.exists()

@@ -68,7 +68,13 @@ tracking: {log_model: false}
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Two halves run side by side. Clusters that take Ray's default ports are all in one."""
-    default_ports = {"test_submit.py", "test_sweeps.py", "test_autoscaling.py", "test_files.py"}
+    default_ports = {
+        "test_submit.py",
+        "test_service.py",
+        "test_sweeps.py",
+        "test_autoscaling.py",
+        "test_files.py",
+    }
     for item in items:
         if item.get_closest_marker("cluster"):
             item.add_marker(

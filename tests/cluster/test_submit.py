@@ -37,7 +37,11 @@ def test_a_submitted_job_trains_on_s3_with_the_user_s_code_and_leaks_no_secret(
     submit, s3, mlflow_server, images
 ):
     output = submit("train", "one", "train.epochs=6", "tracking.log_model=true")
-    assert "epoch 6/6" in output and "ray job stop" in output and "MLflow is behind" not in output
+    assert (
+        "epoch 6/6" in output
+        and "swag-dist jobs stop" in output
+        and "MLflow is behind" not in output
+    )
     run = tracked(s3, mlflow_server, "one")
     assert run.info.status == "FINISHED" and run.data.metrics["test.swag.accuracy"] > 0.45
     assert len(Predictor(s3("runs/one"), trust_code=True).predict(images)) == 301

@@ -1,10 +1,12 @@
 """Real servers on loopback, each ended by its own process id."""
 
+import http.client
+import json
 import socket
 import subprocess
 import time
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 
@@ -46,3 +48,14 @@ def serving(command, url, env=None):
     finally:
         kill_tree(server.pid)
         server.wait()
+
+
+def call(port, body=None, path="/predict", kind="application/json", token=None):
+    """The status of a request to a served model, and its JSON or text."""
+    headers = {"Content-Type": kind} | ({"Authorization": f"Bearer {token}"} if token else {})
+    content = json.dumps(body).encode() if isinstance(body, dict) else body
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=300)) as connection:
+        connection.request("GET" if body is None else "POST", path, content, headers)
+        response = connection.getresponse()
+        is_json, text = "json" in response.headers["Content-Type"], response.read().decode()
+        return response.status, json.loads(text) if is_json else text

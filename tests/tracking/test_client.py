@@ -8,7 +8,7 @@ import pytest
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
 
-from swag_dist.tracking import settings
+from swag_dist import mlflow_settings as settings
 from swag_dist.tracking.client import Store
 from tests.support.runs import small
 

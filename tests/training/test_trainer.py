@@ -6,10 +6,13 @@ import torch
 from torch import nn
 
 from swag_dist import Posterior, SwagError
+from swag_dist.config.stored import folder_of
 from swag_dist.store import checkpoint, location
+from swag_dist.store.checkpoint import read_last
 from swag_dist.store.snapshot import Snapshot
 from swag_dist.training.optimizers import SGLD
 from swag_dist.training.reporter import Reporter
+from swag_dist.training.trainer import POLL_STEPS
 from tests.support.dense import close, flatten
 from tests.support.ranks import on_ranks
 from tests.support.runs import CNN, image_arrays, pack_arrays, small, trainer
@@ -219,3 +222,20 @@ def test_training_goes_on_while_a_checkpoint_is_committed_and_leaves_no_file_beh
     trainer(small(images, tmp_path / "b", {"checkpoint.background": True}), Releasing()).run()
     assert same_posterior(tmp_path / "a", tmp_path / "b")
     assert len(list(tmp_path.glob("a/**/*.*"))) == len(list(tmp_path.glob("b/**/*.*")))
+
+
+@pytest.mark.parametrize("changes", [{}, {"train.stop_early": True, "train.schedule": "constant"}])
+def test_a_halt_writes_a_checkpoint_inside_the_epoch_and_resumes_to_the_same_bits(
+    images, tmp_path, changes
+):
+    class Halting(Reporter):
+        def asks_to_stop(self):
+            return True
+
+    changes = changes | {"train.batch_size": 4, "train.epochs": 3, "swag.start_epoch": 1}
+    halted = trainer(config := small(images, tmp_path / "a", changes), Halting())
+    assert not halted.run() and halted.step == POLL_STEPS and not halted.history
+    assert read_last(folder_of(config).checkpoints)["step"] == POLL_STEPS
+    resumed, unbroken = trainer(config), trainer(small(images, tmp_path / "b", changes))
+    assert resumed.run() and unbroken.run() and resumed.history == unbroken.history
+    assert torch.equal(flatten(resumed.model), flatten(unbroken.model))

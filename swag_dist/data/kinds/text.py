@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,13 @@ from swag_dist.data.kinds.table.reading import FromTable, texts_as_table
 from swag_dist.data.kinds.tokens import TextInput, Tokenised, load_from_hub, stored_tokenizer
 from swag_dist.data.labels import fold
 from swag_dist.data.options import InputOptions, ProgressCallback, SourceOptions
-from swag_dist.data.spec import Field, Source, Spec
+from swag_dist.data.spec import Field, GraphInput, Source, Spec
 from swag_dist.errors import UsageError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from swag_dist.data.batch import Batch
 
 DEFAULT_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 512
@@ -84,6 +89,19 @@ class Text(Tokenised, FromTable):
         ids = example["input_ids"][example["attention_mask"] > 0].tolist()
         return textwrap.shorten(stored_tokenizer(self.text.tokenizer, None).decode(ids), 200)
 
+    def graph_inputs(self) -> dict[str, GraphInput]:
+        return dict.fromkeys(("input_ids", "attention_mask"), GraphInput("int64", (-1,)))
+
+    def from_graph(self, given: "Batch") -> tuple["Batch", "Tensor | None"]:
+        return {name: given[name] for name in Text.graph_inputs(self)}, None
+
+    def made_up(self, count: int, generator: np.random.Generator) -> tuple[Examples, Examples]:
+        length = min(self.text.max_tokens, 4 * count)
+        words = list(stored_tokenizer(self.text.tokenizer, None).get_vocab())
+        texts = [" ".join(generator.choice(sorted(words), size + 1)) for size in range(count)]
+        examples = self.tokenised(texts, length)
+        return {name: examples[name].astype(np.int64) for name in Text.graph_inputs(self)}, examples
+
 
 class TextTable(Text, Table):
     """A text, and the table's other columns as `x`. Only a backbone's head takes both."""
@@ -124,6 +142,17 @@ class TextTable(Text, Table):
 
     def takes(self, other: Spec) -> bool:
         return Text.takes(self, other) and Table.takes(self, other)
+
+    def graph_inputs(self) -> dict[str, GraphInput]:
+        return Text.graph_inputs(self) | Table.graph_inputs(self)
+
+    def from_graph(self, given: "Batch") -> tuple["Batch", "Tensor"]:
+        others, is_new = Table.from_graph(self, given)
+        return Text.from_graph(self, given)[0] | others, is_new
+
+    def made_up(self, count: int, generator: np.random.Generator) -> tuple[Examples, Examples]:
+        text, table = Text.made_up(self, count, generator), Table.made_up(self, count, generator)
+        return text[0] | table[0], text[1] | table[1]
 
 
 def _copies(column: str) -> Copies:

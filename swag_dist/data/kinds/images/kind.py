@@ -1,6 +1,7 @@
 """The two kinds of images: arrays with channels and space, and image files."""
 
 import base64
+import io
 import os
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -178,8 +179,7 @@ class ImageArrays(Arrays):
 
     def _from_images(self, images: Iterator[Any]) -> Iterator[Examples]:
         """From paths, the bytes of files, or Pillow's images."""
-        shape = self._stored_shape
-        if len(shape) != 3 or shape[0] not in (1, 3) or self.inputs["x"].dtype != "uint8":
+        if not self.takes_image_files:
             raise UsageError(
                 "This run wasn't trained on 8-bit grey or colour images, so it takes no image files."
             )
@@ -204,11 +204,41 @@ class ImageArrays(Arrays):
 
     def shown(self, example: Examples) -> str | Image.Image:
         x = example["x"][0]
-        if x.dtype != np.uint8 or len(self.input_shape) != 3 or self.input_shape[0] not in (1, 3):
+        if not self.takes_image_files:
             return ""
         return Image.fromarray(
             (x if self.channels_last or x.ndim == 2 else np.moveaxis(x, 0, -1)).squeeze()
         )
+
+    @property
+    def takes_image_files(self) -> bool:
+        shape = self._stored_shape
+        return len(shape) == 3 and shape[0] in (1, 3) and self.inputs["x"].dtype == "uint8"
+
+    def row_schema(self) -> dict[str, dict[str, Any]]:
+        if not self.takes_image_files:
+            return super().row_schema()
+        return {"image": {"type": ["string"], "description": "an image file, in base64"}}
+
+    def example_row(self) -> dict[str, Any]:
+        if not self.takes_image_files:
+            return super().example_row()
+        Image.new("RGB", (8, 8), "grey").save(file := io.BytesIO(), "PNG")
+        return {"image": base64.b64encode(file.getvalue()).decode()}
+
+    def from_rows(self, rows: list[dict[str, Any]]) -> Any:
+        """Never as text, which would be taken for a path on the server."""
+        if not self.takes_image_files or "x" in rows[0]:
+            return super().from_rows(rows)
+        images = []
+        for index, row in enumerate(rows):
+            try:
+                images.append(NamedImage(base64.b64decode(row["image"]), f"Row {index}: 'image'"))
+            except (KeyError, TypeError, ValueError):
+                raise UsageError(
+                    f"Row {index}: 'image' should hold an image file, in base64."
+                ) from None
+        return images
 
 
 class Images(ImageArrays):

@@ -44,7 +44,7 @@ class Column(BaseModel):
         return frozenset(self.pooled)
 
 
-def _codes(block: TableRows, column: Column) -> tuple[NDArray[Any], NDArray[Any] | None]:
+def category_codes(block: TableRows, column: Column) -> tuple[NDArray[Any], NDArray[Any] | None]:
     """Each row's category, or −1 for none, and whether training saw nothing like it."""
     categories = column.categories or []
     known, (values, rows) = codes_by_key(tuple(categories)), cells.distinct(block[column.name])
@@ -83,7 +83,7 @@ def encode(
     words = cache(partial(words_of, block))
     for index, column in enumerate(columns):
         if column.categories:
-            codes, new = _codes(block, column)
+            codes, new = category_codes(block, column)
             unseen[index] = False if new is None else new
             parts.append(codes)
             continue

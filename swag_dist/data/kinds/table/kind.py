@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from swag_dist.config.schema import AugmentConfig
 from swag_dist.data.copies import keys_of, repeat_by_chance, scrambled
 from swag_dist.data.examples import NEW, Examples, Keys
-from swag_dist.data.kinds.table import features
+from swag_dist.data.kinds.table import features, interface
 from swag_dist.data.kinds.table.cells import TableRows
 from swag_dist.data.kinds.table.encoding import Column, encode
 from swag_dist.data.kinds.table.holding_out import may_be_time
@@ -23,7 +23,7 @@ from swag_dist.data.kinds.table.relations import drifts_steadily
 from swag_dist.data.kinds.table.targets import encode_target
 from swag_dist.data.labels import category_key, fold
 from swag_dist.data.options import ProgressCallback, SourceOptions
-from swag_dist.data.spec import Category, Field, Source, Spec
+from swag_dist.data.spec import Category, Field, GraphInput, Source, Spec
 from swag_dist.errors import UsageError, listing
 
 if TYPE_CHECKING:
@@ -184,6 +184,23 @@ class Table(FromTable):
             elif column.is_time:
                 most[index] = high + max(abs(high), _LATER_SPANS * (high - low))
         return least, most
+
+    def row_schema(self) -> dict[str, dict[str, Any]]:
+        return super().row_schema() | interface.row_schema(self.columns)
+
+    def example_row(self) -> dict[str, Any]:
+        return super().example_row() | interface.example_row(self.columns)
+
+    def graph_inputs(self) -> dict[str, GraphInput]:
+        return interface.graph_inputs(self.columns)
+
+    def from_graph(self, given: "Batch") -> tuple["Batch", "torch.Tensor"]:
+        x, is_new = interface.encode_in_graph(given, self.columns)
+        return {"x": x}, is_new
+
+    def made_up(self, count: int, generator: np.random.Generator) -> tuple[Examples, Examples]:
+        given, rows = interface.made_up(self.columns, count, generator)
+        return given, Table.encode(self, rows, ".")
 
 
 def _row_keys(x: NDArray[Any], columns: Sequence[Column]) -> Keys:
