@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from swag_dist.tasks.base import Task
     from swag_dist.tasks.classification import Classification
     from swag_dist.tasks.regression import Regression
+    from swag_dist.triage.auditing import audit
+    from swag_dist.triage.monitoring import monitor
+    from swag_dist.triage.selection import select
 
 __all__ = [
     "SWAG",
@@ -27,8 +30,11 @@ __all__ = [
     "SwagError",
     "Task",
     "__version__",
+    "audit",
     "calibrate",
+    "monitor",
     "refresh_batchnorm",
+    "select",
 ]
 
 # Imported on first use, so that the command line answers without loading torch.
@@ -40,6 +46,9 @@ _HOMES = {
     "refresh_batchnorm": "posterior.batchnorm",
     "calibrate": "library.calibration",
     "Predictor": "prediction.predictor",
+    "select": "triage.selection",
+    "audit": "triage.auditing",
+    "monitor": "triage.monitoring",
     "Task": "tasks.base",
     "Classification": "tasks.classification",
     "Regression": "tasks.regression",

@@ -149,6 +149,14 @@ class Reference:
             parts.append(torch.stack([to_means.amin(1), to_bank.mean(1)], 1))
         return torch.cat(parts)
 
+    def oddest(self, features: Tensor, groups: Sequence[list[int]]) -> Tensor:
+        """For a table: which group of features, if it were free, would shorten the Mahalanobis distance most: (n,)."""
+        centre, means, _, _ = self._prepared
+        whitened = (features.float() - centre) / self.scale @ self.whitening
+        residuals = whitened - means[torch.cdist(whitened, means).argmin(1)]
+        directions = (torch.linalg.qr(self.whitening[own].T).Q for own in groups)
+        return torch.stack([(residuals @ own).norm(dim=1) for own in directions], 1).argmax(1)
+
 
 def joined(own: Tensor, world: Axis) -> Tensor:
     """All ranks' rows, in rank order. Call on every rank."""

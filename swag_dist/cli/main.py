@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from swag_dist.cli import jobs, pack, predict, runs, serving, training
+from swag_dist.cli import jobs, pack, predict, runs, serving, training, triage
 from swag_dist.cli.options import terminal
 from swag_dist.errors import SwagError
 from swag_dist.redaction import redact
@@ -26,6 +26,9 @@ for command in (
     training.train,
     training.evaluate,
     predict.predict,
+    triage.select,
+    triage.audit,
+    triage.monitor,
     serving.serve,
     serving.export,
     training.sweep,

@@ -18,6 +18,13 @@ RunName = Annotated[
         metavar="RUN", help="A run's folder, its s3:// URI, models:/NAME@alias or runs:/ID."
     ),
 ]
+Input = Annotated[
+    str,
+    typer.Argument(
+        metavar="INPUT", help="A table, an image or a folder of them, arrays, or packed data."
+    ),
+]
+TableOut = Annotated[str, typer.Option(help="A .parquet or .csv file.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[key=value ...]", help="Settings, such as evaluate.num_samples=10."),

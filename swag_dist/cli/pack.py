@@ -2,12 +2,14 @@
 
 import inspect
 import shlex
+from collections.abc import Sequence
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from swag_dist.cli.options import Decimal, Encoding, Overrides, resumable, terminal
+from swag_dist.cli.options import Decimal, Encoding, resumable, terminal
 from swag_dist.data.options import SourceOptions
 from swag_dist.errors import UsageError
 
@@ -50,10 +52,11 @@ def _size(text: str, option: str) -> int | float:
 
 def pack(
     context: typer.Context,  # whose `params` are all that follow
-    source: Annotated[
-        str,
+    sources: Annotated[
+        list[str],
         typer.Argument(
-            help="A table (CSV, Excel, Parquet, JSONL), a folder of images, text, NumPy arrays, or a built-in name."
+            metavar="SOURCE...",
+            help="Tables (CSV, Excel, Parquet, JSONL), folders of images, text, NumPy arrays, or a built-in name.",
         ),
     ],
     out: Annotated[str, typer.Option(help="A new folder or s3:// URI.")],
@@ -150,24 +153,31 @@ def pack(
     from swag_dist.data.packing import pack_path, show_packed
     from swag_dist.store.location import Location
 
-    packed, columns = pack_path(source, _options(context), Location.of(out), terminal())
+    packed, columns = pack_path(*_source(sources, context), Location.of(out), terminal())
     show_packed(terminal(), packed, columns, Location.of(out))
     if recipe := "pretrained-head" if packed.spec.suits_backbone else packed.spec.recipe:
         where = shlex.quote(str(Location.of(out)))
         terminal().say(f"Next: swag-dist train {recipe} data.source={where}")
 
 
-def _options(context: typer.Context) -> SourceOptions:
+def _source(sources: Sequence[str], context: typer.Context) -> tuple[str, SourceOptions]:
+    """The one that says what kind of data it is, and the options with the others. A folder comes first."""
+    first, *more = sorted(sources, key=lambda own: not Path(own).expanduser().is_dir())
     given = {name: own for name, own in context.params.items() if hasattr(SourceOptions, name)}
     for name in ("validation_size", "test_size"):
         given[name] = _size(given[name], f"--{name.replace('_', '-')}")
-    return SourceOptions(**given)
+    return first, SourceOptions(tuple(more), **given)
 
 
 def fit(
     context: typer.Context,
-    source: Annotated[str, typer.Argument(help="Any data that pack takes.")],
-    overrides: Overrides = None,
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE... [key=value ...]",
+            help="Any data that pack takes, and then settings such as evaluate.num_samples=10.",
+        ),
+    ],
     **options_of_pack: Any,
 ) -> None:
     """Pack the data, choose its recipe and train: from a file to a model. The same command resumes."""
@@ -179,10 +189,12 @@ def fit(
         for name in sizes
         if getattr(context.get_parameter_source(name), "name", "") == "DEFAULT"
     ]
+    overrides = [own for own in arguments[1:] if "=" in own and not Path(own).expanduser().exists()]
+    sources = [own for own in arguments if own not in overrides]
     with resumable():
-        fit_source(source, _options(context), overrides or (), terminal(), unset)
+        fit_source(*_source(sources, context), overrides, terminal(), unset)
 
 
 _OWN, _OF_PACK = (list(inspect.signature(own).parameters.values()) for own in (fit, pack))
-fit.__signature__ = inspect.Signature([*_OWN[:3], *_OF_PACK[3:]])  # type: ignore[attr-defined]
-fit.__annotations__ |= pack.__annotations__ | {"source": fit.__annotations__["source"]}
+fit.__signature__ = inspect.Signature([*_OWN[:2], *_OF_PACK[3:]])  # type: ignore[attr-defined]
+fit.__annotations__ |= pack.__annotations__

@@ -8,9 +8,11 @@ from swag_dist.cli.options import (
     Decimal,
     Device,
     Encoding,
+    Input,
     MethodName,
     ModelFactory,
     RunName,
+    TableOut,
     TrustCode,
     terminal,
 )
@@ -18,13 +20,8 @@ from swag_dist.cli.options import (
 
 def predict(
     run: RunName,
-    source: Annotated[
-        str,
-        typer.Argument(
-            metavar="INPUT", help="A table, an image or a folder of them, arrays, or packed data."
-        ),
-    ],
-    out: Annotated[str, typer.Option(help="A .parquet or .csv file.")],
+    source: Input,
+    out: TableOut,
     method: MethodName = None,
     split: Annotated[
         str, typer.Option(help="The split to predict, if INPUT is packed data.")

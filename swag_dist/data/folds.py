@@ -77,11 +77,13 @@ def with_folds(dataset: Dataset, chains: int, seed: int) -> Dataset:
         )
     pool = _pooled(dataset)
     strata, groups = _strata_and_groups(pool, dataset.spec)
+    folds = np.full(pool.examples, -1, np.int8)
+    free = ~pool.notes.get("train_only", np.zeros(pool.examples, bool))
     if (times := pool.notes.get("times")) is None:
-        folds = deal(strata, groups, chains, seed)
+        folds[free] = deal(strata[free], groups[free], chains, seed)
         trained = [folds != chain for chain in range(chains)]
     else:
-        folds = _late_blocks(times, groups, chains)
+        folds[free] = _late_blocks(times[free], groups[free], chains)
         trained = [folds < chain for chain in range(chains)]
     related = {"groups": groups} if len(distinct(groups)) < len(groups) else {}
     scored = replace(pool, notes={**pool.notes, **related, "folds": folds}).only(folds >= 0)

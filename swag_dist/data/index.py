@@ -1,6 +1,7 @@
 """The index of a data set (docs/formats.md): what an example is, and which shards hold them."""
 
 import io
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from swag_dist.data.examples import Keys
 from swag_dist.data.kinds import read_spec
 from swag_dist.data.samples import SampleFields
-from swag_dist.data.shards import NOTES, Shards
+from swag_dist.data.shards import NOTES, Shards, fetch
 from swag_dist.data.spec import Spec
 from swag_dist.errors import FormatError
 from swag_dist.gc_pause import gc_paused
@@ -35,14 +36,21 @@ def write_keys(folder: Location, name: str, keys: NDArray[Any]) -> FileRecord:
     return write_recorded(folder, name, partial(np.save, arr=keys), durable=False)
 
 
-def read_keys(folder: Location, record: FileRecord) -> Keys:
+def _read(folder: Location, record: FileRecord) -> bytes:
     file = locate(folder, record["path"])
-    if not file.exists():
-        raise FormatError(f"{file} is missing.")
-    check_content(file, record["bytes"], record["crc32"], content := file.read_bytes())
+    check_content(file, record["bytes"], record["crc32"], content := fetch(file))
+    return content
+
+
+def read_keys(folder: Location, record: FileRecord) -> Keys:
+    content = _read(folder, record)
     with gc_paused():
         keys: Keys = np.load(io.BytesIO(content))
     return keys
+
+
+def _read_files(folder: Location, record: FileRecord) -> list[tuple[str, int]]:
+    return [(name, examples) for name, examples in json.loads(_read(folder, record))]
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,8 @@ class Dataset:
     backbone_folder: Location | None = None
     raw: "Dataset | None" = None
     features: "Dataset | None" = None
+    # Reads the user's files, each with its number of examples. The note `rows` counts through them.
+    files: Callable[[], Sequence[tuple[str, int]]] | None = field(default=None, compare=False)
 
     @property
     def epoch_examples(self) -> int:
@@ -99,6 +109,7 @@ class Dataset:
                 body["remarks"],
                 partial(read_keys, folder, body["seen"]) if "seen" in body else None,
                 knows_relations=body.get("knows_relations", True),
+                files=partial(_read_files, folder, body["files"]) if "files" in body else None,
             )
 
     def write_index(self, folder: Location) -> None:
@@ -110,6 +121,11 @@ class Dataset:
         body |= {"warnings": list(self.warnings), "remarks": list(self.remarks)}
         if self.seen:
             body["seen"] = write_keys(folder, "seen.npy", self.seen())
+        if self.files:
+            content = json.dumps(self.files()).encode()
+            body["files"] = write_recorded(
+                folder, "files.json", lambda sink: sink.write(content), durable=False
+            )
         FORMAT.write(folder / INDEX, body)
 
     def check_present(self) -> None:

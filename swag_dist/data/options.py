@@ -11,6 +11,7 @@ ProgressCallback = Callable[[int, int], None]  # gets how many are done, and the
 class SourceOptions:
     """The flags of `pack`, by name. `swag-dist pack --help` describes them."""
 
+    more: Sequence[str] = ()  # the sources after the first
     test: str | None = None
     target: Sequence[str] = ()
     task: str | None = None
@@ -39,6 +40,10 @@ class SourceOptions:
     test_size: int | float = 0.1
 
     @property
+    def more_paths(self) -> list[Path]:
+        return [Path(own).expanduser() for own in self.more]
+
+    @property
     def test_path(self) -> Path | None:
         return Path(self.test).expanduser() if self.test else None
 
@@ -52,3 +57,4 @@ class InputOptions:
     decimal: str | None = None
     labelled: bool = False  # the target is read too, as `y`
     encoding: str | None = None
+    keeps_all: bool = False  # of a table's columns

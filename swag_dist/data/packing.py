@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from swag_dist.config.load import BUILT_IN_DATA
 from swag_dist.data.built_in import built_in
@@ -45,6 +46,8 @@ def kind_of(path: Path, options: SourceOptions) -> type[Spec]:
 
 def _check_flags(options: SourceOptions, flags: set[str], title: str) -> None:
     flags = flags | {"backbone", "seed", "random_split", "validation_size", "test_size"}
+    if options.more and "more" not in flags:
+        raise UsageError(f"Only tables and folders of images can be joined, and this is {title}.")
     flags |= {"task"} if options.task == "classification" else set()
     for option, value in vars(options).items():
         if value not in (getattr(SourceOptions, option), []) and option not in flags:
@@ -64,9 +67,12 @@ def open_source(
         return built_in(name, options.folder)
     kind = kind_of(path := Path(name).expanduser(), options)
     _check_flags(options, kind.flags, kind.title)
-    if options.test_path and options.test_path.resolve() == path.resolve():
+    sources = [own.resolve() for own in (path, *options.more_paths)]
+    if len(set(sources)) < len(sources):
+        raise UsageError("One of the sources is named twice.")
+    if options.test_path and options.test_path.resolve() in sources:
         raise UsageError(
-            f"--test is {path} itself. Leave it out, and a part is held out for testing."
+            f"--test is {options.test_path} itself. Leave it out, and a part is held out for testing."
         )
     source = kind.source(path, options, progress)
     return replace(source, copies=None) if options.random_split else source
@@ -103,8 +109,21 @@ def _assignment(source: Source, asked: Mapping[str, int | float], seed: int) -> 
     examples = {name: stream.examples for name, stream in source.streams.items()}
     whole, rest = divmod(examples["train"], size := block_size(source.spec))
     return assign_at_random(
-        examples, source.copies, asked, [size] * whole + [rest] * (rest > 0), seed
+        examples,
+        source.copies,
+        asked,
+        [size] * whole + [rest] * (rest > 0),
+        seed,
+        source.train_only,
     )
+
+
+def _positions(source: Source) -> dict[str, NDArray[np.int64]]:
+    """Of each stream's examples, counted through all streams."""
+    positions, done = {}, 0
+    for name, stream in source.streams.items():
+        positions[name] = np.arange(done, done := done + stream.examples)
+    return positions
 
 
 def check_unused(out: Location) -> None:
@@ -132,6 +151,7 @@ def pack(
     chosen = source.assignment or _assignment(
         source, {"validation": validation, "test": test}, seed
     )
+    chosen = replace(chosen, notes={"rows": _positions(source)} | chosen.notes)
     staging = out.parent / f".{out.name}.{uuid.uuid4().hex[:8]}.partial" if out.is_local else out
     writers = {n: _SplitWriter(staging, n, shard_bytes) for n in SPLITS}
     statistics, labels = Statistics(source.spec), LabelCounts(source.spec)
@@ -171,6 +191,9 @@ def pack(
             [*warnings, *statistics.warnings()],
             [*source.remarks, *chosen.remarks],
             lambda: distinct(np.concatenate(seen)),
+            files=lambda: (
+                source.files or [(name, own.examples) for name, own in source.streams.items()]
+            ),
         )
         dataset.write_index(staging)
         (staging / _UNFINISHED).delete()

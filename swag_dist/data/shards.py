@@ -35,8 +35,9 @@ _THREADS = 4  # each holds a shard in memory
 
 
 # The stored notes: a key that related examples share, each one's time, and how much it counts.
+# `rows` is its position in the sources, and `train_only` marks those that are never held out.
 # A run adds `folds`: the chain whose prediction of the example is scored.
-NOTES = ("groups", "times", "weights")
+NOTES = ("groups", "times", "weights", "rows", "train_only")
 
 
 class ShardRecord(FileRecord):

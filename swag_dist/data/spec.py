@@ -48,6 +48,16 @@ class Category(NamedTuple):
     span: range  # the positions of the model's inputs that mark each value
 
 
+class Histogram(NamedTuple):
+    """The bins in which a column's values are counted."""
+
+    name: str
+    labels: list[str]
+    is_ordered: (
+        bool  # then the first bin is below the training range, and the last two above it and gaps
+    )
+
+
 class Served(NamedTuple):
     """One input of a request to a served model."""
 
@@ -231,6 +241,10 @@ class Spec(Target, ABC):
             return keys_of(examples["x"])
         return array_keys([examples[name] for name in sorted(self.inputs)])
 
+    def keys_of_inputs(self, block: Examples) -> Keys:
+        """The same for examples that were read for a prediction."""
+        return self.example_keys(block)
+
     def training_keys(self, examples: Examples) -> Keys:
         """What `were_seen` needs to know of these examples."""
         return self.example_keys(examples)
@@ -247,6 +261,10 @@ class Spec(Target, ABC):
     @property
     def time_column(self) -> str | None:
         """That by which the latest examples were held out, if they were."""
+        return None
+
+    def date_order(self, column: str) -> str | None:
+        """`dmy` or `mdy`, if that column's dates were packed so."""
         return None
 
     # What the model gets
@@ -277,6 +295,18 @@ class Spec(Target, ABC):
 
     def time_inputs(self) -> list[int]:
         """The positions of the model's inputs that only grow with time, and so can't look unfamiliar."""
+        return []
+
+    def column_inputs(self) -> dict[str, list[int]]:
+        """The positions of the model's inputs that come from each of a table's columns."""
+        return {}
+
+    def histograms(self) -> list[Histogram]:
+        """Of the columns that can drift, which dates can't."""
+        return []
+
+    def bins(self, examples: Examples) -> list[NDArray[np.intp]]:
+        """For each of the `histograms`, each example's bin."""
         return []
 
     def with_settings(self, settings: DataConfig) -> Self:
@@ -458,3 +488,7 @@ class Source:
     notes: Sequence[tuple[str, str]] = ()  # what became of each column
     warnings: Sequence[str] = ()
     remarks: Sequence[str] = ()  # what else was decided for the user
+    files: Sequence[
+        tuple[str, int]
+    ] = ()  # those that the streams come from, each with its examples
+    train_only: NDArray[np.bool_] | None = None  # which of `train` were chosen by `select`

@@ -19,6 +19,7 @@ _NUMBER_STRATA = 10
 PLENTY = 125_000  # so that 100,000 train, from which the table recipes have no folds
 
 Owners = NDArray[np.int8]  # each example's split, as an index into SPLITS, or LEFT_OUT
+Mask = NDArray[np.bool_]
 Sizes = Mapping[str, int]  # of the held-out splits
 
 
@@ -164,8 +165,9 @@ def assign(
     examples: Mapping[str, int],
     copies: Mapping[str, Keys] | None,
     asked: Mapping[str, int | float],
-    deal: Callable[[Keys | None, Sizes], Owners],
+    deal: Callable[[Mask, Keys | None, Sizes], Owners],
     ids: Sequence[Mapping[str, Keys]] = (),
+    train_only: Mask | None = None,
 ) -> Assignment:
     """Leave out the copies in the splits that were given, and hold out the others from `train`.
 
@@ -173,8 +175,9 @@ def assign(
         examples: how many each part of the source has, `train` first.
         copies: their keys, or None to take no notice of copies.
         asked: the size of each held-out split, should the source have none.
-        deal: splits the training part, given its groups if any of its examples are related.
+        deal: splits those of the training part that a mask marks, given their groups if any are related.
         ids: for each kind of group, its keys in the parts that have them.
+        train_only: those of the training part that `select` chose. Their groups aren't held out.
     """
     owners = {name: np.full(size, SPLITS.index(name), np.int8) for name, size in examples.items()}
     remarks, warnings, earlier = [], [], np.empty(0, np.uint64)
@@ -198,10 +201,17 @@ def assign(
             f"{repeats:,} examples have the same inputs as others, and stay in one split with those."
         )
     given = {name for name, own in owners.items() if (own != LEFT_OUT).any()}
-    sizes = held_out_sizes(examples["train"], {n: s for n, s in asked.items() if n not in given})
     related = {name for name, keys in groups.items() if len(distinct(keys)) < len(keys)}
-    owners["train"] = deal(groups["train"] if "train" in related else None, sizes)
-    return Assignment(owners, groups if related else {}, remarks, warnings)
+    free, notes = np.ones(examples["train"], bool), {}
+    if train_only is not None and train_only.any():
+        free = ~np.isin(groups["train"], groups["train"][train_only]) if groups else ~train_only
+        notes["train_only"] = {"train": ~free}
+        remarks.append(
+            f"{train_only.sum():,} examples were chosen by `select`. They are a biased sample, so they only train."
+        )
+    sizes = held_out_sizes(int(free.sum()), {n: s for n, s in asked.items() if n not in given})
+    owners["train"][free] = deal(free, groups["train"][free] if "train" in related else None, sizes)
+    return Assignment(owners, groups if related else {}, remarks, warnings, notes)
 
 
 def assign_at_random(
@@ -210,12 +220,13 @@ def assign_at_random(
     asked: Mapping[str, int | float],
     blocks: Sequence[int],
     seed: int,
+    train_only: Mask | None = None,
 ) -> Assignment:
     """`assign`, without regard to targets or time. `blocks` are the sizes in which `train` comes."""
 
-    def deal(groups: Keys | None, sizes: Sizes) -> Owners:
+    def deal(free: Mask, groups: Keys | None, sizes: Sizes) -> Owners:
         if groups is None:
-            return at_random(blocks, sizes, seed)
+            return at_random(blocks if free.all() else [int(free.sum())], sizes, seed)
         return by_group(groups, None, sizes, np.random.default_rng(derive_seed(seed, "split")))
 
-    return assign(examples, copies, asked, deal)
+    return assign(examples, copies, asked, deal, train_only=train_only)

@@ -14,6 +14,7 @@ from swag_dist.evaluation.advice import (
     training_advice,
     warnings_from,
 )
+from swag_dist.evaluation.columns import describe_columns
 from swag_dist.evaluation.coverage import validation_size_warning
 from swag_dist.evaluation.examples import segmented_examples, sure_and_unsure
 from swag_dist.evaluation.familiarity import fit_familiarity
@@ -30,6 +31,7 @@ from swag_dist.posterior.summary import health_figures
 from swag_dist.redaction import redact_tree
 from swag_dist.store.checkpoint import read_last
 from swag_dist.store.predictor import (
+    ColumnsRecord,
     FamiliarityRecord,
     PredictorRecord,
     posterior_tag,
@@ -66,10 +68,12 @@ def evaluate_run(context: FitContext, methods: Sequence[Method], task: str | Non
     if context.settings.examples:
         experiments["predictions"] = sure_and_unsure(context, context.settings.examples)
     familiarity, experiments["unfamiliar"] = fit_familiarity(context)
+    if columns := describe_columns(context):
+        experiments["importance"] = columns.importance
     context.announce("writing results")
     finished = [method for method in methods if method.name not in failures]
     default, health = default_name(context), _health(context)
-    world.first(partial(_write_predictor, context, finished, default, task, familiarity))
+    world.first(partial(_write_predictor, context, finished, default, task, familiarity, columns))
     world.first(partial(_write_results, context, finished, default, health, failures, experiments))
 
 
@@ -161,6 +165,7 @@ def _write_predictor(
     default: str,
     task: str | None,
     familiarity: FamiliarityRecord | None,
+    columns: ColumnsRecord | None,
 ) -> None:
     records = {own.name: read_result(context.run, own.name)[0].predictor for own in methods}
     building: dict[str, Any] = {"model": {}, "seed": 0, "needs_model": True}
@@ -188,6 +193,7 @@ def _write_predictor(
         methods={name: own for name, own in records.items() if own},
         code=context.run.code.files(),
         familiarity=familiarity,
+        columns=columns,
         **building,
     )
     write_predictor(context.run.pending.predictor, record)

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from swag_dist.data.examples import IGNORED, rebatch
-from swag_dist.data.shards import read_shard
+from swag_dist.data.examples import IGNORED, Examples, rebatch
+from swag_dist.data.shards import Shards, read_shard
+from swag_dist.data.spec import Spec
 from swag_dist.ensembles.scorer import Block
 from swag_dist.methods.context import FitContext
 from swag_dist.methods.registry import default_method
@@ -56,20 +57,29 @@ def segmented_examples(context: FitContext) -> list[dict[str, str]]:
     ]
 
 
+def shown(spec: Spec, example: Examples) -> dict[str, str]:
+    """One example for a page: its `text`, or its `image` in base64."""
+    if isinstance(own := spec.shown(example), str):
+        return {"text": own}
+    own.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    return {"image": _png(np.asarray(own), Image.Resampling.BILINEAR)}
+
+
+def examples_at(split: Shards, rows: Sequence[int], spec: Spec) -> dict[int, Examples]:
+    """It reads only the shards that hold them."""
+    split = split.only(np.isin(np.arange(split.examples), rows))
+    parts = (read_shard(split, record, spec) for record in split.records)
+    return dict(zip(sorted(rows), rebatch(parts, 1), strict=True))
+
+
 def shown_examples(context: FitContext, rows: Sequence[int]) -> list[dict[str, Any]]:
     """Of the judged split: each one's `row`, and in a job its `target` and its `text` or `image`."""
     found: dict[int, dict[str, Any]] = {row: {"row": row} for row in rows}
     if context.job:
         dataset = context.job.data.dataset.raw or context.job.data.dataset
-        spec, split = dataset.spec, dataset.splits[context.splits.judged]
-        split = split.only(np.isin(np.arange(split.examples), rows))
-        parts = (read_shard(split, record, spec) for record in split.records)
-        for row, example in zip(sorted(rows), rebatch(parts, 1), strict=True):
-            if isinstance(shown := spec.shown(example), str):
-                found[row]["text"] = shown
-            else:
-                shown.thumbnail((_THUMBNAIL, _THUMBNAIL))
-                found[row]["image"] = _png(np.asarray(shown), Image.Resampling.BILINEAR)
+        spec = dataset.spec
+        for row, example in examples_at(dataset.splits[context.splits.judged], rows, spec).items():
+            found[row] |= shown(spec, example)
             if (y := example["y"]).ndim == 1:
                 found[row]["target"] = spec.classes[y[0]] if spec.classes else f"{y[0]:g}"
     return list(found.values())

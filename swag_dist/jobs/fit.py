@@ -61,7 +61,8 @@ def fit_source(
     unset: Sequence[str],
 ) -> None:
     """`unset` are the sizes of held-out splits that the user has left to us."""
-    overrides = [f"run.name={_run_name(source)}", *overrides]
+    name = "+".join(map(_run_name, [source, *options.more]))[:100]
+    overrides = [f"run.name={name}", *overrides]
     given, path = parse_overrides(overrides), Path(source).expanduser()
     if "data.source" in given:
         raise UsageError(
@@ -88,7 +89,11 @@ def fit_source(
         if_plenty: dict[str, Any] = {name: IfPlenty(getattr(options, name)) for name in unset}
         options = replace(options, **if_plenty)
 
-    inputs = [_content_tag(own) for own in (path, options.test_path) if own and own.exists()]
+    inputs = [
+        _content_tag(own)
+        for own in (path, *options.more_paths, options.test_path)
+        if own and own.exists()
+    ]
     sizes = [type(own).__name__ for own in (options.validation_size, options.test_size)]
     storage = Location.of(given.get("run.storage", RunConfig().storage))
     out = storage / f"{CACHE}/{_run_name(source)}-{tag(inputs, vars(options), sizes)}"

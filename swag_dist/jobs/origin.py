@@ -33,8 +33,7 @@ def _weights_tag(weights: Location) -> object:
     return [_weights_tag(weights / n) for n in weights.children() if n.endswith(".safetensors")]
 
 
-def origin_of(config: Config, dataset: Dataset) -> dict[str, str]:
-    """A tag for each thing that a name in the config stands for, by its key."""
+def data_tag(dataset: Dataset) -> str:
     splits = {
         name: [
             *((record["crc32"], record.get("keep")) for record in shards.records),
@@ -43,8 +42,13 @@ def origin_of(config: Config, dataset: Dataset) -> dict[str, str]:
         for name, shards in dataset.splits.items()
         if name != "ood"
     }
+    return tag(splits, dataset.spec.meaning)
+
+
+def origin_of(config: Config, dataset: Dataset) -> dict[str, str]:
+    """A tag for each thing that a name in the config stands for, by its key."""
     weights = config.model.weights and _weights_tag(Location.of(config.model.weights))
-    return {"model.weights": tag(weights), "data.source": tag(splits, dataset.spec.meaning)}
+    return {"model.weights": tag(weights), "data.source": data_tag(dataset)}
 
 
 def _changed(

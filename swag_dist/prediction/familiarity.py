@@ -1,12 +1,15 @@
 """A stored run's `unfamiliarity` of new examples."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from swag_dist.calibration.unfamiliarity import Ranking, Reference
-from swag_dist.data.batch import Batch
+from swag_dist.data.batch import Batch, chosen_rows
 from swag_dist.ensembles.features import (
     input_features,
     predict_with_features,
@@ -44,3 +47,18 @@ class Familiarity:
             scores.append(scores_of(self._scorer, self._reference, features, statistics))
         shares = self._ranking.unfamiliarity(torch.cat(scores))
         return shares, torch.cat(predicted) if predicted else None
+
+    def columns_to_blame(self, batches: Sequence[Batch], chosen: Tensor) -> NDArray[Any]:
+        """For the examples that the mask marks, the column of a table that fits the others least. Else nothing."""
+        names, columns = np.full(len(chosen), "", object), self._scorer.task.spec.column_inputs()
+        if (
+            chosen.any()
+            and self._model is None
+            and sum(map(len, columns.values())) == self._reference.width
+        ):
+            features = torch.cat(
+                [input_features(self._scorer, own) for own in chosen_rows(batches, chosen)]
+            )
+            oddest = self._reference.oddest(features, list(columns.values()))
+            names[chosen.numpy()] = np.array(list(columns), object)[oddest.numpy()]
+        return names

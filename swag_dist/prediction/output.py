@@ -79,17 +79,21 @@ def _with_types(tables: Iterable[Any], source: TypedTable, keep: Sequence[str]) 
         yield table.replace_schema_metadata({"pandas": json.dumps(metadata)})
 
 
-def _holds_predictions(file: Location, outputs: Collection[str]) -> bool:
-    """Whether it ends in a column of `predict`'s. One that a person has added to doesn't."""
+def header_of(file: Location) -> list[str]:
+    """Nothing if it isn't a table."""
     try:
         if _is_parquet(file):
             with file.local_copy() as path:
-                header = pq.read_schema(path).names
-        else:
-            start = file.stream(lambda stream: stream.read(_HEADER_BYTES)).decode(errors="replace")
-            header = next(csv.reader(io.StringIO(start)))
+                return list(pq.read_schema(path).names)
+        start = file.stream(lambda stream: stream.read(_HEADER_BYTES)).decode(errors="replace")
+        return next(csv.reader(io.StringIO(start)))
     except (pa.ArrowException, csv.Error):
-        return False
+        return []
+
+
+def _holds_predictions(file: Location, outputs: Collection[str]) -> bool:
+    """Whether it ends in a column of `predict`'s. One that a person has added to doesn't."""
+    header = header_of(file)
     return any(
         set(own) <= set(header) and header[-1] in (*own, *_LAST_COLUMNS)
         for own in (outputs, ["total_uncertainty"])

@@ -92,7 +92,7 @@ class Predictor:
         for level in (own for own in quantiles if not 0 < own < 1):
             raise UsageError(f"A quantile lies between 0 and 1, such as 0.9, and can't be {level}.")
         self._quantiles = list(map(float, quantiles))
-        self._run = opened = StoredModel(
+        self.stored = opened = StoredModel(
             run, trust_code=trust_code, device=device, ranks=self._ranks(), model=model
         )
         self.method: str = method or opened.record.default
@@ -100,6 +100,8 @@ class Predictor:
         self.spec = spec = opened.spec
         self.columns: list[str] = [name for name, _ in self._record.outputs]  # of every prediction
         self.columns += ["unfamiliarity", "unfamiliar"] if opened.record.familiarity else []
+        self._names_columns = bool(opened.record.familiarity and spec.column_inputs())
+        self.columns += ["unfamiliar_column"] if self._names_columns else []
         self.caveats: list[str] = list(self._record.caveats)
         self._scorer, self._limits = Scorer(opened.task), spec.limits()
         outputs = len(spec.grid.edges) if spec.grid else opened.task.outputs
@@ -119,17 +121,17 @@ class Predictor:
         return None
 
     def _open_members(self, budget: float) -> None:
-        self._ensemble = self._run.ensemble(self.method)
+        self._ensemble = self.stored.ensemble(self.method)
         self.forward_passes: int = self._ensemble.size  # the most that an example takes
-        if familiarity := self._run.record.familiarity:
-            self._familiarity = Familiarity(self._run, familiarity)
+        if familiarity := self.stored.record.familiarity:
+            self._familiarity = Familiarity(self.stored, familiarity)
         try:
             self._ensemble = self._kept(self._ensemble, budget)
         except NotKeptError as reason:
             warnings.warn(str(reason), stacklevel=3)
 
     def _kept(self, ensemble: Ensemble, budget: float) -> Ensemble:
-        batch_size = self._run.record.batch_size
+        batch_size = self.stored.record.batch_size
         if not isinstance(ensemble, Cascade):
             return keep_members([ensemble], budget, batch_size)[0]
         ensemble.members = keep_members(ensemble.members, budget, batch_size)
@@ -160,12 +162,12 @@ class Predictor:
             raise UsageError(
                 "--max-error needs held-out validation examples and a task that defines `doubt`, "
                 "and this run has stored none. With an evaluate.conformal_level, this stores them: "
-                f"swag-dist evaluate {self._run.folder.root} --replace"
+                f"swag-dist evaluate {self.stored.folder.root} --replace"
             )
         share_within = None
         if not (self.spec.classes or self.spec.labels):
             share_within = (record.conformal and record.conformal.level) or 0.9
-        outcomes = read_tensors(self._run.files, record.outcomes)
+        outcomes = read_tensors(self.stored.files, record.outcomes)
         rule = review_rule(outcomes, max_error, share_within, self.spec)
         if len(self._rules) < _RULES_KEPT:
             self._rules[max_error] = rule
@@ -194,6 +196,9 @@ class Predictor:
             columns["unseen"] = np.asarray(unseen.any(1))
             if "unfamiliar" in columns:
                 columns["unfamiliarity"][columns["unseen"]] = 1
+            if self._names_columns:
+                names = np.array(self.spec.feature_names, object)[unseen.argmax(1)]
+                columns["unfamiliar_column"][columns["unseen"]] = names[columns["unseen"]]
             for name in columns.keys() & {"unfamiliar", "review"}:
                 columns[name] |= columns["unseen"]
         copied = {
@@ -208,7 +213,7 @@ class Predictor:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _columns(self, block: Examples, rule: ReviewRule | None) -> Examples:
-        run, task, record = self._run, self._run.task, self._record
+        run, task, record = self.stored, self.stored.task, self._record
         with self._lock:
             examples = run.taken(block, self.spec.predicted_from)
         spans = chunks(0, count(block), run.record.batch_size)
@@ -232,12 +237,16 @@ class Predictor:
         return columns | familiarity
 
     def _predicted(self, batches: Sequence[Batch]) -> tuple[Tensor, Examples]:
-        """The averaged statistics, and the two columns of unfamiliarity."""
+        """The averaged statistics, and the columns of unfamiliarity."""
         block, columns = Block(lambda: batches), {}
         if self._familiarity:
             (shares, statistics), own = self._familiarity(batches), self._familiarity.record
             block.urgent = shares > own.level
             columns = {"unfamiliarity": shares.numpy(), "unfamiliar": block.urgent.numpy()}
+            if self._names_columns:
+                columns["unfamiliar_column"] = self._familiarity.columns_to_blame(
+                    batches, block.urgent
+                )
             if statistics is not None and own.network == self._record.ensemble:
                 return statistics, columns  # a method of one pass needs no second
         return self._scorer.average(self._ensemble, [block])[0], columns

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,26 @@ def png(figure: Figure) -> bytes:
     content = io.BytesIO()
     figure.savefig(content, format="png", dpi=110, metadata={"Software": None})
     return content.getvalue()
+
+
+def bars(values: Mapping[str, float], label: str) -> Figure:
+    """The first at the top."""
+    figure = Figure(figsize=(7, 0.9 + 0.27 * len(values)), layout="constrained")
+    axis = figure.subplots()
+    axis.barh(range(len(values)), list(values.values()))
+    axis.set_yticks(range(len(values)), [short(name) for name in values], parse_math=False)
+    axis.set(xlabel=label, ylim=(len(values) - 0.5, -0.5))
+    axis.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def short(name: str) -> str:
+    return name if len(name) <= 30 else f"{name[:29]}…"
+
+
+def _importance(results: Results) -> Figure | None:
+    highest = dict(list(results.importance.items())[:20])
+    return bars(highest, "rise in held-out NLL when the column is shuffled") if highest else None
 
 
 def _values(rows: list[dict[str, Any]], key: str) -> Any:
@@ -258,6 +278,11 @@ def run_figures(
             "risk",
             "Risk and coverage: the error that is left if the unsure examples are reviewed.",
             _risk,
+        ),
+        (
+            "importance",
+            "Which columns the predictions rest on. Columns that say the same share the credit.",
+            _importance,
         ),
         ("reliability", "Reliability. A calibrated method follows the dotted line.", _reliability),
         ("pit", "The PIT histogram. It is flat if the predicted distributions are right.", _pit),

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
+from typing import Any, NamedTuple
 
 from swag_dist.config.load import config_text
 from swag_dist.config.schema import Calibration, Config
@@ -18,46 +19,54 @@ from swag_dist.store.results import Unfamiliar
 from swag_dist.store.run import RunFolder, read_if_present
 
 
+class Gallery(NamedTuple):
+    """A table of examples, each of which has a `text` or an `image`, and these `columns`."""
+
+    title: str
+    note: str
+    columns: Sequence[str]
+    examples: Sequence[Mapping[str, Any]]
+
+
+def render_page(
+    tables: Mapping[str, DisplayTable], pictures: Iterable[tuple[str, bytes]], **fields: Any
+) -> bytes:
+    """The first table stands above the pictures, which have captions, and the others below.
+
+    `fields` are a `title` and a `verdict`, and any `notes`, `warnings`, `advice` and `gallery`.
+    """
+    import jinja2
+
+    source = files("swag_dist.report").joinpath("page.html.jinja").read_text("utf-8")
+    encoded = [(caption, base64.b64encode(content).decode()) for caption, content in pictures]
+    template = jinja2.Environment(autoescape=True).from_string(source)
+    return template.render(tables=list(tables.items()), pictures=encoded, **fields).encode(
+        errors="replace"
+    )
+
+
 def write_page(
     out: RunFolder,
     config: Config | Calibration,
     *,
-    title: str,
-    verdict: str,
-    notes: Sequence[str],
-    warnings: Sequence[str],
     tables: Mapping[str, DisplayTable],
     figures: Iterable[tuple[str, str, bytes]],
-    stressed: str,
-    advice: Sequence[str] = (),
-    unfamiliar: Unfamiliar | None = None,
+    **fields: Any,
 ) -> None:
-    """The first table stands above the figures, and the others below."""
-    import jinja2
-
+    """A run's or a sweep's report. Each figure has a name and a caption, and is also stored by itself."""
     pictures = []
     out.figures.delete()
     for name, caption, content in figures:
         (out.figures / f"{name}.png").write_bytes(content, durable=False)
-        pictures.append((caption, base64.b64encode(content).decode()))
-    source = files("swag_dist.report").joinpath("page.html.jinja").read_text("utf-8")
-    page = (
-        jinja2.Environment(autoescape=True)
-        .from_string(source)
-        .render(
-            title=title,
-            verdict=verdict,
-            notes=notes,
-            advice=advice,
-            unfamiliar=unfamiliar,
-            warnings=warnings,
-            tables=list(tables.items()),
-            pictures=pictures,
-            stressed=stressed,
-            config=config_text(config),
-        )
+        pictures.append((caption, content))
+    out.report.write_bytes(render_page(tables, pictures, config=config_text(config), **fields))
+
+
+def _least_familiar(unfamiliar: Unfamiliar) -> Gallery:
+    note = f"{unfamiliar.share:.1%} of the scored examples are marked unfamiliar. Look here for mistakes in the data."
+    return Gallery(
+        "The least familiar examples", note, ["target", "row", "unfamiliarity"], unfamiliar.examples
     )
-    out.report.write_bytes(page.encode())
 
 
 def write_report(run: RunFolder, out: RunFolder, config: Config | Calibration) -> None:
@@ -120,7 +129,7 @@ def write_report(run: RunFolder, out: RunFolder, config: Config | Calibration) -
         notes=notes,
         warnings=results.warnings,
         advice=results.advice,
-        unfamiliar=results.unfamiliar,
+        gallery=results.unfamiliar and _least_familiar(results.unfamiliar),
         tables=tables,
         figures=run_figures(results, read_if_present(run.history, [])),
         stressed=results.default_method,

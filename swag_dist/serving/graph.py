@@ -60,7 +60,10 @@ def _exported(module: nn.Module, inputs: list[Tensor], axes: list[Any], prefix: 
         reason = str(cause).strip().partition("\n")[0][:300]
         raise UsageError(f"The model can't be exported: {reason}") from None
     assert program is not None
-    return compose.add_prefix(program.model_proto, prefix)
+    model = program.model_proto
+    for node in model.graph.node:  # they hold tracebacks, with this machine's paths
+        del node.metadata_props[:]
+    return compose.add_prefix(model, prefix, inplace=True)
 
 
 def _member(run: StoredModel, varying: Sequence[str]) -> _Traced:

@@ -90,6 +90,14 @@ class FamiliarityRecord(Record):
     network: EnsembleRecord | None  # that gives the features or the uncertainty, if one is needed
 
 
+class ColumnsRecord(Record):
+    """What `monitor` compares a table with."""
+
+    counts: dict[str, list[int]]  # of training rows, in the bins of the spec's `histograms`
+    independent: int  # how many of those rows are neither copies nor of one group
+    importance: dict[str, float]
+
+
 class PredictorRecord(Record):
     """`predictor.json`."""
 
@@ -106,6 +114,7 @@ class PredictorRecord(Record):
     blocks: list[str] | None = None  # its scaling.blocks
     needs_model: bool = False  # `calibrate` wrote it, so only its user can build the model
     familiarity: FamiliarityRecord | None = None
+    columns: ColumnsRecord | None = None
     backbone: File = None  # the weights of a frozen one
 
     @property

@@ -100,6 +100,7 @@ class Results(BaseModel):
     examples: list[dict[str, str]] = []
     predictions: list[dict[str, Any]] = []
     unfamiliar: Unfamiliar | None = None
+    importance: dict[str, float] = {}  # the rise in held-out NLL when a table's column is shuffled
     new_data: dict[str, Any] | None = None
 
     @property

@@ -143,8 +143,11 @@ def log_model(tracked: TrackedRun, run: RunFolder) -> None:
         ]
         if record.familiarity:
             outputs += [ColSpec("double", "unfamiliarity"), ColSpec("boolean", "unfamiliar")]
+        spec = read_spec(record.spec).raw
+        if record.familiarity and spec.column_inputs():
+            outputs.append(ColSpec("string", "unfamiliar_column"))
         signature = mlflow.models.ModelSignature(
-            _input_schema(spec := read_spec(record.spec).raw),
+            _input_schema(spec),
             Schema(outputs),
             ParamSchema([ParamSpec("method", "string", ""), ParamSpec("max_error", "double", 0.0)]),
         )

@@ -71,3 +71,6 @@ class Features(Spec):
 
     def time_inputs(self) -> list[int]:
         return self.raw.time_inputs()
+
+    def column_inputs(self) -> dict[str, list[int]]:
+        return self.raw.column_inputs()

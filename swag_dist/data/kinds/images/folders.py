@@ -2,13 +2,16 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from swag_dist.data.kinds.images.files import IMAGE_SUFFIXES
+from swag_dist.data.kinds.table.cells import texts
+from swag_dist.data.kinds.table.files import open_table
+from swag_dist.data.labels import fold
 from swag_dist.errors import UsageError, listing
 from swag_dist.keys import derive_seed
 
@@ -57,6 +60,20 @@ def class_folders(folder: Path) -> dict[str, list[str]]:
     return classes
 
 
+def listed_files(table: Path) -> dict[str, list[str]]:
+    """The same from a table with the columns `file` and `label`, as `select` writes. Some labels may be empty."""
+    classes: dict[str, list[str]] = {}
+    for block in open_table(table, ["file", "label"]).blocks():
+        for file, label in zip(texts(block["file"]), texts(block["label"]), strict=True):
+            if label:
+                classes.setdefault(unicodedata.normalize("NFC", label), []).append(
+                    str(table.parent / file)
+                )
+    if not classes:
+        raise UsageError(f"No row of {table} has a label yet.")
+    return classes
+
+
 def shuffled(items: Sequence[T], seed: int) -> list[T]:
     """So that a streamed window of shards holds every class."""
     order = np.random.default_rng(derive_seed(seed, "files")).permutation(len(items))
@@ -64,9 +81,9 @@ def shuffled(items: Sequence[T], seed: int) -> list[T]:
 
 
 def labelled_files(
-    folder: Path, test: Path | None
+    folder: Path, test: Path | None, more: Sequence[Mapping[str, list[str]]] = ()
 ) -> tuple[list[str], dict[str, list[tuple[str, int]]]]:
-    """The classes, and each split's files with their labels."""
+    """The classes, and each split's files with their labels. `more` has further training files by class."""
     inner = [path for path in _visible(folder) if path.is_dir()]
     folders = {"train": folder}
     # `train` may be a class, but not if it holds class folders itself.
@@ -84,6 +101,9 @@ def labelled_files(
         name: class_folders(path)
         for name, path in (folders | ({"test": test} if test else {})).items()
     }
+    for name, paths in (own for classes in more for own in classes.items()):
+        spelled = next((own for own in splits["train"] if fold(own) == fold(name)), name)
+        splits["train"].setdefault(spelled, []).extend(paths)
     names = list(splits["train"])
     labels = {name.casefold(): label for label, name in enumerate(names)}
     if len(labels) < max(2, len(names)):

@@ -14,8 +14,8 @@ from PIL import Image
 
 from swag_dist.config.schema import AugmentConfig, DataConfig
 from swag_dist.data.array_files import StoredArray, holds_arrays
-from swag_dist.data.copies import keys_of
-from swag_dist.data.examples import COPIED, KEY, Examples, count
+from swag_dist.data.copies import array_keys, keys_of
+from swag_dist.data.examples import COPIED, KEY, Examples, Keys, count
 from swag_dist.data.kinds.arrays import Arrays, Named, array_splits
 from swag_dist.data.kinds.images.files import (
     Levels,
@@ -27,11 +27,17 @@ from swag_dist.data.kinds.images.files import (
     resized_crop_box,
     to_array,
 )
-from swag_dist.data.kinds.images.folders import class_folders, image_files, labelled_files, shuffled
+from swag_dist.data.kinds.images.folders import (
+    class_folders,
+    image_files,
+    labelled_files,
+    listed_files,
+    shuffled,
+)
 from swag_dist.data.labels import targets_of
 from swag_dist.data.options import InputOptions, ProgressCallback, SourceOptions
 from swag_dist.data.spec import Field, Served, Source, Spec, Stream
-from swag_dist.errors import UsageError
+from swag_dist.errors import UsageError, listing
 
 if TYPE_CHECKING:
     import torch
@@ -245,7 +251,7 @@ class Images(ImageArrays):
     """Image files, which are stored as they are and decoded to one size."""
 
     title, suits_backbone = "images", True
-    flags: ClassVar[set[str]] = {"test"}
+    flags: ClassVar[set[str]] = {"more", "test"}
 
     kind: str = "images"
     encoded: bool = True
@@ -266,7 +272,10 @@ class Images(ImageArrays):
     @classmethod
     def source(cls, path: Path, options: SourceOptions, progress: ProgressCallback) -> Source:
         """Every image is decoded first, so that all broken ones are named at once."""
-        classes, files = labelled_files(path, options.test_path)
+        folders = [class_folders(own) for own in options.more_paths if own.is_dir()]
+        lists = [listed_files(own) for own in options.more_paths if not own.is_dir()]
+        classes, files = labelled_files(path, options.test_path, [*folders, *lists])
+        chosen = {name for listed in lists for paths in listed.values() for name in paths}
         names = [name for pairs in files.values() for name, _ in pairs]
         sizes, keys, levels, broken = set(), {}, Levels(), []
         for done, name in enumerate(names, 1):
@@ -287,12 +296,22 @@ class Images(ImageArrays):
             for name, label in pairs:
                 yield {"x": np.array([as_stored(name)], dtype=object), "y": np.array([label])}
 
-        streams, copies = {}, {}
-        for split, pairs in files.items():
-            pairs = shuffled(pairs, options.seed)
-            streams[split] = Stream(len(pairs), stream(pairs))
-            copies[split] = np.array([keys[name] for name, _ in pairs], np.uint64)
-        return Source(cls.of_sizes(sizes, classes=classes, levels=levels.found()), streams, copies)
+        files = {split: shuffled(pairs, options.seed) for split, pairs in files.items()}
+        in_folders = {label for name, label in files["train"] if name not in chosen}
+        new = [name for label, name in enumerate(classes) if label not in in_folders]
+        return Source(
+            cls.of_sizes(sizes, classes=classes, levels=levels.found()),
+            {split: Stream(len(pairs), stream(pairs)) for split, pairs in files.items()},
+            {
+                split: np.array([keys[name] for name, _ in pairs], np.uint64)
+                for split, pairs in files.items()
+            },
+            warnings=[f"These labels have no folder, and are new classes: {listing(new)}."]
+            if new
+            else [],
+            files=[(name, 1) for pairs in files.values() for name, _ in pairs],
+            train_only=np.array([name in chosen for name, _ in files["train"]]),
+        )
 
     def with_settings(self, settings: DataConfig) -> Self:
         """A file is decoded straight to its size and crop."""
@@ -320,8 +339,15 @@ class Images(ImageArrays):
             image, self._stored_shape, resized_crop_box(uniforms, image.width / image.height)
         )
 
-    def shown(self, example: Examples) -> Image.Image:
-        return Image.fromarray(np.moveaxis(self.decode(example["x"][0], None), 0, -1))
+    def shown(self, example: Examples) -> str | Image.Image:
+        """It is a file if it was packed, and pixels if it was read for a prediction."""
+        x = example["x"][0]
+        return super().shown({"x": (self.decode(x, None) if isinstance(x, bytes) else x)[None]})
+
+    def keys_of_inputs(self, block: Examples) -> Keys:
+        if (files := block.get(f"{COPIED}file")) is None:
+            return array_keys([block["x"]])
+        return keys_of(map(as_stored, files))
 
     @property
     def default_backbone(self) -> str:

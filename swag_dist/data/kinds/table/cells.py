@@ -77,7 +77,8 @@ class TableRows:
         return self.columns[fold(name)]
 
     def where(self, row: int) -> str:
-        return f"{self.origin} {self.positions[row]}"
+        position = self.positions[row]  # which is the whole text for a row of another file
+        return position if isinstance(position, str) else f"{self.origin} {position}"
 
     def select(self, chosen: NDArray[np.bool_]) -> "TableRows":
         """The rows of a file's block that the mask marks."""

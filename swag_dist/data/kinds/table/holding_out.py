@@ -18,7 +18,7 @@ from swag_dist.data.kinds.table.cells import TableRows
 from swag_dist.data.kinds.table.relations import Relations, find_relations
 from swag_dist.data.labels import category_key, fold, loose_key
 from swag_dist.data.options import SourceOptions
-from swag_dist.data.splitting import LEFT_OUT, NO_GROUP, Assignment, Owners, Sizes
+from swag_dist.data.splitting import LEFT_OUT, NO_GROUP, Assignment, Mask, Owners, Sizes
 from swag_dist.errors import UsageError
 
 _TIMESTAMP = re.compile(r"(?i)date|time|^ts$|_at$")
@@ -75,6 +75,7 @@ class Part:
     examples: int
     blocks: Callable[[], Iterable[TableRows]]
     keys: Callable[[TableRows], Keys] | None  # equal for copies. None to take no notice of them.
+    train_only: Mask
 
 
 class HoldingOut:
@@ -94,6 +95,7 @@ class HoldingOut:
         options: SourceOptions,
     ) -> None:
         self._examples, self._options = {name: own.examples for name, own in parts.items()}, options
+        self._train_only = parts["train"].train_only
         read: dict[tuple[str, str], dict[str, list[NDArray[Any]]]] = {}
         for split, part in parts.items():
             for block in part.blocks() if part.keys or ids or times else ():
@@ -168,16 +170,16 @@ class HoldingOut:
         if found.time:
             times["train"] = np.nan_to_num(own := self._times[found.time], nan=np.nanmin(own))
 
-        def deal(groups: Keys | None, sizes: Sizes) -> Owners:
+        def deal(free: Mask, groups: Keys | None, sizes: Sizes) -> Owners:
             if times:
-                return splitting.by_time(times["train"], groups, sizes)
+                return splitting.by_time(times["train"][free], groups, sizes)
             if groups is None:
-                return splitting.stratified(strata, sizes, generator)
-            return splitting.by_group(groups, strata, sizes, generator)
+                return splitting.stratified(strata[free], sizes, generator)
+            return splitting.by_group(groups, strata[free], sizes, generator)
 
         asked = {"validation": options.validation_size, "test": options.test_size}
         ids = [self._ids[name] for name in found.groups]
-        chosen = splitting.assign(self._examples, self._copies, asked, deal, ids)
+        chosen = splitting.assign(self._examples, self._copies, asked, deal, ids, self._train_only)
         remarks, warnings = list(chosen.remarks), list(chosen.warnings)
         for name in found.groups:
             why = "" if options.group else ", as they share their target"
@@ -194,7 +196,9 @@ class HoldingOut:
                 "so neither the test error's interval, the conformal regions nor --max-error are promises. "
                 "Check new data with `evaluate --data`."
             )
-        return replace(chosen, remarks=remarks, warnings=warnings, notes={"times": times})
+        return replace(
+            chosen, remarks=remarks, warnings=warnings, notes=chosen.notes | {"times": times}
+        )
 
     def _leave_out_known(self, name: str, chosen: Assignment) -> list[str]:
         """Of a given test file, the rows of groups that the training file has too."""

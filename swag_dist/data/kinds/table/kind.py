@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from swag_dist.config.schema import AugmentConfig
 from swag_dist.data.copies import keys_of, repeat_by_chance, scrambled
 from swag_dist.data.examples import NEW, Examples, Keys
-from swag_dist.data.kinds.table import features, interface
+from swag_dist.data.kinds.table import features, histograms, interface
 from swag_dist.data.kinds.table.cells import TableRows
 from swag_dist.data.kinds.table.encoding import Column, encode
 from swag_dist.data.kinds.table.holding_out import may_be_time
@@ -23,7 +23,7 @@ from swag_dist.data.kinds.table.relations import drifts_steadily
 from swag_dist.data.kinds.table.targets import encode_target
 from swag_dist.data.labels import category_key, fold
 from swag_dist.data.options import ProgressCallback, SourceOptions
-from swag_dist.data.spec import Category, Field, GraphInput, Source, Spec
+from swag_dist.data.spec import Category, Field, GraphInput, Histogram, Source, Spec
 from swag_dist.errors import UsageError, listing
 
 if TYPE_CHECKING:
@@ -120,6 +120,23 @@ class Table(FromTable):
             for own, span in self._spans()
             if own.part == "value" and (own.is_date or own.is_time)
         ]
+
+    def date_order(self, column: str) -> str | None:
+        return next(
+            (own.date_order for own in self.columns if fold(own.name) == fold(column)), None
+        )
+
+    def column_inputs(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for column, span in self._spans():
+            found.setdefault(column.name, []).extend(span)
+        return found
+
+    def histograms(self) -> list[Histogram]:
+        return histograms.described(self.columns)
+
+    def bins(self, examples: Examples) -> list[NDArray[np.intp]]:
+        return histograms.bins(examples, self.columns)
 
     def shown(self, example: Examples) -> str:
         """The values furthest from their means come first."""

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from swag_dist.data.decoding import is_unicode
 from swag_dist.data.examples import Examples, Keys, count
 from swag_dist.data.kinds.table import cells, features, targets
-from swag_dist.data.kinds.table.cells import TableForm, TableRows, decimal_mark
-from swag_dist.data.kinds.table.files import TableFile, TypedTable, open_table
+from swag_dist.data.kinds.table.cells import TableForm, TableRows, decimal_mark, name_columns
+from swag_dist.data.kinds.table.files import TypedTable, open_table
 from swag_dist.data.kinds.table.holding_out import (
     HoldingOut,
     Part,
@@ -26,6 +26,7 @@ from swag_dist.data.kinds.table.holding_out import (
     may_be_time,
     time_reader,
 )
+from swag_dist.data.kinds.table.joining import JoinedTables, open_joinable
 from swag_dist.data.kinds.table.reading import FromTable
 from swag_dist.data.kinds.table.relations import Relations
 from swag_dist.data.kinds.table.targets import labelled_as_total, totals
@@ -49,7 +50,7 @@ class SampledTable:
     """
 
     def __init__(
-        self, table: TableFile, targets: Collection[str], generator: np.random.Generator
+        self, table: JoinedTables, targets: Collection[str], generator: np.random.Generator
     ) -> None:
         self.table = table
         limit, share = max(_LEAST_SAMPLE, _SAMPLE_CELLS // len(table.names)), 1.0
@@ -76,6 +77,18 @@ class SampledTable:
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    @property
+    def rows(self) -> NDArray[np.intp]:
+        """Their positions among all rows of the files."""
+        return np.flatnonzero(self._is_used)
+
+    @property
+    def were_chosen(self) -> NDArray[np.bool_]:
+        """Which of them come from a file of `select`'s."""
+        return np.repeat(self.table.are_chosen, [rows for _, rows in self.table.files])[
+            self._is_used
+        ]
 
     @property
     def is_whole(self) -> bool:
@@ -132,8 +145,10 @@ class TableReader(ABC):
         self._generator = np.random.default_rng(derive_seed(options.seed, "split"))
         named = [*options.target, *options.drop, *options.categorical, *options.numeric]
         named += filter(None, (options.text, options.group, options.time, options.weight))
-        opened = partial(open_table, encoding=options.encoding, header=not options.no_header)
-        tables = {"train": (train := opened(path, named))}
+        files = [open_joinable(path, options.target if options.more else named, options)]
+        files += [open_joinable(own, options.target, options) for own in options.more_paths]
+        tables = {"train": (train := JoinedTables(files))}
+        name_columns(list(train.names.values()), named, train.path)
         self.names = list(train.names.values())
         if not options.target:
             raise UsageError(
@@ -149,8 +164,15 @@ class TableReader(ABC):
                 f"{path} needs the target and at least one more column that isn't dropped."
             )
         if test := options.test_path:
-            tables["test"] = opened(test, self.targets, learned_encoding=train.encoding)
-        for table in tables.values():
+            own = open_table(
+                test,
+                self.targets,
+                options.encoding,
+                learned_encoding=train.encoding,
+                header=not options.no_header,
+            )
+            tables["test"] = JoinedTables([own])
+        for table in (*files, *[own.first for own in tables.values() if own is not train]):
             if not options.encoding and not is_unicode(table.encoding):
                 self.warnings.append(
                     f"{table.path.name} isn't UTF-8, and was read as {table.encoding}. If its words "
@@ -184,7 +206,9 @@ class TableReader(ABC):
         self.target = self._describe_target()
         copies = self.copies()
         chosen, found = self._hold_out(copies)
-        chosen = replace(chosen, notes=chosen.notes | {"weights": weights})
+        chosen = replace(
+            chosen, notes=chosen.notes | {"weights": weights, "rows": self._positions()}
+        )
         self.inputs = [name for name in self.inputs if name not in found.groups]
         form = form.model_copy(update={"groups": found.groups, "time": found.time})
         fields = dict(self.target, table=form, repeats_by_chance=copies.keys is None)
@@ -194,10 +218,20 @@ class TableReader(ABC):
             name: Stream(len(own), self._stream(name, spec)) for name, own in self.parts.items()
         }
         notes = [(name, self.notes.get(name, "left out")) for name in self.names]
-        return Source(spec, streams, assignment=chosen, notes=notes, warnings=self.warnings)
+        files = [own for part in self.parts.values() for own in part.table.files]
+        return Source(
+            spec, streams, assignment=chosen, notes=notes, warnings=self.warnings, files=files
+        )
+
+    def _positions(self) -> dict[str, NDArray[Any]]:
+        positions, done = {}, 0
+        for split, part in self.parts.items():
+            positions[split] = done + part.rows
+            done += sum(rows for _, rows in part.table.files)
+        return positions
 
     def type_of(self, name: str) -> features.ColumnType:
-        options, sample, table = self.options, self.train.sample, self.train.table
+        options, sample, table = self.options, self.train.sample, self.train.table.first
         if is_among(name, [*options.categorical, options.text]):
             return "text"
         if is_among(name, options.numeric):
@@ -236,9 +270,13 @@ class TableReader(ABC):
 
     def _leave_out(self, part: SampledTable, rows: NDArray[np.bool_], why: str) -> None:
         if rows.any():
+            names, first = (
+                [Path(name).name for name, _ in part.table.files],
+                part.targets.where(int(rows.argmax())),
+            )
             self.warnings.append(
-                f"{rows.sum():,} of the {len(rows):,} rows of {part.table.path.name} {why}, and are left "
-                f"out. The first is {part.targets.where(int(rows.argmax())).rpartition(', ')[2]}."
+                f"{rows.sum():,} of the {len(rows):,} rows of {listing(names)} {why}, and are left "
+                f"out. The first is {first if names[1:] else first.rpartition(', ')[2]}."
             )
             part.keep(~rows)
 
@@ -320,9 +358,9 @@ class TableReader(ABC):
         for split, part in self.parts.items():
             keys = None
             if copies.keys and not options.random_split:
-                self._check_has(split, copies.columns)
+                part.table.check_has(copies.columns)
                 keys = partial(copies.keys, mark=self.marks[split])
-            parts[split] = Part(len(part), part.blocks, keys)
+            parts[split] = Part(len(part), part.blocks, keys, part.were_chosen)
         readers = {name: time_reader(sample, name, mark, options.date_order) for name in times}
         y = targets.encode_target(self.train.targets, self.target, mark)
         chosen, found = HoldingOut(parts, ids, readers, options).assign(y, self._generator)
@@ -331,13 +369,8 @@ class TableReader(ABC):
             chosen = replace(chosen, remarks=[*chosen.remarks, remark])
         return chosen, found
 
-    def _check_has(self, split: str, names: Sequence[str]) -> None:
-        table = self.parts[split].table
-        if lacking := [name for name in names if fold(name) not in table.names]:
-            raise UsageError(f"{table.path} has no column {listing(map(repr, lacking))}.")
-
     def _stream(self, split: str, spec: FromTable) -> Iterator[Examples]:
-        self._check_has(split, spec.input_names)
+        self.parts[split].table.check_has(spec.input_names)
         for block in self.parts[split].blocks():
             y = targets.encode_target(block, spec, self.marks[split])
             for inputs in spec.for_packing(block, self.marks[split]):

@@ -32,7 +32,7 @@ class FromTable(Spec):
     """What the kinds share that are packed from a table."""
 
     flags: ClassVar[set[str]] = {
-        "test", "target", "task", "ignore", "log_target", "drop", "categorical", "numeric", "group",
+        "more", "test", "target", "task", "ignore", "log_target", "drop", "categorical", "numeric", "group",
         "time", "weight", "decimal", "date_order", "encoding", "no_header", "text", "tokenizer",
     }  # fmt: skip
 
@@ -75,6 +75,8 @@ class FromTable(Spec):
             self._numbered(table, width) if width and isinstance(table, TextTable) else table.names
         )
         name_columns(list(names.values()), wanted, path)
+        if options.keeps_all:
+            options = replace(options, keep=list(names.values()))
 
         def blocks() -> Iterator[TableRows]:
             for block in table.blocks():
@@ -109,8 +111,12 @@ class FromTable(Spec):
         given = named_columns(inputs)
         if self.table.headerless_columns and given and given[0][0] == 0:
             raise UsageError("This run's columns are numbered from 1, but the table's from 0.")
-        name_columns([str(name) for name, _ in given], wanted, "The table")
-        used, columns = set(map(fold, wanted)), {}
+        names = name_columns(
+            [str(name) for name, _ in given], [*wanted, *options.keep], "The table"
+        )
+        if options.keeps_all:
+            options = replace(options, keep=list(names.values()))
+        used, columns = set(map(fold, [*wanted, *options.keep])), {}
         for name, values in given:
             if (key := fold(str(name))) in used:
                 columns[key] = _cells(values, learned or ".")
@@ -125,8 +131,8 @@ class FromTable(Spec):
         examples |= self.encode(block, mark)
         if options.labelled:
             examples["y"] = encode_target(block, self, mark)
-            if self.table.groups and fold(self.table.groups[0]) in block.columns:
-                examples[GROUP] = id_keys(block, self.table.groups[0])
+        if self.table.groups and fold(self.table.groups[0]) in block.columns:
+            examples[GROUP] = id_keys(block, self.table.groups[0])
         return examples
 
 

@@ -1,0 +1,222 @@
+"""`audit`: a run's own examples, ranked by how likely their label is wrong."""
+
+import os
+import warnings
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from swag_dist.config.stored import open_run
+from swag_dist.data.index import Dataset
+from swag_dist.data.lineage import stored_origin
+from swag_dist.data.prepare import prepare_data
+from swag_dist.data.run_data import RunData
+from swag_dist.ensembles.scorer import Block, Scorer
+from swag_dist.errors import UsageError
+from swag_dist.evaluation.examples import examples_at, shown
+from swag_dist.jobs.origin import data_tag
+from swag_dist.posterior.vector import chunks
+from swag_dist.prediction.output import check_output, header_of, write_predictions
+from swag_dist.prediction.stored_model import StoredModel
+from swag_dist.report.page import Gallery
+from swag_dist.store.location import Location
+from swag_dist.tasks.base import Task
+from swag_dist.tasks.classification import Classification
+from swag_dist.tasks.regression import Z_95, Regression
+from swag_dist.triage.common import SHOWN, Page, Progress, histogram
+
+COLUMNS = ["label", "suggested", "score", "suspect"]
+_BLOCK_EXAMPLES = 8192
+_FAR = 5.0  # standard deviations of a prediction, beyond which a number is suspect
+
+
+def _of_classes(task: Task, averaged: Tensor, targets: Tensor) -> dict[str, Any]:
+    probabilities = averaged[:, :-1]
+    confidence, suggested = probabilities.max(1)
+    of_label = probabilities.gather(1, targets[:, None])[:, 0]
+    return {
+        "label": targets,
+        "suggested": suggested,
+        "score": 1 - of_label,
+        "confidence": confidence,
+    }
+
+
+def _of_numbers(task: Task, averaged: Tensor, targets: Tensor) -> dict[str, Any]:
+    """The score is in standard deviations, as the 95% interval's end on that side gives them."""
+    own = task.columns(averaged, None)
+    middle, y = own.get("median", own["mean"]), targets.numpy()
+    reach = np.abs(np.where(y > middle, own["upper_95"], own["lower_95"]) - middle)
+    reach = np.maximum(reach, (own["upper_95"] - own["lower_95"]) / 20)
+    return {
+        "label": y,
+        "suggested": middle,
+        "score": Z_95 * np.abs(y - middle) / np.maximum(reach, 1e-12),
+    }
+
+
+def _with_suspects(found: pd.DataFrame, classes: list[str] | None) -> pd.DataFrame:
+    """A label is suspect if another class is as likely as that class's own examples are on average.
+
+    This is the threshold of confident learning (Northcutt, Jiang and Chuang 2021).
+    """
+    if classes is None:
+        return found.assign(suspect=found["score"] > _FAR)
+    usual = (1 - found["score"]).groupby(found["label"]).mean()
+    is_sure = found["confidence"] >= found["suggested"].map(usual).fillna(0)
+    names = np.array(classes, object)
+    return found.assign(
+        suspect=is_sure & (found["suggested"] != found["label"]),
+        label=names[found["label"]],
+        suggested=names[found["suggested"]],
+    )
+
+
+def _scored(run: StoredModel, data: RunData, progress: Progress | None) -> pd.DataFrame:
+    """Each held-out example, with its `split` and its `index` there."""
+    task, method = run.task, run.record.default
+    scorer = Scorer(task, partial(data.refresh_batchnorm, forward=task.forward))
+    judge, parts = _of_classes if task.spec.classes else _of_numbers, []
+    for name in (own for own in ("validation", "test") if own in data.dataset.splits):
+        split = data.ordered(name)
+        for start, stop in chunks(0, split.examples, _BLOCK_EXAMPLES):
+            block = Block(partial(split.batches, start, stop), keep_bytes=2**28)
+            if "folds" in split.notes:
+                block.folds = torch.from_numpy(split.notes["folds"][start:stop])
+            averaged = task.temper(
+                scorer.average(run.ensemble(method), [block])[0], run.method(method).temperature
+            )
+            own = {
+                key: np.asarray(values)
+                for key, values in judge(task, averaged, block.targets).items()
+            }
+            places = {
+                "split": name,
+                "index": np.arange(start, stop),
+                "row": split.notes["rows"][start:stop],
+            }
+            parts.append(pd.DataFrame(own | places))
+            if progress:
+                progress(sum(map(len, parts)))
+    return pd.concat(parts, ignore_index=True)
+
+
+def _in_files(found: pd.DataFrame, dataset: Dataset) -> tuple[pd.DataFrame, list[str]]:
+    """With `row` counted within its `file`, and which of those two a user needs."""
+    names, sizes = zip(*dataset.files(), strict=True) if dataset.files else ([""], [0])
+    starts = np.cumsum([0, *sizes[:-1]])
+    files = starts.searchsorted(found["row"], "right") - 1
+    found = found.assign(file=np.array(names, object)[files], row=found["row"] - starts[files])
+    if max(sizes) == 1:
+        return found, ["file"]
+    return found, ["row", "file"] if len(names) > 1 else ["row"]
+
+
+def audit(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    trust_code: bool = False,
+    device: str = "cpu",
+    progress: Progress | None = None,
+) -> pd.DataFrame:
+    """Return the run's examples, those whose label is likeliest to be wrong first. It needs the run's data.
+
+    Each is judged by networks that never trained on it. With folds that is every example; otherwise only the
+    held-out ones, and it warns. Each has its `row` in your file, from 0, or its `file`, and then `label`,
+    `suggested`, `score` and `suspect`.
+
+    Args:
+        run: as for `Predictor`, and so are `trust_code` and `device`.
+        out: a CSV or Parquet file to write them to, with a page beside it.
+        progress: is told how many examples are done.
+    """
+    if file := None if out is None else Location.of(out):
+        check_output(file, Location.of("."))
+        if file.size() and header_of(file)[-len(COLUMNS) :] != COLUMNS:
+            raise UsageError(
+                f"{file} exists, and holds more than an earlier audit. Name another --out."
+            )
+        page = Page(file, "audit")
+    opened = StoredModel(run, trust_code=trust_code, device=device)
+    config = open_run(opened.folder.root.uri)[1]
+    if not isinstance(opened.task, Classification | Regression) or opened.spec.places > 1:
+        raise UsageError(
+            f"audit needs one class or one number an example, but this run's task is {opened.spec.task}."
+        )
+    dataset = prepare_data(config, run=opened.folder)
+    if (origin := stored_origin(opened.folder)) and origin["data.source"] != data_tag(dataset):
+        raise UsageError(
+            f"{config.data.source} isn't the data that {opened.folder.root} was trained on."
+        )
+    raw, held_out = dataset.raw or dataset, dataset.splits.keys() & {"validation", "test"}
+    if not held_out:
+        raise UsageError("Every example has trained this run. Train it with swag.mode=folds.")
+    if any("rows" not in dataset.splits[name].notes for name in held_out):
+        raise UsageError(
+            "This run's data doesn't record where each example came from. Pack it and train again."
+        )
+    found = _scored(opened, RunData(config, dataset, opened.preprocess.device), progress)
+    found = _with_suspects(found, opened.spec.classes).sort_values(
+        "score", ascending=False, kind="stable"
+    )
+    found, places = _in_files(found, raw)
+    total = len(
+        np.unique(np.concatenate([own.notes.get("rows", []) for own in dataset.splits.values()]))
+    )
+    notes = []
+    if len(found) < total:
+        why = (
+            "Rows that `select` chose, and with time the earlier ones, train every chain."
+            if config.folds
+            else "With swag.mode=folds it would cover all."
+        )
+        notes.append(
+            f"This covers only the {len(found):,} of {total:,} examples that were held out. {why}"
+        )
+        warnings.warn(notes[0], stacklevel=2)
+    ranked = found[[*places, *COLUMNS]].reset_index(drop=True)
+    if file:
+        write_predictions([ranked], file)
+        _write_page(page, found, raw, places, notes)
+    return ranked
+
+
+def _write_page(
+    page: Page, found: pd.DataFrame, raw: Dataset, places: list[str], notes: list[str]
+) -> None:
+    examples = found[:SHOWN].to_dict("records")
+    for name in {own["split"] for own in examples}:
+        of_split = {own["index"]: own for own in examples if own["split"] == name}
+        for index, example in examples_at(raw.splits[name], list(of_split), raw.spec).items():
+            of_split[index] |= shown(raw.spec, example)
+    suspects, tables = found[found["suspect"]], {}
+    if raw.spec.classes:
+        pairs = suspects.value_counts(["label", "suggested"])[:10].items()
+        rows = [[label, suggested, str(count)] for (label, suggested), count in pairs]
+        tables = (
+            {"The commonest suspects": (["label", "suggested", "examples"], rows)} if rows else {}
+        )
+        picture = histogram(
+            *np.histogram(found["score"], 50, (0, 1)), "1 − the probability of the label"
+        )
+    else:
+        counted = np.histogram(found["score"].clip(upper=3 * _FAR), 60, (0, 3 * _FAR))
+        picture = histogram(
+            *counted, f"standard deviations from the prediction, up to {3 * _FAR:g}", _FAR
+        )
+    page.write(
+        tables,
+        [("The scores of all examples.", picture)],
+        title="Labels to check",
+        verdict=f"{len(suspects):,} of {len(found):,} labels ({len(suspects) / len(found):.1%}) are suspect.",
+        warnings=notes,
+        notes=[
+            "A suspect label is one that the model contradicts. A hard or rare example looks the same, so check each."
+        ],
+        gallery=Gallery("The likeliest mistakes", "", [*places, *COLUMNS], examples),
+    )

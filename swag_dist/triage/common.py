@@ -1,0 +1,78 @@
+"""What the three commands share: reading an input block by block, and the page beside their file."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+import pandas as pd
+
+from swag_dist.data.examples import COPIED, ROW, Examples, select
+from swag_dist.data.options import InputOptions
+from swag_dist.data.prefetch import read_ahead
+from swag_dist.errors import UsageError
+from swag_dist.evaluation.examples import shown
+from swag_dist.prediction.predictor import Predictor
+from swag_dist.report.figures import panels, png
+from swag_dist.report.page import render_page
+from swag_dist.report.tables import DisplayTable
+from swag_dist.store.location import Location
+
+Progress = Callable[[int], None]  # gets how many examples are done
+SHOWN = 24  # examples on a page
+
+
+def predicted(
+    predictor: Predictor, inputs: Any, options: InputOptions, progress: Progress | None
+) -> Iterator[tuple[Examples, pd.DataFrame]]:
+    """Each block as it was read, and its predictions without the columns that were copied."""
+    if predictor.spec.vocabulary:
+        raise UsageError("This works for tables, texts and images, and not for a language model.")
+    for block in read_ahead(predictor.blocks(inputs, options)):
+        own = {
+            name: values
+            for name, values in block.items()
+            if not name.startswith(COPIED) or name == f"{COPIED}file"
+        }
+        yield block, predictor.predict_block(own)
+        if progress:
+            progress(int(block[ROW][-1]))
+
+
+def shown_row(predictor: Predictor, block: Examples, index: int) -> dict[str, Any]:
+    """With its `row` in the input, from 0."""
+    return shown(predictor.spec, select(block, [index])) | {"row": int(block[ROW][index]) - 1}
+
+
+class Page:
+    """The page of a `command` beside its file. It replaces only an earlier one of that command."""
+
+    def __init__(self, out: Location, command: str) -> None:
+        self.file, self._mark = (
+            out.parent / f"{PurePosixPath(out.name).stem}.html",
+            f"swag-dist {command}",
+        )
+        if self.file.size() and f'content="{self._mark}"'.encode() not in self.file.stream(
+            lambda own: own.read(1024)
+        ):
+            raise UsageError(
+                f"{self.file} exists, and would be replaced by this command's page. Name another --out."
+            )
+
+    def write(
+        self,
+        tables: Mapping[str, DisplayTable],
+        pictures: Iterable[tuple[str, bytes]],
+        **fields: Any,
+    ) -> None:
+        self.file.write_bytes(render_page(tables, pictures, mark=self._mark, **fields))
+
+
+def histogram(counts: Any, edges: Any, label: str, limit: float | None = None) -> bytes:
+    """Of all examples' scores, with a line at the `limit`."""
+    figure, (axis,) = panels(1)
+    figure.set_size_inches(7, 3)
+    axis.stairs(counts, edges, fill=True)
+    axis.set(xlabel=label, ylabel="examples", yscale="symlog")
+    if limit is not None:
+        axis.axvline(limit, color="C1")
+    return png(figure)

@@ -1,0 +1,65 @@
+"""Sorts new examples into periods, by a column of dates or numbers."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from swag_dist.data.examples import COPIED, ROW, Examples
+from swag_dist.data.kinds.table import cells, dates
+from swag_dist.data.kinds.table.cells import TableRows
+from swag_dist.data.labels import fold
+from swag_dist.errors import UsageError
+from swag_dist.triage.watch import Tally
+
+_MOST_PERIODS, _MOST_MOMENTS = 36, 20_000
+_LEAST_TIMESTAMP = 1e8  # seconds since 1970
+
+
+class Periods:
+    """It keeps a tally for each day or number. `order` is that of day and month, if it is known."""
+
+    def __init__(self, column: str, order: str | None) -> None:
+        self._column, self._order, self._are_dates = column, order, True
+        self._tallies: dict[float, Tally] = {}
+
+    def moments(self, block: Examples) -> NDArray[np.float64]:
+        """NaN where the time is missing."""
+        texts = block[COPIED + self._column].tolist()
+        rows = TableRows("Row", block[ROW] - 1, {fold(self._column): texts})
+        if any(map(dates.is_date, texts)):
+            if self._order is None and (shown := dates.order_shown(texts, self._column)) != "doubt":
+                self._order = shown
+            return np.floor(dates.days(rows, self._column, self._order))
+        numbers = cells.numbers(rows, self._column, ".")
+        if (numbers > _LEAST_TIMESTAMP).any():  # or thousandths of them
+            return np.floor(
+                np.where(numbers > 1000 * _LEAST_TIMESTAMP, numbers / 1000, numbers) / 86_400
+            )
+        self._are_dates &= bool(np.isnan(numbers).all())
+        return numbers
+
+    def add(self, moment: float, tally: Tally) -> None:
+        self._tallies.setdefault(moment, Tally()).add(tally)
+        if len(self._tallies) > _MOST_MOMENTS:
+            raise UsageError(
+                f"--time {self._column} has over {_MOST_MOMENTS:,} different values. Name a column of dates."
+            )
+
+    def merged(self) -> dict[str, Tally]:
+        """By name, in order: the shortest periods of which there aren't too many."""
+        moments, merged = sorted(self._tallies), dict[str, Tally]()
+        for name, moment in zip(self._names(moments), moments, strict=True):
+            merged.setdefault(name, Tally()).add(self._tallies[moment])
+        return merged
+
+    def _names(self, moments: list[float]) -> Any:
+        if not self._are_dates:
+            step = -(-len(moments) // _MOST_PERIODS)
+            return [f"{moments[index - index % step]:.10g}" for index in range(len(moments))]
+        days = pd.to_datetime(moments, unit="D")
+        for length in "DWMQY":
+            if len(set(periods := days.to_period(length))) <= _MOST_PERIODS:
+                break
+        return periods.start_time.strftime("%Y-%m-%d") if length == "W" else periods.astype(str)

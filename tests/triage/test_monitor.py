@@ -1,0 +1,114 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from mlflow import MlflowClient
+from scipy import stats
+
+from swag_dist import Predictor, SwagError, monitor
+from swag_dist.cli.main import app
+from swag_dist.data.spec import Histogram
+from swag_dist.triage.drift import Sample, compare
+from tests.support.runs import results_of
+from tests.triage.conftest import loans
+
+
+@pytest.fixture(scope="module")
+def predictor(run):
+    return Predictor(run)
+
+
+def test_later_data_of_the_same_kind_has_no_drift_and_a_true_estimate(predictor):
+    new = loans(1500, 3)
+    found = monitor(predictor, new.drop(columns="repaid"), time="day")
+    low, high = found["estimated"]["interval"]
+    assert not found["drift"] and "day" not in [own["name"] for own in found["columns"]]
+    assert low < (predictor.predict(new)["label"] == new["repaid"]).mean() < high < low + 0.1
+    assert "can't see a change in how the inputs relate" in found["sentence"]
+    assert (
+        sum(own["examples"] for own in found["periods"]) == 1500
+        and found["periods"][0]["period"] == "2025-04"
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "first", "withheld"),
+    [
+        (lambda rows: rows.assign(shoes=rows.shoes * 1000), "shoes", True),
+        (lambda rows: rows[rows.town == "Rome"], "town", False),
+        (lambda rows: rows.assign(shoes=rows.shoes + 1.2, income=rows.income + 4), "income", False),
+        (lambda rows: rows.assign(town=rows.town.replace("Rome", "Paris")), "town", True),
+        (lambda rows: rows.assign(shoes=rows.shoes.mask(rows.index % 5 == 0)), "shoes", True),
+    ],
+)
+def test_what_moved_is_named_first(predictor, change, first, withheld):
+    found = monitor(predictor, change(loans(600, 1)))
+    assert found["drift"] and found["columns"][0]["name"] == first and first in found["sentence"]
+    assert (found["estimated"]["accuracy"] is None) == withheld
+
+
+def test_copies_of_a_few_rows_are_no_evidence(predictor):
+    assert not monitor(predictor, pd.concat([loans(15, 1)] * 100))["drift"]
+
+
+def test_the_command_finds_the_period_sets_its_status_and_logs_to_mlflow(run, tmp_path):
+    rows = loans(900, 1)
+    rows.loc[rows.day >= "2024-02", "income"] /= 12
+    rows.to_csv(tmp_path / "new.csv", index=False)
+    arguments = [
+        "monitor",
+        str(run),
+        str(tmp_path / "new.csv"),
+        "--time",
+        "DAY",
+        "--out",
+        str(tmp_path / "m.json"),
+    ]
+    assert [
+        app([*arguments, *more], standalone_mode=False) for more in ([], ["--fail-on-drift"])
+    ] == [None, 3]
+    found, note = (
+        json.loads(own.read_text()) for own in (tmp_path / "m.json", run / "mlflow.json")
+    )
+    assert [own["period"] for own in found["periods"] if own["drift"]] == ["2024-02", "2024-03"]
+    assert (tmp_path / "m.html").read_text().count("data:image/png") == 2
+    history = MlflowClient(note["uri"]).get_metric_history(note["run_id"], "monitor.drift")
+    assert [(own.step, own.value) for own in history] == [(0, 1), (1, 1)]
+    with pytest.raises(SwagError, match="isn't from an earlier monitor"):
+        monitor(run, rows, run / "results.json")
+
+
+def test_the_results_rank_the_columns_and_a_prediction_names_the_odd_one(run, predictor):
+    importance = results_of(run)["importance"]
+    assert (
+        list(importance)[:2] == ["income", "town"]
+        and abs(importance["shoes"]) < importance["income"] / 20
+    )
+    rows = loans(4, 0).assign(
+        income=[50, 50, 50, 50], shoes=[42, 52, 42, 4200], town=["Oslo", "Oslo", "Paris", "Oslo"]
+    )
+    frame = predictor.predict(rows)
+    assert (
+        frame["unfamiliar_column"].tolist() == ["", "shoes", "town", "shoes"]
+        and not frame["unseen"][1]
+    )
+
+
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_p_values_keep_their_level_and_are_fisher_s(is_ordered):
+    generator, histogram = np.random.default_rng(0), Histogram("", list("abcdefgh"), is_ordered)
+    p_values = []
+    for _ in range(300):
+        shares = generator.dirichlet(np.full(8, 0.5))
+        samples = [Sample(generator.multinomial(own, shares), own) for own in (400, 60)]
+        p_values.append(compare(histogram, *samples).p_value)
+    assert np.mean(np.array(p_values) < 0.05) <= 0.05
+    pair = compare(
+        Histogram("", ["a", "b"], False),
+        Sample(np.array([90, 10]), 100),
+        Sample(np.array([30, 20]), 50),
+    )
+    assert pair.p_value == pytest.approx(
+        4 * stats.fisher_exact([[90, 10], [30, 20]], "greater").pvalue
+    )
