@@ -52,6 +52,7 @@ def test_a_submitted_job_trains_on_s3_with_the_user_s_code_and_leaks_no_secret(
     )
 
 
+@pytest.mark.slow
 def test_a_submitted_sweep_runs_trials_side_by_side(submit, s3, mlflow_server):
     space = "sweep.space={swag.lr: [0.01, 0.02], swag.max_rank: [0, 2]}"
     submit("sweep", "many", space, "train.epochs=6", "scaling.workers=1")

@@ -28,14 +28,14 @@ def loans(count, seed):
     return pd.DataFrame(table | {"repaid": np.where(is_repaid, "yes", "no")})
 
 
-def fit(folder, *sources, name="run", tracking=False, target="repaid"):
+def fit(folder, *sources, name="run", tracking=False, target="repaid", more=()):
     settings = [
         f"run.storage={folder}",
         f"run.name={name}",
         f"tracking.enabled={tracking}",
         "tracking.log_model=false",
     ]
-    command("fit", *sources, "--target", target, *settings, *QUICK)
+    command("fit", *sources, "--target", target, *settings, *QUICK, *more)
     return folder / name
 
 
