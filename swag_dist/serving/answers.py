@@ -14,7 +14,7 @@ from typing import Annotated, Any, NamedTuple
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from swag_dist.data.examples import Examples, count, join
+from swag_dist.data.examples import LARGEST_VALUE, Examples, count, join
 from swag_dist.data.labels import fold
 from swag_dist.errors import UsageError
 from swag_dist.prediction.predictor import Predictor
@@ -161,8 +161,13 @@ class Version:
             for key, name in self._inputs.items():
                 if key not in cells:
                     raise UsageError(f"Row {index} has no column {name!r}. For a gap, send null.")
-                if isinstance(cells[key], list | dict):
-                    raise UsageError(f"Row {index}: column {name!r} should hold a single value.")
+                value = cells[key]
+                if isinstance(value, list | dict) or (
+                    isinstance(value, int) and abs(value) > LARGEST_VALUE
+                ):
+                    raise UsageError(
+                        f"Row {index}: column {name!r} should hold one text, or one number of a usual size."
+                    )
 
     def _predicted(self, requests: Sequence[_Read]) -> list[Answer]:
         predictor, max_error, blocks = requests[0]

@@ -60,17 +60,18 @@ def _of_numbers(task: Task, averaged: Tensor, targets: Tensor) -> dict[str, Any]
 
 
 def _with_suspects(found: pd.DataFrame, classes: list[str] | None) -> pd.DataFrame:
-    """A label is suspect if another class is as likely as that class's own examples are on average.
+    """The highest scores are suspect, as many as confident learning counts (Northcutt, Jiang and Chuang 2021).
 
-    This is the threshold of confident learning (Northcutt, Jiang and Chuang 2021).
+    It counts a label if another class is as likely as that class is on average for its own examples.
     """
     if classes is None:
         return found.assign(suspect=found["score"] > _FAR)
     usual = (1 - found["score"]).groupby(found["label"]).mean()
-    is_sure = found["confidence"] >= found["suggested"].map(usual).fillna(0)
+    differs = found["suggested"] != found["label"]
+    wrong = (differs & (found["confidence"] >= found["suggested"].map(usual).fillna(0))).sum()
     names = np.array(classes, object)
     return found.assign(
-        suspect=is_sure & (found["suggested"] != found["label"]),
+        suspect=differs & (found["score"].rank(ascending=False, method="first") <= wrong),
         label=names[found["label"]],
         suggested=names[found["suggested"]],
     )

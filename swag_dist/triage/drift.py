@@ -50,11 +50,12 @@ class Change:
         return float(self.before.shares[is_absent].sum())
 
     def in_words(self) -> str:
-        """Where the difference is largest."""
+        """The bin that grew most or, for numbers, where the distribution functions differ most."""
         before, now, labels = self.before.shares, self.now.shares, self.histogram.labels
-        index = int(np.abs(now - before).argmax())
+        index = int((now - before).argmax())
         found = f"{labels[index]}: from {before[index]:.0%} to {now[index]:.0%}"
-        if not self.histogram.is_ordered or index in _outer(before):
+        is_mostly_there = now[index] - before[index] > self.moved / 2
+        if not self.histogram.is_ordered or (index in _outer(before) and is_mostly_there):
             return found
         index = int(np.abs((now - before).cumsum()).argmax())
         reach = labels[index] if index % 2 == 0 else f"up to {labels[index]}"

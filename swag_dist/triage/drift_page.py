@@ -12,6 +12,7 @@ from swag_dist.report.page import Gallery
 from swag_dist.report.tables import number
 from swag_dist.triage.common import Page
 from swag_dist.triage.drift import LEAST_SHARE, Change
+from swag_dist.triage.watch import RANK
 
 _PLOTTED, _CATEGORIES, _TICKS, _LISTED = 3, 8, 6, 30
 
@@ -35,10 +36,10 @@ def _plot_change(axis: Axes, change: Change) -> None:
         axis.set_ylabel("share up to this value")
     else:
         largest = np.abs(shares["now"] - shares["reference"]).argsort()[::-1]
-        bins = sorted(largest[: _CATEGORIES if len(labels) > 20 else None].tolist())
+        bins = sorted(largest[: None if change.histogram is RANK else _CATEGORIES].tolist())
         for offset, (name, own) in zip((-0.2, 0.2), shares.items(), strict=True):
             axis.bar(np.arange(len(bins)) + offset, own[bins], 0.4, label=name)
-        step = -(-len(bins) // 10)
+        step = -(-len(bins) // _CATEGORIES)
         _label_ticks(axis, range(0, len(bins), step), [labels[own] for own in bins[::step]])
     axis.set_title(short(change.histogram.name), parse_math=False)
     axis.yaxis.set_major_formatter(PercentFormatter(1))

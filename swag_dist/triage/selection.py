@@ -175,7 +175,7 @@ def _write_page(
         notes=[f"{known:,} were passed over, as copies of training examples."] if known else [],
         gallery=Gallery(
             "The first of them",
-            "The predictions here are little better than guesses.",
+            "",
             ["row", "prediction", "doubt"],
             examples,
         ),

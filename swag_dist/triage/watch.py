@@ -22,7 +22,7 @@ _RANKS = 20
 # The estimate is withheld above this share of `unfamiliar` rows, or this mean `unfamiliarity`.
 _MOST_UNFAMILIAR, _MOST_UNFAMILIARITY = 0.1, 0.7
 _FLAG = Histogram("unfamiliar", ["familiar", "unfamiliar"], is_ordered=False)
-_RANK = Histogram(
+RANK = Histogram(
     "unfamiliarity", [f"{rank / _RANKS:.2f}" for rank in range(_RANKS)], is_ordered=False
 )
 
@@ -88,7 +88,7 @@ class Watch:
                 (_FLAG, Sample(np.array([familiarity.level, 1 - familiarity.level]), held_out))
             )
             if familiarity.network or not self._columns:
-                self._references.append((_RANK, Sample(np.ones(_RANKS), held_out)))
+                self._references.append((RANK, Sample(np.ones(_RANKS), held_out)))
         if (
             "predicted" in self._outcomes
             and self._spec.classes
@@ -108,7 +108,7 @@ class Watch:
         for histogram, _ in self._references[len(bins) :]:
             if histogram is _FLAG:
                 bins.append(frame["unfamiliar"].to_numpy(np.intp))
-            elif histogram is _RANK:
+            elif histogram is RANK:
                 bins.append(
                     (frame["unfamiliarity"] * _RANKS).to_numpy(np.intp).clip(max=_RANKS - 1)
                 )
@@ -141,7 +141,7 @@ class Watch:
         for index, (histogram, before) in enumerate(self._references):
             now = Sample(tally.counts[index], independent)
             if index >= len(self._columns):
-                change = (compare_rise if histogram is _RANK else compare)(histogram, before, now)
+                change = (compare_rise if histogram is RANK else compare)(histogram, before, now)
                 is_fewer = histogram is _FLAG and now.shares[1] < before.shares[1]
                 others.append(replace(change, moved=0.0) if is_fewer else change)
             elif fold(histogram.name) != self._ignored:
