@@ -58,6 +58,13 @@ def distinct(keys: Keys) -> Keys:
     return ordered.compress(np.append(True, ordered[1:] != ordered[:-1])[: len(keys)])
 
 
+def effective_count(groups: Keys) -> float:
+    """As how many independent examples these count, if those of a group were all alike (Kish 1965)."""
+    ordered = np.sort(groups)
+    sizes = np.diff(np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]])))
+    return len(groups) ** 2 / float(np.square(sizes, dtype=float).sum())
+
+
 def too_large(value: float) -> str:
     return f"{value:g} is too large to compute with; the limit is {LARGEST_VALUE:g}."
 

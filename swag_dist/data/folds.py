@@ -84,7 +84,9 @@ def with_folds(dataset: Dataset, chains: int, seed: int) -> Dataset:
         trained = [folds != chain for chain in range(chains)]
     else:
         folds[free] = _late_blocks(times[free], groups[free], chains)
-        trained = [folds < chain for chain in range(chains)]
+        # Rows that only train may be of any time, and a chain that is scored mustn't see the later ones.
+        starts = [times[folds == chain].min(initial=np.inf) for chain in range(chains)]
+        trained = [(folds < chain) & (free | (times < starts[chain])) for chain in range(chains)]
     related = {"groups": groups} if len(distinct(groups)) < len(groups) else {}
     scored = replace(pool, notes={**pool.notes, **related, "folds": folds}).only(folds >= 0)
     splits = {"train": pool, "validation": scored}

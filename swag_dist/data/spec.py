@@ -267,6 +267,11 @@ class Spec(Target, ABC):
         """`dmy` or `mdy`, if that column's dates were packed so."""
         return None
 
+    @property
+    def has_own_row(self) -> bool:
+        """Whether the packed table had a column named `row`."""
+        return False
+
     # What the model gets
 
     @property

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from swag_dist.data.batch import Batch, batch_length, select_rows
-from swag_dist.data.examples import distinct
+from swag_dist.data.examples import effective_count
 from swag_dist.data.index import Dataset
 from swag_dist.data.shards import read_shard
 from swag_dist.ensembles.features import has_flat_inputs
@@ -66,8 +66,8 @@ def _importance(context: FitContext) -> dict[str, float]:
     return dict(sorted(rises.items(), key=lambda item: -item[1]))
 
 
-def _counts(dataset: Dataset) -> tuple[dict[str, list[int]], int]:
-    """And the number of independent rows among those counted. Rows that `select` chose don't count."""
+def _counts(dataset: Dataset) -> tuple[dict[str, list[int]], float]:
+    """And as how many independent rows they count. Rows that `select` chose don't count."""
     spec, train = dataset.spec, dataset.splits["train"]
     sizes = [own["examples"] for own in train.records]
     step = math.ceil(len(sizes) / _COUNTED_SHARDS)
@@ -79,7 +79,7 @@ def _counts(dataset: Dataset) -> tuple[dict[str, list[int]], int]:
             counts.values(), spec.bins(read_shard(train, record, spec)), strict=True
         ):
             own += np.bincount(bins, minlength=len(own))
-    independent = train.examples if train.groups is None else len(distinct(train.groups))
+    independent = train.examples if train.groups is None else effective_count(train.groups)
     return {name: own.tolist() for name, own in counts.items()}, independent
 
 

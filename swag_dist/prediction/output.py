@@ -79,7 +79,7 @@ def _with_types(tables: Iterable[Any], source: TypedTable, keep: Sequence[str]) 
         yield table.replace_schema_metadata({"pandas": json.dumps(metadata)})
 
 
-def header_of(file: Location) -> list[str]:
+def _header_of(file: Location) -> list[str]:
     """Nothing if it isn't a table."""
     try:
         if _is_parquet(file):
@@ -93,7 +93,7 @@ def header_of(file: Location) -> list[str]:
 
 def _holds_predictions(file: Location, outputs: Collection[str]) -> bool:
     """Whether it ends in a column of `predict`'s. One that a person has added to doesn't."""
-    header = header_of(file)
+    header = _header_of(file)
     return any(
         set(own) <= set(header) and header[-1] in (*own, *_LAST_COLUMNS)
         for own in (outputs, ["total_uncertainty"])

@@ -125,6 +125,8 @@ class Predictor:
         self.forward_passes: int = self._ensemble.size  # the most that an example takes
         if familiarity := self.stored.record.familiarity:
             self._familiarity = Familiarity(self.stored, familiarity)
+        if self.stored.record.backbone:
+            _ = self.stored.embedder  # so that one that can't be loaded is found out now
         try:
             self._ensemble = self._kept(self._ensemble, budget)
         except NotKeptError as reason:

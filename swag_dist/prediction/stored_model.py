@@ -75,7 +75,8 @@ class StoredModel:
         if model is None and record.needs_model:
             raise UsageError(
                 f"calibrate wrote {named.root}, which has a model's weights but not its code. Name a function "
-                "that builds it with --model module:function or, in Python, use Predictor(folder, model=model)."
+                "that builds it with --model module:function or, in Python, use Predictor(folder, model=model). "
+                "It can be exported, but not served."
             )
         if isinstance(model, str):
             model = _built_by(model)

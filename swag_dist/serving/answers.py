@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from swag_dist.data.examples import LARGEST_VALUE, Examples, count, join
 from swag_dist.data.labels import fold
-from swag_dist.errors import UsageError
+from swag_dist.errors import SwagError, UsageError
 from swag_dist.prediction.predictor import Predictor
 from swag_dist.redaction import redact
 from swag_dist.store.registry import pinned
@@ -106,6 +106,8 @@ class Version:
         # This also warms the model up.
         question = Question("application/json", json.dumps(self.example).encode(), {})
         self._example_answer = self.answer([question])[0]
+        if self._example_answer.status == 500:
+            raise SwagError(json.loads(self._example_answer.body)["error"])
 
     def description(self) -> dict[str, Any]:
         """For /health and /docs."""

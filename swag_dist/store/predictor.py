@@ -94,7 +94,7 @@ class ColumnsRecord(Record):
     """What `monitor` compares a table with."""
 
     counts: dict[str, list[int]]  # of training rows, in the bins of the spec's `histograms`
-    independent: int  # how many of those rows are neither copies nor of one group
+    independent: float  # as how many rows they count, given their copies and groups
     importance: dict[str, float]
 
 

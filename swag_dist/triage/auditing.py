@@ -20,10 +20,11 @@ from swag_dist.errors import UsageError
 from swag_dist.evaluation.examples import examples_at, shown
 from swag_dist.jobs.origin import data_tag
 from swag_dist.posterior.vector import chunks
-from swag_dist.prediction.output import check_output, header_of, write_predictions
+from swag_dist.prediction.output import check_output, write_predictions
 from swag_dist.prediction.stored_model import StoredModel
 from swag_dist.report.page import Gallery
 from swag_dist.store.location import Location
+from swag_dist.store.registry import locate_run
 from swag_dist.tasks.base import Task
 from swag_dist.tasks.classification import Classification
 from swag_dist.tasks.regression import Z_95, Regression
@@ -138,16 +139,13 @@ def audit(
     """
     if file := None if out is None else Location.of(out):
         check_output(file, Location.of("."))
-        if file.size() and header_of(file)[-len(COLUMNS) :] != COLUMNS:
-            raise UsageError(
-                f"{file} exists, and holds more than an earlier audit. Name another --out."
-            )
         page = Page(file, "audit")
-    opened = StoredModel(run, trust_code=trust_code, device=device)
-    config = open_run(opened.folder.root.uri)[1]
+        page.check_untouched()
+    config = open_run(folder := locate_run(run).uri)[1]
+    opened = StoredModel(folder, trust_code=trust_code, device=device)
     if not isinstance(opened.task, Classification | Regression) or opened.spec.places > 1:
         raise UsageError(
-            f"audit needs one class or one number an example, but this run's task is {opened.spec.task}."
+            f"audit needs one class or one number an example, which this isn't: {opened.spec.description()}."
         )
     dataset = prepare_data(config, run=opened.folder)
     if (origin := stored_origin(opened.folder)) and origin["data.source"] != data_tag(dataset):

@@ -1,5 +1,6 @@
 """What the three commands share: reading an input block by block, and the page beside their file."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
@@ -44,18 +45,33 @@ def shown_row(predictor: Predictor, block: Examples, index: int) -> dict[str, An
 
 
 class Page:
-    """The page of a `command` beside its file. It replaces only an earlier one of that command."""
+    """The page of a `command` beside its file, `out`. It replaces only an earlier page of that command.
+
+    It also notes the file's checksum, by which it is known whether a person has worked in that since.
+    """
 
     def __init__(self, out: Location, command: str) -> None:
-        self.file, self._mark = (
-            out.parent / f"{PurePosixPath(out.name).stem}.html",
-            f"swag-dist {command}",
-        )
-        if self.file.size() and f'content="{self._mark}"'.encode() not in self.file.stream(
-            lambda own: own.read(1024)
-        ):
+        self._out, self._command = out, f"swag-dist {command}"
+        self.file = out.parent / f"{PurePosixPath(out.name).stem}.html"
+        if self.file.size() and not self._has(self._command):
             raise UsageError(
                 f"{self.file} exists, and would be replaced by this command's page. Name another --out."
+            )
+
+    def _has(self, mark: str) -> bool:
+        return self.file.exists() and f'content="{mark}'.encode() in self.file.stream(
+            lambda own: own.read(1024)
+        )
+
+    def _mark(self) -> str:
+        return f"{self._command} {hashlib.sha256(self._out.read_bytes()).hexdigest()}"
+
+    def check_untouched(self) -> None:
+        """Raise unless the file is missing, or just as this command left it."""
+        if self._out.size() and not self._has(self._mark()):
+            raise UsageError(
+                f"{self._out} exists, and isn't as {self._command} left it. Any labels or notes in it would be "
+                "lost, so name another --out."
             )
 
     def write(
@@ -64,7 +80,8 @@ class Page:
         pictures: Iterable[tuple[str, bytes]],
         **fields: Any,
     ) -> None:
-        self.file.write_bytes(render_page(tables, pictures, mark=self._mark, **fields))
+        """Once the file has been written."""
+        self.file.write_bytes(render_page(tables, pictures, mark=self._mark(), **fields))
 
 
 def histogram(counts: Any, edges: Any, label: str, limit: float | None = None) -> bytes:

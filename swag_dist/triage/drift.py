@@ -1,6 +1,6 @@
 """Two-sample tests on counts in bins: did the new examples come from where the reference did?
 
-Related examples count as one, so both samples are scaled down to their independent examples.
+Related examples are less evidence, so both samples are scaled down to their effective sizes.
 """
 
 import math

@@ -1,5 +1,7 @@
 """Sorts new examples into periods, by a column of dates or numbers."""
 
+import math
+import re
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,8 @@ from swag_dist.errors import UsageError
 from swag_dist.triage.watch import Tally
 
 _MOST_PERIODS, _MOST_MOMENTS = 36, 20_000
-_LEAST_TIMESTAMP = 1e8  # seconds since 1970
+_LEAST_TIMESTAMP = 1e8  # seconds since 1970. Larger ones are thousandths, millionths and so on.
+_COMPACT_DATE = r"^((?:19|20)\d\d)(0[1-9]|1[0-2])([0-3]\d)$"
 
 
 class Periods:
@@ -26,19 +29,32 @@ class Periods:
 
     def moments(self, block: Examples) -> NDArray[np.float64]:
         """NaN where the time is missing."""
-        texts = block[COPIED + self._column].tolist()
+        texts = [re.sub(_COMPACT_DATE, r"\1-\2-\3", own) for own in block[COPIED + self._column]]
         rows = TableRows("Row", block[ROW] - 1, {fold(self._column): texts})
         if any(map(dates.is_date, texts)):
-            if self._order is None and (shown := dates.order_shown(texts, self._column)) != "doubt":
-                self._order = shown
+            self._order = self._order or dates.order_shown(texts, self._column)
+            if self._order == "doubt":
+                raise UsageError(
+                    f"--time {self._column} could have the day or the month first. Write it as YYYY-MM-DD."
+                )
             return np.floor(dates.days(rows, self._column, self._order))
-        numbers = cells.numbers(rows, self._column, ".")
-        if (numbers > _LEAST_TIMESTAMP).any():  # or thousandths of them
+        numbers = np.array([self._number(own) for own in texts])
+        if (largest := np.nanmax(numbers, initial=0)) > _LEAST_TIMESTAMP:
             return np.floor(
-                np.where(numbers > 1000 * _LEAST_TIMESTAMP, numbers / 1000, numbers) / 86_400
+                numbers / 1000 ** int(math.log(largest / _LEAST_TIMESTAMP, 1000)) / 86_400
             )
         self._are_dates &= bool(np.isnan(numbers).all())
         return numbers
+
+    def _number(self, text: str) -> float:
+        if text.casefold() in cells.NUMBER_GAPS:
+            return math.nan
+        found = cells.quantity(text, ".") or cells.quantity(text, ",")
+        if found is None or not math.isfinite(found[0]):
+            raise UsageError(
+                f"--time {self._column} should hold dates or numbers, but has {text!r}."
+            )
+        return found[0]
 
     def add(self, moment: float, tally: Tally) -> None:
         self._tallies.setdefault(moment, Tally()).add(tally)
@@ -49,6 +65,8 @@ class Periods:
 
     def merged(self) -> dict[str, Tally]:
         """By name, in order: the shortest periods of which there aren't too many."""
+        if not self._tallies:
+            raise UsageError(f"--time {self._column} is empty in every row.")
         moments, merged = sorted(self._tallies), dict[str, Tally]()
         for name, moment in zip(self._names(moments), moments, strict=True):
             merged.setdefault(name, Tally()).add(self._tallies[moment])
@@ -58,7 +76,7 @@ class Periods:
         if not self._are_dates:
             step = -(-len(moments) // _MOST_PERIODS)
             return [f"{moments[index - index % step]:.10g}" for index in range(len(moments))]
-        days = pd.to_datetime(moments, unit="D")
+        days = pd.DatetimeIndex(np.array(moments, np.int64).astype("datetime64[D]"))
         for length in "DWMQY":
             if len(set(periods := days.to_period(length))) <= _MOST_PERIODS:
                 break

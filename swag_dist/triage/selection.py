@@ -9,9 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from swag_dist.data.copies import are_among
-from swag_dist.data.examples import COPIED, ROW
+from swag_dist.data.examples import COPIED, ROW, Examples
 from swag_dist.data.kinds.table import cells
-from swag_dist.data.kinds.table.files import open_table
 from swag_dist.data.kinds.table.joining import OWN_POSITION, POSITION
 from swag_dist.data.labels import fold
 from swag_dist.data.lineage import stored_keys
@@ -41,22 +40,6 @@ def _doubt(frame: pd.DataFrame, spec: Spec) -> NDArray[np.float64]:
     return np.asarray(frame["total_uncertainty"])
 
 
-def _check_replaceable(out: Location, spec: Spec) -> None:
-    """Only an earlier choice in which no label has been filled in may be replaced."""
-    if not out.size():
-        return
-    labels = [fold(name) for name in _label_names(spec)]
-    with out.local_copy() as path:
-        table = open_table(path, [])
-        names = list(table.names)
-        if names[0] != POSITION or names[-len(labels) :] != labels:
-            raise UsageError(
-                f"{out} exists, and holds more than an earlier choice. Name another --out."
-            )
-        if any(any(cells.texts(block[name])) for block in table.blocks() for name in labels):
-            raise UsageError(f"{out} has labels, which would be lost. Name another --out.")
-
-
 def select(
     run: str | os.PathLike[str] | Predictor,
     inputs: Any,
@@ -76,7 +59,7 @@ def select(
     Args:
         run: a run as for `Predictor`, or a `Predictor`.
         inputs: as for `Predictor.predict`.
-        out: a CSV or Parquet file to write them to, with a page beside it. One with labels is never replaced.
+        out: a CSV or Parquet file to write them to, with a page beside it. One that was changed is never replaced.
         decimal: a table's decimal mark, where it is in doubt.
         encoding: a table's encoding, if it is guessed wrongly.
         progress: is told how many examples are done.
@@ -87,8 +70,8 @@ def select(
     spec, file = predictor.spec, None if out is None else Location.of(out)
     if file:
         check_output(file, Location.of(inputs if isinstance(inputs, str | os.PathLike) else "."))
-        _check_replaceable(file, spec)
         page = Page(file, "select")
+        page.check_untouched()
     # Where rows repeat by chance, every row may equal one that has trained.
     seen = None if spec.repeats_by_chance else stored_keys(predictor.stored.folder, "seen")
     if seen is None and not spec.repeats_by_chance:
@@ -105,6 +88,7 @@ def select(
         own = own.assign(
             **{name: values for name, values in block.items() if name.startswith(COPIED)}
         )
+        own["has_label"] = _have_labels(block, spec)
         doubts.append(own["doubt"].to_numpy(np.float32))
         if seen is not None:
             is_known = are_among(own["key"].to_numpy(), seen)
@@ -126,26 +110,41 @@ def select(
         raise UsageError(
             "Every example of the input has trained this run, so there is none to label."
         )
+    if not best["has_label"].all():
+        best = best[~best["has_label"]]
     if len(best) < count:
         warnings.warn(
-            f"The input has only {len(best):,} different examples that haven't trained.",
+            f"The input has only {len(best):,} different examples to label.",
             stacklevel=2,
         )
     chosen = _to_label(best, spec)
     if file:
-        _check_replaceable(file, spec)  # which may have been filled in meanwhile
+        page.check_untouched()  # as it may have been filled in meanwhile
         write_predictions([chosen], file)
         _write_page(page, best, np.concatenate(doubts), known, spec)
     return chosen
 
 
 def _most_doubtful(candidates: pd.DataFrame, count: int) -> pd.DataFrame:
-    """Of each set of copies, the first."""
-    return candidates.drop_duplicates("key").nlargest(count, "doubt")
+    """Of each set of copies, the first. Those that have a label come last."""
+    ordered = candidates.drop_duplicates("key").sort_values(
+        ["has_label", "doubt"], ascending=[True, False]
+    )
+    return ordered[:count]
+
+
+def _have_labels(block: Examples, spec: Spec) -> NDArray[np.bool_]:
+    label = fold(COPIED + _label_names(spec)[0])
+    given = next(
+        (own for name, own in block.items() if fold(name) == label), [""] * len(block[ROW])
+    )
+    return np.array([own.casefold() not in cells.GAPS for own in given])
 
 
 def _to_label(best: pd.DataFrame, spec: Spec) -> pd.DataFrame:
     labels, columns = _label_names(spec), {POSITION: best["row"]}
+    if spec.has_own_row:
+        columns[OWN_POSITION] = ""
     for title in (own for own in best if own.startswith(COPIED)):
         name = title.removeprefix(COPIED)
         if fold(name) not in map(fold, labels) and (spec.input_names or name == "file"):

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from swag_dist.data.examples import GROUP, ROW, Examples, Keys, distinct
+from swag_dist.data.examples import GROUP, ROW, Examples, Keys, effective_count
 from swag_dist.data.labels import fold
 from swag_dist.data.spec import Histogram
 from swag_dist.data.splitting import NO_GROUP
@@ -49,8 +49,8 @@ class Tally:
         self.expected_error += other.expected_error
 
     @property
-    def independent(self) -> int:
-        return len(distinct(np.concatenate(self.groups)))
+    def independent(self) -> float:
+        return effective_count(np.concatenate(self.groups))
 
 
 class Watch:
@@ -128,7 +128,7 @@ class Watch:
                     zip(bins, self._references, strict=True)
                 )
             },
-            [distinct(np.where(ids == NO_GROUP, keys, ids))],
+            [np.where(ids == NO_GROUP, keys, ids)],
             len(frame),
             int(np.sum(frame.get("unfamiliar", 0))),
             float(np.sum(frame.get("unfamiliarity", 0))),

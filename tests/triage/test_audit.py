@@ -18,9 +18,9 @@ def test_wrong_labels_come_first_by_their_row_in_the_user_s_file(run, tmp_path):
     )
     assert found["label"].tolist() == table["repaid"][found["row"]].tolist()
     assert "income 75" in (tmp_path / "audit.html").read_text()
-    found.assign(checked="yes").to_csv(out, index=False)
+    found.assign(label="yes").to_csv(out, index=False)
     for target, words in (
-        (out, "more than an earlier audit"),
+        (out, "would be lost"),
         (run / "report.csv", "would be replaced"),
     ):
         with pytest.raises(SwagError, match=words):

@@ -50,6 +50,25 @@ def test_what_moved_is_named_first(predictor, change, first, withheld):
 
 def test_copies_of_a_few_rows_are_no_evidence(predictor):
     assert not monitor(predictor, pd.concat([loans(15, 1)] * 100))["drift"]
+    assert not monitor(predictor, pd.concat([loans(300, 1), *[loans(1, 2)] * 100]))["drift"]
+
+
+@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns", "%Y%m%d", "%d.%m.%Y"])
+def test_a_time_may_be_a_timestamp_or_a_date_in_any_usual_form(predictor, unit):
+    rows = loans(200, 1)
+    days = pd.to_datetime(rows.day)
+    when = days.dt.strftime(unit) if "%" in unit else days.dt.as_unit(unit).astype("int64")
+    periods = monitor(predictor, rows.assign(when=when), time="when")["periods"]
+    assert {own["period"]: own["examples"] for own in periods} == rows.day.str[
+        :7
+    ].value_counts().to_dict()
+    for wrong, words in (
+        ("", "empty in every row"),
+        ("soon", "dates or numbers"),
+        ("01/02/2024", "day or the month"),
+    ):
+        with pytest.raises(SwagError, match=words):
+            monitor(predictor, rows[:5].assign(when=wrong), time="when")
 
 
 def test_the_command_finds_the_period_sets_its_status_and_logs_to_mlflow(run, tmp_path):

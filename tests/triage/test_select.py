@@ -48,13 +48,12 @@ def test_it_picks_the_smallest_margins_without_copies_and_keeps_labels_that_were
 
     chosen.assign(repaid=["yes"] + [""] * 19).to_csv(out, index=False, sep=";", encoding="utf-16")
     before = out.read_bytes()
-    for target, words in (
-        (out, "has labels"),
-        (run.parent / "loans.csv", "more than an earlier choice"),
-    ):
-        with pytest.raises(SwagError, match=words):
+    for target in (out, run.parent / "loans.csv"):
+        with pytest.raises(SwagError, match="would be lost"):
             command(*choose[:-1], target)
     assert out.read_bytes() == before
+    half = loans(300, 1).assign(repaid=lambda own: own.repaid.where(own.index % 2 == 0))
+    assert (select(run, half, 20)["row"] % 2 == 1).all()
     with pytest.raises(SwagError, match="Every example"):
         select(run, trained, 5)
 
@@ -67,13 +66,14 @@ def labelled_choice(run, folder):
 
 
 def test_chosen_rows_train_every_chain_and_are_never_scored(run, tmp_path):
-    labelled_choice(run, tmp_path).to_csv(tmp_path / "next.csv", index=False, sep=";")
+    labelled_choice(run, tmp_path).to_csv(tmp_path / "next.csv", index=False, sep=";", decimal=",")
     loans(50, 2).to_parquet(tmp_path / "more.parquet")
     second = fit(
         tmp_path, tmp_path / "next.csv", run.parent / "loans.csv", tmp_path / "more.parquet"
     )
     dataset = prepare_data(open_run(str(second))[1])
     assert dataset.spec.input_names == Predictor(run).spec.input_names
+    assert dataset.spec.high[dataset.spec.feature_names.index("income")] < 100
     assert dataset.spec.categories()[0].values == ["=Köln", "Oslo", "Rome"]
     assert set(dataset.splits["validation"].notes["rows"]) == set(range(650)) - {2}
     assert all(set(own.notes["rows"]) >= set(range(650, 690)) for own in dataset.chains)
@@ -86,7 +86,7 @@ def test_chosen_rows_train_every_chain_and_are_never_scored(run, tmp_path):
 
 
 def test_pack_holds_out_no_chosen_row_and_names_the_file_of_a_mistake(run, tmp_path):
-    chosen = labelled_choice(run, tmp_path)
+    chosen = labelled_choice(run, tmp_path).iloc[:, ::-1]
     chosen.to_csv(file := tmp_path / "next.csv", index=False)
     pack = ["pack", run.parent / "loans.csv", file, "--target", "repaid", "--out"]
     command(*pack, tmp_path / "packed")
@@ -144,3 +144,35 @@ def test_photos_go_from_select_back_to_fit_and_on_to_audit_and_monitor(tmp_path)
     noise = np.random.default_rng(0).integers(256, size=(60, 3, 32, 32), dtype=np.uint8)
     checked = monitor(tmp_path / "runs/photos+next", noise, tmp_path / "drift.json")
     assert checked["drift"] and checked["estimated"]["accuracy"] is None
+
+
+def test_beside_a_row_of_the_user_s_own_weights_and_time_chosen_rows_still_leak_nothing(tmp_path):
+    table = loans(300, 0).assign(row=range(300), weight=2.0)
+    table.to_csv(first := tmp_path / "first.csv", index=False)
+    options = ["--time", "day", "--weight", "weight"]
+    labelled_choice(fit(tmp_path, first, *options), tmp_path).to_csv(
+        tmp_path / "next.csv", index=False
+    )
+    dataset = prepare_data(
+        open_run(str(fit(tmp_path, first, tmp_path / "next.csv", *options, name="second")))[1]
+    )
+    scored = dataset.splits["validation"].notes
+    assert "row" not in dataset.spec.input_names and scored["rows"].max() < 300
+    for chain in set(scored["folds"]):
+        assert (
+            dataset.chains[chain].notes["times"].max()
+            < scored["times"][scored["folds"] == chain].min()
+        )
+    assert dataset.chains[-1].examples == 340 and set(dataset.chains[-1].notes["weights"]) == {2}
+    command(
+        "pack",
+        first,
+        tmp_path / "next.csv",
+        "--target",
+        "repaid",
+        *options,
+        "--out",
+        tmp_path / "packed",
+    )
+    train, validation, _ = Dataset.open(Location.of(tmp_path / "packed")).splits.values()
+    assert train.notes["times"].max() < validation.notes["times"].min()

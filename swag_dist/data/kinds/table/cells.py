@@ -58,6 +58,7 @@ class TableForm(BaseModel):
     delimiter: str = ""
     decimal: str | None = None  # its mark, if any number showed one
     headerless_columns: int | None
+    has_own_row: bool = False  # a column named `row`, from which `select` must tell its own
     groups: list[str] = []  # the columns whose rows were kept together
     time: str | None = None  # the column by which the latest rows were held out
 

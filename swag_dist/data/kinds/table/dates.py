@@ -54,7 +54,8 @@ def days(block: TableRows, name: str, order: str | None) -> NDArray[np.float64]:
     values, rows = distinct(block[name])
     shown = order_shown(values, name)
     if shown == "doubt" and order is None:
-        raise in_doubt(name)
+        first = next(index for index, own in enumerate(values) if _DAY_OR_MONTH.fullmatch(own))
+        raise UsageError(f"{block.where(int((rows == first).argmax()))}: {in_doubt(name)}")
     if order and shown not in (None, "doubt", order):
         raise UsageError(
             f"{block.origin.rpartition(',')[0] or 'The table'} has dates in the order {shown} in column "

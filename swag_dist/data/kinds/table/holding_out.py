@@ -189,6 +189,7 @@ class HoldingOut:
             )
             warnings += self._leave_out_known(name, chosen)
         if found.time:
+            warnings += _leave_out_later(chosen, times["train"])
             why = "" if options.time else ", as the target moves with it"
             remarks.append(f"The latest rows by {found.time} are held out{why}.")
             warnings.append(
@@ -216,3 +217,21 @@ class HoldingOut:
             ]
         owners[known] = LEFT_OUT
         return [f"{counted}, and are left out."] if known.any() else []
+
+
+def _leave_out_later(chosen: Assignment, times: NDArray[Any]) -> list[str]:
+    """The rows that only train, if they would show the model the time that it is tested on."""
+    owners, train_only = (
+        chosen.owners["train"],
+        chosen.notes.get("train_only", {}).get("train", False),
+    )
+    later = train_only & (times >= times[owners > 0].min(initial=np.inf))
+    owners[later] = LEFT_OUT
+    return (
+        [
+            f"{later.sum():,} chosen rows are as late as the held-out ones, and are left out. To learn from "
+            "them, use folds with --validation-size 0 --test-size 0."
+        ]
+        if later.any()
+        else []
+    )

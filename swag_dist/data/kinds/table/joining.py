@@ -1,4 +1,4 @@
-"""Several tables as one. Those that `select` wrote are known by their first column, `row`."""
+"""Several tables as one. Those that `select` wrote are known by their column `row`."""
 
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -8,11 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from swag_dist.data.kinds.table import cells
-from swag_dist.data.kinds.table.cells import Cells, TableRows, name_columns
+from swag_dist.data.kinds.table.cells import Cells, TableForm, TableRows, decimal_mark, name_columns
 from swag_dist.data.kinds.table.files import TableFile, open_table
+from swag_dist.data.labels import fold
 from swag_dist.data.options import SourceOptions
+from swag_dist.errors import UsageError
 
-POSITION, OWN_POSITION = "row", "input_row"  # the second is a `row` that the input had itself
+POSITION, OWN_POSITION = "row", "input_row"  # the second is a `row` of the user's own
+_OTHER_MARK = str.maketrans(".,", ",.")
 
 
 def open_joinable(path: Path, wanted: Collection[str], options: SourceOptions) -> TableFile:
@@ -26,8 +29,7 @@ def open_joinable(path: Path, wanted: Collection[str], options: SourceOptions) -
 
 
 def _signs_of_select(table: TableFile) -> int:
-    is_first = next(iter(table.names)) == POSITION
-    return is_first + (is_first and OWN_POSITION in table.names)
+    return (POSITION in table.names) + ({POSITION, OWN_POSITION} <= table.names.keys())
 
 
 class JoinedTables:
@@ -44,6 +46,38 @@ class JoinedTables:
         )
         self.are_chosen = [_signs_of_select(own) > _signs_of_select(first) for own in self._tables]
         self._rows = [0] * len(tables)
+        self._numeric: set[str] = set()
+        self._marks = ["."] * len(tables)
+
+    @property
+    def is_one(self) -> bool:
+        return len(self._tables) == 1
+
+    def unify_numbers(self, names: Sequence[str], given: str | None) -> str | None:
+        """From now on these columns have the first table's decimal mark, which is returned if it has one."""
+
+        def mark_of(table: TableFile, given: str | None, form: TableForm | None) -> str | None:
+            own = [name for name in names if fold(name) in table.names]
+            return decimal_mark(table.blocks(), own, table.delimiter, given, form)
+
+        first = mark_of(self.first, given, None)
+        form = TableForm(
+            encoding=self.encoding, delimiter=self.delimiter, decimal=first, headerless_columns=None
+        )
+        self._numeric, self._marks = set(map(fold, names)), [first or "."]
+        for table in self._tables[1:]:
+            try:
+                self._marks.append(mark_of(table, None, form) or first or ".")
+            except UsageError:  # --decimal is for the files that leave it in doubt
+                self._marks.append(mark_of(table, given, form) or ".")
+        return first
+
+    def unused_columns(self) -> list[str]:
+        """Those that only the later tables have."""
+        names = {key: name for table in self._tables for key, name in table.names.items()}
+        return [
+            name for key, name in names.items() if key not in (*self.names, POSITION, OWN_POSITION)
+        ]
 
     @property
     def files(self) -> list[tuple[str, int]]:
@@ -59,7 +93,7 @@ class JoinedTables:
             rows = 0
             for block in table.blocks():
                 rows += len(block)
-                yield block if len(self._tables) == 1 else self._alike(block, index)
+                yield block if self.is_one else self._alike(block, index)
             self._rows[index] = rows
 
     def _alike(self, block: TableRows, index: int) -> TableRows:
@@ -68,6 +102,12 @@ class JoinedTables:
             {key: _as_text(own) for key, own in block.columns.items()},
             pa.repeat("", len(block)),
         )
+        for key in self._numeric & given.keys():
+            mark = "." if isinstance(block.columns[key], np.ndarray) else self._marks[index]
+            if mark != self._marks[0]:
+                given[key] = pa.array(
+                    [own.translate(_OTHER_MARK) for own in given[key].to_pylist()], pa.string()
+                )
         if self.are_chosen[index]:
             given[POSITION] = given.get(OWN_POSITION, empty)
             # Without the apostrophe that keeps a spreadsheet from running a cell.

@@ -26,11 +26,11 @@ from swag_dist.data.kinds.table.holding_out import (
     may_be_time,
     time_reader,
 )
-from swag_dist.data.kinds.table.joining import JoinedTables, open_joinable
+from swag_dist.data.kinds.table.joining import POSITION, JoinedTables, open_joinable
 from swag_dist.data.kinds.table.reading import FromTable
 from swag_dist.data.kinds.table.relations import Relations
 from swag_dist.data.kinds.table.targets import labelled_as_total, totals
-from swag_dist.data.labels import fold
+from swag_dist.data.labels import category_key, fold
 from swag_dist.data.options import SourceOptions
 from swag_dist.data.spec import Source, Stream, Target
 from swag_dist.data.splitting import Assignment
@@ -178,14 +178,18 @@ class TableReader(ABC):
                     f"{table.path.name} isn't UTF-8, and was read as {table.encoding}. If its words "
                     "look wrong above, name its --encoding."
                 )
-        whole = set(map(fold, filter(None, [*self.targets, options.weight])))
-        self.parts = {
-            name: SampledTable(own, whole & own.names.keys(), self._generator)
-            for name, own in tables.items()
-        }
+        if unused := train.unused_columns():
+            self.warnings.append(
+                f"{train.path.name} has no column {listing(map(repr, unused))}, so that is left out."
+            )
+        self.parts = {name: self._sampled(own) for name, own in tables.items()}
         self.train = self.parts["train"]
         self.types: dict[str, features.ColumnType] = {}  # of the inputs that are features
         self.marks: dict[str, str] = {}  # each part's decimal mark
+
+    def _sampled(self, table: JoinedTables) -> SampledTable:
+        whole = set(map(fold, filter(None, [*self.targets, self.options.weight])))
+        return SampledTable(table, whole & table.names.keys(), self._generator)
 
     @abstractmethod
     def copies(self) -> Copies:
@@ -257,13 +261,18 @@ class TableReader(ABC):
         for split, part in self.parts.items():
             table = part.table
             own = [name for name in numeric if fold(name) in table.names]
-            mark = decimal_mark([part.sample], own, table.delimiter, self.options.decimal, form)
+            if table.is_one:
+                mark = decimal_mark([part.sample], own, table.delimiter, self.options.decimal, form)
+            else:
+                mark = table.unify_numbers(own, self.options.decimal)
+                self.train = self.parts[split] = self._sampled(table)
             self.marks[split] = mark or "."
             form = form or TableForm(
                 encoding=table.encoding,
                 delimiter=table.delimiter,
                 decimal=mark,
                 headerless_columns=len(self.names) if self.options.no_header else None,
+                has_own_row=POSITION in table.names,
             )
         assert form is not None
         return form
@@ -318,6 +327,8 @@ class TableReader(ABC):
             for split, part in self.parts.items():
                 if fold(name) in part.targets.columns:
                     values = cells.numbers(part.targets, name, self.marks[split])
+                    if (are_lacking := part.were_chosen & np.isnan(values)).any():
+                        values = np.where(are_lacking, np.median(values[~part.were_chosen]), values)
                     for row in np.flatnonzero(~(values >= 0))[:1].tolist():
                         raise UsageError(
                             f"{part.targets.where(row)} needs a weight of 0 or more in {name!r}."
@@ -336,12 +347,30 @@ class TableReader(ABC):
                     spellings, part.targets, self.targets[0], sets=self.task == "multilabel"
                 )
             self.warnings += spellings.merged(self.targets[0])
+            self.warnings += self._only_chosen_classes()
         classes = spellings.names(spellings.counts)
         described = targets.describe_target(
             self.task, self.targets, classes, self.train.sample, self.marks["train"]
         )
         self.notes |= dict.fromkeys(self.targets, "the target")
         return Target(log_target=self.options.log_target, **described)
+
+    def _only_chosen_classes(self) -> list[str]:
+        """A warning of labels that may be slips of the hand."""
+        rows, chosen = self.train.targets, self.train.were_chosen
+        if self.task != "classification" or not chosen.any():
+            return []
+        known = set(map(category_key, cells.distinct(rows.select(~chosen)[self.targets[0]])[0]))
+        new = [
+            own
+            for own in cells.distinct(rows.select(chosen)[self.targets[0]])[0]
+            if category_key(own) not in known
+        ]
+        return (
+            [f"Only chosen rows have these labels, which become new classes: {listing(new)}."]
+            if new
+            else []
+        )
 
     def _hold_out(self, copies: Copies) -> tuple[Assignment, Relations]:
         options, sample, mark = self.options, self.train.sample, self.marks["train"]

@@ -47,6 +47,10 @@ class FromTable(Spec):
         return self.table.time
 
     @property
+    def has_own_row(self) -> bool:
+        return self.table.has_own_row
+
+    @property
     def numeric_names(self) -> list[str]:
         """The inputs that have a decimal mark."""
         return []
