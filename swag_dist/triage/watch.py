@@ -21,9 +21,13 @@ from swag_dist.triage.drift import Change, Sample, compare, compare_rise
 _RANKS = 20
 # The estimate is withheld above this share of `unfamiliar` rows, or this mean `unfamiliarity`.
 _MOST_UNFAMILIAR, _MOST_UNFAMILIARITY = 0.1, 0.7
+# Out of fold only single chains are seen. Their mixture may have up to this much less error than they suggest.
+_MIXING_GAIN = 0.2
 _FLAG = Histogram("unfamiliar", ["familiar", "unfamiliar"], is_ordered=False)
 RANK = Histogram(
-    "unfamiliarity", [f"{rank / _RANKS:.2f}" for rank in range(_RANKS)], is_ordered=False
+    "unfamiliarity",
+    [f"{rank / _RANKS:.2f}–{(rank + 1) / _RANKS:.2f}" for rank in range(_RANKS)],
+    is_ordered=False,
 )
 
 
@@ -73,6 +77,8 @@ class Watch:
             if file
             else {}
         )
+        recipe = run.method(predictor.method).ensemble.recipe
+        self._gain = _MIXING_GAIN if recipe and recipe.mixture else 0
         self.importance = columns.importance if columns else {}
         self._columns, self._ignored = self._spec.histograms(), fold(ignored or "")
         self._references = [
@@ -171,9 +177,13 @@ class Watch:
         if self.measure == "accuracy":
             middle = 1 - expected - (error - doubt).mean()
             reach *= (error - doubt).std() * math.sqrt(max(1, expected / max(doubt.mean(), 1e-9)))
-            low, middle, high = np.clip([middle - reach, middle, middle + reach], 0, 1).tolist()
+            low, middle, high = np.clip(
+                [middle - reach, middle, middle + reach + self._gain * expected], 0, 1
+            ).tolist()
         else:
             ratio = (error**2).mean() / (doubt**2).mean()
             reach *= (error**2 - ratio * doubt**2).std() / (error**2).mean()
-            low, middle, high = np.sqrt(ratio * expected * np.exp([-reach, 0, reach])).tolist()
+            low, middle, high = np.sqrt(
+                ratio * expected * np.exp([-reach - self._gain, 0, reach])
+            ).tolist()
         return {self.measure: middle, "interval": [low, high], "withheld": None}

@@ -11,7 +11,7 @@ from swag_dist.cli.main import app
 from swag_dist.data.spec import Histogram
 from swag_dist.triage.drift import Sample, compare
 from tests.support.runs import results_of
-from tests.triage.conftest import loans
+from tests.triage.conftest import fit, loans
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def test_later_data_of_the_same_kind_has_no_drift_and_a_true_estimate(predictor)
     found = monitor(predictor, new.drop(columns="repaid"), time="day")
     low, high = found["estimated"]["interval"]
     assert not found["drift"] and "day" not in [own["name"] for own in found["columns"]]
-    assert low < (predictor.predict(new)["label"] == new["repaid"]).mean() < high < low + 0.1
+    assert low < (predictor.predict(new)["label"] == new["repaid"]).mean() < high < low + 0.12
     assert "can't see a change in how the inputs relate" in found["sentence"]
     assert (
         sum(own["examples"] for own in found["periods"]) == 1500
@@ -131,3 +131,17 @@ def test_p_values_keep_their_level_and_are_fisher_s(is_ordered):
     assert pair.p_value == pytest.approx(
         4 * stats.fisher_exact([[90, 10], [30, 20]], "greater").pvalue
     )
+
+
+def test_customers_with_many_rows_are_no_more_evidence_than_they_are(tmp_path):
+    def visits(count, seed):
+        generator = np.random.default_rng(1000 + seed)
+        sizes = np.ceil(generator.lognormal(0.3, 1.3, count)).astype(int)
+        rows = loans(count, seed).drop(columns="day").loc[np.repeat(np.arange(count), sizes)]
+        return rows.assign(shoes=generator.normal(42, 2, len(rows)))
+
+    visits(150, 0).to_csv(tmp_path / "t.csv", index=False)
+    predictor = Predictor(
+        fit(tmp_path, tmp_path / "t.csv", "--group", "id", more=["train.epochs=2"])
+    )
+    assert sum(monitor(predictor, visits(150, seed))["drift"] for seed in range(1, 21)) <= 1

@@ -120,7 +120,7 @@ class FromTable(Spec):
         )
         if options.keeps_all:
             options = replace(options, keep=list(names.values()))
-        used, columns = set(map(fold, [*wanted, *options.keep])), {}
+        used, columns = set(map(fold, [*wanted, *options.keep, *self.table.groups])), {}
         for name, values in given:
             if (key := fold(str(name))) in used:
                 columns[key] = _cells(values, learned or ".")
