@@ -42,7 +42,7 @@ test-lowest:
 	$(LOWEST)/pip install --quiet uv
 	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --resolution lowest-direct \
 		--editable '.[text,serve,onnx,optuna]'
-	$(LOWEST)/pip install --quiet hypothesis mapie 'moto[server]' openpyxl pytest pytest-timeout pytest-xdist torchmetrics
+	$(LOWEST)/pip install --quiet hatchling hypothesis mapie 'moto[server]' openpyxl pytest pytest-timeout pytest-xdist torchmetrics
 	$(LOWEST)/pytest -n 2 --dist loadfile
 	$(LOWEST)/pytest -m extras tests/extras/test_encoders.py tests/extras/test_language_model.py
 

@@ -63,7 +63,7 @@ def in_passes(what: str, run: Path, method: str, x: np.ndarray, device: str, cop
     started = time.perf_counter()
     predictor.predict(x)
     first = time.perf_counter() - started
-    opened = predictor._run
+    opened = predictor.stored
     models = cycle([copy.deepcopy(opened.model) for _ in range(copies)])
     batch = opened.preprocess({"x": x})["x"]
     seconds = medians(

@@ -191,7 +191,7 @@ def logistic(predictor: Predictor, run_folder: Path, data: Data) -> dict[str, fl
     )
     model = make_pipeline(StandardScaler(), search).fit(train["x"], train["y"])
     x = np.concatenate(
-        [predictor._run.taken(own, [])["x"] for own in predictor.blocks(list(data.test.input))]
+        [predictor.stored.taken(own, [])["x"] for own in predictor.blocks(list(data.test.input))]
     )
     y = data.test.label.map(classes.index)
     return {

@@ -52,7 +52,7 @@ def _size(text: str, option: str) -> int | float:
 
 def pack(
     context: typer.Context,  # whose `params` are all that follow
-    sources: Annotated[
+    source: Annotated[
         list[str],
         typer.Argument(
             metavar="SOURCE...",
@@ -153,7 +153,7 @@ def pack(
     from swag_dist.data.packing import pack_path, show_packed
     from swag_dist.store.location import Location
 
-    packed, columns = pack_path(*_source(sources, context), Location.of(out), terminal())
+    packed, columns = pack_path(*_source(source, context), Location.of(out), terminal())
     show_packed(terminal(), packed, columns, Location.of(out))
     if recipe := "pretrained-head" if packed.spec.suits_backbone else packed.spec.recipe:
         where = shlex.quote(str(Location.of(out)))

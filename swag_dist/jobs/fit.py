@@ -123,7 +123,6 @@ def fit_source(
     check_claim(run, config)
     use_ray = config.scaling.workers > 1 or bool(config.scaling.address)
     train(Launcher(config, terminal, use_ray=use_ray), just_packed=packs)
-    terminal.say(
-        f"\nNext: swag-dist predict {shlex.quote(str(run.root))} NEW_DATA --out predictions.csv"
-    )
-    terminal.say(f"  or: swag-dist serve {shlex.quote(str(run.root))}")
+    where = shlex.quote(str(run.root))
+    terminal.say(f"\nTo serve it: swag-dist serve {where}")
+    terminal.say(f"Next: swag-dist predict {where} NEW_DATA --out predictions.csv")

@@ -128,7 +128,7 @@ def test_timm_s_own_name_brings_its_size_crop_and_features():
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     with torch.no_grad():
         theirs = model(prepare(Image.open("new/red/0.png"))[None])
-    ours = predictor._run.taken(next(predictor.blocks("new/red/0.png")), [])["x"]
+    ours = predictor.stored.taken(next(predictor.blocks("new/red/0.png")), [])["x"]
     assert torch.cosine_similarity(torch.from_numpy(ours), theirs) > 0.97
     assert results_of("runs/photos")["test"][predictor.method]["accuracy"] > 0.9
 

@@ -144,7 +144,7 @@ def test_raw_text_trains_with_lora_and_is_predicted_and_served_without_the_hub(
     predictor, widths = Predictor(run), []
     together = predictor.predict(texts)
     assert list(together["label"][:2]) == ["good", "bad"]
-    predictor._run.model.encoder.register_forward_pre_hook(
+    predictor.stored.model.encoder.register_forward_pre_hook(
         lambda _, args, named: widths.append(tuple(named["input_ids"].shape)), with_kwargs=True
     )
     predictor.predict(texts)

@@ -35,8 +35,13 @@ def test_a_released_call_still_binds(name):
 def test_a_released_command_line_still_parses(name):
     released, now = RELEASED["commands"][name], NOW["commands"][name]
     assert now["arguments"] == released["arguments"]
-    assert released["flags"].items() <= now["flags"].items()
-    assert all(flag in released["flags"] for flag, v in now["flags"].items() if v == "required")
+    assert released["flags"].keys() <= now["flags"].keys()
+    assert {own for own in released["flags"].items() if own[1] != "required"} <= now[
+        "flags"
+    ].items()
+    assert {own for own in now["flags"].items() if own[1] == "required"} <= released[
+        "flags"
+    ].items()
 
 
 def test_config_keys_keep_their_defaults():

@@ -150,7 +150,7 @@ def test_the_chains_means_get_a_temperature_and_a_branch_is_the_first_chain_s(im
     predictor, members = Predictor(tmp_path / "run", method="multiswa_temperature"), []
     for chain in range(2):
         Posterior.load(folder_of(config).posterior.uri, chain=chain).sample_into(model, 0, scale=0)
-        members.append(model(predictor._run.preprocess({"x": x})["x"]).softmax(1).detach())
+        members.append(model(predictor.stored.preprocess({"x": x})["x"]).softmax(1).detach())
     temperature = results["fitted"]["multiswa_temperature"]["temperature"]
     expected = (sum(members).log() / temperature).softmax(1).amax(1)
     assert predictor.predict(x)["confidence"].tolist() == pytest.approx(expected.tolist(), abs=1e-5)

@@ -55,7 +55,7 @@ def test_the_cascade_costs_what_it_reports_and_keeps_to_its_budget(run):
     with pytest.warns(UserWarning, match="budget"):  # streamed, so that each pass can be counted
         predictor = Predictor(folder_of(config).root.uri, method="swag_cascade", memory_mb=0)
     passed = []
-    predictor._run.model.register_forward_hook(lambda m, x, logits: passed.append(len(logits)))
+    predictor.stored.model.register_forward_hook(lambda m, x, logits: passed.append(len(logits)))
     frame = predictor.predict(X)
     cost = results["cost"]["swag_cascade"]["forward_passes"]
     assert sum(passed) / len(X) == pytest.approx(cost, abs=0.01)

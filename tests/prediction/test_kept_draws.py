@@ -65,7 +65,7 @@ def test_layers_before_those_that_vary_run_once(images, tmp_path):
     run = run_of(images, tmp_path, changes)
     predictor, outputs = Predictor(run, method="swag", trust_code=True), []
     assert_same(predictor.predict(X), streamed(run))
-    predictor._run.model.layers[4].register_forward_hook(
+    predictor.stored.model.layers[4].register_forward_hook(
         lambda module, inputs, output: outputs.append(torch.func.debug_unwrap(output).shape)
     )
     predictor.predict(X)

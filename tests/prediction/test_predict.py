@@ -90,8 +90,8 @@ def test_a_result_depends_on_neither_its_batch_nor_the_form_of_the_table(guide, 
     other = rows[["city", "area"]].rename(columns=str.upper).assign(CITY=rows["city"].str.lower())
     other.to_csv(tmp_path / "t.csv", sep=";", decimal=",", index=False, encoding="utf-8-sig")
     pd.testing.assert_frame_equal(predictor.predict(tmp_path / "t.csv"), whole)
-    assert np.allclose(
-        predictor.predict(rows[7:8]).astype(float), whole[7:8].astype(float), rtol=1e-4
+    pd.testing.assert_frame_equal(
+        predictor.predict(rows[7:8]), whole[7:8].reset_index(drop=True), rtol=1e-4
     )
     assert list(predictor.predict({"area": [50] * 2, "city": ["Olso", "Oslo"]})["unseen"]) == [
         True,

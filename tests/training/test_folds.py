@@ -92,10 +92,10 @@ def test_each_example_is_scored_by_the_one_chain_that_left_it_out(images, tmp_pa
     results, data = complete(config), prepare_data(config)
     predictor, pool = Predictor(tmp_path / "run", method="swa"), data.splits["validation"]
     shards = [read_shard(pool, own, data.spec) for own in pool.records]
-    batch = predictor._run.batch(
+    batch = predictor.stored.batch(
         {name: np.concatenate([own[name] for own in shards]) for name in "xy"}
     )
-    losses, model = [], predictor._run.model.eval()
+    losses, model = [], predictor.stored.model.eval()
     for chain in range(3):
         Posterior.load(tmp_path / "run/posterior", chain=chain).sample_into(model, 0, scale=0)
         own = torch.from_numpy(pool.notes["folds"] == chain)
