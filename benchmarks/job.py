@@ -32,6 +32,7 @@ from swag_dist.models.build import build_model
 from swag_dist.tasks.registry import build_task
 from swag_dist.training.build import build_trainer
 from swag_dist.training.reporter import Reporter
+from swag_dist.training.resuming import Checkpoint
 
 EMPTY_RUN = """
 import pathlib, sys
@@ -107,7 +108,8 @@ def training(folder: Path, name: str, epochs: int, device: str) -> None:
 
     task = build_task(config.task, data.dataset.spec)
     trainer = build_trainer(config, data, task, mesh, folder_of(config), TakesTurns())
-    aggregator, checkpoint = trainer.hooks[0].aggregator, trainer.hooks[-1]
+    checkpoint = next(own for own in trainer.hooks if isinstance(own, Checkpoint))
+    aggregator = checkpoint.files.aggregator
     aggregator.collect, checkpoint.after_epoch = map(
         timed, (aggregator.collect, checkpoint.after_epoch)
     )
