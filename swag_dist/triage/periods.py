@@ -40,9 +40,8 @@ class Periods:
             return np.floor(dates.days(rows, self._column, self._order))
         numbers = np.array([self._number(own) for own in texts])
         if (largest := np.nanmax(numbers, initial=0)) > _LEAST_TIMESTAMP:
-            return np.floor(
-                numbers / 1000 ** int(math.log(largest / _LEAST_TIMESTAMP, 1000)) / 86_400
-            )
+            in_a_day: float = 86_400 * 1000.0 ** int(math.log(largest / _LEAST_TIMESTAMP, 1000))
+            return np.floor(numbers / in_a_day)
         self._are_dates &= bool(np.isnan(numbers).all())
         return numbers
 

@@ -178,9 +178,9 @@ class TableReader(ABC):
                     f"{table.path.name} isn't UTF-8, and was read as {table.encoding}. If its words "
                     "look wrong above, name its --encoding."
                 )
-        if unused := train.unused_columns():
+        if extra := train.unused_columns():
             self.warnings.append(
-                f"{train.path.name} has no column {listing(map(repr, unused))}, so that is left out."
+                f"{train.path.name} has no column {listing(map(repr, extra))}, so that is left out."
             )
         self.parts = {name: self._sampled(own) for name, own in tables.items()}
         self.train = self.parts["train"]
