@@ -38,7 +38,7 @@ class Periods:
                     f"--time {self._column} could have the day or the month first. Write it as YYYY-MM-DD."
                 )
             return np.floor(dates.days(rows, self._column, self._order))
-        numbers = np.array([self._number(own) for own in texts])
+        numbers: NDArray[np.float64] = np.array([self._number(own) for own in texts])
         if (largest := np.nanmax(numbers, initial=0)) > _LEAST_TIMESTAMP:
             in_a_day: float = 86_400 * 1000.0 ** int(math.log(largest / _LEAST_TIMESTAMP, 1000))
             return np.floor(numbers / in_a_day)
