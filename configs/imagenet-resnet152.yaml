@@ -1,5 +1,6 @@
 # The paper's pretrained ResNet-152 on ImageNet. Needs the packed images and the weights.
 #   swag-dist pack ILSVRC/train --test ILSVRC/val --validation-size 10000 --out imagenet
+# The weights have seen ILSVRC/train, so the run calibrates on 10,000 images of ILSVRC/val, and tests on the rest.
 data:
   source: imagenet
   image_size: 224

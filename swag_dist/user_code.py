@@ -2,12 +2,14 @@
 
 import ast
 import importlib
+import re
 import sys
 import sysconfig
 import tempfile
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,8 @@ _LIBRARIES = (
     sysconfig.get_path("stdlib"),
     sysconfig.get_path("scripts"),
 )
+_FINDS_FILES = (b"__file__", b"resources", b"pkgutil")  # by which a module reads from beside itself
+_MOST_FILE_BYTES = 100 << 20
 _downloads: list[tempfile.TemporaryDirectory[str]] = []  # kept until the process ends
 
 
@@ -85,11 +89,14 @@ def import_object(path: str) -> Any:
     return found
 
 
+def _nodes(file: Path) -> Iterator[ast.AST]:
+    with wrap_user_errors(f"Reading {file}"), gc_paused():
+        return ast.walk(ast.parse(file.read_bytes(), str(file)))
+
+
 def imported_modules(file: Path) -> Iterator[str]:
     """The top-level modules that a source file imports by name."""
-    with wrap_user_errors(f"Reading {file}"), gc_paused():
-        tree = ast.parse(file.read_bytes(), str(file))
-    for node in ast.walk(tree):
+    for node in _nodes(file):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
@@ -97,8 +104,11 @@ def imported_modules(file: Path) -> Iterator[str]:
 
 
 def source_files(folder: Path, modules: Iterable[str]) -> list[Path]:
-    """The modules in `folder`, and whatever they import from there. Packages count whole."""
-    pending, seen, files = list(modules), set(), list[Path]()
+    """The modules in `folder`, and whatever they import from there. Packages count whole.
+
+    This package is never among them, though `submit` ships it in the same folder.
+    """
+    pending, seen, files = list(modules), {__package__}, list[Path]()
     while pending:
         module = pending.pop()
         if module in seen or not module.isidentifier():
@@ -110,8 +120,60 @@ def source_files(folder: Path, modules: Iterable[str]) -> list[Path]:
     return files
 
 
+def data_files(folder: Path, sources: Sequence[Path]) -> list[Path]:
+    """The other files in `folder` that the `sources` read from beside themselves.
+
+    A run's code goes into its logged model, so only what a source names is taken. Within a package a
+    folder or a suffix will do for that, and elsewhere it takes the file's whole name.
+    """
+    texts = set[str]()
+    for source in sources:
+        if any(sign in source.read_bytes() for sign in _FINDS_FILES):
+            constants = (node.value for node in _nodes(source) if isinstance(node, ast.Constant))
+            texts.update(text for text in constants if isinstance(text, str) and len(text) < 200)
+    named = {part for text in texts for part in text.split("/") if part.strip(".*")}
+    patterns = [text.replace("{}", "*") for text in named if "*" in text or "{}" in text]
+    patterns += [f"*{text}" for text in named if text.startswith(".")]
+    packages = {
+        source.relative_to(folder).parts[0] for source in sources if source.parent != folder
+    }
+    found = {
+        file
+        for package in packages
+        for file in (folder / package).rglob("*")
+        if named.intersection(file.relative_to(folder / package).parts)
+        or any(fnmatch(file.name, pattern) for pattern in patterns)
+    }
+    for place in [folder, *filter(Path.is_dir, map(folder.joinpath, _plain(named)))]:
+        found.update(map(place.joinpath, _plain(named)))
+    return sorted(
+        file
+        for file in found
+        if file.is_file()
+        and file.suffix not in (".py", ".pyc")
+        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    )
+
+
+def _plain(texts: Iterable[str]) -> list[str]:
+    """Those that could be a file's name."""
+    return [text for text in texts if re.fullmatch(r"\w[\w. -]{0,60}", text)]
+
+
+def code_files(folder: Path, modules: Iterable[str]) -> list[Path]:
+    """All that a run keeps of the user's code."""
+    sources = source_files(folder, modules)
+    for file in (others := data_files(folder, sources)):
+        if file.stat().st_size > _MOST_FILE_BYTES:
+            raise UsageError(
+                f"Your code names {file}, which is over the {_MOST_FILE_BYTES >> 20} MiB that a run keeps of such a "
+                "file. Move it out of the code's folder, and pass its path in model.args or model.weights."
+            )
+    return sources + others
+
+
 def store_code(folder: str | None, modules: Iterable[str], target: Location) -> None:
-    for file in source_files(Path(folder), modules) if folder else ():
+    for file in code_files(Path(folder), modules) if folder else ():
         (target / file.relative_to(str(folder)).as_posix()).write_bytes(file.read_bytes())
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -51,7 +51,6 @@ def _size(text: str, option: str) -> int | float:
 
 
 def pack(
-    context: typer.Context,  # whose `params` are all that follow
     source: Annotated[
         list[str],
         typer.Argument(
@@ -150,20 +149,25 @@ def pack(
     seed: Annotated[int, typer.Option(help="Seeds which examples are held out.")] = 0,
 ) -> None:
     """Write data as WebDataset shards, with an index and a seeded split."""
+    flags = dict(locals())
     from swag_dist.data.packing import pack_path, show_packed
     from swag_dist.store.location import Location
 
-    packed, columns = pack_path(*_source(source, context), Location.of(out), terminal())
+    packed, columns = pack_path(*_source(source, flags), Location.of(out), terminal())
     show_packed(terminal(), packed, columns, Location.of(out))
     if recipe := "pretrained-head" if packed.spec.suits_backbone else packed.spec.recipe:
         where = shlex.quote(str(Location.of(out)))
         terminal().say(f"Next: swag-dist train {recipe} data.source={where}")
 
 
-def _source(sources: Sequence[str], context: typer.Context) -> tuple[str, SourceOptions]:
+def _source(sources: Sequence[str], flags: Mapping[str, Any]) -> tuple[str, SourceOptions]:
     """The one that says what kind of data it is, and the options with the others. A folder comes first."""
     first, *more = sorted(sources, key=lambda own: not Path(own).expanduser().is_dir())
-    given = {name: own for name, own in context.params.items() if hasattr(SourceOptions, name)}
+    given: dict[str, Any] = {
+        name: value.value if isinstance(value, StrEnum) else value
+        for name, value in flags.items()
+        if hasattr(SourceOptions, name) and value is not None
+    }
     for name in ("validation_size", "test_size"):
         given[name] = _size(given[name], f"--{name.replace('_', '-')}")
     return first, SourceOptions(tuple(more), **given)
@@ -192,9 +196,9 @@ def fit(
     overrides = [own for own in arguments[1:] if "=" in own and not Path(own).expanduser().exists()]
     sources = [own for own in arguments if own not in overrides]
     with resumable():
-        fit_source(*_source(sources, context), overrides, terminal(), unset)
+        fit_source(*_source(sources, options_of_pack), overrides, terminal(), unset)
 
 
 _OWN, _OF_PACK = (list(inspect.signature(own).parameters.values()) for own in (fit, pack))
-fit.__signature__ = inspect.Signature([*_OWN[:2], *_OF_PACK[3:]])  # type: ignore[attr-defined]
+fit.__signature__ = inspect.Signature([*_OWN[:2], *_OF_PACK[2:]])  # type: ignore[attr-defined]
 fit.__annotations__ |= pack.__annotations__

@@ -72,9 +72,10 @@ def predict(
 
     options = InputOptions(
         split,
-        list({name.casefold(): name for name in keep or ()}.values()),
+        list(dict.fromkeys(keep or ())),
         decimal,
         encoding=encoding,
+        warn=terminal().warn,
     )
     predict_to_file(
         run,

@@ -13,6 +13,7 @@ LENGTH = ("train.epochs", "swag.start_epoch")
 # Any number would do, as a rate depends on the share of the training that is done.
 _EPOCH_STEPS = 20
 # With `train.stop_early`, a window ends this many times as late as the one before it.
+_OVERTIME = (1.4, 2, 2.8, 4)  # and these multiples of `train.epochs` end those of a quick improver
 _WINDOW_GROWTH, _LEAST_WINDOW_STEPS, _WINDOW_COLLECTIONS = 1.4, 10, 20
 
 
@@ -72,7 +73,8 @@ class Schedule:
             end := max(ends[-1] + least, math.ceil(_WINDOW_GROWTH * ends[-1]))
         ) + least <= epochs:
             ends.append(end)
-        return [end * self.epoch_steps for end in (*ends, epochs)]
+        later = sorted({max(epochs + least, math.ceil(share * epochs)) for share in _OVERTIME})
+        return [end * self.epoch_steps for end in (*ends, epochs, *later)]
 
     def _collected_with(self, done: int) -> range:
         """The steps that are collected in the same window, from the last."""

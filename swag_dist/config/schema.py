@@ -100,8 +100,8 @@ class NormalizeConfig(Section):
     training data."""
 
     mean: list[float]
-    """Each channel's mean, with 8-bit images counted from 0 to 1. Set it to what a pretrained model
-    expects."""
+    """Each channel's or feature's mean, or one for all features, with 8-bit images counted from 0 to 1.
+    Set it to what a pretrained model expects."""
     std: list[Positive]
     """Each channel's standard deviation, on the same scale."""
 
@@ -132,6 +132,9 @@ class DataConfig(Section):
     keep_apart: bool = True
     """Scores a run only on examples that its weights never saw: no copies among WebDataset shards or
     in `evaluate --data`, and none that trained the run in `model.weights`. `false` doesn't look."""
+    validation_unseen: bool = False
+    """Vouches that the weights in `model.weights` never trained on the validation examples. Otherwise a
+    run [calibrates on a part of the test set](holding-out.md#starting-from-trained-weights) that you gave."""
     classes: Annotated[list[Natural | str], Field(min_length=2)] | None = None
     """The names or numbers of the classes to train on; by default all. The others become
     out-of-domain examples, which tests whether uncertainty notices them."""
@@ -186,8 +189,8 @@ class TrainConfig(Section):
     """Passes over the training data, the burn-in included. If you raise it for a finished run, the
     same command goes on from where that ended, where the schedule allows it."""
     stop_early: bool = False
-    """Lets the held-out NLL choose [the iterates to keep](method.md#stopping), within `train.epochs`.
-    Setting the epochs on the command line turns it off."""
+    """Lets the held-out NLL choose [the iterates to keep](method.md#stopping). It ends within
+    `train.epochs`, unless that is still falling fast. Setting the epochs on the command line turns it off."""
     batch_size: Count = 128
     """One chain's global batch, which its workers share. Results therefore don't change with the
     number of workers."""

@@ -21,7 +21,7 @@ OPERATIONAL = (
     "run.code",
     "data.folder",
     "data.keep_apart",  # what it changes shows in the data itself
-    "data.memory_mb",
+    "data.memory_mb",  # but a split that streams is shuffled by it, which `check_same_order` guards
     "data.loader_threads",
     "train.find_unused_parameters",
     "train.channels_last",

@@ -4,14 +4,16 @@ import json
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 
+from swag_dist.data.kinds.images.processors import picture_of
 from swag_dist.data.kinds.tokens import QUANTISED, hub_failure
-from swag_dist.data.spec import Backbone, Picture
+from swag_dist.data.spec import Backbone
 from swag_dist.errors import UsageError
 from swag_dist.keys import tag
 from swag_dist.posterior.layout import named_tensors
@@ -25,12 +27,22 @@ _SHORTEST_GROUP = 16  # tokens. Below that, another pass costs more than the pad
 
 
 def mean_token(
-    network: Any, input_ids: Tensor, attention_mask: Tensor, *, grouped: bool = True
+    network: Any,
+    input_ids: Tensor,
+    attention_mask: Tensor,
+    *,
+    grouped: bool = True,
+    pooling: str = "mean",
 ) -> Tensor:
-    """(texts, width). Texts go in groups whose lengths differ by at most a factor of two."""
+    """Each text's mean token, or its first: (texts, width).
+
+    Texts go in groups whose lengths differ by at most a factor of two.
+    """
 
     def pooled(ids: Tensor, mask: Tensor) -> Tensor:
         output = network.base_model(input_ids=ids, attention_mask=mask, return_dict=True)
+        if pooling == "first":
+            return cast(Tensor, output.last_hidden_state[:, 0])
         total: Tensor = (output.last_hidden_state * mask[..., None]).sum(1)
         return total / mask.sum(1, keepdim=True)
 
@@ -93,39 +105,53 @@ class Encoder(nn.Module):
     def forward(self, x: Tensor | None = None, **tokens: Tensor) -> Tensor:
         """With `tokens`, `x` holds a table's other inputs, which come first in the features."""
         if not tokens:
-            return _pooled(self.network, x)
+            return _pooled(self.network, x, self.backbone.pooling)
         # Under FSDP2, all ranks must make as many passes.
-        features = mean_token(self.network, **tokens, grouped=mesh_of(self.parameters()) is None)
+        features = mean_token(
+            self.network,
+            **tokens,
+            grouped=mesh_of(self.parameters()) is None,
+            pooling=self.backbone.pooling,
+        )
         return features if x is None else torch.cat([x, features], 1)
 
 
-def _pooled(network: Any, images: Tensor | None) -> Tensor:
+def _pooled(network: Any, images: Tensor | None, pooling: str) -> Tensor:
     output = network(pixel_values=images, return_dict=True)
-    pooled = output.get("pooler_output")
-    features: Tensor = output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
-    return features
+    if (pooled := output.get("pooler_output")) is not None:
+        return cast(Tensor, pooled.flatten(1))
+    hidden: Tensor = output.last_hidden_state  # (n, channels, height, width) or (n, tokens, width)
+    if hidden.ndim == 4:
+        return hidden.mean((2, 3))
+    return hidden[:, 0] if pooling == "first" else hidden.mean(1)
 
 
-def _picture(transformers: Any, name: str, config: Any) -> Picture:
-    """How the model's makers prepare an image."""
-    if own := getattr(config, "pretrained_cfg", None):  # timm's
-        return Picture(
-            size=own["input_size"][-1],
-            center_crop=min(1, own["crop_pct"]),
-            mean=own["mean"],
-            std=own["std"],
-        )
-    own = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
-    size = resized = own["size"].get("shortest_edge") or own["size"]["height"]
-    if own.get("do_center_crop"):
-        size = own["crop_size"]["height"]
-    share = min(1, own.get("crop_pct") or size / resized)
-    mean, std = (
-        (own["image_mean"], own["image_std"])
-        if own.get("do_normalize", True)
-        else ([0.0] * 3, [1.0] * 3)
+def _image_pooling(network: nn.Module) -> Literal["first", "mean"]:
+    """The first token is a summary only in a model that has a class token."""
+    names = [name.rpartition(".")[2] for name, _ in network.named_parameters()]
+    return "first" if {"cls_token", "class_embedding"} & set(names) else "mean"
+
+
+def _text_pooling(transformers: Any, name: str) -> Literal["first", "mean"]:
+    """As a model of sentence-transformers declares it, and else the mean."""
+    try:
+        file = transformers.utils.cached_file(name, "1_Pooling/config.json")
+    except OSError:
+        return "mean"
+    declared = json.loads(Path(file).read_text("utf-8")) if file else {}
+    modes = [
+        key.removeprefix("pooling_mode_")
+        for key, is_on in declared.items()
+        if key.startswith("pooling_mode_") and is_on
+    ]
+    mode = str(declared.get("pooling_mode") or "+".join(modes) or "mean")
+    if mode in ("cls", "cls_token"):
+        return "first"
+    if mode in ("mean", "mean_tokens"):
+        return "mean"
+    raise UsageError(
+        f"{name} pools its tokens by {mode}. A backbone can take the mean or the first."
     )
-    return Picture(size=size, center_crop=share, mean=mean, std=std)
 
 
 def _hub_name(name: str) -> str:
@@ -160,13 +186,27 @@ def _download(name: str, folder: Location, *, for_images: bool) -> Backbone:
             network = tower.eval()
         if not pools and hasattr(network, "pooler"):
             network.pooler = None
+        if getattr(network.config, "mask_ratio", None):  # a masked autoencoder would hide patches
+            network.config.mask_ratio = 0.0
         if for_images:
             if network.main_input_name != "pixel_values":
                 raise UsageError(f"model.backbone is {name}, which doesn't take images.")
-            picture = _picture(transformers, source, network.config)
-            features = _pooled(network, torch.zeros(1, 3, picture.size, picture.size))
+            picture, pooling = (
+                picture_of(transformers, source, network.config),
+                _image_pooling(network),
+            )
+            image = torch.linspace(-1, 1, 3 * picture.size**2).view(
+                1, 3, picture.size, picture.size
+            )
+            encode = partial(_pooled, network, image, pooling)
         else:
-            features = mean_token(network, *torch.ones(2, 1, 4, dtype=torch.long))
+            pooling = _text_pooling(transformers, name)
+            encode = partial(mean_token, network, *torch.ones(2, 1, 4, dtype=torch.long))
+        features = encode()
+        if features.ndim != 2 or not torch.allclose(features, encode(), rtol=1e-3, atol=1e-3):
+            raise UsageError(
+                f"{name} doesn't give one steady vector for an input, so it can't be a backbone."
+            )
     weights = write_tensors(
         folder, f"backbone-{uuid.uuid4().hex[:12]}.arrow", named_tensors(network)
     )
@@ -178,6 +218,7 @@ def _download(name: str, folder: Location, *, for_images: bool) -> Backbone:
         weights=weights,
         width=features.shape[1],
         pools=pools,
+        pooling=pooling,
         picture=picture,
     )
 
@@ -186,6 +227,8 @@ def fetch_backbone(name: str, folder: Location, *, for_images: bool) -> Backbone
     """Copy it to `folder` on first use, so that no worker needs the hub."""
     files = sorted(Path(name).iterdir()) if Path(name).is_dir() else []
     versions = [Location.of(own).version() for own in files if own.is_file()]
-    if not (record := folder / f"{tag(name, versions, for_images)}.json").exists():
+    if not (
+        record := folder / f"{tag(name, versions, for_images, list(Backbone.model_fields))}.json"
+    ).exists():
         write_json(record, _download(name, folder, for_images=for_images).model_dump(mode="json"))
     return Backbone.model_validate(read_json(record))

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from swag_dist.data.examples import Keys, distinct
-
-_FEW_VALUES, _FEW_SHARE = 20, 1 / 20  # a column has few values if it is within either
+from swag_dist.data.examples import Keys
 
 
 def keys_of(contents: Iterable[Any]) -> Keys:
@@ -38,27 +36,3 @@ def array_keys(arrays: Sequence[NDArray[Any]]) -> Keys:
 def are_among(keys: Keys, ordered: Keys) -> NDArray[np.bool_]:
     """`np.isin`, without sorting the many `ordered` keys for each block."""
     return ordered.searchsorted(keys, "left") < ordered.searchsorted(keys, "right")
-
-
-def repeat_by_chance(x: NDArray[Any], y: NDArray[Any]) -> bool:
-    """Whether the columns of `x` (n, columns) have so few values that equal rows are no copies.
-
-    Then rows repeat about as often once each column is shuffled by itself. Columns that depend on one
-    another repeat more than that, so a part of it is enough if equal rows often differ in target.
-    """
-
-    def repeats(*arrays: NDArray[Any]) -> int:
-        return len(x) - len(distinct(keys_of(np.ascontiguousarray(np.column_stack(arrays)))))
-
-    def has_few_values(column: NDArray[Any]) -> bool:
-        return len(np.unique(column)) <= max(_FEW_VALUES, _FEW_SHARE * len(x))
-
-    if not (real := repeats(x)):
-        return False
-    targets = np.unique(y, return_inverse=True, axis=0)[1]
-    agreeing = repeats(x, targets) / real
-    shuffled = repeats(np.random.default_rng(0).permuted(x, axis=0)) / real
-    # Copies of a column with many values stay copies when it is shuffled.
-    if not all(map(has_few_values, (*x.T, targets))):
-        return agreeing < 0.1 and shuffled >= 0.1
-    return shuffled >= (0.1 if agreeing < 0.9 else 0.7)

@@ -16,6 +16,7 @@ from swag_dist.config.schema import AugmentConfig, Config, NormalizeConfig, Scal
 from swag_dist.data.backbone import Encoder, fetch_backbone
 from swag_dist.data.examples import Examples, count
 from swag_dist.data.index import Dataset
+from swag_dist.data.kinds import read_spec
 from swag_dist.data.kinds.features import Features
 from swag_dist.data.loader import Preprocessor
 from swag_dist.data.options import ProgressCallback
@@ -27,6 +28,8 @@ from swag_dist.keys import tag
 from swag_dist.posterior.vector import chunks
 from swag_dist.store.documents import read_json, write_json
 from swag_dist.store.location import Location
+from swag_dist.store.predictor import read_predictor
+from swag_dist.store.run import PREDICTOR_FILE, RunFolder
 from swag_dist.user_code import wrap_user_errors
 
 _IMAGES_AT_A_TIME, _TEXTS_AT_A_TIME = 16, 64
@@ -60,7 +63,7 @@ class Embedder:
         return np.concatenate(parts)[order.argsort()]
 
 
-def _as_the_backbone_wants(config: Config, spec: Spec, folder: Location) -> Spec:
+def _as_the_backbone_wants(config: Config, spec: Spec, folder: Location, run: RunFolder) -> Spec:
     """With the backbone, and its size, crop and normalisation wherever the config sets none."""
     default, data = spec.default_backbone, config.data
     if default is None:
@@ -77,6 +80,11 @@ def _as_the_backbone_wants(config: Config, spec: Spec, folder: Location) -> Spec
             "data.augment needs model.tune=adapters or all, as frozen features are computed once."
         )
     backbone = fetch_backbone(name, folder, for_images=spec.encoded)
+    if (run.predictor / PREDICTOR_FILE).exists():  # its head was trained on these very features
+        trained = read_spec(read_predictor(run.predictor).spec).raw.backbone or backbone
+        backbone = backbone.model_copy(
+            update={"picture": trained.picture, "pooling": trained.pooling}
+        )
     if own := backbone.picture:
         wanted = {
             "image_size": data.image_size or own.size,
@@ -130,6 +138,7 @@ def _embed_here(
 def with_backbone(
     dataset: Dataset,
     config: Config,
+    run: RunFolder,
     cache: Location,
     spread: Spread | None,
     progress: ProgressCallback,
@@ -139,11 +148,11 @@ def with_backbone(
     Without a `spread` over a cluster, this process computes those that are missing.
     """
     weights = cache / "backbones"
-    spec = _as_the_backbone_wants(config, dataset.spec, weights)
+    spec = _as_the_backbone_wants(config, dataset.spec, weights, run)
     assert spec.backbone is not None
     # A table's other columns are among the features, so their encoding counts too.
     form = spec.model_dump(include={"inputs", "mean", "std", "center_crop", "levels", "columns"})
-    folder = cache / f"features-{tag(spec.backbone.weights['crc32'], form)}"
+    folder = cache / f"features-{tag(spec.backbone.weights['crc32'], spec.backbone.pooling, form)}"
     is_frozen = config.model.tune == "head"
     splits = dataset.splits if is_frozen else {"train": dataset.splits["train"]}
 

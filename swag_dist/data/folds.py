@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from swag_dist.data.examples import Keys, count, distinct
 from swag_dist.data.index import Dataset
 from swag_dist.data.shards import Shards, read_shard
-from swag_dist.data.spec import Spec
 from swag_dist.data.splitting import SPLITS, by_time
 from swag_dist.errors import UsageError
 from swag_dist.keys import derive_seed
@@ -33,13 +32,13 @@ def _pooled(dataset: Dataset) -> Shards:
     return replace(train, records=[*train.records, *more.records], notes=notes)
 
 
-def _strata_and_groups(pool: Shards, spec: Spec) -> tuple[NDArray[Any], Keys]:
+def _strata_and_groups(pool: Shards, dataset: Dataset) -> tuple[NDArray[Any], Keys]:
     """Copies count as a group, unless groups were stored. Without either, each example is its own."""
-    targets, keys = [], []
+    targets, keys, spec = [], [], dataset.spec
     for record in pool.records:
         examples = read_shard(pool, record, spec)
         targets.append(examples["y"].reshape(count(examples), -1)[:, 0].copy())
-        if pool.groups is None and not spec.repeats_by_chance:
+        if pool.groups is None and dataset.finds_duplicates and not spec.repeats_by_chance:
             keys.append(spec.example_keys(examples))
     groups = np.concatenate(keys) if keys else np.arange(pool.examples, dtype=np.uint64)
     return np.concatenate(targets), groups if pool.groups is None else pool.groups
@@ -76,7 +75,7 @@ def with_folds(dataset: Dataset, chains: int, seed: int) -> Dataset:
             "This data doesn't record its groups and times, which folds need. Pack it again."
         )
     pool = _pooled(dataset)
-    strata, groups = _strata_and_groups(pool, dataset.spec)
+    strata, groups = _strata_and_groups(pool, dataset)
     folds = np.full(pool.examples, -1, np.int8)
     free = ~pool.notes.get("train_only", np.zeros(pool.examples, bool))
     if (times := pool.notes.get("times")) is None:

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from swag_dist.data.array_files import StoredArray
-from swag_dist.data.copies import repeat_by_chance
 from swag_dist.data.examples import count, distinct, select
 from swag_dist.data.index import Dataset
 from swag_dist.data.kinds import read_spec
 from swag_dist.data.kinds.arrays import Arrays
 from swag_dist.data.kinds.images.files import Levels, image_size
 from swag_dist.data.kinds.images.kind import ImageArrays, Images
+from swag_dist.data.kinds.table.guesses import vectors_are_replicates
 from swag_dist.data.options import ProgressCallback
 from swag_dist.data.patterns import Listed
 from swag_dist.data.samples import Label, SampleFields, check_whole, parse_shard
@@ -81,7 +81,7 @@ def _survey(file: Location, fields: SampleFields) -> Survey:
         spec=spec.model_dump(),
         labels=labels.tolist(),
         keys=spec.example_keys(examples).tolist(),
-        repeats_by_chance=x.ndim == 2 and repeat_by_chance(x, labels.astype(str)),
+        repeats_by_chance=x.ndim == 2 and vectors_are_replicates(x, labels),
     )
 
 
@@ -232,6 +232,7 @@ def scan(
         [*warnings, *chosen.warnings, *doubts],
         chosen.remarks,
         lambda: distinct(keys["train"][chosen.owners["train"] == 0]),
+        given=[name for name in splits if name != "train"],
     )
 
 
@@ -275,5 +276,9 @@ def narrow(dataset: Dataset, chosen: Sequence[int | str]) -> Dataset:
             }
             splits[name] = replace(splits[name], notes=notes)
     return Dataset(
-        statistics.spec(), splits, seen=dataset.seen, knows_relations=dataset.knows_relations
+        statistics.spec(),
+        splits,
+        seen=dataset.seen,
+        knows_relations=dataset.knows_relations,
+        given=dataset.given,
     )

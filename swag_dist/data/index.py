@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
 from swag_dist.data.examples import Keys
 from swag_dist.data.kinds import read_spec
@@ -28,7 +29,7 @@ from swag_dist.store.documents import (
 )
 from swag_dist.store.location import Location
 
-FORMAT = Format("data", 3)
+FORMAT = Format("data", 4)
 INDEX = "index.json"
 
 
@@ -53,6 +54,13 @@ def _read_files(folder: Location, record: FileRecord) -> list[tuple[str, int]]:
     return [(name, examples) for name, examples in json.loads(_read(folder, record))]
 
 
+class Inheritance(BaseModel):
+    """What a run's data takes over from the weights that it starts from."""
+
+    validates_on_test: bool = False  # they may have seen the validation set, so it is replaced
+    preparation: dict[str, Any] = {}  # the fields of the spec that they were trained with
+
+
 @dataclass(frozen=True)
 class Dataset:
     """The splits are `train`, and where there are any examples `validation`, `test` and `ood`."""
@@ -63,7 +71,10 @@ class Dataset:
     remarks: Sequence[str] = ()  # how it was split, where that wasn't at random
     seen: Callable[[], Keys] | None = None  # reads the keys of the training examples and groups
     inherited: Keys | None = field(default=None, compare=False)  # those of the starting weights
+    inheritance: Inheritance = field(default_factory=Inheritance)
     knows_relations: bool = True  # of its training examples: their groups and their times
+    finds_duplicates: bool = True  # False with --random-split, so that folds don't look for them
+    given: Sequence[str] = ()  # the held-out splits that came apart from the training data
     # With folds, the examples that each chain trains on. `validation` then has all that are scored.
     chains: Sequence[Shards] = ()
     # With a backbone: where its weights are, and the same examples in their other form.
@@ -109,6 +120,8 @@ class Dataset:
                 body["remarks"],
                 partial(read_keys, folder, body["seen"]) if "seen" in body else None,
                 knows_relations=body.get("knows_relations", True),
+                finds_duplicates=body["finds_duplicates"],
+                given=body["given"],
                 files=partial(_read_files, folder, body["files"]) if "files" in body else None,
             )
 
@@ -119,6 +132,7 @@ class Dataset:
                 splits[name][note] = write_keys(folder, f"{name}-{note}.npy", values)
         body: dict[str, Any] = {"spec": self.spec.model_dump(), "splits": splits}
         body |= {"warnings": list(self.warnings), "remarks": list(self.remarks)}
+        body |= {"finds_duplicates": self.finds_duplicates, "given": list(self.given)}
         if self.seen:
             body["seen"] = write_keys(folder, "seen.npy", self.seen())
         if self.files:

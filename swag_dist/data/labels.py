@@ -17,14 +17,21 @@ from swag_dist.errors import UsageError, listing, suggest
 
 NO_LABEL = (-100, 255)  # torch's `ignore_index`, and what masks of bytes use
 _FEW = 40
+_LONGEST_CACHED = 200  # characters, so that a server's cache stays small
 
 TRUTHS = {"true": "1", "false": "0"}
 
 
-@lru_cache(maxsize=4096)  # a request of one row would spend much of its time here
+def _folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+_cached_folded = lru_cache(maxsize=4096)(_folded)  # a one-row request spends much of its time here
+
+
 def fold(text: str) -> str:
     """Names and categories are the same whatever their case, spacing or Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return _cached_folded(text) if len(text) <= _LONGEST_CACHED else _folded(text)
 
 
 def category_key(text: str) -> str:

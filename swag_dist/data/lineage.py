@@ -1,19 +1,20 @@
 """What a run knows of its data: which it was, and which examples its weights have seen."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from swag_dist.data.copies import are_among
 from swag_dist.data.examples import Keys, distinct
-from swag_dist.data.index import Dataset, read_keys, write_keys
+from swag_dist.data.index import Dataset, Inheritance, read_keys, write_keys
 from swag_dist.data.shards import read_shard
 from swag_dist.errors import UsageError
 from swag_dist.store.documents import Format
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 
-_FORMAT = Format("lineage", 1)
+_FORMAT = Format("lineage", 2)
 
 
 def keys_trained_on(dataset: Dataset) -> Keys:
@@ -31,7 +32,11 @@ def keys_trained_on(dataset: Dataset) -> Keys:
 
 def write_lineage(run: RunFolder, dataset: Dataset, origin: dict[str, str]) -> None:
     """`origin` tells this run's data and starting weights from any others."""
-    body = {"origin": origin, "seen": write_keys(run.root, "seen.npy", keys_trained_on(dataset))}
+    body: dict[str, Any] = {
+        "origin": origin,
+        "seen": write_keys(run.root, "seen.npy", keys_trained_on(dataset)),
+    }
+    body["inheritance"] = dataset.inheritance.model_dump()
     if dataset.inherited is not None:
         body["inherited"] = write_keys(run.root, "inherited.npy", dataset.inherited)
     _FORMAT.write(run.lineage, body)
@@ -40,6 +45,11 @@ def write_lineage(run: RunFolder, dataset: Dataset, origin: dict[str, str]) -> N
 def stored_origin(run: RunFolder) -> dict[str, str] | None:
     """None for a run without a lineage."""
     return _FORMAT.read(run.lineage)["origin"] if run.lineage.exists() else None
+
+
+def stored_inheritance(run: RunFolder) -> Inheritance:
+    body = _FORMAT.read(run.lineage) if run.lineage.exists() else {}
+    return Inheritance.model_validate(body.get("inheritance", {}))
 
 
 def stored_keys(run: RunFolder, which: str) -> Keys | None:
@@ -56,12 +66,6 @@ def lineage_files(run: RunFolder) -> list[Location]:
 def without_seen(dataset: Dataset, seen: Keys, weights: str) -> Dataset:
     """Leave out the held-out examples that trained the starting `weights`, or whose group did."""
     splits, warnings = dict(dataset.splits), list(dataset.warnings)
-    if dataset.spec.repeats_by_chance:
-        warnings.append(
-            f"Rows of this table repeat by chance, so it can't be told which of them trained {weights}. "
-            "If the held-out ones did, the results are too good."
-        )
-        return replace(dataset, warnings=warnings)
     for name in [name for name in ("validation", "test") if name in splits]:
         shards = splits[name]
         parts = (read_shard(shards, record, dataset.spec) for record in shards.records)

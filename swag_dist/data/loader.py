@@ -33,16 +33,18 @@ def _generator(*key: int | str) -> np.random.Generator:
     return np.random.default_rng(derive_seed(*key))
 
 
+def _drawn(generator: np.random.Generator, weights: NDArray[Any]) -> NDArray[np.intp]:
+    """As many rows as there are, each in proportion to its weight, which weights any task's loss."""
+    size, order = len(weights), generator.permutation(len(weights))
+    reached = weights[order].cumsum()
+    drawn = reached.searchsorted((np.arange(size) + generator.random()) * reached[-1] / size)
+    return np.asarray(order[drawn.clip(0, size - 1)])
+
+
 def _shuffled(
     generator: np.random.Generator, size: int, weights: NDArray[Any] | None
 ) -> NDArray[Any]:
-    """With `weights`, each row comes in proportion to its own, which weights any task's loss."""
-    order = generator.permutation(size)
-    if weights is None:
-        return order
-    reached = weights[order].cumsum()
-    drawn = reached.searchsorted((np.arange(size) + generator.random()) * reached[-1] / size)
-    return generator.permutation(order[drawn.clip(0, size - 1)])
+    return generator.permutation(size if weights is None else _drawn(generator, weights))
 
 
 def _has_files(spec: Spec, examples: Examples) -> bool:
@@ -55,7 +57,9 @@ def _decode(spec: Spec, cuts_crops: bool, block: Raw) -> Raw:
     if not _has_files(spec, examples):
         return block
     crops: Any = uniforms if cuts_crops and uniforms is not None else [None] * count(examples)
-    return examples | {"x": np.stack(list(map(spec.decode, examples["x"], crops)))}, uniforms
+    images = np.stack(list(map(spec.decode, examples["x"], crops)))
+    # Stacking keeps the strides of a transposed image, and so would pinning.
+    return examples | {"x": np.ascontiguousarray(images)}, uniforms
 
 
 class Preprocessor:
@@ -226,32 +230,41 @@ class Loader:
         So a replica reads only its own 1/R of the shards.
         """
         start, stop = low * steps.stop, high * steps.stop
+        times = None  # that each row comes in this epoch, if not once
+        if self._weights is not None:
+            drawn = _drawn(_generator(key, "order"), self._weights)
+            times = np.bincount(drawn, minlength=self.examples)
+
+        def rows_of(shard: int) -> NDArray[np.intp]:
+            rows = np.arange(self._starts[shard + 1] - self._starts[shard])
+            if times is not None:
+                rows = rows.repeat(times[self._starts[shard] : self._starts[shard + 1]])
+            return _generator(key, "rows", shard).permutation(rows)
+
+        sizes = (
+            np.diff(self._starts) if times is None else np.add.reduceat(times, self._starts[:-1])
+        )
+        largest = int(max(self._window, *np.diff(self._starts)))  # of a heavy shard's pieces
         windows: list[list[tuple[int, int, int]]] = []  # of (shard, first row, end row)
         at, filled = 0, self._window
-        for shard in _generator(key, "shards").permutation(len(self._starts) - 1).tolist():
-            size = self.shards.records[shard]["examples"]
-            first, end = max(0, start - at), min(size, stop - at)
-            at += size
-            if first < end:
+        for shard in _generator(key, "shards").permutation(len(sizes)).tolist():
+            size = int(sizes[shard])
+            for first, end in chunks(max(0, start - at), min(size, stop - at), largest):
                 if filled + end - first > self._window:
                     windows.append([])
                     filled = 0
                 windows[-1].append((shard, first, end))
                 filled += end - first
+            at += size
 
         def load(window: list[tuple[int, int, int]]) -> Examples:
-            parts, positions = [], []
-            for shard, first, end in window:
-                examples = self._read(shard)
-                rows = _generator(key, "rows", shard).permutation(count(examples))
-                parts.append(select(examples, rows[first:end]))
-                positions.append(self._starts[shard] + rows[first:end])
-            whole = join(parts)
-            parts.clear()
-            weights = None if self._weights is None else self._weights[np.concatenate(positions)]
-            return select(
-                whole, _shuffled(_generator(key, "window", *window[0]), count(whole), weights)
+            whole = join(
+                [
+                    select(self._read(shard), rows_of(shard)[first:end])
+                    for shard, first, end in window
+                ]
             )
+            return select(whole, _generator(key, "window", *window[0]).permutation(count(whole)))
 
         done = steps.start * (high - low)
         while windows and done >= (size := sum(end - first for _, first, end in windows[0])):

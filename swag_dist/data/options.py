@@ -1,5 +1,6 @@
 """The flags that say how `pack` and `predict` read a user's files."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,3 +59,7 @@ class InputOptions:
     labelled: bool = False  # the target is read too, as `y`
     encoding: str | None = None
     keeps_all: bool = False  # of a table's columns
+    keeps_rows: bool = (
+        False  # also empty ones and units, as answers are matched to rows by position
+    )
+    warn: Callable[[str], None] = warnings.warn  # is told of rows that are left out

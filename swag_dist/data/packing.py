@@ -75,7 +75,7 @@ def open_source(
             f"--test is {options.test_path} itself. Leave it out, and a part is held out for testing."
         )
     source = kind.source(path, options, progress)
-    return replace(source, copies=None) if options.random_split else source
+    return replace(source, copies=None, finds_duplicates=False) if options.random_split else source
 
 
 class _SplitWriter:
@@ -191,6 +191,10 @@ def pack(
             [*warnings, *statistics.warnings()],
             [*source.remarks, *chosen.remarks],
             lambda: distinct(np.concatenate(seen)),
+            finds_duplicates=source.finds_duplicates,
+            given=[
+                name for name, own in chosen.owners.items() if (own > 0).any() and name != "train"
+            ],
             files=lambda: (
                 source.files or [(name, own.examples) for name, own in source.streams.items()]
             ),

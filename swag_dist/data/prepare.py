@@ -9,21 +9,19 @@ from typing import Any
 
 from swag_dist.config.load import BUILT_IN_DATA, change
 from swag_dist.config.schema import AugmentConfig, Config, DataConfig
-from swag_dist.config.stored import open_folder
+from swag_dist.config.stored import folder_of
 from swag_dist.data.built_in import built_in
-from swag_dist.data.examples import Keys
 from swag_dist.data.folds import with_folds
 from swag_dist.data.in_place import narrow, scan
-from swag_dist.data.index import INDEX, Dataset, fingerprint
-from swag_dist.data.lineage import keys_trained_on, stored_keys, without_seen
+from swag_dist.data.index import INDEX, Dataset
 from swag_dist.data.options import ProgressCallback
 from swag_dist.data.packing import pack
 from swag_dist.data.patterns import TAR_SUFFIXES, expand, is_pattern, without_overlap
 from swag_dist.data.samples import SampleFields
 from swag_dist.data.shards import Spread, copy_rows, in_threads
+from swag_dist.data.starting_weights import for_starting_weights
 from swag_dist.errors import SwagError, UsageError, suggest
 from swag_dist.keys import tag
-from swag_dist.store.checkpoint import read_last
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 
@@ -65,9 +63,7 @@ def prepare_data(
         dataset = _with_ood(dataset, other)
     if config.folds:
         dataset = with_folds(dataset, config.swag.chains, settings.seed)
-    seen = _seen_by_starting_weights(config, dataset, run) if settings.keep_apart else None
-    if seen is not None:
-        dataset = without_seen(dataset, seen, str(Location.of(config.model.weights or "")))
+    dataset = for_starting_weights(config, dataset, run, prepare_data)
     warnings = list(dataset.warnings)
     has_vectors = dataset.spec.task == "regression" and len(dataset.spec.target_shape) == 1
     if has_vectors and settings.augment != AugmentConfig():
@@ -82,35 +78,12 @@ def prepare_data(
     if config.model.backbone:
         from swag_dist.data.embedding import with_backbone
 
-        dataset = with_backbone(dataset, config, cache, *(embedding or (None, progress)))
+        dataset = with_backbone(
+            dataset, config, run or folder_of(config), cache, *(embedding or (None, progress))
+        )
     else:
         dataset = replace(dataset, spec=spec.with_settings(settings))
     return _with_held_out_copied(dataset, cache, spread, progress)
-
-
-def _seen_by_starting_weights(
-    config: Config, dataset: Dataset, run: RunFolder | None
-) -> Keys | None:
-    """None unless `model.weights` is a run that a job trained. Of other weights nothing is known."""
-    if config.model.weights is None:
-        return None
-    parent = RunFolder(Location.of(config.model.weights))
-    if parent.root.size() is not None or not parent.config.exists():
-        return stored_keys(run, "inherited") if run else None
-    if (seen := stored_keys(parent, "seen")) is not None:
-        return seen
-    if not isinstance(theirs := open_folder(parent.root.uri)[1], Config):
-        return None
-    with suppress(SwagError):  # it has no lineage, so its data must say
-        trained_on = read_last(parent.checkpoints)["data"]
-        if trained_on == fingerprint(dataset) and theirs.model.weights is None:
-            return keys_trained_on(dataset)
-        if trained_on == fingerprint(their_data := prepare_data(theirs)):
-            return keys_trained_on(their_data)
-    raise UsageError(
-        f"It can't be told which examples trained {parent.root}, as its data, {theirs.data.source}, is "
-        "gone or has changed. If none of the held-out ones did, set data.keep_apart=false."
-    )
 
 
 def _indexed(folder: Location, roots: dict[str, Location], make: Callable[[], Dataset]) -> Dataset:

@@ -23,7 +23,7 @@ from swag_dist.data.loader import Loader, Preprocessor, Raw
 from swag_dist.gc_pause import gc_paused
 from swag_dist.keys import derive_seed
 from swag_dist.posterior import noise
-from swag_dist.posterior.batchnorm import refresh_batchnorm
+from swag_dist.posterior.batchnorm import average_batchnorm
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class RunData:
                 yield {name: values.clone() for name, values in batch.items()}
 
         chosen = self._augmented() if self.config.evaluate.batchnorm_augment else batches()
-        refresh_batchnorm(model, chosen, forward=forward, autocast=self.autocast_dtype)
+        average_batchnorm(model, chosen, forward, self.autocast_dtype, are_shuffled=True)
 
     @cached_property
     def _augmented_blocks(self) -> list[Raw]:

@@ -9,13 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from swag_dist.config.schema import AugmentConfig, DataConfig
+from swag_dist.config.schema import AugmentConfig, DataConfig, NormalizeConfig
 from swag_dist.data.copies import are_among, array_keys, keys_of
 from swag_dist.data.examples import Examples, Keys
 from swag_dist.data.options import InputOptions, ProgressCallback, SourceOptions
@@ -80,7 +80,7 @@ class Picture(BaseModel):
     """How a pretrained model wants its images, as the keys of `data` would say it."""
 
     size: int
-    center_crop: float
+    center_crop: float | None  # None if the whole image is stretched to the size
     mean: list[float]
     std: list[float]
 
@@ -93,6 +93,7 @@ class Backbone(BaseModel):
     weights: File
     width: int
     pools: bool  # it has a trained pooling layer
+    pooling: Literal["first", "mean"]  # of its tokens, if it has none
     picture: Picture | None  # None for text
     mean: list[float] = []  # of its features over the training split, and what they are divided by
     std: list[float] = []
@@ -322,9 +323,13 @@ class Spec(Target, ABC):
             )
         if settings.image_size or settings.normalize or settings.augment != AugmentConfig():
             raise UsageError(
-                "data.image_size, data.normalize and data.augment apply to images only."
+                "data.image_size and data.augment apply to images only, and data.normalize to images and vectors."
             )
         return self
+
+    def usual_normalisations(self) -> list[NormalizeConfig]:
+        """The values of `data.normalize` with which a model from elsewhere may have been trained."""
+        return []
 
     def decode(self, content: bytes, uniforms: NDArray[Any] | None) -> NDArray[Any]:
         """One `encoded` input. With an example's `uniforms`, a random part of it is cut out."""
@@ -497,3 +502,4 @@ class Source:
         tuple[str, int]
     ] = ()  # those that the streams come from, each with its examples
     train_only: NDArray[np.bool_] | None = None  # which of `train` were chosen by `select`
+    finds_duplicates: bool = True

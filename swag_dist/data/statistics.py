@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swag_dist.data.examples import Examples
+from swag_dist.data.rounding import coarse_range
 from swag_dist.data.spec import Spec
 from swag_dist.data.target_grid import fit_grid
 from swag_dist.errors import UsageError, listing
@@ -73,8 +74,8 @@ class Statistics:
         if self._inputs.count:
             update |= {"mean": self._inputs.mean.tolist(), "std": self._inputs.std.tolist()}
         if self._inputs.count and self._spec.has_range:
-            update["low"] = self._inputs.low.astype(float).tolist()
-            update["high"] = self._inputs.high.astype(float).tolist()
+            ends = (end.astype(float).tolist() for end in (self._inputs.low, self._inputs.high))
+            update["low"], update["high"] = map(list, zip(*map(coarse_range, *ends), strict=True))
         if self._target.count and self._spec.target_shape:
             stds = [std or 1.0 for std in self._target.std.tolist()]
             update |= {"target_means": self._target.mean.tolist(), "target_stds": stds}

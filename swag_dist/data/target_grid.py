@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from swag_dist.data.rounding import coarse_range
+
 _INNER_BINS, _TAIL_BINS = 192, 20
 _FURTHEST = 100  # the tails reach this many times the training range
 _KNEES = (0.03, 0.1, 0.3, 1, 3)  # as multiples of the typical target
@@ -38,7 +40,8 @@ def fit_grid(y: NDArray[Any]) -> TargetGrid | None:
         return None
     knee, step = _knee(y), np.diff(values).min()
     warped = np.arcsinh(y / knee)
-    inner = knee * np.sinh(np.linspace(warped.min(), warped.max(), _INNER_BINS + 1))
+    ends = np.arcsinh(np.array(coarse_range(float(values[0]), float(values[-1]))) / knee)
+    inner = knee * np.sinh(np.linspace(ends[0], ends[1], _INNER_BINS + 1))
     counted = (values - values[0]) / step
     is_stepped = len(values) < len(y) / 2 and np.allclose(
         counted, counted.round(), atol=1e-3, rtol=0

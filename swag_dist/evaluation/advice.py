@@ -11,7 +11,6 @@ COLLAPSED_SHARE = 0.5
 LEAST_MODEL_SHARE = 1e-4  # of the predictive uncertainty
 STRAIGHTNESS = 3.0  # 1 is a random walk
 POOLING_LOSS = 0.01  # of NLL
-_STILL_FALLING = 0.05  # of NLL, from one window to the next
 _LEAST_POINTS, _LEAST_ITERATES = 8, 10
 _LEAST_CHANGE, _LEAST_SHARE, _STANDARD_ERRORS = 0.01, 0.03, 3.0  # for a change in NLL to count
 
@@ -113,14 +112,4 @@ def stopping_warnings(windows: Sequence[Window]) -> list[str]:
     return [
         "No training did better on held-out examples than none, so the run keeps its initial weights. For "
         "a table that is the base rate: the columns seem to say nothing of the target."
-    ]
-
-
-def stopping_advice(windows: Sequence[Window]) -> list[str]:
-    last, before = windows[-1], windows[max(0, len(windows) - 2)]
-    if best_window(windows) < len(windows) - 1 or before["nll"] - last["nll"] < _STILL_FALLING:
-        return []
-    return [
-        "The held-out NLL was still falling at the end. Try a new run with train.stop_early=true "
-        f"train.epochs={3 * last['epoch']}."
     ]

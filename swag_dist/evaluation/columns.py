@@ -35,7 +35,10 @@ def _shuffled(
 
 
 def _importance(context: FitContext) -> dict[str, float]:
-    """By how much the held-out NLL of the posterior's mean rises when a column is shuffled, highest first."""
+    """By how much the held-out loss of the posterior's mean rises when a column is shuffled, highest first.
+
+    The loss is the NLL or, for a number, the CRPS. A sharp density has a vast NLL after any small move.
+    """
     columns, split = context.task.spec.column_inputs(), context.splits.splits["validation"]
     generator = np.random.default_rng(derive_seed(context.settings.seed, "importance"))
     most = min(_MOST_ROWS, max(_LEAST_ROWS, _SHUFFLED_ROWS // len(columns)))
@@ -54,10 +57,9 @@ def _importance(context: FitContext) -> dict[str, float]:
         if "folds" in split.notes:
             block.folds = torch.from_numpy(split.notes["folds"])[chosen].repeat(stop - start)
         averaged = context.scorer.average(context.draws(0), [block])[0]
-        losses += [
-            float(context.task.nll(own, sample["y"].cpu()).mean())
-            for own in averaged.chunk(stop - start)
-        ]
+        for predicted in averaged.chunk(stop - start):
+            scores = context.task.example_scores(predicted, sample["y"].cpu())
+            losses.append(float(scores.get("crps", scores["nll"]).mean()))
     rises = {
         name: own - losses[0]
         for name, own in zip(columns, losses[1:], strict=True)

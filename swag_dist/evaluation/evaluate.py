@@ -9,7 +9,6 @@ from swag_dist.evaluation.advice import (
     IN_A_JOB,
     IN_OWN_LOOP,
     iterates_advice,
-    stopping_advice,
     stopping_warnings,
     training_advice,
     warnings_from,
@@ -85,9 +84,17 @@ def _failed_training(context: FitContext, method: Method) -> str | None:
 def _evaluate_method(context: FitContext, method: Method) -> None:
     context.announce(f"evaluating {method.name}")
     fitted, splits = method.fitted(context), context.splits
+    is_stored = method.predicts and (
+        fitted.is_worth_storing or method.name == default_name(context)
+    )
     context.announce(f"evaluating {method.name}")
     scored = MethodScoring(
-        splits, context.settings, fitted.ensemble, fitted.temperature, guarantees=method.predicts
+        splits,
+        context.settings,
+        fitted.ensemble,
+        fitted.temperature,
+        guarantees=is_stored,
+        knots=None if fitted.calibration else (),
     ).run()
 
     entries = scored.entries | {
@@ -101,7 +108,7 @@ def _evaluate_method(context: FitContext, method: Method) -> None:
             warnings = temperature_warnings(splits, fitted.ensemble, fitted.temperature)
     if chosen:
         entries["fitted"] = chosen
-    members = context.store(fitted.ensemble) if method.predicts else None
+    members = context.store(fitted.ensemble) if is_stored else None
 
     def save() -> None:
         context.reporter.check_ownership()
@@ -123,7 +130,6 @@ def _evaluate_method(context: FitContext, method: Method) -> None:
             curves=fitted.curves,
             diagnostics=fitted.diagnostics,
             warnings=[*warnings, *scored.warnings, *fitted.caveats],
-            advice=list(fitted.advice) if is_default or not method.preference else [],
             predictor=record,
         )
         save_result(context.run, method.name, result, scored.losses)
@@ -133,7 +139,7 @@ def _evaluate_method(context: FitContext, method: Method) -> None:
 
 def _training_cost(context: FitContext, method: Method, fitted: Fitted) -> dict[str, float | None]:
     """`epochs` counts passes over the training data, those of all chains and members together."""
-    if context.job is None or method.rival:
+    if context.job is None or method.rival or not fitted.was_trained:
         return {"epochs": None, "training_seconds": None}
     config = context.job.config
     runs = [training.folder(context.run) for training in method.trainings()] or [context.run]
@@ -210,15 +216,14 @@ def _write_results(
     run, snapshot, splits = context.run, context.posterior.snapshot, context.splits.splits
     remedies, dataset = (IN_A_JOB, context.job.data.dataset) if context.job else (IN_OWN_LOOP, None)
     windows = read_last(run.checkpoints).get("windows", []) if context.job else []
-    advice = (
-        stopping_advice(windows) if windows else training_advice(read_if_present(run.history, []))
-    )
-    advice += [] if windows else iterates_advice(snapshot.counts, remedies)
+    advice = []
+    if not windows:
+        advice += training_advice(read_if_present(run.history, []))
+        advice += iterates_advice(snapshot.counts, remedies)
     results, losses = {}, {}
     for method in methods:
         results[method.name], losses[method.name] = read_result(run, method.name)
         diagnostics |= results[method.name].diagnostics
-        advice += results[method.name].advice
     write_results(
         run.pending,
         context.splits,

@@ -15,7 +15,7 @@ from swag_dist.data.shards import Shards, read_shard
 from swag_dist.data.spec import Spec
 from swag_dist.ensembles.scorer import Block
 from swag_dist.methods.context import FitContext
-from swag_dist.methods.registry import default_method
+from swag_dist.methods.registry import shipped_method
 
 _EXAMPLES, _WIDTH, _THUMBNAIL = 3, 240, 96
 
@@ -35,7 +35,7 @@ def segmented_examples(context: FitContext) -> list[dict[str, str]]:
     task, split = context.task, context.splits.splits[context.splits.judged]
     if task.spec.task != "segmentation" or not task.spec.mean:  # inputs as they are can't be drawn
         return []
-    fitted = default_method(context).fitted(context)
+    fitted = shipped_method(context).fitted(context)
     batches = list(split.batches(0, min(_EXAMPLES, split.examples)))
     (averaged,) = context.scorer.average(fitted.ensemble, [Block(lambda: batches)])
     columns = task.columns(task.temper(averaged, fitted.temperature), None)
@@ -88,7 +88,7 @@ def shown_examples(context: FitContext, rows: Sequence[int]) -> list[dict[str, A
 def sure_and_unsure(context: FitContext, count: int) -> list[dict[str, Any]]:
     """Of the judged split, as `predict` would give them. Call on every rank."""
     task, classes = context.task, context.task.spec.classes or []
-    fitted, by_doubt = default_method(context).fitted(context), {}
+    fitted, by_doubt = shipped_method(context).fitted(context), {}
     for rows, averaged, targets in context.splits.blocks(fitted.ensemble, context.splits.judged):
         averaged = task.temper(averaged, fitted.temperature)
         doubt, parts = task.doubt(averaged), task.uncertainty(averaged)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swag_dist.calibration.quantiles import Knots
 from swag_dist.calibration.temperature import HELD_OUT_SHARE, fit_temperature
 from swag_dist.config.schema import EvaluateConfig
 from swag_dist.ensembles.splits import Split
@@ -83,6 +84,7 @@ class Rescoring:
     def _score(self, name: str) -> tuple[MethodResult, Tensor]:
         record, ensemble, splits = self._run.method(name), self._run.ensemble(name), self._splits
         fitted, temperature, warnings = self._before.fitted.get(name), record.temperature, []
+        knots: Knots | None = record.knots
         # `swag` and its like are defined to have no temperature, unless one is all that there is.
         if self._recalibrates and (fitted or name == self._run.record.default):
             splits.sample(ensemble, final=True)
@@ -90,10 +92,16 @@ class Rescoring:
                 self._run.task, *splits.fitting_examples(ensemble)
             ).temperature
             fitted = (fitted or {}) | {"temperature": temperature}
-            warnings = temperature_warnings(splits, ensemble, temperature)
+            warnings, knots = temperature_warnings(splits, ensemble, temperature), None
         conformal = None if self._recalibrates else self._run.conformal(name)
         scored = MethodScoring(
-            splits, self._settings, ensemble, temperature, guarantees=True, conformal=conformal
+            splits,
+            self._settings,
+            ensemble,
+            temperature,
+            guarantees=True,
+            conformal=conformal,
+            knots=knots,
         ).run()
         if self._recalibrates:
             record = method_record(

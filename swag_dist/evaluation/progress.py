@@ -11,7 +11,7 @@ from swag_dist.errors import FormatError
 from swag_dist.evaluation.results import MethodResult
 from swag_dist.keys import tag
 from swag_dist.methods.context import FitContext
-from swag_dist.methods.registry import default_method
+from swag_dist.methods.registry import shipped_method
 from swag_dist.store.documents import Format, write_json
 from swag_dist.store.location import Location
 from swag_dist.store.predictor import posterior_tag
@@ -67,6 +67,6 @@ def default_name(context: FitContext) -> str:
     """The method that `predict` uses. It is kept, so that a restart needn't fit its rivals again."""
     file = _folder(context.run) / "default"
     if (name := context.world.first(partial(read_if_present, file))) is None:
-        name = default_method(context).name
+        name = shipped_method(context).name
         context.world.first(partial(write_json, file, name))
     return str(name)

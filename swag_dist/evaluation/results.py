@@ -59,7 +59,6 @@ class MethodResult(Record):
     curves: dict[str, dict[str, list[dict[str, Any]]]] = Field(default_factory=dict)
     diagnostics: dict[str, float] = Field(default_factory=dict)
     warnings: list[str] = Field(default_factory=list)  # shown if it is the default
-    advice: list[str] = Field(default_factory=list)
     predictor: MethodRecord | None
     losses: File = None  # the NLL of each example of the judged split
 
@@ -81,6 +80,7 @@ def method_record(
         conformal=ConformalRecord(**asdict(conformal), level=level) if conformal else None,
         outputs=[(name, np.asarray(values).dtype.kind in "OU") for name, values in columns.items()],
         outcomes=outcomes,
+        knots=scored.knots,
         **fields,
     )
 
@@ -176,6 +176,7 @@ def write_results(
             rival=next((own.name for own in kinds if own.rival), None),
             epochs={name: cost.get("epochs") for name, cost in tables["cost"].items()},
             groups=judged.notes.get("groups"),
+            is_density=task.spec.task == "regression",
             how_to_anneal=remedies.no_annealing,
         ),
         losses=_write_losses(out, losses[default], judged, task.spec),

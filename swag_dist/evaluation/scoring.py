@@ -1,7 +1,7 @@
 """Scores one fitted method on every split, keeping only a few numbers an example."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,18 +17,22 @@ from swag_dist.calibration.conformal import (
     resampled,
     tie_breakers,
 )
+from swag_dist.calibration.quantiles import Knots, fit_knots, for_a_mixture
 from swag_dist.calibration.temperature import evidence_ratio
 from swag_dist.config.schema import EvaluateConfig
+from swag_dist.data.examples import effective_count
 from swag_dist.ensembles.ensemble import Ensemble
-from swag_dist.ensembles.splits import Scores, SplitScorer
+from swag_dist.ensembles.scorer import Block
+from swag_dist.ensembles.splits import Scores, Split, SplitScorer
 from swag_dist.evaluation import coverage
 from swag_dist.evaluation.intervals import error_interval
 from swag_dist.tasks.base import Task
 from swag_dist.tasks.metrics import auroc, risk_by_coverage
+from swag_dist.tasks.regression import Regression
 
 # Further numbers to keep of a block, from its rows, averaged statistics (n, m) and targets.
 _Extra = Callable[[slice, Tensor, Tensor], dict[str, Tensor]]
-_CURVE_POINTS, _PIT_BINS = 50, 10
+_CURVE_POINTS, _PIT_BINS, _MIXED_ROWS = 50, 10, 1000
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Scored:
     conformal: Conformal | None
     losses: Tensor  # (n,): the NLL of each example of the judged split
     outcomes: dict[str, Tensor]  # for `--max-error`, if there are held-out examples
+    knots: Knots
 
 
 def temperature_warnings(splits: SplitScorer, ensemble: Ensemble, temperature: float) -> list[str]:
@@ -57,6 +62,8 @@ class MethodScoring:
 
     With `guarantees`, held-out validation data gives conformal thresholds, which the test set then
     checks. Without validation data, `conformal` can bring thresholds that were fitted earlier.
+
+    `knots` recalibrate a regression's quantiles. With None they are fitted on the validation data.
     """
 
     def __init__(
@@ -68,16 +75,19 @@ class MethodScoring:
         *,
         guarantees: bool,
         conformal: Conformal | None = None,
+        knots: Sequence[tuple[float, float]] | None = (),
     ) -> None:
         self._splits, self._settings, self._task = splits, settings, splits.scorer.task
         self._ensemble, self._temperature, self._conformal = ensemble, temperature, conformal
         self._guarantees = guarantees and len(splits.rows.held_out) > 0
         self._kind = kind_for(settings.conformal, self._task)
         self._warnings: list[str] = []
+        self._knots = knots
 
     def run(self) -> Scored:
         splits, outcomes = self._splits, {}
         splits.prefetch(self._ensemble)
+        knots = self._recalibrate_quantiles()
         scores: dict[str, Scores] = {}
         if splits.has_validation:
             scores["validation"] = self._score("validation", self._conformal_columns)
@@ -95,7 +105,55 @@ class MethodScoring:
             "prediction_seconds": splits.seconds.get(self._ensemble, 0.0),
         }
         losses = judged.columns["nll"] * (1 if judged.weights is None else judged.weights)
-        return Scored(metrics, entries, self._warnings, self._conformal, losses, outcomes)
+        return Scored(metrics, entries, self._warnings, self._conformal, losses, outcomes, knots)
+
+    def _recalibrate_quantiles(self) -> Knots:
+        """Score with the knots from now on, and return those that `predict` should use."""
+        task, splits = self._task, self._splits
+        if not isinstance(task, Regression):
+            return []
+        if self._knots is not None:
+            self._task = task.with_knots(self._knots) if self._knots else task
+            return list(self._knots)
+        averaged, targets = splits.fitting_examples(self._ensemble)
+        scores = task.scores_to_fit(task.temper(averaged, self._temperature), targets)
+        if not scores.isfinite().all():
+            return []
+        if isinstance(splits.fitting_weights, Tensor):
+            scores = scores[resampled(torch.arange(len(scores)), splits.fitting_weights)]
+        validation = splits.splits["validation"]
+        groups = validation.notes.get("groups")
+        share = 1 if groups is None else effective_count(groups) / len(groups)
+        self._task = task.with_knots(knots := fit_knots(scores.numpy(), share * len(scores)))
+        if "folds" in validation.notes and (recipe := self._ensemble.recipe) and recipe.mixture:
+            return for_a_mixture(knots, *self._in_sample_scores(task, validation))
+        return knots
+
+    def _in_sample_scores(self, task: Regression, validation: Split) -> list[NDArray[Any]]:
+        """Of some rows: under the next chain to the one that left them out, and under all the others."""
+        chosen = (
+            torch.arange(validation.examples) % math.ceil(validation.examples / _MIXED_ROWS) == 0
+        )
+        batches, chains = list(validation.only(chosen)()), self._ensemble.chains
+        block, folds = (
+            Block(lambda: batches),
+            torch.from_numpy(validation.notes["folds"])[chosen].long(),
+        )
+        each = torch.stack(  # (chains, n, m)
+            [
+                self._splits.scorer.average(self._ensemble.of_fold(c), [block])[0]
+                for c in range(chains)
+            ]
+        )
+        rows, targets = torch.arange(len(folds)), torch.cat([batch["y"] for batch in batches]).cpu()
+        single, mixed = (
+            each[(folds + 1) % chains, rows],
+            (each.sum(0) - each[folds, rows]) / (chains - 1),
+        )
+        return [
+            task.scores_to_fit(task.temper(averaged, self._temperature), targets).numpy()
+            for averaged in (single, mixed)
+        ]
 
     def _score(self, split: str, extra: _Extra) -> Scores:
         splits, temperature = self._splits, self._temperature

@@ -16,6 +16,8 @@ from swag_dist.evaluation.intervals import (
 )
 from swag_dist.store.results import Gain, Outcome, Verdict
 
+LEAST_GAIN = 0.005  # of the baseline's NLL, for a gain to matter
+
 
 def difference_in_words(gain: float, interval: tuple[float, float] | None, other: str) -> str:
     """Such as "0.012 below swa (95% interval 0.008 to 0.016)"."""
@@ -52,6 +54,7 @@ def verdict(
     how_to_anneal: str = "",
     allowances: Mapping[str, float] | None = None,
     rival: str | None = None,
+    is_density: bool = False,
 ) -> Verdict:
     """Judge `default` on `split`.
 
@@ -67,6 +70,7 @@ def verdict(
         how_to_anneal: a clause on how the user gets an annealed baseline.
         allowances: what to add to each method's NLL, as it has chosen settings on these examples.
         rival: a method of another kind, which the default is compared with too.
+        is_density: whether the NLL is of a number. Its units can then put it near 0, so it counts as 1 or more.
     """
     allowances = dict(allowances or {})
     for name in cheap if allowances else ():  # equal predictions get one allowance
@@ -85,9 +89,14 @@ def verdict(
 
     own = against_baseline(default)
     interval, examples = own.interval, len(losses[default])
+    size = max(abs(float(losses[baseline].mean())), float(is_density))
     outcome: Outcome
-    if interval is None:
+    if default in cheap:
+        outcome, opening = "did_not_help", "SWAG did not help"
+    elif interval is None:
         outcome, opening = "unknown", "There are too few examples to tell whether SWAG helped"
+    elif interval[0] > 0 and own.gain < LEAST_GAIN * size:
+        outcome, opening = "unclear", "SWAG made no clear difference, as it gained under 0.5%"
     elif interval[0] > 0:
         outcome, opening = "helped", "SWAG helped"
     elif interval[1] <= 0:
@@ -97,6 +106,8 @@ def verdict(
     difference = difference_in_words(own.gain, interval, baseline)
     if np.array_equal(losses[default], losses[baseline]):
         difference = f"the same as {baseline}"
+    if default == baseline:
+        difference = "and nothing that was trained did better on validation data"
     is_crossed = split == "out-of-fold"
     article = "an" if is_crossed else "a"
     sentences = [
@@ -109,7 +120,7 @@ def verdict(
             method=rival, gain=float(gains.mean()), interval=paired_interval(gains, groups)
         )
         sentences.append(_against_rival(over_rival, default))
-    if ranked and not is_crossed:
+    if ranked and not is_crossed and default != baseline:
         sentences.append(f"Of the cheap baselines, {baseline} was best on validation data.")
     if best not in (default, baseline, rival) and not is_crossed:
         sentences.append(

@@ -4,18 +4,22 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
 from swag_dist.config.load import own_modules
 from swag_dist.config.schema import Config
+from swag_dist.config.stored import open_run
 from swag_dist.data.index import Dataset, fingerprint
-from swag_dist.data.lineage import stored_origin, write_lineage
+from swag_dist.data.lineage import stored_inheritance, stored_origin, write_lineage
+from swag_dist.data.loader import Loader, Preprocessor
 from swag_dist.errors import FormatError, UsageError
 from swag_dist.keys import tag
-from swag_dist.store.checkpoint import newest_first, read_last
+from swag_dist.store.checkpoint import is_finished, newest_first, read_last
 from swag_dist.store.location import Location
 from swag_dist.store.predictor import posterior_tag
 from swag_dist.store.run import RunFolder
 from swag_dist.store.snapshot import MANIFEST, Snapshot
-from swag_dist.user_code import source_files
+from swag_dist.user_code import code_files
 
 _PROBES, _PROBE_BYTES = 32, 1 << 16
 _NAMES = {"model.weights": "The content of model.weights", "data.source": "The data"}
@@ -64,7 +68,7 @@ def _changed(
                 return _NAMES["data.source"]
     if config.run.code and run.report.exists():  # before the end, a mended file should be taken up
         modules = own_modules(config.model_copy(update={"tracking": type(config.tracking)()}))
-        for file in source_files(Path(config.run.code), modules):
+        for file in code_files(Path(config.run.code), modules):
             copy = run.code / file.relative_to(config.run.code).as_posix()
             if copy.exists() and copy.read_bytes() != file.read_bytes():
                 return str(file)
@@ -83,7 +87,24 @@ def check_origin(
         )
 
 
+def check_same_order(config: Config, dataset: Dataset, run: RunFolder) -> None:
+    """Raise if another `data.memory_mb` would shuffle an unfinished training's batches differently."""
+    if not newest_first(run.checkpoints) or is_finished(run.checkpoints):
+        return
+    before, now = open_run(run.root.uri)[1].data.memory_mb, config.data.memory_mb
+    preprocess = Preprocessor(dataset.spec, torch.device("cpu"), config.data.augment)
+    splits = dataset.chains or [dataset.splits["train"]]
+    if before != now and any(
+        Loader(own, preprocess, min(before, now) * 2**20).streams for own in splits
+    ):
+        raise UsageError(
+            f"The training data streams, so data.memory_mb decides the order of its batches. {run.root} "
+            f"began with {before:g}: resume with that, or set another run.name."
+        )
+
+
 def record_origin(config: Config, dataset: Dataset, run: RunFolder) -> None:
     """Call after `check_origin`, before training."""
-    if stored_origin(run) != (origin := origin_of(config, dataset)):
+    origin = origin_of(config, dataset)
+    if (stored_origin(run), stored_inheritance(run)) != (origin, dataset.inheritance):
         write_lineage(run, dataset, origin)

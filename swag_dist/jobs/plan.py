@@ -9,15 +9,18 @@ import torch
 from swag_dist.config.machine import memory_bytes, workers_for_gpus
 from swag_dist.config.schedule import Schedule
 from swag_dist.config.schema import Config, EvaluateConfig
+from swag_dist.config.stored import folder_of
 from swag_dist.data.index import Dataset
 from swag_dist.errors import UsageError
 from swag_dist.evaluation.coverage import validation_size_warning
+from swag_dist.jobs.preparation import check_preparation
 from swag_dist.methods.base import Method
 from swag_dist.methods.registry import methods_for
 from swag_dist.models.build import build_skeleton
 from swag_dist.models.pretrained import load_pretrained
 from swag_dist.models.sharding import check_shardable, find_blocks, largest_gathered
 from swag_dist.posterior.layout import Layout
+from swag_dist.store.checkpoint import newest_first
 from swag_dist.store.location import Location
 from swag_dist.tasks.base import Task
 from swag_dist.tasks.classification import Classification
@@ -200,6 +203,8 @@ def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
         )
     if trains:
         load_pretrained(model, config.model)
+    if trains and not newest_first(folder_of(config).checkpoints):
+        check_preparation(config, dataset, task, model)
     held = min(config.swag.max_rank, schedule.collections)
     if max([settings.rank or 0, *settings.ranks]) > held:
         raise UsageError(

@@ -13,7 +13,7 @@ from swag_dist.runtime.cluster import cluster_address, connected
 from swag_dist.serving.answers import ServeOptions
 from swag_dist.serving.front import MOST_WAITING, TOKEN, curl_command
 from swag_dist.store.location import Location
-from swag_dist.store.registry import is_in_mlflow, registry_uri
+from swag_dist.store.registry import REGISTRY, is_in_mlflow, registry_store, tracking_store
 from swag_dist.terminal import Terminal
 
 _SHOWN_CHARACTERS, _DRAINING_SECONDS = 1000, 20
@@ -42,9 +42,14 @@ def serve_run(
 ) -> None:
     import uvicorn
 
-    address, store = cluster_address(None), None
+    from swag_dist.serving.connections import ImpatientProtocol
+
+    address, stores = cluster_address(None), dict[str, str]()
     if is_in_mlflow(options.run):
-        store = registry_uri()
+        stores = {
+            "MLFLOW_TRACKING_URI": tracking_store(),
+            REGISTRY: registry_store(tracking_store()),
+        }
     else:
         options = options.model_copy(update={"run": Location.of(options.run).uri})
     with _bound(host, port) as listener, suppress(KeyboardInterrupt):
@@ -58,7 +63,7 @@ def serve_run(
 
             terminal.progress("starting the replicas")
             name = f"swag-dist-{socket.gethostname()}-{port}"
-            with deployed(options, store, name, terminal.say) as front:
+            with deployed(options, stores, name, terminal.say) as front:
                 listener.listen(2 * MOST_WAITING)
                 terminal.end_progress()
                 url = f"http://{f'[{host}]' if ':' in host else host}:{port}/"
@@ -72,6 +77,7 @@ def serve_run(
                     terminal.say(curl)
                 settings = uvicorn.Config(
                     front,
+                    http=ImpatientProtocol,
                     lifespan="off",
                     ws="none",
                     log_level="warning",

@@ -14,7 +14,7 @@ from swag_dist.errors import UsageError
 from swag_dist.jobs import torchrun
 from swag_dist.jobs.claims import claim
 from swag_dist.jobs.launch import Launcher
-from swag_dist.jobs.origin import check_origin, record_origin
+from swag_dist.jobs.origin import check_origin, check_same_order, record_origin
 from swag_dist.jobs.plan import Plan, make_plan
 from swag_dist.jobs.stored_run import damage_of, holding, publish_evaluation
 from swag_dist.jobs.watch import watching
@@ -60,6 +60,7 @@ def train(launcher: Launcher, *, just_packed: bool = False) -> None:
         launcher.check(plan)
         with holding(run) as token:
             check_origin(config, plan.dataset, run, [run])
+            check_same_order(config, plan.dataset, run)
             settings = claim(run, config)
             with tracked(run, settings, terminal) as tracker:
                 if _is_finished(run, terminal):

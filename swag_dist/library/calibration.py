@@ -27,7 +27,7 @@ from swag_dist.library.posterior import Posterior
 from swag_dist.library.task_choice import describe, noise_std, target_reader
 from swag_dist.methods.context import FitContext, split_scorer
 from swag_dist.methods.registry import posterior_methods
-from swag_dist.posterior.batchnorm import batchnorm_statistics, refresh_batchnorm
+from swag_dist.posterior.batchnorm import average_batchnorm, batchnorm_statistics, reshuffled
 from swag_dist.posterior.derived import replacing_weights, restoring_modes
 from swag_dist.posterior.layout import unwrap
 from swag_dist.posterior.shards import is_sharded
@@ -110,6 +110,7 @@ def calibrate(
             inputs = loaders.sample(
                 "refresh", refresh, config.evaluate.batchnorm_examples, config.evaluate.seed
             )
+            inputs = reshuffled(inputs) or inputs  # as each batch may be of one class
         if "batch_size" not in settings:  # for the predictor
             config = change(config, {"evaluate.batch_size": max(splits["validation"].sizes)})
 
@@ -126,7 +127,7 @@ def calibrate(
 
         def refresh_draw(draw: nn.Module) -> None:  # on copies, as a model may change its input
             copies = ({name: own.clone() for name, own in batch.items()} for batch in inputs)
-            refresh_batchnorm(draw, copies, forward=own_task.forward)
+            average_batchnorm(draw, copies, own_task.forward, are_shuffled=True)
 
         stored = ShardedPosterior(Snapshot.open(run.posterior), model, world)
         last = TrainedNetworks(model, [lambda: weights], stored.world)

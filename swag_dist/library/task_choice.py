@@ -13,10 +13,11 @@ from swag_dist.data.spec import Field, Spec
 from swag_dist.errors import UsageError
 from swag_dist.library.batches import StoredBatches
 from swag_dist.store.tensors import dtype_name
-from swag_dist.tasks.base import call_model
+from swag_dist.tasks.outputs import call_model, probabilities_error, refuse_probabilities
 from swag_dist.user_code import wrap_user_errors
 
 _UNLABELLED_PIXELS = (-100, 255)
+_CHECKED_EXAMPLES = 1024
 
 
 def _field(values: Tensor) -> Field:
@@ -55,6 +56,20 @@ def _guess(output: Tensor, y: Tensor) -> str:
     )
 
 
+def _refuse_sigmoid(model: nn.Module, validation: StoredBatches) -> None:
+    """Logits that stay between 0 and 1 are those of a model that has learned next to nothing.
+
+    So a sigmoid is certain if autograd shows one, or if all outputs lie in that range and span most of it.
+    """
+    first = next(validation.batches(0, 1))
+    with wrap_user_errors("The model"), torch.enable_grad():
+        refuse_probabilities(call_model(model, first))
+    batches = validation.batches(0, min(validation.examples, _CHECKED_EXAMPLES))
+    ends = torch.stack([torch.stack(model_output(model, batch).aminmax()) for batch in batches])
+    if 0 <= ends.min() < 0.25 and 0.75 < ends.max() <= 1:
+        raise probabilities_error("sigmoid")
+
+
 def describe(
     model: nn.Module, validation: StoredBatches, task: str | None, classes: Sequence[str] | None
 ) -> Spec:
@@ -76,9 +91,9 @@ def describe(
             raise UsageError("A regression has one number as its target, and one output or two.")
         return spec.model_copy(update={"noise_std": 1.0 if width == 1 else None})
     if width > 1 and (output >= 0).all() and (output.sum(1) - 1).abs().max() < 1e-3:
-        raise UsageError(
-            "The model returns probabilities, but should return logits. Leave its softmax out."
-        )
+        raise probabilities_error("softmax")
+    if ((output >= 0) & (output <= 1)).all():
+        _refuse_sigmoid(model, validation)
     if task == "segmentation" and classes is not None:
         raise UsageError("A mask's classes are its numbers, so segmentation takes no `classes`.")
     count = width if task == "multilabel" else max(2, width)

@@ -67,6 +67,9 @@ class Method(ABC):
     plotted: ClassVar[bool] = False  # the report's plots show it, beside the verdict's two methods
     # `predict` uses by default the method with the highest preference. Validation data breaks ties.
     preference: ClassVar[int] = 0
+    is_fallback: ClassVar[bool] = (
+        False  # it is the default instead, if validation data finds it better
+    )
     mixture: ClassVar[bool] = False  # it predicts with all chains
     rival: ClassVar[bool] = False  # no neural network. The verdict always says how it compares.
     also_runs: ClassVar[Sequence[str]] = ()  # other files of `baselines/` that come with it

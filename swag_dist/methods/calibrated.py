@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from swag_dist.calibration.temperature import choose_posterior, scale_penalty
-from swag_dist.config.schema import EvaluateConfig
 from swag_dist.methods.base import Method
 from swag_dist.methods.context import FitContext, Fitted
 
+_MOST_WIDENINGS = 3
 _NO_DRAWS = (
     "{} makes no draws (scale 0), as the mean alone was clearly better on validation data. Far "
     "from the training data its predictions can then be confidently wrong. The method `swag` "
@@ -14,19 +14,11 @@ _NO_DRAWS = (
 )
 
 
-def _at_the_edge(scale: float, settings: EvaluateConfig) -> list[str]:
-    tried = {settings.scale, *settings.scales}
-    if len(tried) < 2 or scale < max(tried):
-        return []
-    wider = ",".join(f"{own:g}" for own in (*sorted(tried), 2 * scale, 4 * scale))
-    return [
-        f"Calibration chose the scale {scale:g}, the largest that it tried. Try "
-        f"{settings.prefix}scales=[{wider}], which needs no training."
-    ]
-
-
 class SwagCalibrated(Method):
-    """Tries each scale with its own temperature, and keeps the best pair."""
+    """Tries each scale with its own temperature, and keeps the best pair.
+
+    While the largest scale is the best, it also tries twice that.
+    """
 
     name, position = "swag_calibrated", 40
     essential, needs_validation, preference = True, True, 3
@@ -34,7 +26,10 @@ class SwagCalibrated(Method):
 
     def fit(self, context: FitContext) -> Fitted:
         settings, fits, penalised, points = context.settings, {}, {}, []
-        for scale in sorted({0.0, settings.scale, *settings.scales}):
+        due, widenings = sorted({0.0, settings.scale, *settings.scales}), 0
+        is_searching = len(due) > 2
+        while due:
+            scale = due.pop(0)
             context.announce(f"calibrating {self.curve_label} at scale {scale:g}")
             draws = context.draws(scale, mixture=self.mixture)
             fit = fits[scale] = context.fit_temperature(draws)
@@ -42,6 +37,9 @@ class SwagCalibrated(Method):
             penalised[scale] = replace(fit, objective=fit.objective + penalty)
             plain, tempered = (context.validation_nll(draws, t) for t in (1.0, fit.temperature))
             points.append({"scale": scale, "nll": plain, "nll_tempered": tempered})
+            if not due and is_searching and widenings < _MOST_WIDENINGS:
+                best = context.agree(min(penalised, key=lambda key: penalised[key].objective))
+                due, widenings = [2 * scale] * (best == scale), widenings + 1
         mean_alone = {0.0: penalised.pop(0.0)}
         scale = context.agree(choose_posterior(penalised, mean_alone))
         return Fitted(
@@ -51,7 +49,6 @@ class SwagCalibrated(Method):
             keeps_draws=scale > 0,
             caveats=[] if scale else [_NO_DRAWS.format(self.name)],
             curves={"scale": {self.curve_label: points}},
-            advice=_at_the_edge(scale, settings),
         )
 
 

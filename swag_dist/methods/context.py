@@ -46,10 +46,11 @@ class Fitted:
     chosen: dict[str, float] = field(default_factory=dict)  # settings that validation data chose
     keeps_draws: bool = True  # False if calibration fell back to the mean alone
     splits_uncertainty: bool = True  # False if its data and model parts would mean nothing
+    was_trained: bool = True  # by this run, whose cost it then has
+    is_worth_storing: bool = True  # if not, it is stored only as the default
     extra_epochs: int = 0  # of a training inside `fit`, which count towards its cost
     extra_seconds: float = 0.0
     caveats: Sequence[str] = ()  # what a user of its predictions must be told
-    advice: Sequence[str] = ()  # what to try next
     # Lines for the report's plots of validation NLL, as {setting: {label: points}}.
     curves: dict[str, dict[str, list[dict[str, float]]]] = field(default_factory=dict)
     diagnostics: dict[str, float] = field(default_factory=dict)

@@ -7,8 +7,9 @@ from importlib import import_module
 from pathlib import Path
 
 from swag_dist import methods
-from swag_dist.calibration.temperature import choose_posterior
+from swag_dist.calibration.temperature import TemperatureFit, choose_posterior
 from swag_dist.config.schema import Config, EvaluateConfig
+from swag_dist.errors import UsageError
 from swag_dist.methods.base import JobMethod, Method, Training
 from swag_dist.methods.context import FitContext
 
@@ -73,7 +74,7 @@ def preferred(context: FitContext) -> dict[str, Method]:
 
 
 def default_method(context: FitContext) -> Method:
-    """The method that `predict` uses. Among several, it is the best on validation data."""
+    """The preferred form of SWAG. Among several, it is the best on validation data."""
     rivals = preferred(context)
     fitted = {name: own.fitted(context) for name, own in rivals.items() if len(rivals) > 1}
     if not (fits := {name: own.calibration for name, own in fitted.items() if own.calibration}):
@@ -81,6 +82,27 @@ def default_method(context: FitContext) -> Method:
     with_draws = {name: fit for name, fit in fits.items() if fitted[name].keeps_draws}
     without_draws = {name: fit for name, fit in fits.items() if name not in with_draws}
     return rivals[context.agree(choose_posterior(with_draws, without_draws))]
+
+
+def shipped_method(context: FitContext) -> Method:
+    """What `predict` uses: the `default_method`, unless a fallback is better on validation data."""
+    best = default_method(context)
+    if context.job is None or not context.has_validation:
+        return best
+    for method in methods_for(context.job.config):
+        if method.is_fallback and (theirs := _calibration_of(method, context)):
+            ours = best.fitted(context).calibration
+            if context.agree(ours is None or bool(theirs.losses.sum() < ours.losses.sum())):
+                best = method
+    return best
+
+
+def _calibration_of(method: Method, context: FitContext) -> TemperatureFit | None:
+    """None if it fails, which its own row then says."""
+    try:
+        return method.fitted(context).calibration
+    except UsageError:
+        return None
 
 
 def trainings_for(config: Config) -> list[Training]:

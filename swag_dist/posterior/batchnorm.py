@@ -4,18 +4,26 @@ The exception is a layer that was frozen in training: the other weights were fit
 statistics, so they must stay.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from swag_dist.errors import UsageError
 from swag_dist.posterior.derived import restoring_modes
 from swag_dist.posterior.layout import named_modules, named_tensors, unwrap
+from swag_dist.posterior.shards import mesh_of
 from swag_dist.posterior.state import FROZEN_ATTRIBUTE
+
+_LEAST_BETWEEN, _TIMES_CHANCE = (
+    0.05,
+    6,
+)  # of the variance within batches, for them to count as sorted
+_RESHUFFLED_BYTES = 1 << 30
 
 
 def tracking_layers(model: nn.Module) -> dict[str, _NormBase]:
@@ -93,6 +101,43 @@ def _call(model: nn.Module, batch: Any) -> None:
         model((batch[0] if isinstance(batch, tuple | list) else batch).to(device))
 
 
+def reshuffled(batches: Sequence[Any]) -> list[Any] | None:
+    """The same examples in random order, in batches of the same sizes.
+
+    Only batches of one shape are mixed. None if a batch holds more than tensors with a row for each example.
+    """
+    alike: dict[tuple[Any, ...], list[list[Tensor]]] = {}
+    for batch in batches:
+        leaves, form = tree_flatten(batch)
+        if not all(
+            isinstance(leaf, Tensor) and leaf.shape[:1] == leaves[0].shape[:1] != ()
+            for leaf in leaves
+        ):
+            return None
+        alike.setdefault((form, *(leaf.shape[1:] for leaf in leaves)), []).append(leaves)
+    mixed, generator = [], torch.Generator().manual_seed(0)
+    for key, group in alike.items():
+        sizes, whole = (
+            [len(leaves[0]) for leaves in group],
+            list(map(torch.cat, zip(*group, strict=True))),
+        )
+        for rows in torch.randperm(sum(sizes), generator=generator).split(sizes):
+            mixed.append(tree_unflatten([leaf[rows] for leaf in whole], key[0]))
+    return mixed
+
+
+def _sample_of(batches: Iterable[Any]) -> list[Any]:
+    """Batches from all over a loader, as many as fit in a bounded memory."""
+    kept, step, size = [], 1, 0
+    for index, batch in enumerate(batches):
+        if index % step == 0:
+            kept.append(batch)
+            size += sum(getattr(leaf, "nbytes", 0) for leaf in tree_flatten(batch)[0])
+        if size > _RESHUFFLED_BYTES and len(kept) > 2:
+            kept, step, size = kept[::2], 2 * step, size // 2
+    return kept
+
+
 def refresh_batchnorm(
     model: nn.Module,
     batches: Iterable[Any],
@@ -106,11 +151,44 @@ def refresh_batchnorm(
     tensor, a tuple whose first item is the input, or a dict of keyword arguments;
     `forward(model, batch)` serves any other. Pass the training precision as `autocast`. After an
     error the statistics are as they were.
+
+    Batches that are sorted, as by class, would lose the variance between them. They are read again and
+    shuffled, or refused if that can't be done.
     """
+    before = [(tensor, tensor.clone()) for tensor in batchnorm_statistics(model).values()]
+    were_sorted = average_batchnorm(model, batches, forward, autocast)
+    if not were_sorted or mesh_of(model.parameters()) is not None:  # shards must make equal passes
+        return
+    for tensor, value in before:
+        tensor.copy_(value)
+    mixed = None if isinstance(batches, Iterator) else reshuffled(_sample_of(batches))
+    if mixed is None:
+        raise UsageError(
+            "The batches differ far more than shuffled ones do, as if they were sorted by class, so "
+            "BatchNorm's variances would be too small. Shuffle the loader."
+        )
+    average_batchnorm(model, mixed, forward, autocast)
+
+
+def _were_sorted(means: Sequence[Tensor], variance: Tensor, size: float) -> bool:
+    """Whether batches of this `size` had `means` that lie further apart than chance puts them."""
+    between = torch.stack(list(means)).var(0) / variance.clamp_min(1e-12)
+    return bool(between.mean() > _LEAST_BETWEEN + _TIMES_CHANCE / size)
+
+
+def average_batchnorm(
+    model: nn.Module,
+    batches: Iterable[Any],
+    forward: Callable[[nn.Module, Any], object] | None = None,
+    autocast: torch.dtype | None = None,
+    *,
+    are_shuffled: bool = False,
+) -> bool:
+    """`refresh_batchnorm` from the batches as they come. Return whether they seemed to be sorted."""
     model = unwrap(model)
     layers = _layers_to_refresh(model)
     if not layers:
-        return
+        return False
     remaining = iter(batches)
     first = next(remaining, None)
     if first is None:
@@ -118,6 +196,7 @@ def refresh_batchnorm(
 
     seen: dict[nn.Module, int] = {}
     skipped: set[nn.Module] = set()
+    means: dict[nn.Module, list[Tensor]] = {}  # of each batch's inputs
 
     def weigh(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         assert isinstance(layer, _NormBase)
@@ -130,6 +209,8 @@ def refresh_batchnorm(
             layer.reset_running_stats()
         seen[layer] = seen.get(layer, 0) + len(inputs)
         layer.momentum = len(inputs) / seen[layer]
+        if not are_shuffled and isinstance(layer, _BatchNorm):
+            means.setdefault(layer, []).append(inputs.float().mean([0, *range(2, inputs.ndim)]))
 
     momenta = [layer.momentum for layer in layers]
     before = [(buffer, buffer.clone()) for layer in layers for buffer in layer.buffers()]
@@ -156,3 +237,8 @@ def refresh_batchnorm(
             layer.momentum = momentum
             if isinstance(layer, nn.SyncBatchNorm):
                 vars(layer).pop("forward", None)
+    return any(
+        _were_sorted(found, cast(Tensor, layer.running_var), seen[layer] / len(found))
+        for layer, found in means.items()
+        if len(found) > 1
+    )

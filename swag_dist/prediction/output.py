@@ -18,8 +18,8 @@ import pyarrow.parquet as pq
 from PIL import Image, PngImagePlugin
 
 from swag_dist.data.kinds.images.files import image_size, read_file
+from swag_dist.data.kinds.table.cells import column_key
 from swag_dist.data.kinds.table.files import TypedTable
-from swag_dist.data.labels import fold
 from swag_dist.errors import UsageError
 from swag_dist.store.location import Location
 
@@ -60,7 +60,7 @@ def _write_parquet(tables: Iterable[Any], sink: IO[bytes]) -> int:
 
 def _with_types(tables: Iterable[Any], source: TypedTable, keep: Sequence[str]) -> Iterator[Any]:
     """Put the source's own values in place of the first columns, which hold their text."""
-    names = list(dict.fromkeys(source.names[fold(name)] for name in keep))
+    names = list(dict.fromkeys(source.names[column_key(name, source.names)] for name in keep))
     batches, held = source.batches(), source.schema.empty_table().select(names)
     described = {
         own["name"]: own for own in (source.schema.pandas_metadata or {}).get("columns", ())

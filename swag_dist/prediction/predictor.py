@@ -98,6 +98,11 @@ class Predictor:
         self.method: str = method or opened.record.default
         self._record, self._conformal = opened.method(self.method), opened.conformal(self.method)
         self.spec = spec = opened.spec
+        self._task = opened.task_of(self.method)
+        outcomes = self._record.outcomes  # read now, as a later evaluation may replace the file
+        self._outcomes = outcomes and {
+            name: values.clone() for name, values in read_tensors(opened.files, outcomes).items()
+        }
         self.columns: list[str] = [name for name, _ in self._record.outputs]  # of every prediction
         self.columns += ["unfamiliarity", "unfamiliar"] if opened.record.familiarity else []
         self._names_columns = bool(opened.record.familiarity and spec.column_inputs())
@@ -160,17 +165,16 @@ class Predictor:
         if (rule := self._rules.get(max_error)) is not None:
             return rule
         record = self._record
-        if record.outcomes is None:
+        if not self._outcomes:
             raise UsageError(
                 "--max-error needs held-out validation examples and a task that defines `doubt`, "
                 "and this run has stored none. With an evaluate.conformal_level, this stores them: "
-                f"swag-dist evaluate {self.stored.folder.root} --replace"
+                "swag-dist evaluate RUN --replace"
             )
         share_within = None
         if not (self.spec.classes or self.spec.labels):
             share_within = (record.conformal and record.conformal.level) or 0.9
-        outcomes = read_tensors(self.stored.files, record.outcomes)
-        rule = review_rule(outcomes, max_error, share_within, self.spec)
+        rule = review_rule(self._outcomes, max_error, share_within, self.spec)
         if len(self._rules) < _RULES_KEPT:
             self._rules[max_error] = rule
         return rule
@@ -215,7 +219,7 @@ class Predictor:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _columns(self, block: Examples, rule: ReviewRule | None) -> Examples:
-        run, task, record = self.stored, self.stored.task, self._record
+        run, task, record = self.stored, self._task, self._record
         with self._lock:
             examples = run.taken(block, self.spec.predicted_from)
         spans = chunks(0, count(block), run.record.batch_size)

@@ -30,7 +30,9 @@ from swag_dist.store.predictor import EnsembleRecord, MethodRecord, open_snapsho
 from swag_dist.store.publishing import current_evaluation
 from swag_dist.store.registry import locate_run
 from swag_dist.store.run import PREDICTOR_FILE, RunFolder
+from swag_dist.tasks.base import Task
 from swag_dist.tasks.registry import build_task
+from swag_dist.tasks.regression import Regression
 from swag_dist.user_code import import_object, require_trust, use_code, wrap_user_errors
 
 
@@ -135,6 +137,15 @@ class StoredModel:
                 f"This run can predict with {listing(known, 20)}, not {name}.{suggest(name, known)}"
             )
         return known[name]
+
+    def task_of(self, name: str) -> Task:
+        """The task, with that method's recalibration of its quantiles."""
+        knots = self.method(name).knots
+        return (
+            self.task.with_knots(knots)
+            if knots and isinstance(self.task, Regression)
+            else self.task
+        )
 
     def conformal(self, name: str) -> Conformal | None:
         stored = self.method(name).conformal

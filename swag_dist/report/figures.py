@@ -47,7 +47,10 @@ def short(name: str) -> str:
 
 def _importance(results: Results) -> Figure | None:
     highest = dict(list(results.importance.items())[:20])
-    return bars(highest, "rise in held-out NLL when the column is shuffled") if highest else None
+    loss = "CRPS" if "crps" in results.scores[results.default_method] else "NLL"
+    return (
+        bars(highest, f"rise in held-out {loss} when the column is shuffled") if highest else None
+    )
 
 
 def _values(rows: list[dict[str, Any]], key: str) -> Any:

@@ -33,10 +33,9 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 class Model:
     """One replica."""
 
-    def __init__(self, options: ServeOptions, store: str | None) -> None:
+    def __init__(self, options: ServeOptions, stores: Mapping[str, str]) -> None:
         restore_home()
-        if store:
-            os.environ["MLFLOW_TRACKING_URI"] = store
+        os.environ.update(stores)
         self._run = ServedRun(options)
         threading.Thread(target=self._run.follow_alias, daemon=True).start()
 
@@ -48,7 +47,7 @@ class Model:
         return self._run.version.description() | {"problem": self._run.problem}
 
 
-def _replicas(options: ServeOptions, store: str | None, cpus: int) -> Any:
+def _replicas(options: ServeOptions, stores: Mapping[str, str], cpus: int) -> Any:
     return serve.deployment(
         Model,
         num_replicas=options.replicas,
@@ -57,7 +56,7 @@ def _replicas(options: ServeOptions, store: str | None, cpus: int) -> Any:
         max_constructor_retry_count=3,
         health_check_period_s=2,
         logging_config=_QUIET,
-    ).bind(options, store)
+    ).bind(options, stores)
 
 
 async def _called(method: Any, seconds: float, *arguments: Any) -> Any:
@@ -82,9 +81,9 @@ def _front(model: Any, replicas: int) -> Front:
 
 @contextmanager
 def deployed(
-    options: ServeOptions, store: str | None, name: str, say: Callable[[str], None]
+    options: ServeOptions, stores: Mapping[str, str], name: str, say: Callable[[str], None]
 ) -> Iterator[Front]:
-    """The replicas last as long as the context. `store` is MLflow's, for a run that is kept there."""
+    """The replicas last as long as the context. `stores` are MLflow's variables, for a run kept there."""
     with room_for(
         needs_of(options.device, options.replicas), 0 if is_embedded() else _ROOM_SECONDS, say
     ):
@@ -94,7 +93,7 @@ def deployed(
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     try:
         try:
-            model = serve.run(_replicas(options, store, cpus), name=name, route_prefix=None)
+            model = serve.run(_replicas(options, stores, cpus), name=name, route_prefix=None)
         except RuntimeError as error:
             raise SwagError(
                 f"A replica failed to start: {str(error).strip().splitlines()[-1]}"
@@ -127,4 +126,4 @@ def application(args: Mapping[str, Any]) -> Any:
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=2 * MOST_WAITING,  # so that it is the front that refuses
         logging_config=_QUIET,
-    ).bind(_replicas(options, None, 1), options.replicas)
+    ).bind(_replicas(options, {}, 1), options.replicas)

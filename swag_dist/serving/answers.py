@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import tempfile
 import time
 from collections import defaultdict
@@ -15,13 +16,20 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from swag_dist.data.examples import LARGEST_VALUE, Examples, count, join
-from swag_dist.data.labels import fold
+from swag_dist.data.kinds.table.cells import column_key
+from swag_dist.data.options import InputOptions
 from swag_dist.errors import SwagError, UsageError
 from swag_dist.prediction.predictor import Predictor
 from swag_dist.redaction import redact
-from swag_dist.store.registry import pinned
+from swag_dist.store.location import Location
+from swag_dist.store.publishing import current_evaluation
+from swag_dist.store.registry import is_in_mlflow, pinned
+from swag_dist.store.run import PREDICTOR_FILE, RunFolder
+from swag_dist.store.snapshot import Snapshot
 
 MOST_ROWS = 100_000  # in one request
+MOST_ANSWER_BYTES = 64 << 20  # of the answer to one, as the example's answer suggests it
+_MESSAGE_END = 600  # characters from each end of an error, which may quote a long cell
 FLAGS = ("review", "unfamiliar")
 _ALIAS_SECONDS = 3
 
@@ -44,6 +52,7 @@ class Question(NamedTuple):
     content_type: str
     body: bytes
     query: dict[str, str]
+    charset: str | None = None
 
 
 class Answer(NamedTuple):
@@ -57,6 +66,8 @@ class Answer(NamedTuple):
 
     @classmethod
     def error(cls, status: int, message: str) -> "Answer":
+        if len(message) > 2 * _MESSAGE_END:
+            message = f"{message[:_MESSAGE_END]}…{message[-_MESSAGE_END:]}"
         return cls(status, json.dumps({"error": redact(message)}).encode())
 
 
@@ -72,8 +83,8 @@ class _Rows(_Settings):
 
 
 class _TooManyRowsError(UsageError):
-    def __init__(self) -> None:
-        super().__init__(f"A request may have {MOST_ROWS:,} rows. Send them in several.")
+    def __init__(self, most: int) -> None:
+        super().__init__(f"A request may have {most:,} rows. Send them in several.")
 
 
 class _Read(NamedTuple):
@@ -91,23 +102,29 @@ class _Read(NamedTuple):
 
 
 class Version:
-    """One model. It opens a `Predictor` for each method that requests ask for."""
+    """One model. It opens a `Predictor` for each method that requests ask for.
+
+    It works from a copy of the run's files, which a later evaluation can't replace.
+    """
 
     def __init__(self, run: str, options: ServeOptions) -> None:
-        self.name = redact(run)
+        self.name = redact(run) if is_in_mlflow(run) else Location.of(run).name
+        self._folder = tempfile.TemporaryDirectory(prefix="swag-dist-served-")
+        run = run if is_in_mlflow(run) else _private_copy(run, self._folder.name)
+        self.most_rows = MOST_ROWS
         self._open = cache(
             lambda method: Predictor(
                 run, method=method, device=options.device, trust_code=options.trust_code
             )
         )
         self.default: Predictor = self._open(options.method)
-        self._inputs = {fold(name): name for name in self.default.spec.input_names}
         self.example = {"rows": [self.default.spec.example_row()]}
         # This also warms the model up.
         question = Question("application/json", json.dumps(self.example).encode(), {})
         self._example_answer = self.answer([question])[0]
         if self._example_answer.status == 500:
             raise SwagError(json.loads(self._example_answer.body)["error"])
+        self.most_rows = max(1, min(MOST_ROWS, MOST_ANSWER_BYTES // len(self._example_answer.body)))
 
     def description(self) -> dict[str, Any]:
         """For /health and /docs."""
@@ -115,6 +132,7 @@ class Version:
             "model": self.name,
             "method": self.default.method,
             "task": self.default.spec.description(),
+            "most_rows": self.most_rows,
             "inputs": self.default.spec.row_schema(),
             "example": self.example,
             "answer": json.loads(self._example_answer.body),
@@ -136,13 +154,17 @@ class Version:
         settings = _Settings.model_validate(question.query)
         if question.content_type == "text/csv":
             predictor = self._predictor(settings.method)
-            return _Read(predictor, settings.max_error, _csv_blocks(predictor, question.body))
+            return _Read(
+                predictor, settings.max_error, _csv_blocks(predictor, question, self.most_rows)
+            )
         if question.content_type.startswith("image/"):
             if not self.default.spec.takes_image_files:
                 raise UsageError(f"This model takes {self.default.spec.title}, and no image.")
             inputs: Any = [question.body]
         else:
-            given = _Rows.model_validate_json(question.body)
+            given = _Rows.model_validate_json(
+                _decoded(question) if question.charset else question.body
+            )
             settings = settings.model_copy(
                 update=given.model_dump(include={"method", "max_error"}, exclude_none=True)
             )
@@ -156,14 +178,15 @@ class Version:
 
     def _check(self, rows: Sequence[dict[str, Any]]) -> None:
         """A column that is left out is no gap, or a row's answer would depend on the others."""
-        if len(rows) > MOST_ROWS:
-            raise _TooManyRowsError
+        if len(rows) > self.most_rows:
+            raise _TooManyRowsError(self.most_rows)
+        names = self.default.spec.input_names
         for index, row in enumerate(rows):
-            cells = {fold(name): value for name, value in row.items()}
-            for key, name in self._inputs.items():
-                if key not in cells:
+            spelled = {column_key(name): name for name in row if name not in names}
+            for name in names:
+                if (given := name if name in row else spelled.get(column_key(name))) is None:
                     raise UsageError(f"Row {index} has no column {name!r}. For a gap, send null.")
-                value = cells[key]
+                value = row[given]
                 if isinstance(value, list | dict) or (
                     isinstance(value, int) and abs(value) > LARGEST_VALUE
                 ):
@@ -195,18 +218,38 @@ class Version:
         return answers
 
 
-def _csv_blocks(predictor: Predictor, body: bytes) -> list[Examples]:
-    """As `predict` reads the same file."""
+def _private_copy(run: str, folder: str) -> str:
+    """Of all that predicts. Return the run itself if it has none of that, so that its error is the usual."""
+    named, copy = RunFolder(Location.of(run)), RunFolder(Location(folder))
+    if not ((predictor := current_evaluation(named).predictor) / PREDICTOR_FILE).exists():
+        return run
+    predictor.copy_tree(copy.predictor)
+    Snapshot.open(named.trained.posterior).copy_to(copy.posterior)
+    named.trained.code.copy_tree(copy.code)
+    return folder
+
+
+def _decoded(question: Question) -> str:
+    try:
+        return question.body.decode(str(question.charset))
+    except (LookupError, ValueError):
+        raise UsageError(f"The body isn't text in its charset, {question.charset}.") from None
+
+
+def _csv_blocks(predictor: Predictor, question: Question, most_rows: int) -> list[Examples]:
+    """As `predict` reads the same file, except that no row is left out."""
+    body = _decoded(question).encode() if question.charset else question.body
+    options = InputOptions(encoding="utf-8" if question.charset else None, keeps_rows=True)
     if not predictor.spec.input_names:
         raise UsageError(f"This model takes {predictor.spec.title}, and no table.")
     blocks = []
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "body.csv")).write_bytes(body)
         try:
-            for block in predictor.blocks(file):
+            for block in predictor.blocks(file, options):
                 blocks.append(block)
-                if sum(map(count, blocks)) > MOST_ROWS:
-                    raise _TooManyRowsError
+                if sum(map(count, blocks)) > most_rows:
+                    raise _TooManyRowsError(most_rows)
         except UsageError as error:
             error.args = (str(error).replace(folder + os.sep, ""),)
             raise
@@ -223,7 +266,14 @@ def _refusal(error: Exception) -> Answer:
     if isinstance(error, UsageError):
         return Answer.error(413 if isinstance(error, _TooManyRowsError) else 422, str(error))
     logging.getLogger(__name__).error("A request failed.", exc_info=error)
-    return Answer.error(500, f"The model failed with {type(error).__name__}: {error}")
+    return Answer.error(
+        500, _without_folders(f"The model failed with {type(error).__name__}: {error}")
+    )
+
+
+def _without_folders(message: str) -> str:
+    """So that no client learns the server's paths."""
+    return re.sub(r"(?<![\w:/])(?:sqlite:|file:)?/\S*/", "", redact(message))
 
 
 class ServedRun:
@@ -243,4 +293,4 @@ class ServedRun:
                     self.version, self._named = Version(named, self._options), named
                 self.problem = None
             except Exception as error:  # the version at hand goes on serving
-                self.problem = redact(str(error))
+                self.problem = _without_folders(str(error))

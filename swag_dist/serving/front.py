@@ -1,6 +1,7 @@
 """The service's HTTP side: it admits requests, gathers them in batches for the replicas, and counts them.
 
-A batch is whatever has arrived while the replicas were busy, so a lone request waits for no other.
+A batch is whatever has arrived while the replicas were busy, so a lone request waits for no other. Large
+requests queue apart, and a replica works on a batch of each kind at once, so small ones never wait for them.
 """
 
 import asyncio
@@ -10,8 +11,8 @@ import secrets
 import shlex
 import time
 from collections import Counter as Tally
-from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from email.message import Message
 from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
@@ -29,12 +30,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from swag_dist.errors import LostWorkerError
-from swag_dist.serving.answers import MOST_ROWS, Answer, Question
+from swag_dist.serving.answers import Answer, Question
 
 TOKEN = "SWAG_DIST_TOKEN"
 MOST_BYTES = 16 << 20  # of one body
 MOST_WAITING, _MOST_WAITING_BYTES = 1024, 256 << 20
-_BATCH_REQUESTS, _BATCH_BYTES = 256, 1 << 20
+UPLOAD_SECONDS = 60  # for a whole body
+_SMALL_BYTES = 16 << 10  # up to which a body is small
+_SMALL_BATCH, _LARGE_BATCH = (256, 64 << 10), (8, 256 << 10)  # in requests, and in bytes
 _PATHS = {
     "/predict": "POST",
     "/health": "GET",
@@ -42,6 +45,8 @@ _PATHS = {
     "/openapi.json": "GET",
     "/metrics": "GET",
 }
+
+Ask = Callable[[Sequence[Question]], Awaitable[list[Answer]]]
 
 
 class _Metrics:
@@ -69,19 +74,60 @@ class _Metrics:
             )
 
 
+class _Queue:
+    """Requests that wait for the replicas, which each take one of its batches at a time."""
+
+    def __init__(self, ask: Ask, replicas: int, limits: tuple[int, int]) -> None:
+        self._ask, self._replicas, (self._most_requests, self._most_bytes) = ask, replicas, limits
+        self._waiting: dict[asyncio.Future[Answer], Question] = {}
+        self._senders: set[asyncio.Task[None] | None] = set()
+
+    async def answer(self, question: Question) -> Answer:
+        """If this is cancelled, a request that is still waiting is dropped."""
+        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._waiting[future] = question
+        if len(self._senders) < self._replicas:
+            self._senders.add(asyncio.create_task(self._send_batches()))
+        try:
+            return await future
+        finally:
+            self._waiting.pop(future, None)
+
+    async def _send_batches(self) -> None:
+        try:
+            while self._waiting:
+                batch, size = dict[asyncio.Future[Answer], Question](), 0
+                while (
+                    self._waiting and len(batch) < self._most_requests and size < self._most_bytes
+                ):
+                    future = next(iter(self._waiting))
+                    batch[future] = self._waiting.pop(future)
+                    size += len(batch[future].body)
+                try:
+                    answers = await self._ask(list(batch.values()))
+                except LostWorkerError as error:
+                    answers = [Answer.error(503, str(error))] * len(batch)
+                for future, answer in zip(batch, answers, strict=True):
+                    if not future.done():  # else its client has gone
+                        future.set_result(answer)
+        finally:
+            self._senders.discard(asyncio.current_task())
+
+
 class Front:
     """`ask` and `describe` reach one of the `replicas`, or raise LostWorkerError."""
 
     def __init__(
         self,
-        ask: Callable[[Sequence[Question]], Awaitable[list[Answer]]],
+        ask: Ask,
         describe: Callable[[], Awaitable[dict[str, Any]]],
         replicas: int,
     ) -> None:
-        self._ask, self._describe, self._replicas = ask, describe, replicas
+        self._describe = describe
         self._token, self._metrics = os.environ.get(TOKEN), _Metrics()
-        self._waiting: deque[tuple[Question, asyncio.Future[Answer]]] = deque()
-        self._senders: set[asyncio.Task[None] | None] = set()
+        self._small, self._large = (
+            _Queue(ask, replicas, own) for own in (_SMALL_BATCH, _LARGE_BATCH)
+        )
         self._admitted = self._admitted_bytes = 0
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
@@ -134,7 +180,7 @@ class Front:
                 described,
                 curl=curl_command(url, described["example"]),
                 answer=json.dumps(described["answer"], indent=2, ensure_ascii=False),
-                limits=f"{MOST_BYTES >> 20} MiB and {MOST_ROWS:,} rows",
+                limits=f"{MOST_BYTES >> 20} MiB and {described['most_rows']:,} rows",
             )
         )
 
@@ -142,45 +188,48 @@ class Front:
         too_large = f"A body may have {MOST_BYTES >> 20} MiB. Send the rows in several requests."
         if int(request.headers.get("content-length", 0)) > MOST_BYTES:
             return Answer.error(413, too_large)
-        body, self._admitted = bytearray(), self._admitted + 1
+        body, full = bytearray(), Answer.error(503, "The queue is full. Try again in a moment.")
         try:
-            async for chunk in request.stream():
-                body += chunk
-                self._admitted_bytes += len(chunk)
-                if len(body) > MOST_BYTES:
-                    return Answer.error(413, too_large)
-                if self._admitted > MOST_WAITING or self._admitted_bytes > _MOST_WAITING_BYTES:
-                    return Answer.error(503, "The queue is full. Try again in a moment.")
-            kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-            return await self._queued(Question(kind, bytes(body), dict(request.query_params)))
+            async with asyncio.timeout(UPLOAD_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    self._admitted_bytes += len(chunk)
+                    if len(body) > MOST_BYTES:
+                        return Answer.error(413, too_large)
+                    if len(body) > _SMALL_BYTES and self._admitted_bytes > _MOST_WAITING_BYTES:
+                        return full
+            return (
+                full if self._admitted >= MOST_WAITING else await self._answer(request, bytes(body))
+            )
         except ClientDisconnect:
             return Answer.error(400, "The body was cut off.")
+        except TimeoutError:
+            return Answer.error(408, f"A body must arrive within {UPLOAD_SECONDS} seconds.")
         finally:
-            self._admitted -= 1
             self._admitted_bytes -= len(body)
 
-    def _queued(self, question: Question) -> "asyncio.Future[Answer]":
-        self._waiting.append((question, answer := asyncio.get_running_loop().create_future()))
-        if len(self._senders) < self._replicas:
-            self._senders.add(asyncio.create_task(self._send_batches()))
-        return answer
-
-    async def _send_batches(self) -> None:
+    async def _answer(self, request: Request, body: bytes) -> Answer:
+        """Wait for the answer, unless the client leaves first."""
+        (header := Message())["content-type"] = request.headers.get("content-type", "")
+        question = Question(
+            header.get_content_type(),
+            body,
+            dict(request.query_params),
+            header.get_content_charset(),
+        )
+        queue = self._small if len(body) <= _SMALL_BYTES else self._large
+        answer = asyncio.ensure_future(queue.answer(question))
+        left = asyncio.ensure_future(
+            request.receive()
+        )  # after the body, only a disconnection comes
+        self._admitted += 1
         try:
-            while self._waiting:
-                batch, size = list[tuple[Question, asyncio.Future[Answer]]](), 0
-                while self._waiting and len(batch) < _BATCH_REQUESTS and size < _BATCH_BYTES:
-                    batch.append(self._waiting.popleft())
-                    size += len(batch[-1][0].body)
-                try:
-                    answers = await self._ask([question for question, _ in batch])
-                except LostWorkerError as error:
-                    answers = [Answer.error(503, str(error))] * len(batch)
-                for (_, future), answer in zip(batch, answers, strict=True):
-                    if not future.done():  # else its client has gone
-                        future.set_result(answer)
+            await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
+            return answer.result() if answer.done() else Answer.error(499, "The client has left.")
         finally:
-            self._senders.discard(asyncio.current_task())
+            self._admitted -= 1
+            answer.cancel()
+            left.cancel()
 
 
 def _response(answer: Answer) -> Response:
@@ -205,7 +254,7 @@ def _openapi(described: dict[str, Any]) -> dict[str, Any]:
         "required": list(described["inputs"]),
     }
     fields = {
-        "rows": {"type": "array", "items": row, "minItems": 1, "maxItems": MOST_ROWS},
+        "rows": {"type": "array", "items": row, "minItems": 1, "maxItems": described["most_rows"]},
         "method": {"type": "string"},
         "max_error": {"type": "number"},
     }
@@ -218,7 +267,8 @@ def _openapi(described: dict[str, Any]) -> dict[str, Any]:
         },
         "responses": {
             "200": {"description": "One prediction for each row.", "content": answer},
-            "413": {"description": "The body is too large."},
+            "408": {"description": "The body took too long to arrive."},
+            "413": {"description": "The body is too large, or has too many rows."},
             "422": {"description": "`error` names the row and the column that can't be used."},
             "503": {"description": "The queue is full, or no replica answers."},
         },

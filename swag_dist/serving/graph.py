@@ -8,7 +8,7 @@ share, such as a frozen backbone, is computed and stored once.
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from swag_dist.ensembles.scorer import Block, Scorer
 from swag_dist.ensembles.stacked import NotKeptError, keep_members
 from swag_dist.errors import UsageError
 from swag_dist.prediction.stored_model import StoredModel
+from swag_dist.tasks.base import Task
 
 _OPSET, _MOST_BYTES = 20, 2**31 - 2**24  # a protobuf's limit, with room for the nodes
 _MEMBER, _CALIBRATION, _TRACED_EXAMPLES = "member/", "calibration/", 3
@@ -37,6 +38,17 @@ class _Traced(nn.Module):
 
     def forward(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         return self._function(*tensors)
+
+
+class _Called(nn.Module):
+    """The task's call of the model, so that the task gets the real module with a member's weights."""
+
+    def __init__(self, task: Task, model: nn.Module) -> None:
+        super().__init__()
+        self._task, self.model = task, model
+
+    def forward(self, batch: Batch) -> Any:
+        return self._task.forward(self.model, batch)
 
 
 def _exported(module: nn.Module, inputs: list[Tensor], axes: list[Any], prefix: str) -> Any:
@@ -74,8 +86,10 @@ def _member(run: StoredModel, varying: Sequence[str]) -> _Traced:
     encoders = [run.embedder.encoder] if run.record.backbone else []
     before_encoder = spec.transform(cpu, AugmentConfig())
 
+    called = _Called(task, model)
+
     def statistics(*tensors: Tensor) -> list[Tensor]:
-        weights = dict(zip(varying, tensors[len(names) :], strict=True))
+        weights = dict(zip(map("model.{}".format, varying), tensors[len(names) :], strict=True))
         batch, unseen = spec.from_graph(dict(zip(names, tensors, strict=False)))
         if limits is not None and batch["x"].ndim == 2:
             low, high = (torch.tensor(own.tolist(), dtype=torch.float64) for own in limits)
@@ -84,19 +98,15 @@ def _member(run: StoredModel, varying: Sequence[str]) -> _Traced:
         for encoder in encoders:
             batch = {"x": encoder(**before_encoder(batch, None))}
 
-        def network(*given: Tensor, **named: Tensor) -> Any:
-            return torch.func.functional_call(model, weights, given, named)
-
-        found = task.statistics(
-            task.forward(cast(nn.Module, network), normalise(batch, None))
-        ).double()
+        output = torch.func.functional_call(called, weights, (normalise(batch, None),))
+        found = task.statistics(output).double()
         return [found] if unseen is None else [found, unseen]
 
     return _Traced(statistics, model, *encoders)
 
 
 def _calibrated(run: StoredModel, method: str, averaged: Tensor) -> dict[str, Tensor]:
-    task, record, conformal = run.task, run.method(method), run.conformal(method)
+    task, record, conformal = run.task_of(method), run.method(method), run.conformal(method)
     if record.temperature != 1:
         averaged = task.temper(averaged, record.temperature)
     if conformal is None or conformal.kind == "marginal":
@@ -188,6 +198,7 @@ def _traced_inputs(run: StoredModel, given: Examples) -> tuple[list[Tensor], lis
 
 def build_graph(run: StoredModel, method: str) -> Any:
     """An `onnx.ModelProto`."""
+    run.spec.graph_inputs()  # which refuses those that a graph can't take
     given, examples = run.spec.made_up(_TRACED_EXAMPLES, np.random.default_rng(0))
     stacks, averaged = _varying(run, method, run.batch(run.taken(examples, list(run.spec.inputs))))
     names = list(_calibrated(run, method, averaged))

@@ -7,6 +7,8 @@ version in `tests/formats/`. A step changes the parsed document in place.
 from collections.abc import Callable
 from typing import Any
 
+from swag_dist.keys import digest
+
 Document = dict[str, Any]
 
 # A run that was finished with one of these keeps it, although its config file doesn't name the key.
@@ -69,6 +71,22 @@ def _predictor_2(predictor: Document) -> None:
             )
 
 
+def _hash_rare_categories(spec: Document) -> None:
+    for column in spec.get("made_from", spec).get("columns") or ():
+        column["pooled"] = sorted(map(digest, column["pooled"]))
+
+
+def _data_3(index: Document) -> None:
+    _hash_rare_categories(index["spec"])
+    index.update(finds_duplicates=True, given=[])
+
+
+def _predictor_3(predictor: Document) -> None:
+    _hash_rare_categories(spec := predictor["spec"])
+    if backbone := spec.get("made_from", spec).get("backbone"):
+        backbone["pooling"] = "first" if backbone["picture"] else "mean"
+
+
 def _sweep_1(summary: Document) -> None:
     """It ranked by plain SWAG, with no calibration."""
     summary["advice"] = []
@@ -79,8 +97,10 @@ def _sweep_1(summary: Document) -> None:
 # By format, and by the version that the step starts from. Other versions only added optional fields.
 _STEPS: dict[tuple[str, int], Callable[[Document], None]] = {
     ("data", 2): _data_2,
+    ("data", 3): _data_3,
     ("predictor", 1): _predictor_1,
     ("predictor", 2): _predictor_2,
+    ("predictor", 3): _predictor_3,
     ("sweep", 1): _sweep_1,
 }
 

@@ -12,7 +12,7 @@ from swag_dist.store.run import PREDICTOR_FILE, RunFolder
 from swag_dist.store.snapshot import Manifest, Snapshot
 from swag_dist.store.tensors import files_in, map_file
 
-FORMAT = Format("predictor", 3)
+FORMAT = Format("predictor", 4)
 
 
 class Record(BaseModel):
@@ -70,6 +70,7 @@ class MethodRecord(Record):
     ensemble: EnsembleRecord
     temperature: float
     conformal: ConformalRecord | None
+    knots: list[tuple[float, float]] = []  # that recalibrate a regression's quantiles
     outputs: list[tuple[str, bool]]  # each column's name, and whether it is text
     caveats: list[str] = []  # what `predict` warns of
     splits_uncertainty: bool = True

@@ -10,45 +10,57 @@ from typing import Any
 
 from swag_dist.errors import StorageError, SwagError, UsageError
 from swag_dist.keys import tag
-from swag_dist.mlflow_settings import apply_defaults, uploading
+from swag_dist.mlflow_settings import calling, uploading
 from swag_dist.redaction import redact
 from swag_dist.store.location import Location
 
 _MODEL = re.compile(r"models:/([^/@]+)(?:@([\w-]+)|/(\d+))")
 _RUN = re.compile(r"runs:/(\w+)(?:/model)?/?")
-_LOCAL_STORE = Path("runs/mlflow.db")
+REGISTRY = "MLFLOW_REGISTRY_URI"
+_RETRIES = 3
+LOCAL_STORE = Path("runs/mlflow.db")
 
 
 def is_in_mlflow(run: object) -> bool:
     return str(run).startswith(("models:/", "runs:/"))
 
 
-def registry_uri() -> str:
-    if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+def tracking_store() -> str:
+    if uri := os.environ.get("MLFLOW_TRACKING_URI") or os.environ.get(REGISTRY):
         return uri
-    if not _LOCAL_STORE.is_file():
+    if not LOCAL_STORE.is_file():
         raise UsageError(
-            f"Set MLFLOW_TRACKING_URI to the MLflow server that has this model. There is no {_LOCAL_STORE} here."
+            f"Set MLFLOW_TRACKING_URI to the MLflow server that has this model. There is no {LOCAL_STORE} here."
         )
-    return f"sqlite:///{_LOCAL_STORE.absolute()}"
+    return f"sqlite:///{LOCAL_STORE.absolute()}"
+
+
+def registry_store(tracking: str) -> str:
+    """As for MLflow's own client, it is the tracking store unless the environment names another."""
+    return os.environ.get(REGISTRY) or tracking
 
 
 @contextmanager
 def _asking(run: str) -> Iterator[Any]:
     """Gives a client."""
-    store = registry_uri()
-    if store.startswith("sqlite:///") and not Path(store.removeprefix("sqlite:///")).is_file():
-        raise UsageError(f"MLFLOW_TRACKING_URI is {store}, which doesn't exist.")
-    apply_defaults()
-    from mlflow import MlflowClient
-
+    store, registry = tracking_store(), registry_store(tracking_store())
+    for name, uri in (("MLFLOW_TRACKING_URI", store), (REGISTRY, registry)):
+        if uri.startswith("sqlite:///") and not Path(uri.removeprefix("sqlite:///")).is_file():
+            raise UsageError(f"{name} is {uri}, which doesn't exist.")
     try:
-        yield MlflowClient(store, store)
+        with calling(_RETRIES):
+            from mlflow import MlflowClient
+
+            yield MlflowClient(store, registry)
     except SwagError:
         raise
     except Exception as error:  # MLflow, its HTTP client and its database each have their own
         reason = str(error).partition("\n")[0]
-        raise StorageError(redact(f"{run} can't be had from {store}: {reason}")) from None
+        raise StorageError(
+            redact(
+                f"{run} can't be had from {registry if run.startswith('models') else store}: {reason}"
+            )
+        ) from None
 
 
 def pinned(run: str) -> str:
@@ -78,7 +90,7 @@ def locate_run(run: str | os.PathLike[str]) -> Location:
     with _asking(str(run)) as client:
         name, files = _logged_model(client, pinned(str(run)))
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "swag-dist")
-        folder = cache / tag(registry_uri(), files) / re.sub(r"\W+", "-", name)
+        folder = cache / tag(tracking_store(), files) / re.sub(r"\W+", "-", name)
         if not folder.exists():
             _download(files, folder)
     return Location.of(folder)
@@ -90,7 +102,9 @@ def _download(files: str, folder: Path) -> None:
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as staging, uploading():
-        repository = get_artifact_repository(files, tracking_uri=registry_uri())
+        repository = get_artifact_repository(
+            files, tracking_uri=tracking_store(), registry_uri=registry_store(tracking_store())
+        )
         if not any(own.path == "data/run" for own in repository.list_artifacts("data")):
             raise UsageError(f"The model at {redact(files)} wasn't logged by swag-dist.")
         downloaded = Path(repository.download_artifacts("data/run", staging))

@@ -11,16 +11,7 @@ from swag_dist.data.batch import Batch
 from swag_dist.data.spec import Spec
 from swag_dist.errors import UsageError
 from swag_dist.tasks.metrics import mean_of
-
-
-def call_model(model: nn.Module, batch: Batch) -> Any:
-    inputs = {name: values for name, values in batch.items() if name != "y"}
-    output = model(inputs["x"]) if list(inputs) == ["x"] else model(**inputs)
-    if isinstance(output, dict) and "logits" in output:
-        return output["logits"]
-    if isinstance(output, tuple | list) and len(output) == 1:
-        return output[0]
-    return getattr(output, "logits", output)
+from swag_dist.tasks.outputs import call_model
 
 
 def wrong_output(expected: str, output: Any) -> UsageError:
@@ -65,8 +56,17 @@ class Task(ABC):
             type(self).nonconformity is not Task.nonconformity or type(self).doubt is not Task.doubt
         )
 
+    @property
+    def takes_logits(self) -> bool:
+        """Whether its `statistics` are our own, and apply a softmax or a sigmoid to the output."""
+        is_ours = type(self).statistics.__module__.startswith("swag_dist.")
+        return is_ours and bool(self.spec.classes or self.spec.labels)
+
     def forward(self, model: nn.Module, batch: Batch) -> Any:
-        """Call `model(x)`, or with named inputs `model(**inputs)`, and take any `logits`, or a tuple's only item."""
+        """Call `model(x)`, or with named inputs `model(**inputs)`, and take any `logits`, or a tuple's only item.
+
+        Losses beside the logits, such as `aux_loss`, are added to the task's own in training.
+        """
         return call_model(model, batch)
 
     @abstractmethod

@@ -124,6 +124,13 @@ class Distribution(Regression):
         score: Tensor = ndtri(share.clamp(_NEGLIGIBLE, 1 - _NEGLIGIBLE))
         return score
 
+    def scores_to_fit(self, averaged: Tensor, targets: Tensor) -> Tensor:
+        """A target of 0 in its own bin gets a random level within that bin's probability."""
+        uniform = torch.rand(len(targets), generator=torch.Generator().manual_seed(0))
+        anywhere = ndtri((uniform * averaged[:, 3]).clamp(_NEGLIGIBLE, 1 - _NEGLIGIBLE))
+        is_point = self._widths[self._bins(targets)] == 0
+        return torch.where(is_point, anywhere, self._normal_score(averaged, targets))
+
     def _at_scores(self, averaged: Tensor, scores: Sequence[float]) -> Tensor:
         below = self._below(averaged)
         shares = below.new_tensor([NormalDist().cdf(own) for own in scores])

@@ -1,9 +1,11 @@
 """Regression with a predicted mean and variance. The draws are merged into one Gaussian."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -26,6 +28,11 @@ def interval_reliability(standardised_errors: Tensor) -> tuple[Tensor, Tensor]:
     return levels, torch.stack([(reached <= level).double().mean() for level in levels])
 
 
+def _along(values: Any, start: Sequence[float], end: Sequence[float]) -> Any:
+    """Map linearly between knots, and with a slope of 1 beyond them."""
+    return np.interp(values, start, end) + values - np.clip(values, start[0], start[-1])
+
+
 class Regression(Task):
     """The model returns (batch, 2): the standardised mean, and its variance before a softplus.
 
@@ -36,6 +43,9 @@ class Regression(Task):
 
     packed_for = "regression"
     reliability_axes = ("level of the central interval", "share of targets inside")
+    _asked: Sequence[float] = (0.0,)  # the knots of `with_knots`
+    _given: Sequence[float] = (0.0,)
+    _usual_scores: Sequence[float] = (-Z_95, 0.0, Z_95)
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
@@ -47,6 +57,20 @@ class Regression(Task):
     @property
     def outputs(self) -> int:
         return 2
+
+    def with_knots(self, knots: Sequence[tuple[float, float]]) -> Self:
+        """A copy whose quantiles are recalibrated, as `calibration/quantiles.py` describes."""
+        task = copy.copy(self)
+        task._asked, task._given = zip(*knots, strict=True)
+        task._usual_scores = task._recalibrated(Regression._usual_scores)
+        return task
+
+    def _recalibrated(self, scores: Sequence[float]) -> list[float]:
+        return list(map(float, _along(np.array(scores), self._asked, self._given)))
+
+    def scores_to_fit(self, averaged: Tensor, targets: Tensor) -> Tensor:
+        """The targets' normal scores (n,), which are standard normal if every quantile is right."""
+        return self._normal_score(averaged, targets)
 
     def _gaussian(self, output: Any) -> tuple[Tensor, Tensor]:
         if not isinstance(output, Tensor) or output.shape[1:] != (2,):
@@ -143,6 +167,7 @@ class Regression(Task):
 
     def example_scores(self, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
         (mean, _), score = self._moments(averaged), self._normal_score(averaged, targets)
+        score = torch.from_numpy(_along(score.numpy(), self._given, self._asked))
         return super().example_scores(averaged, targets) | {
             "error": (targets - mean).abs(),
             "doubt": self.doubt(averaged),
@@ -172,7 +197,8 @@ class Regression(Task):
         return self._at_scores(averaged, [-threshold, threshold]).diff()[:, 0]
 
     def quantiles(self, averaged: Tensor, levels: Sequence[float]) -> dict[str, Any]:
-        values = self._at_scores(averaged, ndtri(averaged.new_tensor(levels)).tolist())
+        scores = self._recalibrated(ndtri(averaged.new_tensor(levels)).tolist())
+        values = self._at_scores(averaged, scores)
         return {
             f"quantile_{level}": own for level, own in zip(levels, values.numpy().T, strict=True)
         }
@@ -185,11 +211,12 @@ class Regression(Task):
 
     def exported(self, averaged: Tensor, threshold: float | None) -> dict[str, Tensor]:
         mean, std = self._moments(averaged)
-        steps = {"lower_95": -Z_95, "upper_95": Z_95}
+        low, middle, high = self._usual_scores
+        steps = {"lower_95": low, "upper_95": high}
         if threshold is not None:
             steps |= {"conformal_lower": -threshold, "conformal_upper": threshold}
         if self.spec.log_target or self.spec.grid:
-            steps["median"] = 0
+            steps["median"] = middle
         bounds = self._at_scores(averaged, list(steps.values())).unbind(1)
         return {"mean": mean, "std": std} | dict(zip(steps, bounds, strict=True))
 

@@ -7,10 +7,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from swag_dist.config.schema import Config
 from swag_dist.errors import UsageError
@@ -18,7 +15,9 @@ from swag_dist.mlflow_settings import apply_defaults
 from swag_dist.redaction import redact
 from swag_dist.store.documents import write_json
 from swag_dist.store.location import Location
+from swag_dist.store.registry import registry_store
 from swag_dist.store.run import read_if_present
+from swag_dist.tracking.database import prepare_database
 from swag_dist.tracking.settings import tracking_uri
 
 apply_defaults()
@@ -38,16 +37,17 @@ class Store:
 
     def __init__(self, config: Config) -> None:
         self.uri = tracking_uri(config)
-        if self.uri.startswith("sqlite:///"):
-            folder = Path(self.uri.removeprefix("sqlite:///")).absolute().parent
-            # Processes that create a SQLite store together crash in its migrations.
-            with FileLock(folder / ".mlflow.lock"):
-                self._open(config.tracking.experiment, (folder / "mlartifacts").as_uri())
-        else:
-            self._open(config.tracking.experiment, None)
+        folder, registry = prepare_database(self.uri), registry_store(self.uri)
+        if config.tracking.register:
+            prepare_database(registry)
+        self.client: Any = MlflowClient(
+            self.uri, registry if config.tracking.register else self.uri
+        )
+        self._open(
+            config.tracking.experiment, (folder / "mlartifacts").as_uri() if folder else None
+        )
 
     def _open(self, name: str, artifacts: str | None) -> None:
-        self.client: Any = MlflowClient(self.uri, self.uri)
         found = self.client.get_experiment_by_name(name)
         try:
             kind = {"mlflow.experimentKind": "custom_model_development"}

@@ -19,6 +19,7 @@ from swag_dist.sweep.winner import SWEEP_FORMAT, ranking
 from swag_dist.tracking.client import Store, TrackedRun
 from swag_dist.version import __version__
 
+_RESULTS = "swag_dist.results"  # a tag of the results that a run in MLflow holds
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "diverged": "FAILED", "failed": "FAILED"}
 
 
@@ -64,12 +65,23 @@ class RunMirror:
         self._tracked = store.run_of(run.root, run.root.name, parent)
         self._trains = evaluation is None
         if evaluation is not None:
-            name = "replaced" if evaluation == run else evaluation.root.name
-            key = tag(self._tracked.id, read_json(evaluation.results))
-            self._tracked = store.run(key, f"{run.root.name} evaluation {name}", self._tracked)
-        pointers = {"swag_dist.run": str(run.root), "swag_dist.posterior": str(run.posterior)}
-        self._tracked.describe(settings_of(config, ("sweep",)), versions() | pointers)
-        self._tracked.set_status("RUNNING")
+            self._tracked = self._child(evaluation)
+        self._begin(self._tracked)
+
+    def _child(self, evaluation: RunFolder) -> TrackedRun:
+        name = "replaced" if evaluation == self._run else evaluation.root.name
+        key = tag(self._tracked.id, read_json(evaluation.results))
+        return self._tracked.store.run(
+            key, f"{self._run.root.name} evaluation {name}", self._tracked
+        )
+
+    def _begin(self, tracked: TrackedRun) -> None:
+        pointers = {
+            "swag_dist.run": str(self._run.root),
+            "swag_dist.posterior": str(self._run.posterior),
+        }
+        tracked.describe(settings_of(self._config, ("sweep",)), versions() | pointers)
+        tracked.set_status("RUNNING")
 
     def update(self) -> None:
         if self._trains:
@@ -83,6 +95,17 @@ class RunMirror:
             self._register(self._config.tracking.register)
         self._tracked.set_status(status)
 
+    def _holder(self) -> TrackedRun:
+        """The run in MLflow that has the folder's present results and model, which may have been replaced."""
+        logged, present = self._tracked.tags.get(_RESULTS), tag(read_json(self._run.results))
+        if logged == present or not (logged or (self._trains and self._run.first_config.exists())):
+            return self._tracked
+        if "swag_dist.verdict" not in (child := self._child(self._run)).tags:
+            self._begin(child)
+            self._send_results(child, self._run)
+            child.set_status("FINISHED")
+        return child
+
     def _register(self, name: str) -> None:
         results = self._run.read_results()
         method, split = results.default_method, results.split_name.replace("-", "_")
@@ -92,7 +115,7 @@ class RunMirror:
             "method": method,
         }
         tags |= {f"{split}.{key}": value for key, value in results.scores[method].items()}
-        version = self._tracked.register(name, tags)
+        version = self._holder().register(name, tags)
         write_json(self._run.mlflow, read_json(self._run.mlflow) | {"model": version})
 
     def _send_results(self, tracked: TrackedRun, out: RunFolder) -> None:
@@ -105,9 +128,8 @@ class RunMirror:
 
                 log_model(tracked, out)
         note = "\n\n".join([results.verdict.sentence, *results.warnings])
-        tracked.describe(
-            {}, {"mlflow.note.content": note, "swag_dist.verdict": results.verdict.sentence}
-        )
+        tags = {"mlflow.note.content": note, "swag_dist.verdict": results.verdict.sentence}
+        tracked.describe({}, tags | {_RESULTS: tag(read_json(out.results))})
 
 
 class SweepMirror:

@@ -19,8 +19,8 @@ from swag_dist.prediction.predictor import Predictor
 from swag_dist.store.location import Location
 from swag_dist.store.predictor import read_predictor
 from swag_dist.store.run import RunFolder
-from swag_dist.store.snapshot import Snapshot
 from swag_dist.tracking.client import TrackedRun
+from swag_dist.tracking.copying import copy_for_others
 
 import mlflow  # isort: skip  (after the client has set its defaults)
 from mlflow.exceptions import MlflowException  # isort: skip
@@ -30,7 +30,6 @@ from collections.abc import Iterable
 from importlib.metadata import packages_distributions, version
 
 from swag_dist.data.kinds import read_spec
-from swag_dist.data.lineage import lineage_files
 from swag_dist.store.predictor import PredictorRecord
 from swag_dist.user_code import UntrustedError, imported_modules
 
@@ -128,12 +127,7 @@ def log_model(tracked: TrackedRun, run: RunFolder) -> None:
     """Log the posterior, the predictor, the results, this package and any code of the user's, as `runs:/<id>/model`."""
     with tempfile.TemporaryDirectory() as staging:
         copy = RunFolder(Location(staging) / "run")
-        Snapshot.open(run.posterior).copy_to(copy.posterior)
-        run.predictor.copy_tree(copy.predictor)
-        run.code.copy_tree(copy.code)
-        for file in (run.config, run.results, run.losses, run.mlflow, *lineage_files(run)):
-            if file.exists():
-                file.copy_to(copy.root / file.name)
+        copy_for_others(run, copy)
         package, source = Path(staging, "swag_dist"), Path(__file__).parents[1]
         shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
         record = read_predictor(copy.predictor)

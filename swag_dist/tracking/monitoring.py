@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from swag_dist.mlflow_settings import apply_defaults
+from swag_dist.mlflow_settings import calling
 from swag_dist.redaction import redact
 from swag_dist.store.location import Location
+from swag_dist.store.registry import LOCAL_STORE, tracking_store
 from swag_dist.store.run import RunFolder, read_if_present
 
 
+@calling(retries=2)
 def log_findings(run: RunFolder, found: Mapping[str, Any], files: Sequence[Location]) -> str | None:
     """Each call is one more step of the metrics `monitor.*`. Return why MLflow didn't get them, if so."""
     if "run_id" not in (note := read_if_present(run.mlflow, {})):
@@ -20,17 +22,21 @@ def log_findings(run: RunFolder, found: Mapping[str, Any], files: Sequence[Locat
         note["uri"].startswith("sqlite:///")
         and Path(note["uri"].removeprefix("sqlite:///")).is_file()
     )
-    if not (uri := note["uri"] if is_here else os.environ.get("MLFLOW_TRACKING_URI")):
+    uri = note["uri"] if is_here else os.environ.get("MLFLOW_TRACKING_URI")
+    if (
+        not uri and note["uri"] == LOCAL_STORE.name and LOCAL_STORE.is_file()
+    ):  # a logged model has no path
+        uri = tracking_store()
+    if not uri:
         return f"set MLFLOW_TRACKING_URI to its store, which was {note['uri']}"
-    apply_defaults()
-    from mlflow import MlflowClient
-
     metrics = {name: found[name] for name in ("drift", "examples", "unfamiliar")}
     metrics |= {
         f"estimated_{name}": own
         for name, own in found["estimated"].items()
         if isinstance(own, float)
     }
+    from mlflow import MlflowClient
+
     try:
         client, run_id = MlflowClient(uri), note["run_id"]
         step = len(client.get_metric_history(run_id, "monitor.drift"))

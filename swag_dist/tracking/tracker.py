@@ -7,6 +7,8 @@ from functools import partial
 from typing import Protocol
 
 from swag_dist.config.schema import Config
+from swag_dist.errors import StorageError
+from swag_dist.mlflow_settings import calling
 from swag_dist.redaction import redact
 from swag_dist.store.run import RunFolder
 from swag_dist.terminal import Terminal
@@ -47,6 +49,7 @@ class Tracker:
         self._thread.join(_LAST_WAIT_SECONDS[status])
         return None if self._sent else self._problem or "it doesn't answer"
 
+    @calling(retries=0)  # it tries again by itself
     def _keep_sending(self) -> None:
         mirror = None
         while True:
@@ -101,7 +104,12 @@ def tracked(
         status = "FAILED"
         raise
     finally:
-        if problem := tracker.finish(status):
-            terminal.warn(
-                f"MLflow is behind ({problem}). To send the rest later: swag-dist sync {run.root}"
+        problem = tracker.finish(status)
+        later = f"To send the rest later: swag-dist sync {run.root}"
+        is_due = config.tracking.register and status == "FINISHED" and evaluation in (None, run)
+        if problem and is_due:
+            raise StorageError(
+                f"{run.root} is finished, but isn't registered as {config.tracking.register} ({problem}). {later}"
             )
+        if problem:
+            terminal.warn(f"MLflow is behind ({problem}). {later}")

@@ -20,10 +20,18 @@ from swag_dist.posterior.state import load_tensors, model_state
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
 from swag_dist.tasks.base import Task
+from swag_dist.tasks.outputs import auxiliary_losses, refuse_probabilities
 from swag_dist.tasks.registry import build_task
 from swag_dist.training.checkpoints import Checkpointer
 from swag_dist.training.data_parallel import Loss, channels_last
-from swag_dist.training.hooks import Collect, HeldOut, ReportProgress, ReportSpeed, Validate
+from swag_dist.training.hooks import (
+    Collect,
+    HeldOut,
+    NameUntrained,
+    ReportProgress,
+    ReportSpeed,
+    Validate,
+)
 from swag_dist.training.optimizers import build_optimizer
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.resuming import Checkpoint, ExportBurnIn, ImportBurnIn
@@ -35,13 +43,17 @@ _LEAST_HEAD_STEPS, _MOST_HEAD_STEPS = 200, 3000
 
 
 def task_loss(task: Task, data: RunData) -> Loss:
-    """The task's own loss, with the forward pass in the training precision."""
+    """The task's own loss, and any that the model returns. The forward pass is in the training precision."""
+    takes_logits = task.takes_logits
 
     def loss(model: nn.Module, batch: Batch) -> Tensor:
         dtype = data.autocast_dtype
-        with torch.autocast(data.device.type, dtype) if dtype else nullcontext():
+        precision = torch.autocast(data.device.type, dtype) if dtype else nullcontext()
+        with precision, auxiliary_losses() as others:
             output = task.forward(model, batch)
-        return task.loss(output, batch)
+        if takes_logits:
+            refuse_probabilities(output)
+        return sum(others, task.loss(output, batch))
 
     return loss
 
@@ -112,6 +124,8 @@ def build_trainer(
         checkpoint_activations(model, config.scaling.blocks)
 
     hooks: list[Hook] = [ReportSpeed(reporter, data.device)] if stage == "training" else []
+    if stage == "training" and ":" in config.model.name:
+        hooks.append(NameUntrained(reporter))
     aggregator = None
     if collects:
         aggregator = ShardedMomentAggregator(

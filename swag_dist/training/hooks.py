@@ -13,6 +13,7 @@ from swag_dist.distributed.aggregator import ShardedMomentAggregator
 from swag_dist.distributed.mesh import Axis
 from swag_dist.ensembles.scorer import Scorer
 from swag_dist.ensembles.splits import Scores
+from swag_dist.errors import listing
 from swag_dist.posterior.derived import replacing_weights
 from swag_dist.posterior.state import load_tensors, model_state
 from swag_dist.posterior.vector import share
@@ -148,3 +149,20 @@ class Validate(Hook):
         chains = [own for own in ranks[:: trainer.parallel.replicas.size] if own]
         means = {name: sum(chain[name] for chain in chains) / len(chains) for name in chains[0]}
         return {f"{prefix}_{name}": value for name, value in means.items() if math.isfinite(value)}
+
+
+class NameUntrained(Hook):
+    """Warns, after the first epoch, of trainable weights that the loss has never reached."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter, self._is_due = reporter, True
+
+    def after_epoch(self, trainer: Trainer) -> None:
+        if not self._is_due:
+            return
+        self._is_due, each = False, trainer.mesh.world.gather(list(trainer.without_gradient))
+        if names := [name for name in each[0] if all(name in others for others in each)]:
+            self._reporter.warn(
+                f"These weights got no gradient in a whole epoch, so they don't train: {listing(names)}. "
+                "Return a loss on them as `aux_loss` beside the `logits`, or freeze them."
+            )

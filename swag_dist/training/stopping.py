@@ -20,6 +20,7 @@ from swag_dist.training.trainer import Trainer
 # A window is judged at the best of these, since calibration will mend its overconfidence.
 _TEMPERATURES = (0.8, 1.0, 1.3, 1.7, 2.5)
 _PATIENCE = 2  # windows after the best one
+_STILL_FALLING = 0.05  # of NLL from one window to the next, for which it trains past `train.epochs`
 _LEAST_STEPS = 400  # for a network that is slow to start
 # It also saves at each best window. A small table's epoch takes less time than a checkpoint.
 _SAVING_SECONDS = 30
@@ -62,8 +63,14 @@ class CheckpointAndStop(Checkpoint):
         since_best = len(self._windows) - 1 - best_window(self._windows)
         if since_best >= _PATIENCE and trainer.step >= _LEAST_STEPS:
             trainer.steps = trainer.step
+        elif trainer.step == trainer.steps and not since_best and self._is_falling():
+            later = [end for end in trainer.schedule.windows if end > trainer.step]
+            trainer.steps = min(later, default=trainer.step)
         if not since_best or trainer.step == trainer.steps:
             self._save(trainer, is_best=not since_best)
+
+    def _is_falling(self) -> bool:
+        return self._windows[-2]["nll"] - self._windows[-1]["nll"] >= _STILL_FALLING
 
     def _score(self, trainer: Trainer) -> Window:
         task = self._held_out.task

@@ -95,6 +95,7 @@ class Trainer:
         if mesh_of(self.model.parameters()) is not None:
             self.parallel = ShardedParallel(self.model, self.loss, self.config.train, self.mesh)
         self.timing = EpochTiming()
+        self.without_gradient = dict(self.model.named_parameters())  # in all steps so far
         self._chain = self.mesh.chain  # whose data order this rank follows
 
     def run(self) -> bool:
@@ -161,6 +162,9 @@ class Trainer:
         group = self.optimizer.param_groups[0]
         group["lr"] = self.schedule.rate(self.step)
         self.loss_sum += self.parallel.backward(batch, self._dropout_seed())
+        if self.without_gradient:
+            left = self.without_gradient.items()
+            self.without_gradient = {n: p for n, p in left if p.requires_grad and p.grad is None}
         if clip := self.config.train.clip_norm:
             nn.utils.clip_grad_norm_(group["params"], clip)
         if isinstance(self.optimizer, SGLD):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy.stats import hypergeom
 from torch import Tensor
 
 from swag_dist.config.stored import open_run
@@ -16,15 +17,15 @@ from swag_dist.data.lineage import stored_origin
 from swag_dist.data.prepare import prepare_data
 from swag_dist.data.run_data import RunData
 from swag_dist.ensembles.scorer import Block, Scorer
-from swag_dist.errors import UsageError
+from swag_dist.errors import UsageError, listing
 from swag_dist.evaluation.examples import examples_at, shown
 from swag_dist.jobs.origin import data_tag
 from swag_dist.posterior.vector import chunks
-from swag_dist.prediction.output import check_output, write_predictions
+from swag_dist.prediction.output import check_output
 from swag_dist.prediction.stored_model import StoredModel
 from swag_dist.report.page import Gallery
 from swag_dist.store.location import Location
-from swag_dist.store.registry import locate_run
+from swag_dist.store.registry import locate_run, refuse_copies
 from swag_dist.tasks.base import Task
 from swag_dist.tasks.classification import Classification
 from swag_dist.tasks.regression import Z_95, Regression
@@ -32,6 +33,7 @@ from swag_dist.triage.common import SHOWN, Page, Progress, histogram
 
 COLUMNS = ["label", "suggested", "score", "suspect"]
 _BLOCK_EXAMPLES = 8192
+_LEAST_RECALL, _CHANCE = 0.25, 0.01
 _FAR = 5.0  # standard deviations of a prediction, beyond which a number is suspect
 
 
@@ -60,19 +62,37 @@ def _of_numbers(task: Task, averaged: Tensor, targets: Tensor) -> dict[str, Any]
     }
 
 
-def _with_suspects(found: pd.DataFrame, classes: list[str] | None) -> pd.DataFrame:
+def _unknown_classes(found: pd.DataFrame) -> list[int]:
+    """Those that the model can't recognise, so that it contradicts their right labels as much as their wrong ones.
+
+    It recognises a class if it predicts it for a fair share of its examples, and for more than of the others.
+    """
+    unknown, predicted = [], found["suggested"].value_counts()
+    for label, suggested in found["suggested"].groupby(found["label"]):
+        hits = int((suggested == label).sum())
+        by_chance = hypergeom.sf(hits - 1, len(found), predicted.get(label, 0), len(suggested))
+        if hits < _LEAST_RECALL * len(suggested) or by_chance > _CHANCE:
+            unknown.append(int(label))
+    return unknown
+
+
+def _with_suspects(
+    found: pd.DataFrame, classes: list[str] | None, unknown: list[int]
+) -> pd.DataFrame:
     """The highest scores are suspect, as many as confident learning counts (Northcutt, Jiang and Chuang 2021).
 
     It counts a label if another class is as likely as that class is on average for its own examples.
+    No label of the `unknown` classes is suspect.
     """
     if classes is None:
         return found.assign(suspect=found["score"] > _FAR)
     usual = (1 - found["score"]).groupby(found["label"]).mean()
-    differs = found["suggested"] != found["label"]
+    differs = (found["suggested"] != found["label"]) & ~found["label"].isin(unknown)
     wrong = (differs & (found["confidence"] >= found["suggested"].map(usual).fillna(0))).sum()
     names = np.array(classes, object)
     return found.assign(
-        suspect=differs & (found["score"].rank(ascending=False, method="first") <= wrong),
+        suspect=differs
+        & (found["score"].where(differs).rank(ascending=False, method="first") <= wrong),
         label=names[found["label"]],
         suggested=names[found["suggested"]],
     )
@@ -133,7 +153,7 @@ def audit(
     `suggested`, `score` and `suspect`.
 
     Args:
-        run: as for `Predictor`, and so are `trust_code` and `device`.
+        run: a run's folder or URI. `trust_code` and `device` are as for `Predictor`.
         out: a CSV or Parquet file to write them to, with a page beside it.
         progress: is told how many examples are done.
     """
@@ -141,6 +161,7 @@ def audit(
         check_output(file, Location.of("."))
         page = Page(file, "audit")
         page.check_untouched()
+    refuse_copies(str(run), "audit")
     config = open_run(folder := locate_run(run).uri)[1]
     opened = StoredModel(folder, trust_code=trust_code, device=device)
     if not isinstance(opened.task, Classification | Regression) or opened.spec.places > 1:
@@ -160,7 +181,9 @@ def audit(
             "This run's data doesn't record where each example came from. Pack it and train again."
         )
     found = _scored(opened, RunData(config, dataset, opened.preprocess.device), progress)
-    found = _with_suspects(found, opened.spec.classes).sort_values(
+    classes = opened.spec.classes
+    unknown = _unknown_classes(found) if classes else []
+    found = _with_suspects(found, classes, unknown).sort_values(
         "score", ascending=False, kind="stable"
     )
     found, places = _in_files(found, raw)
@@ -177,16 +200,26 @@ def audit(
         notes.append(
             f"This covers only the {len(found):,} of {total:,} examples that were held out. {why}"
         )
-        warnings.warn(notes[0], stacklevel=2)
+    if classes and unknown:
+        notes.append(
+            f"It can't tell which labels of {listing(classes[label] for label in unknown)} are wrong, as the "
+            "model can't recognise those classes from the inputs. None of them is marked as suspect."
+        )
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
     ranked = found[[*places, *COLUMNS]].reset_index(drop=True)
     if file:
-        write_predictions([ranked], file)
-        _write_page(page, found, raw, places, notes)
+        _write_page(page, ranked, found, raw, places, notes)
     return ranked
 
 
 def _write_page(
-    page: Page, found: pd.DataFrame, raw: Dataset, places: list[str], notes: list[str]
+    page: Page,
+    ranked: pd.DataFrame,
+    found: pd.DataFrame,
+    raw: Dataset,
+    places: list[str],
+    notes: list[str],
 ) -> None:
     examples = found[:SHOWN].to_dict("records")
     for name in {own["split"] for own in examples}:
@@ -211,6 +244,7 @@ def _write_page(
     page.write(
         tables,
         [("The scores of all examples.", picture)],
+        ranked,
         title="Labels to check",
         verdict=f"{len(suspects):,} of {len(found):,} labels ({len(suspects) / len(found):.1%}) are suspect.",
         warnings=notes,

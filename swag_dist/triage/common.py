@@ -1,6 +1,7 @@
 """What the three commands share: reading an input block by block, and the page beside their file."""
 
 import hashlib
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,6 +13,7 @@ from swag_dist.data.options import InputOptions
 from swag_dist.data.prefetch import read_ahead
 from swag_dist.errors import UsageError
 from swag_dist.evaluation.examples import shown
+from swag_dist.prediction.output import write_predictions
 from swag_dist.prediction.predictor import Predictor
 from swag_dist.report.figures import panels, png
 from swag_dist.report.page import render_page
@@ -63,12 +65,12 @@ class Page:
             lambda own: own.read(1024)
         )
 
-    def _mark(self) -> str:
-        return f"{self._command} {hashlib.sha256(self._out.read_bytes()).hexdigest()}"
+    def _mark(self, file: Location) -> str:
+        return f"{self._command} {hashlib.sha256(file.read_bytes()).hexdigest()}"
 
     def check_untouched(self) -> None:
         """Raise unless the file is missing, or just as this command left it."""
-        if self._out.size() and not self._has(self._mark()):
+        if self._out.size() and not self._has(self._mark(self._out)):
             raise UsageError(
                 f"{self._out} exists, and isn't as {self._command} left it. Any labels or notes in it would be "
                 "lost, so name another --out."
@@ -78,10 +80,25 @@ class Page:
         self,
         tables: Mapping[str, DisplayTable],
         pictures: Iterable[tuple[str, bytes]],
+        rows: pd.DataFrame | None = None,
         **fields: Any,
     ) -> None:
-        """Once the file has been written."""
-        self.file.write_bytes(render_page(tables, pictures, mark=self._mark(), **fields))
+        """Write the page and the file's `rows`. Without those, the file must have been written.
+
+        A file never stands without its page, so that after a full disk or a kill the command can run again.
+        """
+        if rows is None:
+            self.file.write_bytes(
+                render_page(tables, pictures, mark=self._mark(self._out), **fields)
+            )
+            return
+        with tempfile.TemporaryDirectory(prefix="swag-dist-") as folder:
+            write_predictions([rows], staged := Location(folder) / self._out.name)
+            page = render_page(tables, pictures, mark=self._mark(staged), **fields)
+            self.check_untouched()  # as it may have been filled in meanwhile
+            self._out.delete()
+            self.file.write_bytes(page)
+            staged.copy_to(self._out, durable=True)
 
 
 def histogram(counts: Any, edges: Any, label: str, limit: float | None = None) -> bytes:

@@ -20,7 +20,7 @@ from swag_dist.triage.common import SHOWN, Page, Progress, predicted, shown_row
 from swag_dist.triage.drift import Change
 from swag_dist.triage.drift_page import write_drift_page
 from swag_dist.triage.periods import Periods
-from swag_dist.triage.watch import Tally, Watch
+from swag_dist.triage.watch import LEAST_EXAMPLES, Tally, Watch
 
 FORMAT = Format("monitor", 1, sealed=False)
 # It is stated as 5%. The whole input and its periods get 2% each, as the tests are approximate.
@@ -64,6 +64,8 @@ def _judged(watch: Watch, tally: Tally, level: float) -> tuple[dict[str, Any], l
     return {
         "examples": tally.examples,
         "drift": any(own.is_drift(level) for own in (*columns, *others)),
+        "can_tell": tally.independent >= LEAST_EXAMPLES
+        or any(own.is_drift(level) for own in (*columns, *others)),
         "columns": [
             described(own) | {"importance": watch.importance.get(own.histogram.name)}
             for own in columns
@@ -78,6 +80,11 @@ def _sentence(found: dict[str, Any]) -> str:
     moved = [own for own in (*found["columns"], *found["signals"]) if own["drift"]]
     periods = [own["period"] for own in found.get("periods", ()) if own["drift"]]
     words = [f"No drift was found in {found['examples']:,} examples."]
+    if not found["can_tell"]:
+        words = [
+            f"It can't be told whether the data has drifted: {found['examples']:,} examples, or their "
+            "groups, are too few."
+        ]
     if moved:
         words = [
             f"The data has drifted: {listing(['{name} ({change})'.format(**own) for own in moved], 3)}."
@@ -118,7 +125,8 @@ def monitor(
 ) -> dict[str, Any]:
     """Compare unlabelled `inputs` with the run's data. The result's `sentence` says it all in words.
 
-    `drift` is true for at most 5% of samples that have none. `columns` ranks what moved. `estimated` has
+    `drift` is true for at most 5% of samples that have none. Without `can_tell`, they were too few to
+    show any. `columns` ranks what moved. `estimated` has
     the `accuracy` or `rmse` with an `interval`, unless it is `withheld`.
 
     Args:

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from swag_dist.data.examples import COPIED, ROW, Examples
 from swag_dist.data.kinds.table import cells, dates
 from swag_dist.data.kinds.table.cells import TableRows
-from swag_dist.data.labels import fold
 from swag_dist.errors import UsageError
 from swag_dist.triage.watch import Tally
 
@@ -30,7 +29,7 @@ class Periods:
     def moments(self, block: Examples) -> NDArray[np.float64]:
         """NaN where the time is missing."""
         texts = [re.sub(_COMPACT_DATE, r"\1-\2-\3", own) for own in block[COPIED + self._column]]
-        rows = TableRows("Row", block[ROW] - 1, {fold(self._column): texts})
+        rows = TableRows("Row", block[ROW] - 1, {cells.column_key(self._column): texts})
         if any(map(dates.is_date, texts)):
             self._order = self._order or dates.order_shown(texts, self._column)
             if self._order == "doubt":

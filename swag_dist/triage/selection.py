@@ -17,7 +17,7 @@ from swag_dist.data.lineage import stored_keys
 from swag_dist.data.options import InputOptions
 from swag_dist.data.spec import Spec
 from swag_dist.errors import UsageError
-from swag_dist.prediction.output import check_output, write_predictions
+from swag_dist.prediction.output import check_output
 from swag_dist.prediction.predictor import Predictor
 from swag_dist.report.page import Gallery
 from swag_dist.store.location import Location
@@ -119,9 +119,7 @@ def select(
         )
     chosen = _to_label(best, spec)
     if file:
-        page.check_untouched()  # as it may have been filled in meanwhile
-        write_predictions([chosen], file)
-        _write_page(page, best, np.concatenate(doubts), known, spec)
+        _write_page(page, chosen, best, np.concatenate(doubts), known, spec)
     return chosen
 
 
@@ -133,11 +131,14 @@ def _most_doubtful(candidates: pd.DataFrame, count: int) -> pd.DataFrame:
     return ordered[:count]
 
 
+def _is_label(name: str, labels: list[str], spec: Spec) -> bool:
+    return fold(name) in map(fold, labels) and name not in spec.input_names
+
+
 def _have_labels(block: Examples, spec: Spec) -> NDArray[np.bool_]:
-    label = fold(COPIED + _label_names(spec)[0])
-    given = next(
-        (own for name, own in block.items() if fold(name) == label), [""] * len(block[ROW])
-    )
+    names = [title.removeprefix(COPIED) for title in block if title.startswith(COPIED)]
+    found = [name for name in names if _is_label(name, _label_names(spec)[:1], spec)]
+    given = block[COPIED + found[0]] if found else [""] * len(block[ROW])
     return np.array([own.casefold() not in cells.GAPS for own in given])
 
 
@@ -147,13 +148,18 @@ def _to_label(best: pd.DataFrame, spec: Spec) -> pd.DataFrame:
         columns[OWN_POSITION] = ""
     for title in (own for own in best if own.startswith(COPIED)):
         name = title.removeprefix(COPIED)
-        if fold(name) not in map(fold, labels) and (spec.input_names or name == "file"):
+        if not _is_label(name, labels, spec) and (spec.input_names or name == "file"):
             columns[OWN_POSITION if fold(name) == POSITION else name] = best[title]
     return pd.DataFrame(columns | dict.fromkeys(labels, "")).reset_index(drop=True)
 
 
 def _write_page(
-    page: Page, best: pd.DataFrame, doubts: NDArray[Any], known: int, spec: Spec
+    page: Page,
+    chosen: pd.DataFrame,
+    best: pd.DataFrame,
+    doubts: NDArray[Any],
+    known: int,
+    spec: Spec,
 ) -> None:
     measure = (
         "1 − the margin between the two likeliest classes"
@@ -169,6 +175,7 @@ def _write_page(
     page.write(
         {},
         [("All examples. Those to the right of the line were chosen, but for copies.", picture)],
+        chosen,
         title="What to label",
         verdict=f"{len(best):,} of {len(doubts):,} examples were chosen, as those that the model is least sure of.",
         notes=[f"{known:,} were passed over, as copies of training examples."] if known else [],

@@ -18,6 +18,7 @@ from swag_dist.store.tensors import read_tensors
 from swag_dist.tasks.regression import Z_95
 from swag_dist.triage.drift import Change, Sample, compare, compare_rise
 
+LEAST_EXAMPLES = 30  # independent ones, below which only a vast change would show
 _RANKS = 20
 # The estimate is withheld above this share of `unfamiliar` rows, or this mean `unfamiliarity`.
 _MOST_UNFAMILIAR, _MOST_UNFAMILIARITY = 0.1, 0.7

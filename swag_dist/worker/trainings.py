@@ -121,10 +121,8 @@ def train_baselines(
         try:
             options = {"stage": f"baseline {training.name}", "collects": training.collects}
             train_chains(own, task, training.folder(run), reporter, **options)
-        except DivergedError as error:
-            write_json(
-                run.pending.failure(training.name), {"message": f"Its training failed: {error}"}
-            )
+        except Exception as error:
+            _record_failure(error, training, run, has_peers=world.size > 1)
     while due:
         groups = max(count for count in range(1, len(due) + 1) if world.size % count == 0)
         groups = (
@@ -149,17 +147,23 @@ def train_baselines(
                 burn_in=branches_for(data, run).get(_branch_epoch(data, training)),
             ).run()
         except Exception as error:
-            if not isinstance(error, DivergedError) and not _is_out_of_memory(error):
-                raise
-            message = f"Its training failed: {error}"
-            write_json(run.pending.failure(training.name), {"message": message})
-            if _is_out_of_memory(error) and mesh.replicas.size > 1:
-                # The other replicas may be waiting in a collective, so all must start again.
-                raise LostWorkerError(f"The baseline {training.name} ran out of memory.") from error
+            _record_failure(error, training, run, has_peers=mesh.replicas.size > 1)
         gc.collect()  # FSDP2's hooks keep a model alive in cycles
         world.gather(None)  # every group has finished
         due = due[groups:]
     world.first(run.branches.delete)
+
+
+def _record_failure(
+    error: Exception, training: Training, run: RunFolder, *, has_peers: bool
+) -> None:
+    """Note that a baseline diverged or ran out of memory. Any other error is raised again."""
+    if not isinstance(error, DivergedError) and not _is_out_of_memory(error):
+        raise error
+    write_json(run.pending.failure(training.name), {"message": f"Its training failed: {error}"})
+    if _is_out_of_memory(error) and has_peers:
+        # They may be waiting in a collective, so all must start again.
+        raise LostWorkerError(f"The baseline {training.name} ran out of memory.") from error
 
 
 def _is_due(training: Training, run: RunFolder) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from swag_dist.config.schema import DataConfig, NormalizeConfig
 from swag_dist.data.array_files import (
     StoredArray,
     array_blocks,
@@ -18,8 +19,8 @@ from swag_dist.data.array_files import (
     open_arrays,
     stored_dtype,
 )
-from swag_dist.data.copies import repeat_by_chance
 from swag_dist.data.examples import Examples, Keys, count, rebatch, select
+from swag_dist.data.kinds.table.guesses import vectors_are_replicates
 from swag_dist.data.labels import ignored_label, targets_of
 from swag_dist.data.options import InputOptions, ProgressCallback, SourceOptions
 from swag_dist.data.spec import Field, Served, Source, Spec, Stream
@@ -73,12 +74,25 @@ class Arrays(Spec):
         for name, stream in first.streams.items():
             parts: list[Keys] = []
             for block in rebatch(stream.blocks, max(1, _SAMPLE_BYTES // spec.example_bytes)):
-                if may_repeat and repeat_by_chance(block["x"], block["y"]):
+                if may_repeat and vectors_are_replicates(block["x"], block["y"]):
                     return replace(source, spec=spec.model_copy(update={"repeats_by_chance": True}))
                 may_repeat = False  # the first block decides
                 parts.append(spec.example_keys(block))
             copies[name] = np.concatenate(parts)
         return replace(source, copies=copies)
+
+    def with_settings(self, settings: DataConfig) -> Self:
+        """`data.normalize` replaces the measured statistics."""
+        update, size = {}, len(self.mean)
+        for name, values in (settings.normalize if size else None) or ():
+            if len(values) not in (1, size):
+                raise UsageError(f"data.normalize.{name} needs 1 value, or {size}: one a feature.")
+            update[name] = values * (size // len(values))
+        others = settings.model_copy(update={"normalize": None}) if update else settings
+        return super().with_settings(others).model_copy(update=update)
+
+    def usual_normalisations(self) -> list[NormalizeConfig]:
+        return [NormalizeConfig(mean=[0.0], std=[1.0])] if self.mean else []
 
     def measured(self, examples: Examples) -> NDArray[Any] | None:
         return None if self.as_is else examples["x"]

@@ -14,7 +14,8 @@ from swag_dist.data.copies import keys_of
 from swag_dist.data.examples import CUT, Examples, Keys, count, select
 from swag_dist.data.kinds.table import cells
 from swag_dist.data.kinds.table.cells import TableRows
-from swag_dist.data.kinds.table.kind import FeatureReader, Table
+from swag_dist.data.kinds.table.feature_reader import FeatureReader
+from swag_dist.data.kinds.table.kind import Table
 from swag_dist.data.kinds.table.packing import Copies, TableReader
 from swag_dist.data.kinds.table.reading import FromTable, texts_as_table
 from swag_dist.data.kinds.tokens import TextInput, Tokenised, load_from_hub, stored_tokenizer
@@ -210,11 +211,13 @@ class _TextReader(TableReader):
 class _TextTableReader(FeatureReader):
     @property
     def _column(self) -> str:
-        return self.train.table.names[fold(self.options.text or "")]
+        return self.options.text or ""
 
     def copies(self) -> Copies:
-        others = [own.name for own in self._features(self.train.sample)[0]]
-        return _copies(self._column)._replace(columns=[self._column, *dict.fromkeys(others)])
+        return _copies(self._column)._replace(columns=[self._column, *self.used_names])
+
+    def order_helps(self, rows: TableRows, y: NDArray[Any]) -> bool:
+        return False  # the probe doesn't see the text
 
     def fit(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> Text:
         columns = self.fit_columns(fields, is_training)
@@ -240,7 +243,10 @@ def _encoder_positions(name: str, config: Any, tokenizer: Any) -> int:
         raise UsageError(
             f"{problem} that can be built: {str(error).strip().splitlines()[0]}"
         ) from None
-    if not {"input_ids", "attention_mask"} <= inspect.signature(model.forward).parameters.keys():
+    arguments = inspect.signature(model.forward).parameters.keys()
+    if "decoder_input_ids" in arguments:  # as a T5 encoder's config builds
+        raise UsageError(f"{problem}: transformers builds it with a decoder.")
+    if not {"input_ids", "attention_mask"} <= arguments:
         raise UsageError(f"{problem}: it doesn't take input_ids and an attention_mask.")
     try:
         tokens = torch.ones(1, 16, dtype=torch.long, device="meta")

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from swag_dist.posterior.layout import FlatWeights, Layout
 from swag_dist.posterior.noise import seed_global_generator
 from swag_dist.tasks.base import Task
 from swag_dist.user_code import wrap_user_errors
+
+_MOST_WIDENINGS = 3
 
 
 class _Pairs:
@@ -102,22 +105,25 @@ class Laplace(JobMethod):
             {},
         )
 
+        approximations = []
+
         def fit_on_this_rank() -> None:
             with wrap_user_errors("Fitting the Laplace approximation"):
-                approximation = fit_laplace(model, pairs)
-            for prior in self.config.baselines.laplace_priors:
-                draws[prior] = LaplaceDraws(context, model, approximation, prior)
+                approximations.append(fit_laplace(model, pairs))
 
+        @cache
         def nll(prior: float) -> float:
             context.announce(f"evaluating laplace at prior {prior:g}")
+            draws[prior] = LaplaceDraws(context, model, approximations[0], prior)
             losses = context.task.nll(*context.splits.fitting_examples(draws[prior]))
             return float(losses.mean().nan_to_num(torch.inf))
 
         context.world.each(fit_on_this_rank)
-        prior = context.agree(min(draws, key=nll))
-        advice = []
-        if len(draws) > 1 and prior in (min(draws), max(draws)):
-            advice = [
-                f"{self.name} chose the prior {prior:g}, at an end of baselines.laplace_priors. Extend that list."
-            ]
-        return Fitted(draws[prior], chosen={"prior_precision": prior}, advice=advice)
+        prior = context.agree(min(self.config.baselines.laplace_priors, key=nll))
+        for _ in range(
+            _MOST_WIDENINGS if len(draws) > 1 else 0
+        ):  # while an end of the list is best
+            if prior in (min(draws), max(draws)):
+                further = prior * (10 if prior == max(draws) else 0.1)
+                prior = context.agree(min([prior, further], key=nll))
+        return Fitted(draws[prior], chosen={"prior_precision": prior})

@@ -157,12 +157,12 @@ def to_array(
     image: Image.Image,
     shape: Sequence[int],
     box: Sequence[float] | None = None,
-    center_crop: float = 1,
+    center_crop: float | None = 1,
 ) -> NDArray[np.uint8]:
     """Resize a part of the image to `shape` (channels, height, width).
 
     `box` is (left, top, right, bottom) as fractions; by default the largest central part,
-    shrunk by the factor `center_crop`.
+    shrunk by the factor `center_crop`. If that is None, the whole image is stretched.
     """
     size = (shape[2], shape[1])
     if box is not None:
@@ -174,6 +174,8 @@ def to_array(
             bottom * image.height,
         )
         image = image.resize(size, Image.Resampling.BILINEAR, pixels)
+    elif center_crop is None:
+        image = image.resize(size, Image.Resampling.BILINEAR)
     elif image.size != size or center_crop < 1:
         image = ImageOps.fit(image, size, Image.Resampling.BILINEAR, bleed=(1 - center_crop) / 2)
     if shape[0] == 1:

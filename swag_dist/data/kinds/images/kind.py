@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from swag_dist.config.schema import AugmentConfig, DataConfig
+from swag_dist.config.schema import AugmentConfig, DataConfig, NormalizeConfig
 from swag_dist.data.array_files import StoredArray, holds_arrays
 from swag_dist.data.copies import array_keys, keys_of
 from swag_dist.data.examples import COPIED, KEY, Examples, Keys, count
@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 DEFAULT_SIZE, _LARGEST_KEPT = 224, 256
+_IMAGENET = NormalizeConfig(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225])
 _IMAGES_AT_A_TIME, _BROKEN_SHOWN = 256, 20
 
 
@@ -105,7 +106,7 @@ class ImageArrays(Arrays):
 
     def with_settings(self, settings: DataConfig) -> Self:
         if settings.center_crop < 1 or len(self.input_shape) != 3:
-            return super().with_settings(settings)  # which refuses them
+            return Spec.with_settings(self, settings)  # which refuses them
         if len(self.target_shape) > 1 and not self.classes and settings.augment != AugmentConfig():
             raise UsageError(
                 f"data.augment moves the images but not their targets, which have shape "
@@ -118,6 +119,16 @@ class ImageArrays(Arrays):
                 raise UsageError(f"data.normalize.{name} needs {channels} values, one a channel.")
             update[name] = [unit * value for value in values]
         return self.model_copy(update=update)
+
+    def usual_normalisations(self) -> list[NormalizeConfig]:
+        """From 0 to 1, from −1 to 1, from 0 to 255, and ImageNet's."""
+        if len(self.input_shape) != 3:
+            return []
+        channels, pairs = self.input_shape[0], [(0.0, 1.0), (0.5, 0.5), (0.0, 1 / 255)]
+        usual = [
+            NormalizeConfig(mean=[mean] * channels, std=[std] * channels) for mean, std in pairs
+        ]
+        return usual + [_IMAGENET] * (channels == 3)
 
     def transform(self, device: "torch.device", augmentation: AugmentConfig) -> "Transform":
         import torch
@@ -255,7 +266,7 @@ class Images(ImageArrays):
 
     kind: str = "images"
     encoded: bool = True
-    center_crop: float = 1  # the share of an image's shorter side that is used
+    center_crop: float | None = 1  # the share of the shorter side that is used. None stretches all.
 
     @classmethod
     def of_sizes(cls, sizes: Collection[tuple[int, int]], **fields: Any) -> Self:

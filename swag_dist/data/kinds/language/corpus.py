@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 from swag_dist.data.copies import scrambled
 from swag_dist.data.decoding import encoding_of, plain_lines
 from swag_dist.data.examples import Keys
-from swag_dist.data.kinds.table.cells import name_columns
+from swag_dist.data.kinds.table.cells import column_key, name_columns
 from swag_dist.data.kinds.table.files import TABLE_SUFFIXES, table_columns
 from swag_dist.data.kinds.tokens import TextInput, stored_tokenizer
-from swag_dist.data.labels import fold
 from swag_dist.data.options import SourceOptions
 from swag_dist.data.spec import Stream
 from swag_dist.data.splitting import LEFT_OUT, SPLITS, Assignment, held_out_sizes
@@ -49,7 +48,8 @@ def text_files(path: Path) -> list[Path]:
 
 def _column(file: Path, name: str, encoding: str | None) -> Iterator[list[str]]:
     for columns in table_columns(file, name, encoding):
-        values = columns[name_columns(list(columns), [name], file)[fold(name)]]
+        names = name_columns(list(columns), [name], file)
+        values = columns[names[column_key(name, names)]]
         if not all(isinstance(value, str | None) for value in values):
             raise UsageError(f"The column {name!r} of {file} should hold text.")
         yield values

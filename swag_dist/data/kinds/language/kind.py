@@ -24,11 +24,10 @@ from swag_dist.data.kinds.language.corpus import (
     token_blocks,
     token_ids,
 )
-from swag_dist.data.kinds.table.cells import name_columns
+from swag_dist.data.kinds.table.cells import column_key, name_columns
 from swag_dist.data.kinds.table.files import table_columns
 from swag_dist.data.kinds.table.reading import named_columns, texts_as_table
 from swag_dist.data.kinds.tokens import TextInput, Tokenised, load_from_hub
-from swag_dist.data.labels import fold
 from swag_dist.data.options import InputOptions, ProgressCallback, SourceOptions
 from swag_dist.data.spec import Field, Source
 from swag_dist.errors import UsageError, listing
@@ -115,10 +114,10 @@ class Language(Tokenised):
     def _block(self, part: Mapping[str, Any], options: InputOptions) -> Examples:
         names = name_columns(list(part), [self.text.column, *options.keep], "The input")
         columns = {key: part[own] for key, own in names.items()}
-        block = {COPIED + own: _texts(columns[fold(own)]) for own in options.keep}
+        block = {COPIED + own: _texts(columns[column_key(own, columns)]) for own in options.keep}
         if _LINE in part:
             block[f"{COPIED}line"] = np.array(part[_LINE], np.int64)
-        block[TEXT] = _texts(columns[fold(self.text.column)])
+        block[TEXT] = _texts(columns[column_key(self.text.column, columns)])
         if listed := [own for key, own in columns.items() if _CHOICE_COLUMN.fullmatch(key)]:
             block[CHOICES] = _texts(
                 [json.dumps(_choices(row)) for row in zip(*listed, strict=True)]

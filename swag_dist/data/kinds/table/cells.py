@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Container, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -49,6 +50,10 @@ _GAP_SPELLINGS = pa.array(
     sorted({f(gap) for gap in NUMBER_GAPS for f in (str, str.upper, str.title)})
 )
 _USUAL_WITH = {";": ",", ",": "."}  # the decimal mark that goes with a delimiter
+_OTHER_MARK = {".": ",", ",": "."}
+_EXACT = "\0"  # begins the key of a column whose name differs from another's only in case
+# The apostrophe with which our own CSV files keep a spreadsheet from running a cell.
+ESCAPED = r"^'(\s*[=+\-@])"
 
 
 class TableForm(BaseModel):
@@ -65,7 +70,7 @@ class TableForm(BaseModel):
 
 @dataclass(frozen=True)
 class TableRows:
-    """Columns by folded name. `positions` are the rows' numbers, for messages."""
+    """Columns by their `column_key`. `positions` are the rows' numbers, for messages."""
 
     origin: str  # such as "data.csv, line"
     positions: Any
@@ -75,7 +80,14 @@ class TableRows:
         return len(self.positions)
 
     def __getitem__(self, name: str) -> Cells:
-        return self.columns[fold(name)]
+        return self.columns[column_key(name, self.columns)]
+
+    def __contains__(self, name: str) -> bool:
+        return column_key(name, self.columns) in self.columns
+
+    def with_only(self, name: str, cells: Cells) -> "TableRows":
+        """The same rows, with just this column."""
+        return TableRows(self.origin, self.positions, {column_key(name): cells})
 
     def where(self, row: int) -> str:
         position = self.positions[row]  # which is the whole text for a row of another file
@@ -100,14 +112,23 @@ class TableRows:
         return cls(blocks[0].origin, np.concatenate([b.positions for b in blocks]), columns)
 
 
+def column_key(name: str, keys: Container[str] = ()) -> str:
+    """The key of the column `name`. Case doesn't count, unless it tells two of these `keys` apart."""
+    if _EXACT + name in keys:
+        return _EXACT + name
+    return fold(re.sub(ESCAPED, r"\1", name) if name.startswith("'") else name)
+
+
 def name_columns(header: Sequence[str], wanted: Collection[str], origin: object) -> dict[str, str]:
-    """Map folded names to those in the header, which must have the wanted ones."""
+    """Map each column's key to its name in the header, which must have the `wanted` ones."""
     names: dict[str, str] = {}
+    uses = Counter(map(column_key, filter(None, header)))
     for name in filter(None, header):
-        if fold(name) in names:
+        key = column_key(name) if uses[column_key(name)] == 1 else _EXACT + name
+        if key in names:
             raise UsageError(f"{origin} has two columns named {name!r}.")
-        names[fold(name)] = name
-    if missing := [name for name in wanted if fold(name) not in names]:
+        names[key] = name
+    if missing := [name for name in wanted if column_key(name, names) not in names]:
         raise UsageError(
             f"{origin} has no column {listing(map(repr, missing))}.{suggest(missing[0], names.values())} "
             f"Its header has: {listing(names.values(), 20)}."
@@ -120,6 +141,11 @@ def number_text(value: Any) -> str:
         return ""
     is_whole = (isinstance(value, Decimal) or abs(value) < 1e16) and value == int(value)
     return str(int(value) if is_whole else value)
+
+
+def typed_text(value: Any, mark: str) -> str:
+    """A typed number as text that reads back as the same number, given the decimal `mark`."""
+    return number_text(value).replace(".", mark)
 
 
 def texts(cells: Cells) -> list[str]:
@@ -179,32 +205,62 @@ def missing(block: TableRows, row: int, name: str) -> UsageError:
     )
 
 
-def numbers(block: TableRows, name: str, mark: str, unit: str = "") -> NDArray[np.float64]:
-    """With NaN for gaps. Cells may leave out the column's `unit`, unless it is a percentage."""
-    cells = block[name]
+def is_word(cell: str) -> bool:
+    """Whether the cell is neither a number, with either decimal mark, nor a missing value."""
+    return not (cell.casefold() in NUMBER_GAPS or quantity(cell, ".") or quantity(cell, ","))
+
+
+def numbers_and_words(
+    block: TableRows, name: str, mark: str, unit: str = ""
+) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """Read a numeric column: its values, with NaN where there is none, and which cells are words.
+
+    Each cell is read by itself. `mark` only settles those that could have either, such as 1,234.
+    Cells may leave out the column's `unit`, unless it is a percentage.
+    """
+    cells, are_words = block[name], np.zeros(len(block), bool)
     parsed = (
         None if unit == "%" and not isinstance(cells, np.ndarray) else plain_numbers(cells, mark)
     )
     if parsed is None:
         values, rows = distinct(cells)
         units = {unit} if unit == "%" else {"", unit} if unit else {"", *CURRENCIES}
-        each = []
+        each, words = np.full(len(values), math.nan), np.zeros(len(values), bool)
         for index, cell in enumerate(values):
-            found = (math.nan, unit) if cell.casefold() in NUMBER_GAPS else quantity(cell, mark)
-            if found is None or found[1] not in units:
-                what = f"a number in {unit}" if unit else "a number"
-                raise UsageError(
-                    f"{block.where(int((rows == index).argmax()))}: {cell!r} in column {name!r} isn't "
-                    f"{what} with the decimal mark {mark!r}. Mend it, or pack with "
-                    f"--categorical {name!r} or --drop {name!r}."
-                )
-            each.append(found[0])
-        parsed = np.array(each, np.float64)[rows]
+            if cell.casefold() in NUMBER_GAPS:
+                continue
+            if (found := quantity(cell, mark) or quantity(cell, _OTHER_MARK[mark])) is None:
+                words[index] = True
+            elif found[1] in units:
+                each[index] = found[0]
+            else:
+                what = f"a number in {unit}" if unit else "a number without a unit"
+                raise _not_a_number(block, int((rows == index).argmax()), name, what)
+        parsed, are_words = each[rows], words[rows]
     for row in np.flatnonzero(np.abs(parsed) > LARGEST_VALUE)[:1].tolist():
         if np.isinf(parsed[row]):
             raise UsageError(f"{block.where(row)}: the value of column {name!r} is infinite.")
         raise UsageError(f"{block.where(row)}, column {name!r}: {too_large(parsed[row])}")
+    return parsed, are_words
+
+
+def _not_a_number(block: TableRows, row: int, name: str, what: str) -> UsageError:
+    (cell,) = texts(block[name][row : row + 1])
+    return UsageError(f"{block.where(row)}: {cell!r} in column {name!r} isn't {what}.")
+
+
+def numbers(block: TableRows, name: str, mark: str, unit: str = "") -> NDArray[np.float64]:
+    """The values of a column that must hold no words, such as a target or a weight."""
+    parsed, are_words = numbers_and_words(block, name, mark, unit)
+    if are_words.any():
+        raise _not_a_number(block, int(are_words.argmax()), name, "a number")
     return parsed
+
+
+def checked_mark(given: str | None) -> str | None:
+    if given not in (None, *DIGITS):
+        raise UsageError(f"--decimal is . or , and not {given!r}.")
+    return given
 
 
 def decimal_mark(
@@ -213,39 +269,61 @@ def decimal_mark(
     delimiter: str,
     given: str | None,
     packed: TableForm | None = None,
+    typed: str | None = None,
 ) -> str | None:
-    """Return the mark of these columns of numbers, or None if nothing shows one.
+    """Return the decimal mark of a file's numeric columns, or None if nothing shows one.
 
-    A value such as 1,234 is never guessed at. It has the mark of the table that was `packed`, unless
-    this one has another delimiter, which speaks for the other mark.
+    A value such as 1,234 is never guessed at. It has the mark that is `given`, or that of the table that
+    was `packed`, unless another delimiter speaks for the other mark. If other cells contradict that, the
+    file is refused. `typed` is the mark with which a workbook's own numbers were written as text.
     """
-    if given is not None:
-        if given not in DIGITS:
-            raise UsageError(f"--decimal is . or , and not {given!r}.")
-        return given
+    learned = packed.decimal if packed else None
+    if packed and delimiter != packed.delimiter and _USUAL_WITH.get(delimiter, learned) != learned:
+        learned, is_foreign = None, learned is not None
+    else:
+        is_foreign = False
+    known = checked_mark(given) or learned
+    expected = typed or known or ("." if delimiter == "," else None)
     names, seen = list(names), dict[str, str]()
     for block in blocks if names else ():
         for name in names:
             for kind, row in _marks_in(block[name]).items():
                 (cell,) = texts(block[name][row : row + 1])
                 seen.setdefault(kind, f"{block.where(row)}: {cell!r} in column {name!r}")
-        if "." in seen and "," in seen:
+        if "." in seen and "," in seen and not given:
             raise UsageError(f"Decimal points and commas are mixed. {seen['.']}, but {seen[',']}.")
-        if "." in seen or "," in seen:
-            return "." if "." in seen else ","
-    learned = packed.decimal if packed else None
-    if packed and learned:
-        if (
-            not seen
-            or delimiter == packed.delimiter
-            or _USUAL_WITH.get(delimiter) in (None, learned)
-        ):
-            return learned
-    elif "doubt," not in seen and not (seen and delimiter == ";"):
-        return "." if seen else None
-    raise UsageError(
-        f"{next(iter(seen.values()))} could have decimals or thousands. Pass --decimal . or --decimal ,"
-    )
+        if seen.keys() & set(expected or ".,"):
+            break
+    shown = next((mark for mark in ".," if mark in seen), None)
+    if given:
+        if shown not in (None, given) and given not in seen:
+            raise UsageError(f"{seen[shown]} doesn't have the decimal mark {given!r}.")
+        return given
+    doubt = seen.get("doubt.") or seen.get("doubt,")
+    if shown:
+        is_disputed = expected not in (None, shown) and (
+            doubt if known else f"doubt{expected}" in seen
+        )
+        if not is_disputed:
+            return shown
+    elif not doubt:
+        return packed.decimal if packed else None
+    elif known:
+        return typed or known
+    elif "doubt," not in seen and delimiter != ";" and not is_foreign:
+        return "."
+    raise in_doubt(str(doubt))
+
+
+def in_doubt(place: str) -> UsageError:
+    return UsageError(f"{place} could have decimals or thousands. Pass --decimal . or --decimal ,")
+
+
+def refuse_doubtful_commas(block: TableRows, names: Iterable[str]) -> None:
+    """Raise for a text such as 1,234, where nothing says what its comma means."""
+    for name in names:
+        if (row := _marks_in(block[name]).get("doubt,")) is not None:
+            raise in_doubt(f"{block.where(row)}: {block[name][row]!r} in column {name!r}")
 
 
 def _marks_in(cells: Cells) -> dict[str, int]:

@@ -15,8 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from swag_dist.data.kinds.table.cells import TableRows, name_columns
-from swag_dist.data.labels import fold
+from swag_dist.data.kinds.table.cells import TableRows, column_key, name_columns
 from swag_dist.errors import UsageError
 
 _DELIMITERS = ",;\t|"
@@ -34,7 +33,15 @@ class TextTable:
         encoding: from `encoding_of`.
         header: whether it has one. If not, its columns are named 1, 2, 3 and so on.
         content: the file to read, if `path` only names the table.
+
+    Attributes:
+        keeps_empty_rows: whether a row of empty cells counts as a row. A blank line only does in a
+            table of one column.
+        typed_mark: see `decimal_mark`.
     """
+
+    keeps_empty_rows: bool = False
+    typed_mark: str | None = None
 
     def __init__(
         self,
@@ -74,9 +81,15 @@ class TextTable:
         )
 
     def _find_header(self, tried: dict[str, list[_Row]], wanted: Collection[str]) -> None:
-        keys = set(map(fold, wanted))
+        keys = set(map(column_key, wanted))
         candidates = [
-            (len(keys & set(map(fold, cells))), sum(map(bool, cells)), -line, delimiter, cells)
+            (
+                len(keys & set(map(column_key, cells))),
+                sum(map(bool, cells)),
+                -line,
+                delimiter,
+                cells,
+            )
             for delimiter, rows in tried.items()
             for line, cells in rows
         ]
@@ -133,7 +146,7 @@ class TextTable:
             pyarrow.csv.ParseOptions(
                 delimiter=self.delimiter,
                 newlines_in_values=True,
-                ignore_empty_lines=False,
+                ignore_empty_lines=self.keeps_empty_rows and self._width > 1,
                 invalid_row_handler=set_aside,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
@@ -200,9 +213,10 @@ class TextTable:
         for index in self._used:
             if is_header.any():
                 is_header &= np.asarray(pc.equal(columns[index], self._header[index]))
-        named = {fold(self._header[index]): columns[index] for index in self._used}
+        named = dict(zip(self.names, (columns[index] for index in self._used), strict=True))
         block = TableRows(f"{self.path}, line", lines, named)
-        return block.select(np.logical_or.reduce(filled) & ~(is_header & bool(self._header_line)))
+        is_row = np.logical_or.reduce(filled) | self.keeps_empty_rows
+        return block.select(is_row & ~(is_header & bool(self._header_line)))
 
 
 def _first_rows(text: str, delimiter: str) -> list[_Row]:
@@ -244,11 +258,11 @@ def _is_data(cells: list[str], line: int, rows: Sequence[_Row], wanted: set[str]
             and all(map(_NUMBER.search, map("".join, others)))
         )
     for index, cell in enumerate(cells):
-        if fold(cell) in wanted and _NUMBER.fullmatch(cell):
+        if column_key(cell) in wanted and _NUMBER.fullmatch(cell):
             is_first = not any(number < line and len(row) == len(cells) for number, row in rows)
             if not (in_order and is_first and all(number % 1 == 0 for number in numbers)):
                 return True
-        elif fold(cell) in wanted and numbers and any(row[index] == cell for row in others):
+        elif column_key(cell) in wanted and numbers and any(row[index] == cell for row in others):
             return True
     return False
 

@@ -3,13 +3,13 @@
 import re
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from swag_dist.data.kinds.table.cells import NUMBER_GAPS, TableRows, distinct
+from swag_dist.data.kinds.table.cells import NUMBER_GAPS, TableRows, distinct, texts
 from swag_dist.errors import UsageError
 
 PERIODS = {"year": 365.2425, "week": 7.0, "day": 1.0}  # in days
@@ -21,6 +21,12 @@ _DAY_OR_MONTH = re.compile(rf"(\d\d?)([-/.])(\d\d?)\2(?:\d\d|\d{{4}}){_TIME}")
 _WRITTEN = re.compile(
     rf"(?:\d\d?\.?[ -]{_MONTH}|{_MONTH} \d\d?),?[ -](?:\d\d|\d{{4}}){_TIME}", re.IGNORECASE
 )
+_ZONE = re.compile(
+    r"\d:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[AP]M)? ?(?P<zone>Z|(?:UTC|GMT)?(?:[-+]\d\d?(?::?\d\d)?)?)$",
+    re.IGNORECASE,
+)
+
+Zone = Literal["offset", "local", "utc"]
 
 
 def is_date(cell: str) -> bool:
@@ -49,8 +55,67 @@ def in_doubt(name: str) -> UsageError:
     )
 
 
+def zone_of(cell: str) -> Zone | None:
+    """Whether a time is `local`, in `utc`, or has another `offset`. None for a date without a time."""
+    if not (found := _ZONE.search(cell)):
+        return None
+    if not found["zone"]:
+        return "local"
+    return "offset" if re.search("[1-9]", found["zone"]) else "utc"
+
+
+def zone_shown(cells: Sequence[str], name: str) -> Zone | None:
+    """That of a training column's times."""
+    zones = {zone_of(cell): cell for cell in filter(is_date, cells)}
+    if "local" in zones and "offset" in zones:
+        raise UsageError(
+            f"Column {name!r} has a time zone in {zones['offset']!r}, but none in {zones['local']!r}. "
+            "Give all its times an offset, or none."
+        )
+    return next((zone for zone in get_args(Zone) if zone in zones), None)
+
+
+def check_zones(block: TableRows, name: str, trained: Zone | None) -> None:
+    """Raise for a time that would be shifted by an unknown number of hours against those of training."""
+    if trained not in ("local", "offset"):
+        return
+    values, rows = distinct(block[name])
+    for index, cell in enumerate(values):
+        if {zone_of(cell), trained} == {"local", "offset"} and is_date(cell):
+            problem = (
+                "has a time zone, but the training times had none. Write it in their local time"
+                if trained == "local"
+                else "has no time zone, but the training times had one. Add its offset, as in +01:00"
+            )
+            row = int((rows == index).argmax())
+            raise UsageError(f"{block.where(row)}: {cell!r} in column {name!r} {problem}.")
+
+
+def refuse_doubtful_order(block: TableRows, name: str) -> None:
+    """Raise for a date such as 03/04/2024, where its neighbours mustn't say which is the month."""
+    values, rows = distinct(block[name])
+    for index, cell in enumerate(values):
+        if order_shown([cell], name) == "doubt":
+            raise UsageError(f"{block.where(int((rows == index).argmax()))}: {in_doubt(name)}")
+
+
 def days(block: TableRows, name: str, order: str | None) -> NDArray[np.float64]:
-    """Since 1970, in UTC where a zone is given, with NaN for gaps."""
+    """The days since 1970 of a column that must hold nothing but dates and missing values."""
+    parsed, are_words = days_and_words(block, name, order)
+    if are_words.any():
+        row = int(are_words.argmax())
+        (cell,) = texts(block[name][row : row + 1])
+        raise UsageError(f"{block.where(row)}: {cell!r} in column {name!r} isn't a date.")
+    return parsed
+
+
+def days_and_words(
+    block: TableRows, name: str, order: str | None
+) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """Read a column of dates: the days since 1970, or NaN, and which cells are no dates.
+
+    A time with a zone is converted to UTC.
+    """
     values, rows = distinct(block[name])
     shown = order_shown(values, name)
     if shown == "doubt" and order is None:
@@ -70,14 +135,9 @@ def days(block: TableRows, name: str, order: str | None) -> NDArray[np.float64]:
     is_left = is_iso & np.isnan(parsed)
     parsed[is_left] = _parse(cells[is_left], format="mixed")
     parsed[is_other] = _parse(cells[is_other], format="mixed", dayfirst=(order or shown) == "dmy")
-    for index in np.flatnonzero(np.isnan(parsed)).tolist():
-        if values[index].casefold() not in NUMBER_GAPS:
-            row = int((rows == index).argmax())
-            raise UsageError(
-                f"{block.where(row)}: {values[index]!r} in column {name!r} isn't a date."
-            )
-    each: NDArray[np.float64] = parsed[rows]
-    return each
+    are_words = np.isnan(parsed)
+    are_words[are_words] = [cell.casefold() not in NUMBER_GAPS for cell in cells[are_words]]
+    return parsed[rows], are_words[rows]
 
 
 def _parse(cells: NDArray[Any], **options: Any) -> Any:

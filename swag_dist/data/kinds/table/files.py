@@ -1,12 +1,7 @@
 """Opens a table, to be read a block of rows at a time."""
 
-import csv
 import json
 import math
-import shutil
-import tempfile
-import weakref
-import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,12 +15,13 @@ from swag_dist.data.decoding import encoding_of, plain_lines
 from swag_dist.data.kinds.table import cells
 from swag_dist.data.kinds.table.cells import Cells, TableRows, name_columns
 from swag_dist.data.kinds.table.csv_file import TextTable
+from swag_dist.data.kinds.table.workbook import Workbook
 from swag_dist.errors import UsageError
 
 _PARQUET, _JSONL = (".parquet", ".pq"), (".jsonl", ".ndjson")
 TYPED_SUFFIXES = (*_PARQUET, *_JSONL)
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".data", ".xlsx", *TYPED_SUFFIXES)
-_BLOCK_CELLS, _WORKBOOK_BYTES = 400_000, 512 << 20
+_BLOCK_CELLS = 400_000
 _EXACT_BELOW = 1e15  # a float holds every digit of a whole number below this
 _EXACT_IN_A_FLOAT, _INT64 = 2**53, 2**63
 
@@ -55,9 +51,10 @@ class TypedTable:
 
     delimiter = ""
 
-    def __init__(self, path: Path, wanted: Collection[str], encoding: str) -> None:
-        self.path, self.encoding = path, encoding
+    def __init__(self, path: Path, wanted: Collection[str], encoding: str, mark: str = ".") -> None:
+        self.path, self.encoding, self._mark = path, encoding, mark
         self._is_parquet = path.suffix.lower() in _PARQUET
+        self.typed_mark = None if self._is_parquet else mark  # JSON can mix numbers and text
         try:
             self.schema = pq.read_schema(path) if self._is_parquet else schema_of(path, encoding)
         except (pa.ArrowException, OSError) as error:
@@ -73,7 +70,7 @@ class TypedTable:
         """Arrow record batches, with the values as the file has them."""
         try:
             if not self._is_parquet:
-                yield from batches(self.path, self.encoding, self.schema)
+                yield from batches(self.path, self.encoding, self.schema, self._mark)
                 return
             with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
                 size = max(1, _BLOCK_CELLS // len(self.names))
@@ -92,31 +89,6 @@ class TypedTable:
             yield TableRows(f"{self.path}, row", rows, columns)
 
 
-class Workbook(TextTable):
-    """The first sheet of an Excel file. It is read as CSV, so that titles and totals are found alike."""
-
-    def __init__(self, path: Path, wanted: Collection[str], *, header: bool) -> None:
-        from python_calamine import CalamineError, CalamineWorkbook
-
-        try:
-            with zipfile.ZipFile(path) as archive:
-                if sum(own.file_size for own in archive.infolist()) > _WORKBOOK_BYTES:
-                    raise UsageError(
-                        f"{path} unpacks to over {_WORKBOOK_BYTES >> 20} MiB. Save it as CSV."
-                    )
-            rows = CalamineWorkbook.from_path(path).get_sheet_by_index(0).to_python(False)
-        except (CalamineError, zipfile.BadZipFile, OSError) as error:
-            raise UsageError(f"{path} is damaged, or isn't an Excel workbook: {error}") from None
-        folder = tempfile.mkdtemp(prefix="swag-dist-sheet-")
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        with open(copy := Path(folder, path.name), "w", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows(
-                [cells.number_text(own) if isinstance(own, float) else own for own in row]
-                for row in rows
-            )
-        super().__init__(path, wanted, "utf-8", header=header, content=copy)
-
-
 TableFile = TextTable | TypedTable
 
 
@@ -127,17 +99,22 @@ def open_table(
     *,
     learned_encoding: str | None = None,
     header: bool = True,
+    mark: str | None = None,
 ) -> TableFile:
-    """`encoding_of` describes the two encodings."""
+    """Open a table of any format.
+
+    `encoding_of` describes the two encodings. `mark` is the decimal mark that it will be read with.
+    """
+    mark = cells.checked_mark(mark) or "."
     if not path.is_file():
         raise UsageError(f"{path} should be a table, but isn't a file.")
     if path.suffix.lower() in _PARQUET:
         return TypedTable(path, wanted, "utf-8")
     if path.suffix.lower() == ".xlsx":
-        return Workbook(path, wanted, header=header)
+        return Workbook(path, wanted, mark, header=header)
     encoding = encoding_of(path, encoding, learned_encoding)
     if path.suffix.lower() in _JSONL:
-        return TypedTable(path, wanted, encoding)
+        return TypedTable(path, wanted, encoding, mark)
     return TextTable(path, wanted, encoding, header=header)
 
 
@@ -159,9 +136,11 @@ def _rows(path: Path, encoding: str) -> Iterator[list[dict[str, Any]]]:
             yield rows
 
 
-def _text(value: Any) -> str | None:
+def _text(value: Any, mark: str = ".") -> str | None:
     if value is None:
         return None
+    if isinstance(value, float):
+        return json.dumps(value).replace(".", mark)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text.encode(errors="replace").decode()  # JSON can hold half an emoji
 
@@ -194,13 +173,13 @@ def schema_of(path: Path, encoding: str) -> Any:
     )
 
 
-def batches(path: Path, encoding: str, schema: Any) -> Iterator[Any]:
+def batches(path: Path, encoding: str, schema: Any, mark: str) -> Iterator[Any]:
     for rows in _rows(path, encoding):
         columns = []
         for field in schema:
             values = [row.get(field.name) for row in rows]
             if pa.types.is_string(field.type):
-                values = list(map(_text, values))
+                values = [_text(value, mark) for value in values]
             elif pa.types.is_list(field.type):
                 values = [own and list(map(_text, own)) for own in values]
             columns.append(pa.array(values, field.type))

@@ -34,6 +34,15 @@ def described(columns: Sequence[Column]) -> list[Histogram]:
     return found
 
 
+def _on_knots(values: NDArray[np.float64], knots: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Move each value onto a knot of which it is the rounding to float32, or the other way round."""
+    with np.errstate(over="ignore"):
+        short_values, short_knots = values.astype(np.float32), knots.astype(np.float32)
+    nearest = short_knots.searchsorted(short_values).clip(max=len(knots) - 1)
+    is_rounded = (values == short_knots[nearest]) | (knots[nearest] == short_values)
+    return np.where(is_rounded & (values % 1 != 0), knots[nearest], values)
+
+
 def bins(examples: Examples, columns: Sequence[Column]) -> list[NDArray[np.intp]]:
     x, found = examples["x"], []
     are_new = examples.get(NEW, np.zeros(x.shape, bool))
@@ -45,6 +54,7 @@ def bins(examples: Examples, columns: Sequence[Column]) -> list[NDArray[np.intp]
                 np.where(is_last | (values < 0), len(own.categories), values).astype(np.intp)
             )
         else:
+            values = _on_knots(values, np.array(own.knots))
             places = np.searchsorted(own.knots, values) + np.searchsorted(
                 own.knots, values, "right"
             )

@@ -1,6 +1,5 @@
 """Chooses a table's splits, from its copies, its groups and its dates."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,17 +14,12 @@ from swag_dist.data.copies import keys_of
 from swag_dist.data.examples import Keys, distinct
 from swag_dist.data.kinds.table import cells, dates, features
 from swag_dist.data.kinds.table.cells import TableRows
+from swag_dist.data.kinds.table.evidence import are_classes
 from swag_dist.data.kinds.table.relations import Relations, find_relations
-from swag_dist.data.labels import category_key, fold, loose_key
+from swag_dist.data.labels import category_key, loose_key
 from swag_dist.data.options import SourceOptions
 from swag_dist.data.splitting import LEFT_OUT, NO_GROUP, Assignment, Mask, Owners, Sizes
 from swag_dist.errors import UsageError
-
-_TIMESTAMP = re.compile(r"(?i)date|time|^ts$|_at$")
-_BIRTH = re.compile(r"(?i)birth|born|(^|[\W_])dob($|[\W_])")
-_LEAST_TIMESTAMP = 1.9e7  # as seconds since 1970 are, and dates written as 20240131
-_SERIAL_DAYS = 25_000, 60_000  # a spreadsheet's dates from 1968 to 2064
-_LEAST_IDS = 30  # for a column whose name doesn't say that it holds ids
 
 
 def id_keys(block: TableRows, name: str) -> Keys:
@@ -36,36 +30,13 @@ def id_keys(block: TableRows, name: str) -> Keys:
     return each
 
 
-def may_be_id(sample: TableRows, name: str, *, was_dropped: bool) -> bool:
-    """Of a column that is no feature. One that the user dropped may be anything, such as a leak."""
-    values = cells.distinct(sample[name])[0]
-    if features.is_named_as_id(name):
-        return True
-    if len(values) < _LEAST_IDS or features.type_of(sample, name) == "date":
-        return False
-    if features.type_of(sample, name) == "number":
-        return features.are_codes(sample, name, typed=False)
-    return not was_dropped or 2 * sum(any(map(str.isdigit, own)) for own in values) > len(values)
-
-
 def time_reader(
     sample: TableRows, name: str, mark: str, order: str | None
 ) -> Callable[[TableRows], NDArray[Any]]:
     if features.type_of(sample, name) == "number":
-        return lambda block: cells.numbers(block, name, mark)
+        return lambda block: cells.numbers_and_words(block, name, mark)[0]
     found = cache(lambda: features.date_order(sample, name, order))  # which may raise
-    return lambda block: dates.days(block, name, found())
-
-
-def may_be_time(sample: TableRows, name: str, mark: str) -> bool:
-    if _BIRTH.search(name):
-        return False
-    if _TIMESTAMP.search(name) and (numbers := cells.plain_numbers(sample[name], mark)) is not None:
-        is_serial = (
-            (numbers > _SERIAL_DAYS[0]) & (numbers < _SERIAL_DAYS[1]) & ("date" in fold(name))
-        )
-        return bool(2 * (is_serial | (numbers >= _LEAST_TIMESTAMP)).sum() > len(numbers))
-    return features.type_of(sample, name) == "date"
+    return lambda block: dates.days_and_words(block, name, found())[0]
 
 
 @dataclass(frozen=True)
@@ -121,7 +92,7 @@ class HoldingOut:
         if part.keys:
             yield ("copies", ""), part.keys(block)
         for name in ids:
-            if fold(name) in block.columns:
+            if name in block:
                 yield ("id", name), id_keys(block, name)
         for name, reader in times.items():
             if self._options.time:
@@ -135,9 +106,9 @@ class HoldingOut:
             yield ("time", name), values
 
     def assign(
-        self, y: NDArray[Any], generator: np.random.Generator
+        self, y: NDArray[Any], hidden: Mapping[str, float], generator: np.random.Generator
     ) -> tuple[Assignment, Relations]:
-        """`y` holds the targets of the training part."""
+        """`y` holds the targets of the training part, and `hidden` the trends of their residuals."""
         if self._options.group or self._options.time:
             found = Relations(list(self._ids), next(iter(self._times), None))
             return self._assigned(found, y, generator), found
@@ -150,12 +121,13 @@ class HoldingOut:
             if ids or self._times
             else Relations([], None)
         )
+        if not (found.groups or found.time) and any(hidden.values()):
+            found = Relations([], max(hidden, key=hidden.__getitem__))
         chosen = self._assigned(found, y, generator)
-        is_classes = y.ndim == 1 and y.dtype.kind != "f"
         times = chosen.notes["times"].get("train")
         if (
             times is not None
-            and is_classes
+            and are_classes(y)
             and np.isin(y, y[times <= np.quantile(times, 0.8)]).mean() < 0.95
         ):
             found = replace(found, time=None)  # the classes were collected one after another

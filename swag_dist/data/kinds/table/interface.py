@@ -8,7 +8,7 @@ import numpy as np
 
 from swag_dist.data.examples import Examples
 from swag_dist.data.kinds.table import dates
-from swag_dist.data.kinds.table.cells import GAPS, TableRows
+from swag_dist.data.kinds.table.cells import GAPS, TableRows, column_key, name_columns
 from swag_dist.data.kinds.table.encoding import GAP, OTHER, Column, category_codes
 from swag_dist.data.labels import fold
 from swag_dist.data.spec import GraphInput
@@ -59,24 +59,23 @@ def example_row(columns: Sequence[Column]) -> dict[str, Any]:
 
 def _codes(column: Column) -> dict[str, int]:
     """Of the usual ways to write each category, as a graph can't fold case."""
-    keys = [*(column.categories or ()), *column.pooled, *GAPS]
+    keys = [*(column.categories or ()), *GAPS]
     spellings = [
         change(own) for own in keys for change in (str, fold, str.upper, str.title, str.capitalize)
     ]
     codes, are_new = category_codes(
-        TableRows("", spellings, {fold(column.name): spellings}), column
+        TableRows("", spellings, {column_key(column.name): spellings}), column
     )
-    return {
-        own: int(codes[index])
-        for index, own in enumerate(spellings)
-        if are_new is None or not are_new[index]
-    }
+    return {own: int(codes[index]) for index, own in enumerate(spellings) if not are_new[index]}
 
 
 def graph_inputs(columns: Sequence[Column]) -> dict[str, GraphInput]:
     """Strings for categories. Numbers have NaN for gaps, and dates are days since 1970."""
-    for own in (own for own in columns if own.word):
-        raise UsageError(f"Column {own.name!r} is free text, which a graph can't split into words.")
+    if texts := [column.name for column in columns if column.needs_text]:
+        raise UsageError(
+            f"Column {texts[0]!r} is free text, or has words among its numbers, which a graph can't read. "
+            "Use swag-dist serve, or fit without that column."
+        )
     return {
         own.name: GraphInput("int64", codes=_codes(own))
         if own.categories
@@ -96,8 +95,13 @@ def encode_in_graph(
         values = given[column.name]
         if column.categories:
             pooled = column.categories.index(OTHER) if OTHER in column.categories else -1
+            is_given: Any = not column.is_open
+            if column.part == "label":
+                matches = values[:, None] == values.new_tensor(list(map(float, _spelled(column))))
+                is_given = ~values.isnan()
+                values = matches.int().argmax(1).where(matches.any(1), -1)
             parts.append(values.where(values >= 0, pooled).double())
-            are_new.append(values < 0)
+            are_new.append((values < 0) & is_given)
             continue
         gaps = values.isnan()
         if column.part == "gap":
@@ -120,12 +124,15 @@ def made_up(
 ) -> tuple[Examples, TableRows]:
     """As a graph takes them, and as cells. The last two rows have only new categories, and only gaps."""
     given, cells = {}, dict[str, Any]()
+    keys = name_columns([column.name for column in _given(columns)], (), "The table")
+    labels = {column.name: _spelled(column) for column in columns if column.part == "label"}
     for own in _given(columns):
         if own.categories:
             words = [*generator.choice(own.categories, count - 2).tolist(), "never seen before", ""]
-            given[own.name], cells[fold(own.name)] = np.array(words, object), words
+            given[own.name], cells[column_key(own.name, keys)] = np.array(words, object), words
             continue
-        values = np.append(generator.choice(own.knots or [own.fill], count - 1), np.nan)
+        usual = list(map(float, labels.get(own.name, ()))) or own.knots or [own.fill]
+        values = np.append(generator.choice(usual, count - 1), np.nan)
         given[own.name] = values = values.round() if own.is_date else values
-        cells[fold(own.name)] = list(map(_date, values)) if own.is_date else values
+        cells[column_key(own.name, keys)] = list(map(_date, values)) if own.is_date else values
     return given, TableRows("Row", range(count), cells)

@@ -8,9 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from swag_dist.data.kinds.table import cells
-from swag_dist.data.kinds.table.cells import Cells, TableForm, TableRows, decimal_mark, name_columns
+from swag_dist.data.kinds.table.cells import (
+    Cells,
+    TableForm,
+    TableRows,
+    column_key,
+    decimal_mark,
+    name_columns,
+)
 from swag_dist.data.kinds.table.files import TableFile, open_table
-from swag_dist.data.labels import fold
 from swag_dist.data.options import SourceOptions
 from swag_dist.errors import UsageError
 
@@ -20,11 +26,13 @@ _OTHER_MARK = str.maketrans(".,", ",.")
 
 def open_joinable(path: Path, wanted: Collection[str], options: SourceOptions) -> TableFile:
     """What `select` writes has a header, also if the other tables have none."""
-    table = open_table(path, wanted, options.encoding, header=not options.no_header)
+    table = open_table(
+        path, wanted, options.encoding, header=not options.no_header, mark=options.decimal
+    )
     if options.no_header and options.more:
         first = next(table.blocks(), None)
         if first and cells.texts(next(iter(first.columns.values()))[:1]) == [POSITION]:
-            return open_table(path, [POSITION, *wanted], options.encoding)
+            return open_table(path, [POSITION, *wanted], options.encoding, mark=options.decimal)
     return table
 
 
@@ -57,14 +65,14 @@ class JoinedTables:
         """From now on these columns have the first table's decimal mark, which is returned if it has one."""
 
         def mark_of(table: TableFile, given: str | None, form: TableForm | None) -> str | None:
-            own = [name for name in names if fold(name) in table.names]
-            return decimal_mark(table.blocks(), own, table.delimiter, given, form)
+            own = [name for name in names if column_key(name, table.names) in table.names]
+            return decimal_mark(table.blocks(), own, table.delimiter, given, form, table.typed_mark)
 
         first = mark_of(self.first, given, None)
         form = TableForm(
             encoding=self.encoding, delimiter=self.delimiter, decimal=first, headerless_columns=None
         )
-        self._numeric, self._marks = set(map(fold, names)), [first or "."]
+        self._numeric, self._marks = set(names), [first or "."]
         for table in self._tables[1:]:
             try:
                 self._marks.append(mark_of(table, None, form) or first or ".")
@@ -84,6 +92,10 @@ class JoinedTables:
         """Each one's name and rows, once they have been read."""
         return [(str(own.path), rows) for own, rows in zip(self._tables, self._rows, strict=True)]
 
+    def name_of(self, name: str) -> str | None:
+        """How the header spells that column, if it has it."""
+        return self.names.get(column_key(name, self.names))
+
     def check_has(self, names: Collection[str]) -> None:
         for table in self._tables:
             name_columns(list(table.names.values()), names, table.path)
@@ -102,7 +114,7 @@ class JoinedTables:
             {key: _as_text(own) for key, own in block.columns.items()},
             pa.repeat("", len(block)),
         )
-        for key in self._numeric & given.keys():
+        for key in {column_key(name, given) for name in self._numeric} & given.keys():
             mark = "." if isinstance(block.columns[key], np.ndarray) else self._marks[index]
             if mark != self._marks[0]:
                 given[key] = pa.array(
@@ -110,9 +122,8 @@ class JoinedTables:
                 )
         if self.are_chosen[index]:
             given[POSITION] = given.get(OWN_POSITION, empty)
-            # Without the apostrophe that keeps a spreadsheet from running a cell.
             given = {
-                key: pc.replace_substring_regex(own, r"^'(\s*[=+\-@])", r"\1")
+                key: pc.replace_substring_regex(own, cells.ESCAPED, r"\1")
                 for key, own in given.items()
             }
         places = (
@@ -120,7 +131,10 @@ class JoinedTables:
             if index
             else block.positions
         )
-        return TableRows(block.origin, places, {key: given.get(key, empty) for key in self.names})
+        columns = {
+            key: given.get(column_key(name, given), empty) for key, name in self.names.items()
+        }
+        return TableRows(block.origin, places, columns)
 
 
 def _as_text(column: Cells) -> Cells:

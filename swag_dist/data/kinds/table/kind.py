@@ -1,8 +1,7 @@
 """A table of numbers, categories and dates."""
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,20 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swag_dist.config.schema import AugmentConfig
-from swag_dist.data.copies import keys_of, repeat_by_chance, scrambled
 from swag_dist.data.examples import NEW, Examples, Keys
-from swag_dist.data.kinds.table import features, histograms, interface
+from swag_dist.data.kinds.table import histograms, interface
 from swag_dist.data.kinds.table.cells import TableRows
-from swag_dist.data.kinds.table.encoding import Column, encode
-from swag_dist.data.kinds.table.holding_out import may_be_time
-from swag_dist.data.kinds.table.packing import Copies, TableReader, is_among
+from swag_dist.data.kinds.table.encoding import Column, category_codes, encode, row_keys
+from swag_dist.data.kinds.table.feature_reader import FeatureReader
 from swag_dist.data.kinds.table.reading import FromTable
-from swag_dist.data.kinds.table.relations import drifts_steadily
-from swag_dist.data.kinds.table.targets import encode_target
-from swag_dist.data.labels import category_key, fold
+from swag_dist.data.kinds.table.targets import is_row_of_units
+from swag_dist.data.labels import fold
 from swag_dist.data.options import ProgressCallback, SourceOptions
 from swag_dist.data.spec import Category, Field, GraphInput, Histogram, Source, Spec
-from swag_dist.errors import UsageError, listing
+from swag_dist.errors import listing
 
 if TYPE_CHECKING:
     import torch
@@ -32,11 +28,6 @@ if TYPE_CHECKING:
     from swag_dist.data.batch import Batch, Transform
 
 _LATER_SPANS, _LATER_DAYS = 20, 36_525  # up to which a time is merely later, and not `unseen`
-
-
-@lru_cache(maxsize=4096)
-def _name_keys(*names: str) -> Keys:
-    return keys_of(category_key(name).encode() for name in names)
 
 
 class Table(FromTable):
@@ -49,7 +40,7 @@ class Table(FromTable):
 
     @classmethod
     def source(cls, path: Path, options: SourceOptions, progress: ProgressCallback) -> Source:
-        return FeatureReader(path, options).source()
+        return _TableReader(path, options).source()
 
     def encode(self, block: TableRows, mark: str) -> Examples:
         x, new = encode(block, self.columns, mark)
@@ -79,11 +70,30 @@ class Table(FromTable):
         return [own.name for own in values if not (own.categories or own.is_date)]
 
     @property
+    def date_names(self) -> list[str]:
+        return list(dict.fromkeys(column.name for column in self.columns if column.is_date))
+
+    @property
+    def percent_names(self) -> list[str]:
+        return super().percent_names + [own.name for own in self.columns if own.unit == "%"]
+
+    def begins_with_units(self, block: TableRows) -> bool:
+        numeric = self.numeric_names + self.date_names
+        categorical = {
+            own.name: own for own in self.columns if own.categories and own.name not in numeric
+        }
+
+        def is_usual(name: str, cell: str) -> bool:
+            return not category_codes(block.with_only(name, [cell]), categorical[name])[1][0]
+
+        return is_row_of_units(block, numeric, list(categorical), is_usual)
+
+    @property
     def meaning(self) -> list[Any]:
         return [*super().meaning, [(column.name, column.categories) for column in self.columns]]
 
     def example_keys(self, examples: Examples) -> Keys:
-        return _row_keys(examples["x"], self.columns)
+        return row_keys(examples["x"], self.columns)
 
     @property
     def table_inputs(self) -> int:
@@ -144,7 +154,7 @@ class Table(FromTable):
         for column, value, mean, std in zip(
             self.columns, example["x"][0], self.mean, self.std, strict=True
         ):
-            if column.categories:
+            if column.categories and column.part == "value":
                 cells.append((1.0, f"{column.name} {[*column.categories, '(new)'][int(value)]}"))
             elif column.part == "value" and not column.is_date:
                 cells.append((abs(value - mean) / (std or 1), f"{column.name} {value:g}"))
@@ -184,7 +194,7 @@ class Table(FromTable):
 
     def from_packed(self, examples: Examples) -> Examples:
         """A new category was packed without a code."""
-        is_category = [bool(column.categories) for column in self.columns]
+        is_category = [bool(own.categories) and own.part == "value" for own in self.columns]
         return examples | {NEW: (examples["x"] < 0) & is_category}
 
     def limits(self) -> tuple[NDArray[Any], NDArray[Any]] | None:
@@ -196,6 +206,8 @@ class Table(FromTable):
         ):
             if column.categories or column.part != "value":
                 least[index], most[index] = -np.inf, np.inf
+            elif column.unseen_after is not None:
+                most[index] = column.unseen_after
             elif column.is_date:
                 most[index] = high + _LATER_DAYS
             elif column.is_time:
@@ -220,86 +232,8 @@ class Table(FromTable):
         return given, Table.encode(self, rows, ".")
 
 
-def _row_keys(x: NDArray[Any], columns: Sequence[Column]) -> Keys:
-    """The same for a row in any pack, which may number its categories and fill its gaps otherwise."""
-    gaps = {
-        own.name: values == 1 for own, values in zip(columns, x.T, strict=True) if own.part == "gap"
-    }
-    total = np.zeros(len(x), np.uint64)
-    for column, values in zip(columns, x.T, strict=True):
-        if column.part not in ("value", "word"):
-            continue
-        if column.categories:
-            keys = _name_keys(*column.categories, "")[values.astype(int)]  # the last is for -1
-        else:
-            keys = np.where(gaps.get(column.name, False), np.inf, values + 0.0).view(np.uint64)
-        total += scrambled(scrambled(keys) ^ _name_keys(column.name + (column.word or "")))
-    return total
-
-
-class FeatureReader(TableReader):
-    """Makes features of a table's columns."""
-
-    def source(self) -> Source:
-        self.types = {name: self.type_of(name) for name in self.inputs}
-        return super().source()
-
-    def _features(self, rows: TableRows) -> tuple[list[Column], dict[str, features.Feature]]:
-        options, mark, found = self.options, self.marks["train"], {}
-        for name in sorted(self.inputs, key=fold):  # so that the file's order changes nothing
-            if is_among(name, [options.text]) and options.backbone:
-                found[name] = features.Feature([], "text")
-            elif is_among(name, [options.text]):
-                found[name] = features.worded(rows, name)
-            elif self.types[name] == "number":
-                is_time = is_among(name, [options.time])
-                forced = is_time or is_among(name, options.numeric)
-                is_time = is_time or may_be_time(rows, name, mark)
-                found[name] = features.numeric(rows, name, mark, forced=forced, is_time=is_time)
-            elif self.types[name] == "date":
-                order = features.date_order(self.train.sample, name, options.date_order)
-                found[name] = features.dated(rows, name, order)
-            else:
-                forced = is_among(name, options.categorical)
-                found[name] = features.categorical(rows, name, forced=forced)
-        columns = [column for own in found.values() for column in own.columns]
-        if not columns and not options.backbone:
-            reasons = listing(f"{name} is {own.description}" for name, own in found.items())
-            raise UsageError(f"No column is left to predict from: {reasons}.")
-        return columns, found
-
-    def copies(self) -> Copies:
-        """The splits aren't known yet, so for this the features are fitted to all rows."""
-        sample, mark = self.train.sample, self.marks["train"]
-        columns = self._features(sample)[0]
-
-        def keys(block: TableRows, mark: str) -> Keys:
-            return _row_keys(encode(block, columns, mark)[0], columns)
-
-        x, y = encode(sample, columns, mark)[0], encode_target(sample, self.target, mark)
-        names = list(dict.fromkeys(column.name for column in columns))
-        return Copies(names, None if repeat_by_chance(x, y) else keys)
-
-    def fit(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> FromTable:
+class _TableReader(FeatureReader):
+    def fit(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> Table:
         columns = self.fit_columns(fields, is_training)
         inputs = {"x": Field(dtype="float64", shape=[len(columns)])}
         return Table(inputs=inputs, columns=columns, **fields)
-
-    def fit_columns(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> list[Column]:
-        training, mark = self.train.sample_of(is_training), self.marks["train"]
-        columns, found = self._features(training)
-        for name, feature in found.items():
-            self.notes[name] = feature.description
-            self.warnings += feature.warnings
-        if not columns:
-            return []
-        x, y = encode(training, columns, mark)[0], encode_target(training, self.target, mark)
-        if not self.target.target_shape:
-            self.warnings += features.leak_warnings(x, y, columns)
-        for column, values in zip(columns, x.T, strict=True):
-            is_time = column.is_date or column.name == fields["table"].time
-            if is_time and column.part == "value" and not drifts_steadily(values, y):
-                column.latest = float(values.max())
-        if not self.train.is_whole and any(column.pooled for column in columns):
-            columns = features.with_all_pooled(columns, self.train.blocks(is_training))
-        return columns

@@ -4,7 +4,7 @@ All that is learned about the inputs comes from the training rows.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,18 +19,13 @@ from swag_dist.data.examples import Examples, Keys, count
 from swag_dist.data.kinds.table import cells, features, targets
 from swag_dist.data.kinds.table.cells import TableForm, TableRows, decimal_mark, name_columns
 from swag_dist.data.kinds.table.files import TypedTable, open_table
-from swag_dist.data.kinds.table.holding_out import (
-    HoldingOut,
-    Part,
-    may_be_id,
-    may_be_time,
-    time_reader,
-)
+from swag_dist.data.kinds.table.guesses import may_be_id, may_be_time
+from swag_dist.data.kinds.table.holding_out import HoldingOut, Part, time_reader
 from swag_dist.data.kinds.table.joining import POSITION, JoinedTables, open_joinable
 from swag_dist.data.kinds.table.reading import FromTable
 from swag_dist.data.kinds.table.relations import Relations
 from swag_dist.data.kinds.table.targets import labelled_as_total, totals
-from swag_dist.data.labels import category_key, fold
+from swag_dist.data.labels import category_key
 from swag_dist.data.options import SourceOptions
 from swag_dist.data.spec import Source, Stream, Target
 from swag_dist.data.splitting import Assignment
@@ -94,6 +89,10 @@ class SampledTable:
     def is_whole(self) -> bool:
         return len(self.sample) == len(self)
 
+    def sampled(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Of one value for each row, those of the sample."""
+        return np.asarray(values[self._is_sampled])
+
     def sample_of(self, chosen: NDArray[np.bool_]) -> TableRows:
         """The sampled rows among those that the mask marks."""
         return self.sample.select(chosen[self._is_sampled])
@@ -126,8 +125,17 @@ class Copies(NamedTuple):
     keys: Callable[..., Keys] | None  # of rows and their `mark`. None if they repeat by chance.
 
 
-def is_among(name: str, names: Sequence[str | None]) -> bool:
-    return fold(name) in map(fold, filter(None, names))
+def _as_in_header(options: SourceOptions, table: JoinedTables) -> SourceOptions:
+    """With each column that the options name spelled as the table spells it."""
+    lists: dict[str, Any] = {
+        flag: list(dict.fromkeys(map(table.name_of, getattr(options, flag))))
+        for flag in ("target", "drop", "categorical", "numeric")
+    }
+    single: dict[str, Any] = {
+        flag: table.name_of(getattr(options, flag) or "")
+        for flag in ("text", "group", "time", "weight")
+    }
+    return replace(options, **lists, **single)
 
 
 class TableReader(ABC):
@@ -154,12 +162,13 @@ class TableReader(ABC):
             raise UsageError(
                 f"Name the column to predict with --target: {listing(self.names, 30)}."
             )
-        self.targets = list(dict.fromkeys(train.names[fold(name)] for name in options.target))
+        self.options = options = _as_in_header(options, train)
+        self.targets = list(options.target)
         unused = [*options.drop, *self.targets, options.group, options.weight]
-        self.inputs = [name for name in self.names if not is_among(name, unused)]
+        self.inputs = [name for name in self.names if name not in unused]
         if only:
-            self.inputs = [name for name in self.inputs if fold(name) == fold(only)]
-        if not self.inputs or any(is_among(name, options.drop) for name in self.targets):
+            self.inputs = [name for name in self.inputs if name == train.name_of(only)]
+        if not self.inputs or set(options.drop) & set(self.targets):
             raise UsageError(
                 f"{path} needs the target and at least one more column that isn't dropped."
             )
@@ -170,6 +179,7 @@ class TableReader(ABC):
                 options.encoding,
                 learned_encoding=train.encoding,
                 header=not options.no_header,
+                mark=options.decimal,
             )
             tables["test"] = JoinedTables([own])
         for table in (*files, *[own.first for own in tables.values() if own is not train]):
@@ -186,10 +196,29 @@ class TableReader(ABC):
         self.train = self.parts["train"]
         self.types: dict[str, features.ColumnType] = {}  # of the inputs that are features
         self.marks: dict[str, str] = {}  # each part's decimal mark
+        self.remarks: list[str] = []
+        self.groups: Keys | None = None  # of the training part's rows, once it has been split
 
     def _sampled(self, table: JoinedTables) -> SampledTable:
-        whole = set(map(fold, filter(None, [*self.targets, self.options.weight])))
+        wanted = filter(None, [*self.targets, self.options.weight])
+        whole = {cells.column_key(name, table.names) for name in wanted}
         return SampledTable(table, whole & table.names.keys(), self._generator)
+
+    def order_helps(self, rows: TableRows, y: NDArray[Any]) -> bool:
+        """Whether these whole numbers are better predicted as a quantity than as classes."""
+        return False
+
+    def settle_inputs(self) -> None:  # noqa: B027
+        """Called once `target` is known. It may take columns out of `inputs`."""
+
+    def checked_guesses(
+        self, ids: list[str], times: list[str]
+    ) -> tuple[list[str], dict[str, float]]:
+        """The columns that the split may follow, given the `ids` that are no features and the `times`.
+
+        Each time comes with any trend that only the other inputs bring out.
+        """
+        return ids, dict.fromkeys(times, 0.0)
 
     @abstractmethod
     def copies(self) -> Copies:
@@ -202,14 +231,17 @@ class TableReader(ABC):
     def source(self) -> Source:
         form = self._form()
         for split, part in self.parts.items():
+            self._leave_out_units(part)
             first = part.targets[self.targets[0]]
             is_total = totals(first, part.labelled_as_total, self.marks[split])
             self._leave_out(part, is_total, "are totals of others")
         self._choose_task()
         weights = self._weights()
         self.target = self._describe_target()
+        self.settle_inputs()
         copies = self.copies()
         chosen, found = self._hold_out(copies)
+        self.groups = chosen.groups.get("train")
         chosen = replace(
             chosen, notes=chosen.notes | {"weights": weights, "rows": self._positions()}
         )
@@ -224,7 +256,13 @@ class TableReader(ABC):
         notes = [(name, self.notes.get(name, "left out")) for name in self.names]
         files = [own for part in self.parts.values() for own in part.table.files]
         return Source(
-            spec, streams, assignment=chosen, notes=notes, warnings=self.warnings, files=files
+            spec,
+            streams,
+            assignment=chosen,
+            notes=notes,
+            warnings=self.warnings,
+            remarks=self.remarks,
+            files=files,
         )
 
     def _positions(self) -> dict[str, NDArray[Any]]:
@@ -236,20 +274,17 @@ class TableReader(ABC):
 
     def type_of(self, name: str) -> features.ColumnType:
         options, sample, table = self.options, self.train.sample, self.train.table.first
-        if is_among(name, [*options.categorical, options.text]):
+        if name in (*options.categorical, options.text):
             return "text"
-        if is_among(name, options.numeric):
+        if name in options.numeric:
             return "number"
         kind = features.type_of(sample, name)
-        if kind != "number" or is_among(name, [options.time]):
+        if kind != "number" or name == options.time:
             return kind
         is_typed = isinstance(table, TypedTable)
         if isinstance(table, TypedTable) and pa.types.is_dictionary(table.schema.field(name).type):
             return "text"
-        are_names = features.are_codes(sample, name, typed=is_typed) or features.are_ids(
-            sample, name
-        )
-        return "text" if are_names else "number"
+        return "text" if features.are_codes(sample, name, typed=is_typed) else "number"
 
     def _form(self) -> TableForm:
         """Also finds each file's decimal mark."""
@@ -260,9 +295,12 @@ class TableReader(ABC):
         form = None
         for split, part in self.parts.items():
             table = part.table
-            own = [name for name in numeric if fold(name) in table.names]
+            own = [name for name in numeric if table.name_of(name)]
             if table.is_one:
-                mark = decimal_mark([part.sample], own, table.delimiter, self.options.decimal, form)
+                typed = table.first.typed_mark
+                mark = decimal_mark(
+                    [part.sample], own, table.delimiter, self.options.decimal, form, typed
+                )
             else:
                 mark = table.unify_numbers(own, self.options.decimal)
                 self.train = self.parts[split] = self._sampled(table)
@@ -289,6 +327,18 @@ class TableReader(ABC):
             )
             part.keep(~rows)
 
+    def _leave_out_units(self, part: SampledTable) -> None:
+        def is_usual(name: str, cell: str) -> bool:
+            return cells.texts(part.sample[name]).count(cell) > 1
+
+        names = [name for name in (*self.inputs, *self.targets) if part.table.name_of(name)]
+        types = {name: self.types.get(name) or self.type_of(name) for name in names}
+        numeric = [name for name in names if types[name] != "text"]
+        others = [name for name in names if types[name] == "text"]
+        first = part.sample if part.is_whole else next(part.table.blocks())
+        if targets.is_row_of_units(first, numeric, others, is_usual):
+            self._leave_out(part, np.arange(len(part)) == 0, "hold units and no values")
+
     def _choose_task(self) -> None:
         """Also leaves out the rows that have no target for it."""
         options, first = self.options, self.targets[0]
@@ -301,17 +351,33 @@ class TableReader(ABC):
             raise UsageError(
                 "Several targets make a regression or, if each is 0 or 1, --task multilabel."
             )
+        is_numeric = self.task == "classification" and self.type_of(first) == "number"
+        if is_numeric and not options.task and self._is_ordered(first):
+            self.task = "regression"
+            self.remarks.append(
+                f"{first} has few values, but their order counts, so it gets a mean and an interval. "
+                "--task classification makes classes of them."
+            )
         if options.log_target and self.task != "regression":
             raise UsageError(
                 f"--log-target needs --task regression, but this is taken for {self.task}."
             )
         gaps, ignored = targets.target_gaps(self.task, len(self.targets)), set[str]()
-        if is_among(first, options.categorical):
+        if first in options.categorical:
             gaps = {""}
         elif self.task == "classification":
             ignored = targets.ignored_class(self.train.sample, first, None)
         ignored = ignored if options.ignore is None else {str(options.ignore)}
         for part in self.parts.values():
+            if self.task == "regression":
+                words = targets.words_among_numbers(part.targets, self.targets)
+                present = (
+                    targets.has_target(part.targets, self.targets, set(map(category_key, words)))
+                    if words
+                    else np.ones(len(part), bool)
+                )
+                why = f"have a word for their target ({listing(repr(word[:40]) for word in words)})"
+                self._leave_out(part, ~present, why)
             present = targets.has_target(part.targets, self.targets, gaps | ignored)
             if not present.any():
                 raise UsageError(
@@ -319,13 +385,24 @@ class TableReader(ABC):
                 )
             self._leave_out(part, ~present, " or ".join(["have no target", *ignored]))
 
+    def _is_ordered(self, name: str) -> bool:
+        """Of a target of a few whole numbers."""
+        sample = self.train.sample
+        if targets.ignored_class(sample, name, self.options.ignore):
+            return False
+        y, are_words = cells.numbers_and_words(sample, name, self.marks["train"])
+        known = ~np.isnan(y)
+        if are_words.sum() > 1 or len(np.unique(y[known])) < 3:
+            return False
+        return self.order_helps(sample.select(known), y[known])
+
     def _weights(self) -> dict[str, NDArray[Any]]:
         """Of each part that has the column. Rows whose weight is 0 are left out."""
         found = {}
-        for name in (name for name in self.names if is_among(name, [self.options.weight])):
+        if name := self.options.weight:
             self.notes[name] = "the weight of each row"
             for split, part in self.parts.items():
-                if fold(name) in part.targets.columns:
+                if name in part.targets:
                     values = cells.numbers(part.targets, name, self.marks[split])
                     if (are_lacking := part.were_chosen & np.isnan(values)).any():
                         values = np.where(are_lacking, np.median(values[~part.were_chosen]), values)
@@ -374,15 +451,15 @@ class TableReader(ABC):
 
     def _hold_out(self, copies: Copies) -> tuple[Assignment, Relations]:
         options, sample, mark = self.options, self.train.sample, self.marks["train"]
-        ids = [name for name in self.names if is_among(name, [options.group])]
-        times = [name for name in self.names if is_among(name, [options.time])]
+        ids, times = ([name] if name else [] for name in (options.group, options.time))
+        hidden: dict[str, float] = {}
         if not (ids or times or options.random_split):
-            others = [
-                name for name in self.names if not is_among(name, [*self.targets, options.weight])
-            ]
+            others = [name for name in self.names if name not in (*self.targets, options.weight)]
             times = [name for name in others if may_be_time(sample, name, mark)]
             unused = [name for name in others if name not in copies.columns]
             ids = [n for n in unused if may_be_id(sample, n, was_dropped=n not in self.inputs)]
+            ids, hidden = self.checked_guesses(ids, times)
+            times = list(hidden)
         parts = {}
         for split, part in self.parts.items():
             keys = None
@@ -392,9 +469,11 @@ class TableReader(ABC):
             parts[split] = Part(len(part), part.blocks, keys, part.were_chosen)
         readers = {name: time_reader(sample, name, mark, options.date_order) for name in times}
         y = targets.encode_target(self.train.targets, self.target, mark)
-        chosen, found = HoldingOut(parts, ids, readers, options).assign(y, self._generator)
+        chosen, found = HoldingOut(parts, ids, readers, options).assign(y, hidden, self._generator)
         if copies.keys is None:
-            remark = "The columns have so few values that rows repeat by chance, so equal ones count as different."
+            remark = (
+                "Rows with equal inputs are replicates, so each counts as an example of its own."
+            )
             chosen = replace(chosen, remarks=[*chosen.remarks, remark])
         return chosen, found
 

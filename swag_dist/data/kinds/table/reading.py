@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from numbers import Real
@@ -14,13 +14,20 @@ import pandas as pd
 import pyarrow as pa
 
 from swag_dist.data.examples import COPIED, GROUP, Examples
-from swag_dist.data.kinds.table import cells
-from swag_dist.data.kinds.table.cells import Cells, TableForm, TableRows, decimal_mark, name_columns
+from swag_dist.data.kinds.table import cells, dates
+from swag_dist.data.kinds.table.cells import (
+    Cells,
+    TableForm,
+    TableRows,
+    column_key,
+    decimal_mark,
+    name_columns,
+)
 from swag_dist.data.kinds.table.csv_file import TextTable
 from swag_dist.data.kinds.table.files import TABLE_SUFFIXES, open_table
 from swag_dist.data.kinds.table.holding_out import id_keys
 from swag_dist.data.kinds.table.targets import encode_target, labelled_as_total, totals
-from swag_dist.data.labels import fold
+from swag_dist.data.kinds.table.workbook import Workbook
 from swag_dist.data.options import InputOptions, SourceOptions
 from swag_dist.data.spec import Spec
 from swag_dist.errors import UsageError, listing
@@ -55,6 +62,20 @@ class FromTable(Spec):
         """The inputs that have a decimal mark."""
         return []
 
+    @property
+    def date_names(self) -> list[str]:
+        return []
+
+    @property
+    def percent_names(self) -> list[str]:
+        """The inputs and targets that were percentages in training."""
+        units = zip(self.target_names, self.target_units, strict=False)
+        return [name for name, unit in units if unit == "%"]
+
+    def begins_with_units(self, block: TableRows) -> bool:
+        """Whether the first row only gives each column's unit."""
+        return False
+
     @abstractmethod
     def encode(self, block: TableRows, mark: str) -> Examples:
         """The rows' inputs, for a prediction."""
@@ -74,26 +95,37 @@ class FromTable(Spec):
             options.encoding,
             learned_encoding=form.encoding,
             header=not width,
+            mark=options.decimal or form.decimal,
         )
+        numeric = self.numeric_names + (targets if self.task == "regression" else [])
+        if isinstance(table, TextTable):
+            table.keeps_empty_rows = options.keeps_rows
+        if isinstance(table, Workbook) and not width:
+            table.fractions = [name for name in numeric if name not in self.percent_names]
         names = (
             self._numbered(table, width) if width and isinstance(table, TextTable) else table.names
         )
-        name_columns(list(names.values()), wanted, path)
-        if options.keeps_all:
-            options = replace(options, keep=list(names.values()))
+        keys = name_columns(list(names.values()), wanted, path)
+        _check_distinct([*self.input_names, *targets], keys, path)
+        kept = {column_key(name, keys): name for name in options.keep}
+        options = replace(options, keep=list((names if options.keeps_all else kept).values()))
 
         def blocks() -> Iterator[TableRows]:
             for block in table.blocks():
-                yield replace(
-                    block, columns={fold(n): block.columns[key] for key, n in names.items()}
-                )
+                columns = [block.columns[key] for key in names]
+                yield replace(block, columns=dict(zip(keys, columns, strict=True)))
 
-        numeric = self.numeric_names + (targets if self.task == "regression" else [])
-        delimiter = table.delimiter if len(names) > 1 else ""
-        mark = decimal_mark(blocks(), numeric, delimiter, options.decimal, form) or "."
+        delimiter = table.delimiter if len(names) > 1 and not table.typed_mark else ""
+        mark = decimal_mark(blocks(), numeric, delimiter, options.decimal, form, table.typed_mark)
+        mark = mark or "."
         if targets:
             _refuse_totals(blocks(), targets[0], mark)
-        for block in blocks():
+        for index, block in enumerate(blocks()):
+            if not index and not options.keeps_rows and self.begins_with_units(block):
+                options.warn(
+                    f"{block.where(0)} holds units and no values, so that 1 row is left out."
+                )
+                block = block.select(np.arange(len(block)) > 0)
             yield self._examples(block, options, mark)
 
     def _numbered(self, table: TextTable, width: int) -> dict[str, str]:
@@ -109,7 +141,10 @@ class FromTable(Spec):
         return dict(zip(table.names, numbers, strict=True))
 
     def read_memory(self, inputs: Any, options: InputOptions) -> Iterator[Examples]:
-        wanted, learned = self.input_names, self.table.decimal
+        wanted, learned = (
+            self.input_names,
+            cells.checked_mark(options.decimal) or self.table.decimal,
+        )
         if isinstance(inputs, np.ndarray):
             raise UsageError(f"This run takes a table with named columns: {listing(wanted, 20)}.")
         given = named_columns(inputs)
@@ -120,30 +155,46 @@ class FromTable(Spec):
         )
         if options.keeps_all:
             options = replace(options, keep=list(names.values()))
-        used, columns = set(map(fold, [*wanted, *options.keep, *self.table.groups])), {}
+        _check_distinct(wanted, names, "The table")
+        used = {column_key(name, names) for name in (*wanted, *options.keep, *self.table.groups)}
+        columns = {}
         for name, values in given:
-            if (key := fold(str(name))) in used:
+            if (key := column_key(str(name), names)) in used:
                 columns[key] = _cells(values, learned or ".")
         if rows := len(given[0][1]):
-            block, mark = TableRows("Row", range(rows), columns), options.decimal
-            if learned:
-                mark = decimal_mark([block], self.numeric_names, "", mark, self.table)
-            yield self._examples(block, options, mark or ".")
+            # These rows may come from anywhere, so none has a say in how another is read.
+            block = TableRows("Row", range(rows), columns)
+            if not learned:
+                cells.refuse_doubtful_commas(block, self.numeric_names)
+            for name in self.date_names:
+                if not self.date_order(name):
+                    dates.refuse_doubtful_order(block, name)
+            yield self._examples(block, options, learned or ".")
 
     def _examples(self, block: TableRows, options: InputOptions, mark: str) -> Examples:
         examples = {COPIED + n: np.array(cells.texts(block[n]), dtype=object) for n in options.keep}
         examples |= self.encode(block, mark)
         if options.labelled:
             examples["y"] = encode_target(block, self, mark)
-        if self.table.groups and fold(self.table.groups[0]) in block.columns:
+        if self.table.groups and self.table.groups[0] in block:
             examples[GROUP] = id_keys(block, self.table.groups[0])
         return examples
+
+
+def _check_distinct(wanted: Sequence[str], keys: Container[str], origin: object) -> None:
+    """Raise if one column would stand for two whose names differ only in case."""
+    found: dict[str, str] = {}
+    for name in wanted:
+        if (other := found.setdefault(column_key(name, keys), name)) != name:
+            raise UsageError(
+                f"{origin} needs both columns {other!r} and {name!r}, but has only one."
+            )
 
 
 def _refuse_totals(blocks: Iterator[TableRows], target: str, mark: str) -> None:
     parts, labels = [], []
     for block in blocks:
-        parts.append(replace(block, columns={fold(target): block[target]}))
+        parts.append(block.with_only(target, block[target]))
         labels.append(labelled_as_total(block))
     if parts:
         whole = TableRows.join(parts)
@@ -201,6 +252,6 @@ def _cells(values: Any, mark: str) -> Cells:
     if all(map(_is_number, filled)):
         return np.array(filled, object)
     return [
-        cells.number_text(value).replace(".", mark) if _is_number(value) else str(value).strip()
+        cells.typed_text(value, mark) if _is_number(value) else str(value).strip()
         for value in filled
     ]

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swag_dist.data.examples import Keys, distinct
+from swag_dist.data.kinds.table.evidence import are_classes, shared_variance, target_columns
 from swag_dist.data.splitting import NO_GROUP, joined
 
-_CHANCE, _SHUFFLES, _MOST_ROWS, _MOST_TARGETS = 1e-3, 100, 20_000, 10
+_MOST_ROWS = 20_000
 _LEAST_GROUPS, _GROUPS_A_CLASS, _LARGEST_GROUP = 10, 3, 0.2  # the last is a share of the rows
 _STRETCHES, _LEAST_TREND, _LEAST_DATED = 4, 0.02, 0.8
 _NEIGHBOURS, _MANY_DAYS = 8, 30
@@ -29,37 +30,6 @@ class Relations:
     time: str | None
 
 
-def _as_columns(y: NDArray[Any], *, ranked: bool = True) -> NDArray[np.float64]:
-    """(targets, n): numbers or their ranks, or marks of the commonest classes."""
-    if y.ndim == 1 and y.dtype.kind != "f":
-        return np.array(y == np.bincount(y).argsort()[-_MOST_TARGETS:, None], np.float64)
-    columns = y.reshape(len(y), -1).T[:_MOST_TARGETS]
-    return np.array(
-        [np.sort(own).searchsorted(own) if ranked else own for own in columns], np.float64
-    )
-
-
-def _shared_variance(groups: NDArray[Any], columns: NDArray[np.float64]) -> float:
-    """The share of the columns' variance that `groups` explain beyond chance, or 0 if it may be chance."""
-    from scipy.special import gammaincc
-
-    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    columns = columns - columns.mean(1, keepdims=True)
-    if len(sizes) < 2 or not (total := np.square(columns).sum()):
-        return 0.0
-
-    def between(order: NDArray[Any]) -> float:
-        return float(sum((np.bincount(order, own) ** 2 / sizes).sum() for own in columns) / total)
-
-    generator = np.random.default_rng(0)
-    shuffled = np.array([between(generator.permutation(group)) for _ in range(_SHUFFLES)])
-    found, mean, variance = between(group), shuffled.mean(), shuffled.var()
-    # The tail of a gamma distribution with the shuffles' mean and variance.
-    if not variance or gammaincc(mean**2 / variance, found * mean / variance) > _CHANCE:
-        return 0.0
-    return float((found - mean) / (1 - mean))
-
-
 def _kinship(keys: Keys, y: NDArray[Any]) -> float:
     """How much of their target the rows of one key share. Many rows are thinned, keeping neighbours."""
     _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
@@ -67,27 +37,30 @@ def _kinship(keys: Keys, y: NDArray[Any]) -> float:
     rows = rows[keys[rows].argsort(kind="stable")]
     if (every := -(-len(rows) // _MOST_ROWS)) > 1:
         rows = rows[np.arange(len(rows)) // _NEIGHBOURS % every == 0]
-    return _shared_variance(keys[rows], _as_columns(y[rows])) if len(rows) else 0.0
+    return shared_variance(keys[rows], target_columns(y[rows])) if len(rows) else 0.0
 
 
-def _one_of_each(keys: Keys) -> NDArray[np.intp]:
+def one_of_each(keys: Keys) -> NDArray[np.intp]:
     """A random row for each key, so that copies or a group's rows count once."""
     order = np.random.default_rng(0).permutation(len(keys))
     return order[np.unique(keys[order], return_index=True)[1]]
 
 
-def _trend(times: NDArray[Any], y: NDArray[Any]) -> float:
-    """It compares a few long stretches, so that seasons and odd days don't count."""
+def trend(times: NDArray[Any], y: NDArray[Any]) -> float:
+    """The share of the target's variance that time explains, or 0 if it is small or may be chance.
+
+    It compares a few long stretches, so that seasons and odd days don't count.
+    """
     known = np.flatnonzero(~np.isnan(times))
     rows = known[:: 1 + len(known) // _MOST_ROWS]
     moments, moment, sizes = np.unique(times[rows], return_inverse=True, return_counts=True)
     if len(known) < _LEAST_DATED * len(times) or len(moments) < _STRETCHES:
         return 0.0
     edges = np.quantile(times[rows], np.arange(1, _STRETCHES) / _STRETCHES)
-    share = _shared_variance(edges.searchsorted(times[rows]), columns := _as_columns(y[rows]))
+    share = shared_variance(edges.searchsorted(times[rows]), columns := target_columns(y[rows]))
     if len(moments) >= _MANY_DAYS:  # the rows of one day may be alike for reasons of their own
         means = np.array([np.bincount(moment, own) / sizes for own in columns])
-        share *= _shared_variance(edges.searchsorted(moments), means) > 0
+        share *= shared_variance(edges.searchsorted(moments), means) > 0
     return share if share >= _LEAST_TREND else 0.0
 
 
@@ -96,7 +69,7 @@ def drifts_steadily(times: NDArray[Any], y: NDArray[Any]) -> bool:
     stretches = np.array_split(times.argsort(kind="stable"), _STEPS + 1)
     if not len(stretches[-1]):
         return False
-    columns = _as_columns(y, ranked=False)
+    columns = target_columns(y, ranked=False)
     steps = np.diff([columns[:, rows].mean(1) for rows in stretches], axis=0)
     return bool((np.abs(steps.mean(0)) > _STEADY * steps.std(0, ddof=1) / _STEPS**0.5).any())
 
@@ -112,8 +85,8 @@ def find_relations(
     ids: Mapping[str, Keys], times: Mapping[str, NDArray[Any]], copies: Keys, y: NDArray[Any]
 ) -> Relations:
     """Choose among candidate columns, each with a value for every row. `copies` are the rows' keys."""
-    originals, shares = _one_of_each(copies), {}
-    classes = len(np.unique(y)) if y.ndim == 1 and y.dtype.kind != "f" else 0
+    originals, shares = one_of_each(copies), {}
+    classes = len(np.unique(y)) if are_classes(y) else 0
     for name, keys in ids.items():
         rows = originals[keys[originals] != NO_GROUP]
         # A column with about one value a class is another name for the target.
@@ -127,12 +100,12 @@ def find_relations(
         if not chosen or largest <= _LARGEST_GROUP * len(y):
             chosen, groups = [*chosen, name], together
 
-    rows = _one_of_each(groups)
-    trends = {name: _trend(own[rows], y[rows]) for name, own in times.items()}
+    rows = one_of_each(groups)
+    trends = {name: trend(own[rows], y[rows]) for name, own in times.items()}
     if chosen:  # few groups have too few rows to show a trend, but one within them is plain
         spread = [name for name, own in times.items() if _are_long_lived(groups, own)]
-        within = {name: _trend(times[name][originals], y[originals]) for name in spread}
+        within = {name: trend(times[name][originals], y[originals]) for name in spread}
         if within and max(within.values()) > shares[chosen[0]]:
             return Relations([], max(within, key=within.__getitem__))
-        trends = {name: trend for name, trend in trends.items() if name not in spread}
+        trends = {name: share for name, share in trends.items() if name not in spread}
     return Relations(chosen, max(filter(trends.get, trends), key=trends.__getitem__, default=None))

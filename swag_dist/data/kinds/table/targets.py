@@ -1,7 +1,8 @@
 """A table's target: a class, numbers or a set of labels. Rows that only sum up others have none."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from swag_dist.data.kinds.table import cells
+from swag_dist.data.kinds.table import cells, dates
 from swag_dist.data.kinds.table.cells import Cells, TableRows
 from swag_dist.data.kinds.table.features import MAX_CATEGORIES, Spellings, type_of, unit_of
 from swag_dist.data.labels import category_key, codes_by_key, ignored_label, loose_key
@@ -17,6 +18,7 @@ from swag_dist.data.spec import Target
 from swag_dist.errors import UsageError, listing, suggest
 
 _FEW_CLASSES = 20  # a target of this many whole numbers or fewer is taken for classes
+_STRAY_SHARE = 0.05
 _YES, _NO = {"1", "true", "yes", "y"}, {"0", "false", "no", "n"}
 _BETWEEN_LABELS = re.compile(r"[|;,]")
 _WORDS = (
@@ -48,14 +50,26 @@ def _keys(block: TableRows, name: str) -> set[str]:
 
 
 def guess_task(sample: TableRows, names: Sequence[str], *, categorical: bool) -> str:
+    """From the targets alone. A few whole numbers are classes, until their order is found to help."""
     keys = [_keys(sample, name) for name in names]
     if len(names) > 1:
         return "multilabel" if all(own <= _YES | _NO for own in keys) else "regression"
     if categorical or type_of(sample, names[0]) != "number":
         return "classification"
     are_few = 0 < len(keys[0]) <= min(_FEW_CLASSES, len(sample) / 2)
-    are_whole = all(re.fullmatch(r"-?\d+", key) for key in keys[0])
+    are_whole = all(re.fullmatch(r"-?\d+", key) or cells.is_word(key) for key in keys[0])
     return "classification" if are_few and are_whole else "regression"
+
+
+def words_among_numbers(block: TableRows, names: Sequence[str]) -> dict[str, int]:
+    """The words in numeric targets, with their rows. They leave a row without a target, if they are rare."""
+    found = Counter[str]()
+    for name in names:
+        if cells.plain_numbers(block[name], ".") is None:
+            values, rows = cells.distinct(block[name])
+            counts = zip(values, np.bincount(rows).tolist(), strict=True)
+            found.update({cell: count for cell, count in counts if cells.is_word(cell)})
+    return dict(found) if found.total() <= max(1, _STRAY_SHARE * len(block)) else {}
 
 
 def ignored_class(sample: TableRows, name: str, given: int | None) -> set[str]:
@@ -183,6 +197,32 @@ def labelled_as_total(block: TableRows) -> NDArray[np.bool_]:
                 pc.is_in(column, values.filter(pc.match_substring_regex(values, _LABEL)))
             )
     return found
+
+
+def is_row_of_units(
+    block: TableRows,
+    numeric: Sequence[str],
+    others: Sequence[str],
+    is_usual: Callable[[str, str], bool],
+) -> bool:
+    """Whether the first row names the units: it has words, but no number, in the `numeric` columns.
+
+    `is_usual` says whether a cell of one of the `others` is a value that real rows have.
+    """
+    first = {name: cells.texts(block[name][:1])[0] for name in (*numeric, *others)}
+    filled = {
+        name: cell for name, cell in first.items() if cell.casefold() not in cells.NUMBER_GAPS
+    }
+    words = [name for name in numeric if name in filled]
+    if (
+        not words
+        or len(block) < 2
+        or any(is_usual(name, filled[name]) for name in filled.keys() - numeric)
+    ):
+        return False
+    if not all(cells.is_word(filled[name]) and not dates.is_date(filled[name]) for name in words):
+        return False
+    return len(words) > 1 or len(filled) < len(first)
 
 
 def _numbers(column: Cells, mark: str) -> NDArray[np.float64]:

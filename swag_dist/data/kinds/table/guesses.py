@@ -1,0 +1,184 @@
+"""What a table's split may follow: duplicates, ids and times. Each guess is checked on a `Probe`.
+
+A guess is wrong if it leaves a column's values out of training wholesale, or if the probe is then no better
+than the base rate, while in a random split it is.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swag_dist.data.copies import keys_of
+from swag_dist.data.examples import Keys, distinct
+from swag_dist.data.kinds.table import cells, evidence, features, names
+from swag_dist.data.kinds.table.cells import TableRows
+from swag_dist.data.kinds.table.encoding import Column
+from swag_dist.data.kinds.table.evidence import Probe
+from swag_dist.data.kinds.table.relations import one_of_each, trend
+from swag_dist.data.splitting import NO_GROUP
+
+_LEAST_GROUPS = 30  # with fewer, there would be no conformal regions
+_LEAST_TIMED_ROWS, _LATEST_SHARE = (
+    90,
+    0.3,
+)  # the same for the latest rows, which folds are scored on
+_AGREEING, _CONSTANT, _ALIKE = 0.6, 0.95, 0.5
+_BEYOND_CHANCE = 0.1  # of the rows that repeat, the share that chance may explain
+_YEARS, _SERIAL_DAYS = (1800, 2100), (25_000, 60_000)  # a spreadsheet's dates from 1968 to 2064
+_LEAST_TIMESTAMP = 1.9e5  # as seconds since 1970 are, and dates written as 202401 or 20240131
+
+
+def _row_keys(x: NDArray[Any]) -> Keys:
+    return keys_of(np.ascontiguousarray(x))
+
+
+def _probe(x: NDArray[Any], columns: list[Column], y: NDArray[Any]) -> tuple[Probe, NDArray[Any]]:
+    """On some of the rows, which the mask marks."""
+    rows = evidence.probed_rows(len(x))
+    return Probe(x[rows], columns, y[rows]), rows
+
+
+def _groups_can_stay_together(probe: Probe, groups: Keys) -> bool:
+    if len(distinct(groups)) < _LEAST_GROUPS or probe.loses_categories(
+        folds := probe.folds(groups)
+    ):
+        return False
+    # In a random split, a row's group would tell its target.
+    return probe.beats_base_rate(folds) or not evidence.shared_variance(groups, probe.targets)
+
+
+def are_replicates(x: NDArray[Any], columns: list[Column], y: NDArray[Any]) -> bool:
+    """Whether rows with equal inputs `x` (n, columns) are separate observations, and no duplicates.
+
+    Duplicates agree in their targets, and repeat far more than rows do once each column is shuffled.
+    Replicates do neither. Rows that do only one stay together, unless that is a wrong guess.
+    """
+    keys = _row_keys(x)
+    if not (repeats := len(x) - len(distinct(keys))):
+        return False
+    shuffled = _row_keys(np.random.default_rng(0).permuted(x, axis=0))
+    by_chance = (len(x) - len(distinct(shuffled))) / repeats
+    agree = evidence.agreement(y, evidence.related_pairs(keys)) >= _AGREEING
+    if agree == (by_chance < _BEYOND_CHANCE):
+        return not agree
+    probe, rows = _probe(x, columns, y)
+    if agree:  # as a class that the inputs settle does too. But few inputs repeat most of the time.
+        are_few = len(distinct(keys)) < max(_LEAST_GROUPS, len(x) / 20) and repeats > len(x) / 2
+        return are_few or probe.loses_categories(probe.folds(keys[rows]))
+    return not _groups_can_stay_together(probe, keys[rows])
+
+
+def vectors_are_replicates(x: NDArray[Any], y: NDArray[Any]) -> bool:
+    """`are_replicates` for plain vectors (n, features), whose targets may also be the names of classes."""
+    targets = (
+        y if y.dtype.kind == "f" or y.ndim > 1 else np.unique(y.astype(str), return_inverse=True)[1]
+    )
+    return are_replicates(x, [Column(name="x")] * x.shape[1], targets)
+
+
+def may_be_id(sample: TableRows, name: str, *, was_dropped: bool) -> bool:
+    """Of a column that is no feature. One that the user dropped may be anything, such as a leak."""
+    values = cells.distinct(sample[name])[0]
+    if names.is_named_as_id(name):
+        return True
+    if len(values) < _LEAST_GROUPS or features.type_of(sample, name) == "date":
+        return False
+    if features.type_of(sample, name) == "number":
+        return features.are_codes(sample, name, typed=False)
+    return not was_dropped or 2 * sum(any(map(str.isdigit, own)) for own in values) > len(values)
+
+
+def holds_new_subjects(
+    name: str, keys: Keys, x: NDArray[Any], columns: list[Column], y: NDArray[Any]
+) -> bool:
+    """Whether a column that could be a feature should be held out by instead. `keys` are its values.
+
+    That takes two of three signs: it is named as an id, each value has one target, and the other columns
+    tell its values apart anyway. With fewer it stays a feature, and its new values are `unseen`.
+    """
+    rows = np.flatnonzero(keys != NO_GROUP)
+    if len(distinct(keys[rows])) < _LEAST_GROUPS:
+        return False
+    first, second = evidence.related_pairs(keys[rows])
+    pairs = rows[first], rows[second]
+    is_named, is_constant = names.is_named_as_id(name), evidence.agreement(y, pairs) >= _CONSTANT
+    if not (is_named or is_constant):
+        return False
+    alike = [
+        (evidence.agreement if column.categories else evidence.likeness)(values, pairs)
+        for column, values in zip(columns, x.T, strict=True)
+        if column.name != name and column.part == "value"
+    ]
+    is_given_away = bool(alike) and np.mean(alike) > _ALIKE
+    if is_constant and (is_given_away or names.is_named_as_person(name)):
+        return True  # for a known subject there would be nothing to predict
+    if not (is_named and (is_constant or is_given_away)):
+        return False
+    probe, chosen = _probe(x[rows], columns, y[rows])
+    return _groups_can_stay_together(probe.without(name), keys[rows][chosen])
+
+
+def _is_a_calendar(values: NDArray[Any]) -> bool:
+    """Whether years say when rows were recorded, unlike a year of building.
+
+    Then the file is in their order, at least within each subject, or each has about as many rows.
+    """
+    counts, steps = np.unique(values, return_counts=True)[1], np.sign(np.diff(values))
+    is_ordered = abs(steps.sum()) >= 0.5 * np.abs(steps).sum()
+    return bool(
+        is_ordered or (np.median(counts) > 1 and 2 * np.median(counts) > 1.2 * counts.max())
+    )
+
+
+def may_be_time(sample: TableRows, name: str, mark: str) -> bool:
+    """Whether it holds dates, timestamps, years, or the periods of a series."""
+    if names.is_named_as_birth(name):
+        return False
+    if (numbers := cells.plain_numbers(sample[name], mark)) is None:
+        return features.type_of(sample, name) == "date"
+    if not len(known := numbers[~np.isnan(numbers)]):
+        return False
+    low, high, count = known.min(), known.max(), len(np.unique(known))
+    are_years = _YEARS[0] <= low and high <= _YEARS[1]
+    if not names.is_named_as_time(name):
+        is_regular = evidence.are_whole(known) and high - low < 5 * count and count > 3
+        return bool(are_years and is_regular and _is_a_calendar(known))
+    are_days = _SERIAL_DAYS[0] < low and high < _SERIAL_DAYS[1] and "date" in name.casefold()
+    if are_days or np.median(known) >= 100 * _LEAST_TIMESTAMP or evidence.counts_rows(known):
+        return True
+    is_calendar = are_years or low >= _LEAST_TIMESTAMP or names.is_named_as_calendar(name)
+    return bool(is_calendar and _is_a_calendar(known))
+
+
+def time_can_be_followed(
+    name: str, times: NDArray[Any], x: NDArray[Any], columns: list[Column], y: NDArray[Any]
+) -> bool:
+    """Whether holding out the latest rows by these `times` passes the check of a guess."""
+    if len(x) < _LEAST_TIMED_ROWS:
+        return False
+    probe, rows = _probe(x, columns, y)
+    times = np.nan_to_num(times[rows], nan=np.nanmin(times))
+    is_late = times > np.quantile(times, 1 - _LATEST_SHARE, method="lower")
+    if not is_late.any():
+        return False
+    folds, held = np.where(is_late, 0, -1), probe.x.copy()
+    for index, column in enumerate(columns):
+        if column.name == name and column.part == "value":  # no trend is carried on
+            held[:, index] = held[:, index].clip(max=held[~is_late, index].max())
+    if probe.loses_categories(folds):
+        return False
+    return Probe(held, columns, probe.y).beats_base_rate(folds) or not probe.beats_base_rate(
+        probe.folds()
+    )
+
+
+def hidden_trend(
+    name: str, times: NDArray[Any], x: NDArray[Any], columns: list[Column], y: NDArray[Any]
+) -> float:
+    """The `trend` of what the other columns leave, which large differences between subjects would hide."""
+    if evidence.are_classes(y):
+        return 0.0
+    rows = one_of_each(_row_keys(np.column_stack([x, times])))
+    probe, chosen = _probe(x[rows], columns, y[rows])
+    return trend(times[rows][chosen], probe.without(name).residuals.T)
