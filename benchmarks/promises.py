@@ -1,9 +1,9 @@
 """Whether the promises hold on fresh data: the test error's interval, conformal regions and review.
 
-    python -m benchmarks.promises simulate [--tables 24] [--trend]
+    python -m benchmarks.promises simulate [--tables 42] [--trend]
     python -m benchmarks.promises public FOLDER
 
-`simulate` makes small tables with rare classes, copies and groups, and fits each with no
+`simulate` makes small tables with rare classes and one of the `STRUCTURES`, and fits each with no
 setting changed. It then predicts new rows, of new groups. With `--trend` the
 target also follows a random walk, and the new rows are the next tenth of the time.
 
@@ -33,6 +33,15 @@ from swag_dist.data.options import SourceOptions
 from swag_dist.data.packing import open_source
 
 FRESH_ROWS, MAX_ERROR, MAX_DISTANCE = 8000, 0.2, 3.0
+STRUCTURES = (
+    "plain",
+    "copies",
+    "groups",
+    "both",
+    "replicates",  # few settings, each measured many times
+    "counter",  # the rows are sorted by their target, and then numbered
+    "numbered",  # groups whose id is 1, 2, 3 and so on
+)
 # A target that is a number names the last column of a file without a header.
 PUBLIC = {
     "bank": "deposit", "credit": "default", "telescope": "Class", "satellite": "Class",
@@ -59,7 +68,7 @@ class World:
 
     @property
     def structure(self) -> str:
-        return ("plain", "copies", "groups", "both")[self.seed // 3 % 4]
+        return STRUCTURES[self.seed // 3 % len(STRUCTURES)]
 
     def tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The table that a user has, and fresh rows."""
@@ -70,12 +79,17 @@ class World:
         if self.structure in ("copies", "both"):
             table = table.loc[table.index.repeat(generator.geometric(0.6, len(table)))]
         fresh = self._rows(generator, weights, FRESH_ROWS, walk, range(1000, 1100))
+        if self.structure == "counter":
+            numbered = table.sort_values("y").assign(n=range(1, len(table) + 1))
+            return numbered, fresh.assign(n=range(1, len(fresh) + 1))
+        if self.structure == "numbered":
+            return table, fresh.assign(subject=fresh["subject"] + table["subject"].max())
         return table.sample(frac=1, random_state=generator), fresh
 
     def _rows(
         self, generator: Any, weights: Any, count: int, walk: Any, days: range
     ) -> pd.DataFrame:
-        is_grouped = self.structure in ("groups", "both")
+        is_grouped = self.structure in ("groups", "both", "numbered")
         sizes = generator.geometric(0.25, count) if is_grouped else np.ones(count, int)
         group = np.repeat(np.arange(count), sizes)[:count]
         own = 0.2 if is_grouped else 0.0  # how far a row is from its group
@@ -86,6 +100,8 @@ class World:
             )
 
         x, day = shared(5), generator.choice(days, count)[group]
+        if self.structure == "replicates":
+            x = np.sign(x)
         scores = 0.7 * x @ weights + shared(3)
         scores[:, 0] += walk[day]
         table = pd.DataFrame(x.round(4), columns=list("abcde"))
@@ -94,7 +110,9 @@ class World:
             table["y"] = np.array(["first", "second", "third"])[scores[:, : self.classes].argmax(1)]
         else:
             table["y"] = (scores[:, 0] + 0.5 * x[:, 0] * shared(1)[:, 0]).round(4)
-        if is_grouped:
+        if self.structure == "numbered":
+            table["subject"] = group + 1
+        elif is_grouped:
             table["patient_id"] = [f"P{number}" for number in group]
         if self.trend:
             table["date"] = (np.datetime64("2020-01-01") + day).astype(str)
@@ -123,6 +141,7 @@ def outcomes(world: World) -> Iterator[tuple[str, float]]:
     error = errors.mean() if world.classes else np.sqrt(np.square(errors).mean())
     low, high = stated["interval"]
     yield f"the 95% interval holds the {stated['metric']}", low <= error <= high
+    yield "rows are unseen", frame["unseen"].mean()
     if "conformal_set" in frame:
         sets = frame["conformal_set"].map(json.loads)
         covered = pd.Series([label in own for label, own in zip(truth, sets, strict=True)])
@@ -189,7 +208,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["simulate", "public"])
     parser.add_argument("folder", type=Path, nargs="?")
-    parser.add_argument("--tables", type=int, default=24)
+    parser.add_argument("--tables", type=int, default=42)
     parser.add_argument("--trend", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(1)

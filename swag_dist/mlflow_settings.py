@@ -18,6 +18,7 @@ _QUIET = {
     "MLFLOW_UV_AUTO_DETECT": "false",
 }
 _RETRIES, _TIMEOUT = "MLFLOW_HTTP_REQUEST_MAX_RETRIES", "MLFLOW_HTTP_REQUEST_TIMEOUT"
+_ANSWER_SECONDS, _UPLOAD_SECONDS = 15, 900
 
 _lock = threading.Lock()
 _in_force: list[Mapping[str, str]] = []  # in any thread, the latest last
@@ -59,10 +60,10 @@ def _setting(settings: Mapping[str, str]) -> Iterator[None]:
 @contextmanager
 def calling(retries: int) -> Iterator[None]:
     """Surrounds our use of MLflow. Its own number of retries would block for minutes."""
-    with _setting(_QUIET | {_RETRIES: str(retries), _TIMEOUT: "15"}):
+    with _setting(_QUIET | {_RETRIES: str(retries), _TIMEOUT: str(_ANSWER_SECONDS)}):
         yield
 
 
 def uploading() -> AbstractContextManager[None]:
     """MLflow has one timeout, and a server answers an upload only once it has stored the file."""
-    return _setting({_TIMEOUT: "900"})
+    return _setting({_TIMEOUT: str(_UPLOAD_SECONDS)})

@@ -48,6 +48,9 @@ def _write(folder: Path, files: Mapping[str, bytes]) -> None:
 class _Estimator(BaseEstimator):  # type: ignore[misc]
     """A fitted one holds its run's files in memory, so it leaves none behind, and can be pickled.
 
+    `columns_` says what became of each column, and `remarks_` how the rows were held out. A column that
+    is no input is also logged as a warning.
+
     Args:
         settings: config keys, as in `{"train.lr": 0.002}`.
         level: the share of targets that `predict_interval` and conformal sets must cover.
@@ -109,7 +112,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             test_size=0,
         )
         source = open_source(str(file), options)
-        for warning in pack(source, packed).warnings:
+        dataset = pack(source, packed)
+        self.columns_ = {name: use for name, use in source.notes if name != _TARGET}
+        self.remarks_ = list(dataset.remarks)
+        unused = self.columns_.keys() - dataset.spec.row_schema().keys()
+        left_out = [
+            f"The column {n!r} is {use}." for n, use in self.columns_.items() if n in unused
+        ]
+        for warning in (*left_out, *dataset.warnings):
             logging.getLogger(__name__).warning(warning)
         given = {"run.seed": seed, "data.seed": seed, "evaluate.conformal_level": self.level}
         given |= {"baselines.boosting": False} | (

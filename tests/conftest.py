@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -34,6 +35,15 @@ def drawing():
 
     draw, figures.run_figures = figures.run_figures, lambda *_: ()
     return draw
+
+
+@pytest.fixture(autouse=True)
+def own_modules():
+    """Opening a run imports its copy of the user's code, which here may be the tests themselves."""
+    path, modules = sys.path[:], {n: own for n, own in sys.modules.items() if n.startswith("tests")}
+    yield
+    sys.path[:] = path
+    sys.modules.update(modules)
 
 
 @pytest.fixture

@@ -54,6 +54,14 @@ def conformal_threshold(scores: Tensor, level: float) -> float:
     return float(scores.sort().values[math.ceil((len(scores) + 1) * level - 1e-9) - 1])
 
 
+def with_allowance(level: float, examples: int) -> float:
+    """A stricter level, for examples that have also chosen the window of iterates and the temperature.
+
+    Each such choice flatters about one of their scores.
+    """
+    return max(level, min(level + 2 / (examples + 1), examples / (examples + 1)))
+
+
 def resampled(rows: Tensor, weights: Tensor) -> Tensor:
     """As many of the `rows`, each in proportion to its weight, so that their quantiles are weighted."""
     marks = (torch.arange(len(rows)) + 0.5) * weights.mean()

@@ -16,6 +16,7 @@ from swag_dist.calibration.conformal import (
     kind_for,
     resampled,
     tie_breakers,
+    with_allowance,
 )
 from swag_dist.calibration.quantiles import Knots, fit_knots, for_a_mixture
 from swag_dist.calibration.temperature import evidence_ratio
@@ -199,8 +200,11 @@ class MethodScoring:
         )
         if not scores.isfinite().all():
             return
+        strict = level
+        if used.overlap and isinstance(self._task, Regression):
+            strict = with_allowance(level, len(scores))
         self._conformal = Conformal.fit(
-            self._kind, level, self._task, scores, labels, 0 if used.overlap else len(parts[0])
+            self._kind, strict, self._task, scores, labels, 0 if used.overlap else len(parts[0])
         )
         if self._conformal.threshold is None:
             names = self._task.spec.classes or self._task.spec.labels or []

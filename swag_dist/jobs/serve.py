@@ -58,7 +58,7 @@ def serve_run(
         for caveat in opened.method(options.method or opened.record.default).caveats:
             terminal.warn(caveat)
         terminal.progress("joining the cluster" if address else "starting Ray")
-        with connected(address, max(cpu_count(), options.replicas), verbose):
+        with connected(address, max(cpu_count(), options.replicas), verbose, outlasts_sigterm=True):
             from swag_dist.runtime.serve import deployed
 
             terminal.progress("starting the replicas")

@@ -10,7 +10,8 @@ from swag_dist.worker.stalls import repeating
 
 
 def _describe(row: dict[str, float], epochs: int) -> str:
-    text = f"epoch {row['epoch']}/{epochs}  loss {row['train_loss']:.4f}"
+    planned = f"/{epochs}" if row["epoch"] <= epochs else " (still improving)"
+    text = f"epoch {row['epoch']}{planned}  loss {row['train_loss']:.4f}"
     if "validation_nll" in row:
         text += f"  validation nll {row['validation_nll']:.4f}"
     if "window_nll" in row:

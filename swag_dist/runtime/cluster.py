@@ -85,6 +85,16 @@ def private_home(folder: str) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _holding_back(signals: list[signal.Signals]) -> Iterator[None]:
+    """Processes that start meanwhile never get these signals. This one gets them afterwards."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _start_embedded(home: str, cpus: int, verbose: bool) -> None:
     import ray
 
@@ -145,8 +155,14 @@ def _join(address: str, verbose: bool) -> None:
 
 
 @contextmanager
-def connected(address: str | None, cpus: int, verbose: bool) -> Iterator[None]:
-    """An embedded cluster offers `cpus`, and ends with this context."""
+def connected(
+    address: str | None, cpus: int, verbose: bool, *, outlasts_sigterm: bool = False
+) -> Iterator[None]:
+    """An embedded cluster offers `cpus`, and ends with this context.
+
+    A supervisor sends SIGTERM to all of a service's processes at once. With `outlasts_sigterm`, Ray's ignore
+    it, so that this one can finish its requests. Ending them then takes a few seconds more.
+    """
     with (
         _environment({}, join_settings(address)) if address else loopback(),
         _environment({}, _QUIET),
@@ -159,7 +175,8 @@ def connected(address: str | None, cpus: int, verbose: bool) -> Iterator[None]:
             if address:
                 _join(address, verbose)
             else:
-                _start_embedded(home, cpus, verbose)
+                with _holding_back([signal.SIGTERM] * outlasts_sigterm):
+                    _start_embedded(home, cpus, verbose)
             signal.signal(signal.SIGTERM, on_terminate)  # Ray's own prints what looks like a crash
             yield
         finally:

@@ -89,8 +89,9 @@ def deployed(
     ):
         pass  # Ray Serve would wait for ever
     cpus = max(1, (cpu_count() - 1) // options.replicas) if is_embedded() else 1
+    # Not a level, which Ray Serve would set anew.
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     serve.start(proxy_location="Disabled", logging_config=_QUIET)
-    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     try:
         try:
             model = serve.run(_replicas(options, stores, cpus), name=name, route_prefix=None)

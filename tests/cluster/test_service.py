@@ -159,3 +159,12 @@ def test_the_ray_service_s_application_answers_behind_ray_s_own_proxy():
         cwd=ROOT,
     )
     assert "statuses [200, 401]" in output
+
+
+def test_sigterm_to_all_of_its_processes_ends_the_service_cleanly(tmp_path):
+    serve = ["serve", str(ROOT / "tests/formats/v3/table"), "--port", str(port := free_port())]
+    with started([sys.executable, "-m", "swag_dist", *serve], tmp_path / "log", None) as server:
+        wait_for(lambda: server.poll() is not None or is_ready(port))
+        for process in (own := psutil.Process(server.pid), *own.children(recursive=True)):
+            process.terminate()
+        assert server.wait(120) == 0, (tmp_path / "log").read_text()

@@ -224,9 +224,17 @@ def test_where_the_target_moves_with_time_the_latest_rows_are_tested(tmp_path, f
 
 def test_only_a_steady_trend_is_carried_into_the_future(tmp_path):
     days, noise = np.arange(600), np.random.default_rng(0).normal(size=600)
-    for y, latest in ((noise.cumsum(), 479), (days / 20 + noise, None)):
-        table = pd.DataFrame({"date": days.astype("datetime64[D]").astype(str), "y": y})
-        assert split(tmp_path, table)[0].spec.columns[0].latest == latest
+    table = pd.DataFrame({"date": days.astype("datetime64[D]").astype(str)})
+    steady = split(tmp_path, table.assign(y=days / 20 + noise))[0].spec.columns[0]
+    assert (steady.latest, steady.unseen_after) == (None, None)
+    # Nothing predicts a random walk's future, so its rows are split at random, and later ones flagged.
+    walk = split(tmp_path, table.assign(y=noise.cumsum()))[0].spec.columns[0]
+    assert walk.latest == walk.unseen_after == 599
+    x = np.random.default_rng(1).normal(size=600)
+    assert (
+        split(tmp_path, table.assign(x=x, y=noise.cumsum() + 20 * x))[0].spec.columns[0].latest
+        == 479
+    )
 
 
 def test_groups_stay_whole_in_a_split_by_time(tmp_path):

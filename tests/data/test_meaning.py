@@ -17,6 +17,7 @@ from swag_dist.data.index import Dataset
 from swag_dist.data.kinds.images.files import Levels, open_image
 from swag_dist.data.kinds.table import packing as table_packing
 from swag_dist.data.labels import ignored_label
+from swag_dist.keys import digest
 from swag_dist.store.location import Location
 from tests.data.test_tables import read, source_of
 from tests.support.runs import command, houses
@@ -66,11 +67,11 @@ def test_the_order_of_the_rows_changes_no_kind_task_or_unit(tmp_path):
 def test_rare_categories_outside_the_sample_are_known(tmp_path, monkeypatch):
     monkeypatch.setattr(table_packing, "_LEAST_SAMPLE", 1000)
     monkeypatch.setattr(table_packing, "_SAMPLE_CELLS", 1000)
-    shops = ["big"] * 6000 + [f"s{number}" for number in range(3000)]
+    shops = ["big"] * 8000 + [f"s{number}" for number in range(1000)]
     (column,) = source_of(
         tmp_path, pd.DataFrame({"shop": shops, "price": np.arange(9000) / 2})
     ).spec.columns
-    assert column.pooled_keys == set(shops) - {"big"}
+    assert column.pooled_keys == set(map(digest, set(shops) - {"big"}))
 
 
 def test_codes_are_categories_and_classes(tmp_path):
@@ -84,7 +85,11 @@ def test_codes_are_categories_and_classes(tmp_path):
         bool(own.categories) for own in source_of(tmp_path, typed, "t.parquet").spec.columns
     ] == [False, True]
     tickets = pd.DataFrame(
-        {"ticket": [*range(80), *(f"PC {n}" for n in range(20))], "a": range(100), "price": 1.5}
+        {
+            "ticket": [*range(80), *(f"PC {n}" for n in range(20))],
+            "a": np.arange(100) % 7,
+            "price": 1.5,
+        }
     )
     assert source_of(tmp_path, tickets).spec.input_names == ["a"]
 
@@ -118,7 +123,7 @@ def test_quotes_that_swallow_a_row_are_refused_by_line(tmp_path, delimiter, betw
 
 
 def test_a_text_with_commas_and_line_breaks_is_one_cell(tmp_path):
-    assert read(tmp_path, 'phrase,price\n"Hello, you\nthere",1.5\nred,2\n')[2] == [1.5, 2]
+    assert read(tmp_path, 'phrase,price\n"Hello, you\nthere",1.5\nred,2\nred,3\n')[2] == [1.5, 2, 3]
 
 
 def test_a_test_file_has_the_decimal_mark_of_the_training_file(tmp_path):

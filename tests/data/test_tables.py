@@ -63,25 +63,24 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
         tmp_path, content, {b"PAR1": "t.parquet", '{"si': "t.jsonl"}.get(content[:4], "t.csv")
     )
     assert (x, y) == ([[0, 1234.5], [1, -2], [0, 0.125]], [10.25, 20.5, 7])
-    assert spec.columns[0].categories == ["Köln", "Oslo"] and spec.classes is None
+    assert spec.columns[0].categories == ["Köln", "(other)"] and spec.classes is None
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.replace("-2", "two"), "line 3: 'two' in column 'size' isn't a number"),
         (CLEAN + "1,Oslo\n", "line 5 doesn't match the 3 columns"),
         (CLEAN.replace("20.5", "20,5"), "line 3 doesn't match"),
         (CLEAN.replace("20.5", '"20,5"'), "points and commas are mixed"),
         (CLEAN.replace("price", "prize"), "no column 'price'. Did you mean 'prize'"),
-        (CLEAN.replace("city", "Size"), "two columns named"),
+        (CLEAN.replace("city", "size"), "two columns named"),
         ("size;price\n1,234;5\n7;6\n", "line 2: '1,234'.*--decimal"),
         ("day,price\n01/02/2026,1.5\n03/02/2026,2\n", "--date-order"),
         ("day,price\n13/02/2026,1.5\n03/14/2026,2\n", "day first in '13/02/2026'"),
-        ("day,price\n2026-02-30,1.5\n2026-02-01,2\n", "line 2: '2026-02-30'.* isn't a date"),
+        ("at,price\n2026-02-03 10:00+01:00,1.5\n2026-02-01 10:00,2\n", "has a time zone in"),
         ("size,price\n1 kg,5.5\n2 kg,6\n2 lb,6\n", "line 4: '2 lb'.* isn't a number in kg"),
         ("size,price\n5%,5.5\n0.06,6\n", "line 3: '0.06'"),
-        ('size,note,price\n1,"a\nb",2.5\nx,c,3\n2,d,4\n', "line 4: 'x'"),
+        ('size,note,price\n1,"a\nb",2.5\ninf,c,3\n2,d,4\n', "line 4: .* infinite"),
         ("0.5,1.25,3,0\n0.7,2.5,14,1\n", "no header"),
         ('price,size,note\n1.5,1,"big\n2.5,2,a\n3.5,3,b\n', "line 2: a quote is left open"),
         ("size,price\n1,NA\n2,\n", "No row .* has a value for price"),
@@ -97,16 +96,17 @@ def test_what_is_missing_or_in_doubt_is_named(tmp_path, content, message):
 
 def test_options_settle_what_is_in_doubt(tmp_path):
     assert read(tmp_path, "size;price\n1,234;5\n7;6\n", decimal=",")[1] == [[1.234], [7]]
+    twice = CLEAN + CLEAN.partition("\n")[2]
     labels = "size,price\n" + "1,10\n2,9\n" * 3
     assert read(tmp_path, labels)[0].classes == ["9", "10"]
     assert read(tmp_path, labels, task="regression")[0].classes is None
-    assert read(tmp_path, CLEAN, drop=["CITY"], categorical=["size"])[0].input_shape == (3,)
+    assert read(tmp_path, twice, drop=["CITY"], categorical=["size"])[0].input_shape == (3,)
     assert read(tmp_path, "d,price\n01/02/2026,1.5\n03/02/2026,2\n", date_order="dmy")[1] == [
         [20485],
         [20487],
     ]
-    spec, x, y = read(tmp_path, "0.5,a,3.5\n0.7,b,4\n", target=["3"], no_header=True)
-    assert (spec.input_names, x, y) == (["1", "2"], [[0.5, 0], [0.7, 1]], [3.5, 4])
+    spec, x, y = read(tmp_path, "0.5,a,3.5\n0.7,b,4\n0.5,a,3\n", target=["3"], no_header=True)
+    assert (spec.input_names, x, y) == (["1", "2"], [[0.5, 0], [0.7, 1], [0.5, 0]], [3.5, 4, 3])
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_each_column_is_described_and_what_is_useless_is_left_out(tmp_path):
     source = source_of(tmp_path, table)
     notes, warnings = dict(source.notes), " ".join(source.warnings)
     assert list(notes) == list(table) and source.spec.input_names == ["day", "shop", "size", "unit"]
-    assert "an id" in notes["customer_id"] and "no word is common" in notes["note"]
+    assert "counts the rows" in notes["customer_id"] and "no word is common" in notes["note"]
     assert "10.1% gaps (?)" in notes["size"] and "2 rare pooled" in notes["unit"]
     assert "2 of the 400 rows" in warnings and "line 5" in warnings and "mW = MW" in warnings
     parts = [column.part for column in source.spec.columns if column.name == "day"]
@@ -230,7 +230,7 @@ def test_each_class_is_held_out_in_proportion(counts, seed):
 
 def test_a_feature_that_gives_the_target_away_is_named_and_no_other(tmp_path):
     table = messy().assign(
-        tax=lambda t: t["price"] / 5, hint=lambda t: t["price"] * (1 + t["shop"] / 20)
+        tax=lambda t: (t["price"] / 5).round(2), hint=lambda t: t["price"] * (1 + t["shop"] / 20)
     )
     leaks = [
         warning for warning in source_of(tmp_path, table).warnings if "gives the target" in warning

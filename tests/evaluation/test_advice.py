@@ -3,9 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from swag_dist.config.schema import EvaluateConfig
 from swag_dist.evaluation.advice import IN_A_JOB, iterates_advice, training_advice
-from swag_dist.methods.calibrated import _at_the_edge
 from swag_dist.report.figures import _training
 
 EPOCHS = np.arange(1, 41)
@@ -39,12 +37,9 @@ def test_a_curve_that_has_levelled_off_seldom_gets_advice_however_noisy():
     assert sum(bool(training_advice(history(level, 0.1, seed))) for seed in range(100)) <= 5
 
 
-def test_a_scale_at_the_end_of_its_range_and_few_iterates_are_named():
-    (edge,), (few,) = _at_the_edge(1.0, EvaluateConfig()), iterates_advice([4, 20], IN_A_JOB)
-    assert not _at_the_edge(0.5, EvaluateConfig()) and not _at_the_edge(
-        0.5, EvaluateConfig(scales=[])
-    )
-    assert "evaluate.scales=[0.1,0.25,0.5,1,2,4]" in edge and "only 4 iterates" in few
+def test_few_iterates_are_named():
+    (few,) = iterates_advice([4, 20], IN_A_JOB)
+    assert "only 4 iterates" in few
 
 
 def test_huge_first_losses_don_t_flatten_the_rest_of_the_curve():

@@ -70,3 +70,9 @@ def test_allowances_count_against_a_method_unless_it_predicts_as_the_baseline_do
         return own.default.gain
 
     assert (gain(BASE - 0.1), gain(BASE)) == pytest.approx((0.08, 0))
+
+
+@pytest.mark.parametrize(("gain", "outcome"), [(0.002, "unclear"), (0.008, "helped")])
+def test_a_certain_gain_must_also_matter(gain, outcome):
+    result = judge(0, swag=BASE - gain + NOISE / 1000)
+    assert result["default"]["interval"][0] > 0 and result["outcome"] == outcome

@@ -151,7 +151,7 @@ def test_a_logged_model_loads_and_predicts_the_same():
 
 
 def test_a_run_is_scored_on_new_data_and_gains_review_flags(table, capsys):
-    with pytest.raises(SwagError, match=r"evaluate .*houses --replace"):
+    with pytest.raises(SwagError, match=r"evaluate RUN --replace"):
         Predictor("houses").predict("new-houses.csv", max_error=100)
     houses(400, 1).to_csv("labelled.csv", index=False)
     command("evaluate", "houses", "--data", "labelled.csv", "--recalibrate")

@@ -89,7 +89,8 @@ def test_a_run_starts_from_a_released_one_and_is_scored_on_none_of_its_rows(tmp_
         <= results_of("classes")["data"]["examples"]["test"]
     )
     shutil.rmtree("classes-packed")
+    new_head = {"model.reinitialize": ["head"]}
     with pytest.raises(
         SwagError, match=r"can't be told which examples trained .*data.keep_apart=false"
     ):
-        prepare_data(change(config, {"data.source": str(KINDS / "labels-packed")}))
+        prepare_data(change(config, {"data.source": str(KINDS / "labels-packed")} | new_head))

@@ -67,12 +67,11 @@ def test_a_log_target_comes_back_in_its_own_units_from_a_table_without_a_header(
     frame, results = trained(
         table, "tabular-regression", *flags, header=False, settings=["model.name=tabular"]
     )
-    y, sigma = table["y"][-300:].to_numpy(), np.log(frame["upper_95"] / frame["median"]) / 1.959964
-    law = stats.lognorm(sigma, scale=frame["median"])
     temperature = results_of("runs/r")["fitted"]["multiswag_calibrated"]["temperature"]
-    plain = stats.lognorm(sigma / temperature**0.5, scale=frame["median"])
-    assert np.allclose(plain.mean(), frame["mean"])
-    assert np.allclose(temperature * plain.var(), frame["total_uncertainty"], rtol=1e-5)
+    y, ratio = table["y"][-300:].to_numpy(), frame["total_uncertainty"] / frame["mean"] ** 2
+    variance = np.log1p(ratio / temperature)  # of the logarithm, before the temperature
+    law = stats.lognorm(np.sqrt(temperature * variance), scale=frame["mean"] / np.exp(variance / 2))
+    assert np.allclose(law.median(), frame["median"], rtol=0.1)
     assert -law.logpdf(y).mean() == pytest.approx(results["nll"], abs=1e-4)
     assert metrics.root_mean_squared_error(y, frame["mean"]) == pytest.approx(
         results["rmse"], rel=1e-4

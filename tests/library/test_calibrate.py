@@ -5,6 +5,7 @@ import itertools
 import json
 import shutil
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -25,6 +26,7 @@ from torch.utils.data import (
 from swag_dist import SWAG, Posterior, Predictor, SwagError, calibrate
 from swag_dist.config.load import flatten
 from swag_dist.config.stored import folder_of
+from swag_dist.library import calibration
 from swag_dist.library.folder import check_folder
 from swag_dist.models.build import build_model, initial_seed
 from swag_dist.posterior.state import load_tensors, model_state
@@ -84,9 +86,10 @@ def like_the_job(config, out, how):
         Posterior.load(run.posterior.uri),
         {n: loader(n) for n in ("validation", "test")},
     )
-    return calibrate(
-        model, posterior, **batches, refresh=data.batchnorm_batches, out=out / how, **SETTINGS
-    )
+    with mock.patch.object(calibration, "reshuffled", list):  # to keep the job's very batches
+        return calibrate(
+            model, posterior, **batches, refresh=data.batchnorm_batches, out=out / how, **SETTINGS
+        )
 
 
 def each_way(config, out, ways):

@@ -54,3 +54,10 @@ def test_it_is_cross_validated_in_a_pipeline():
     pipeline = make_pipeline(StandardScaler(), SWAGClassifier(QUICK))
     labels = np.where(table.price > 400, "dear", "cheap")
     assert cross_val_score(pipeline, table[["area"]], labels, cv=2).mean() > 0.8
+
+
+def test_its_users_learn_what_became_of_each_column(caplog):
+    table = houses(200, 0)
+    model = SWAGRegressor(QUICK).fit(table[["area"]].assign(row=range(200)), table.price)
+    assert list(model.columns_) == ["area", "row"] and "counts the rows" in model.columns_["row"]
+    assert "'row' is left out" in caplog.text and "'area'" not in caplog.text

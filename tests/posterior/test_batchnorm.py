@@ -5,7 +5,7 @@ from torch import nn
 from swag_dist import refresh_batchnorm
 from tests.support.dense import close
 
-DATA = torch.randn(23, 3, generator=torch.Generator().manual_seed(0)) + torch.arange(23.0)[:, None]
+DATA = torch.randn(23, 3, generator=torch.Generator().manual_seed(0)) * 5 + 11
 
 
 class Net(nn.Module):

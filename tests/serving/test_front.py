@@ -21,6 +21,7 @@ from PIL import Image
 from swag_dist import Predictor, SwagError
 from swag_dist.serving import front
 from swag_dist.serving.answers import Question, ServedRun, ServeOptions
+from swag_dist.serving.connections import ImpatientProtocol
 from tests.support.runs import ROOT, command
 from tests.support.servers import call, wait_for
 
@@ -41,18 +42,22 @@ def service(run, gate=None, batches=None):
             batches.append(len(questions))
         if gate:
             await asyncio.to_thread(gate.wait)
-        return run.version.answer(questions)
+        return await asyncio.to_thread(run.version.answer, questions)
 
     async def describe():
         return run.version.description() | {"problem": None}
 
     app = front.Front(ask, describe, 1)
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_level="error"))
+    server = uvicorn.Server(
+        uvicorn.Config(app, http=ImpatientProtocol, lifespan="off", ws="none", log_level="error")
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         (thread := threading.Thread(target=server.run, args=[[listener]], daemon=True)).start()
         try:
             yield listener.getsockname()[1], app
         finally:
+            if gate:
+                gate.set()
             server.should_exit = True
             thread.join()
 
@@ -82,11 +87,11 @@ def test_json_and_csv_give_predict_s_columns_and_values(table):
 
 def test_waiting_requests_share_a_batch_in_which_a_bad_row_fails_only_its_own(table):
     bodies = [{"rows": [row]} for row in ROWS * 2]
-    bodies += [{"rows": [ROWS[0], ROWS[0] | {"area": own}]} for own in ("wide", 1e100, [1])]
+    bodies += [{"rows": [ROWS[0], ROWS[0] | {"area": own}]} for own in ("1e999", 1e100, [1])]
     gate, batches = threading.Event(), []
     with service(table, gate, batches) as (port, app), ThreadPoolExecutor(16) as pool:
         pending = [pool.submit(call, port, body) for body in bodies]
-        wait_for(lambda: sum(batches) + len(app._waiting) == len(bodies))
+        wait_for(lambda: app._admitted == len(bodies))
         gate.set()
         answers = [own.result() for own in pending]
     assert len(batches) <= 2

@@ -51,11 +51,11 @@ def test_a_refused_experiment_gives_the_server_s_reason(server, tmp_path):
 
 
 def test_the_short_timeout_does_not_cut_off_uploads(server, tmp_path, monkeypatch):
-    monkeypatch.setitem(settings.DEFAULTS, "MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+    monkeypatch.setattr(settings, "_ANSWER_SECONDS", 1)
     (file := tmp_path / "model").write_text("large")
     artifacts = HttpArtifactRepository(f"{server}/api/2.0/mlflow-artifacts/artifacts")
-    with settings.uploading():
-        artifacts.log_artifact(str(file))
-    with pytest.raises(MlflowException, match=r"timeout|timed out"):
-        artifacts.log_artifact(str(file))
+    with settings.calling(retries=0):
+        with settings.uploading():
+            artifacts.log_artifact(str(file))
+        with pytest.raises(MlflowException, match=r"timeout|timed out"):
+            artifacts.log_artifact(str(file))

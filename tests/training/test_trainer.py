@@ -1,3 +1,4 @@
+import math
 import shutil
 import threading
 
@@ -10,6 +11,7 @@ from swag_dist.config.stored import folder_of
 from swag_dist.store import checkpoint, location
 from swag_dist.store.checkpoint import read_last
 from swag_dist.store.snapshot import Snapshot
+from swag_dist.training import stopping
 from swag_dist.training.optimizers import SGLD
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.trainer import POLL_STEPS
@@ -239,3 +241,14 @@ def test_a_halt_writes_a_checkpoint_inside_the_epoch_and_resumes_to_the_same_bit
     resumed, unbroken = trainer(config), trainer(small(images, tmp_path / "b", changes))
     assert resumed.run() and unbroken.run() and resumed.history == unbroken.history
     assert torch.equal(flatten(resumed.model), flatten(unbroken.model))
+
+
+def test_early_stopping_trains_on_while_the_held_out_loss_falls_fast(images, tmp_path, monkeypatch):
+    changes = {"train.stop_early": True, "train.schedule": "constant", "train.epochs": 2}
+    changes |= {"swag.start_epoch": 1}
+    steps = {}
+    for name, least_fall in (("falling", -math.inf), ("level", math.inf)):
+        monkeypatch.setattr(stopping, "_STILL_FALLING", least_fall)
+        (own := trainer(small(images, tmp_path / name, changes))).run()
+        steps[name] = own.step
+    assert steps["level"] < steps["falling"] <= 4 * steps["level"]

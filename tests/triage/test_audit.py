@@ -1,3 +1,4 @@
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -45,3 +46,12 @@ def test_a_slipped_decimal_point_is_found_and_without_folds_it_says_what_it_cove
     )
     with pytest.warns(UserWarning, match="only the 80 of 400"):
         assert len(audit(other)) == 80
+
+
+def test_no_label_is_suspect_where_the_columns_say_nothing(tmp_path):
+    generator = np.random.default_rng(0)
+    table = pd.DataFrame(generator.normal(size=(400, 3)), columns=list("abc"))
+    table["repaid"] = np.where(generator.random(400) < 0.12, "no", "yes")
+    table.to_csv(tmp_path / "t.csv", index=False)
+    with pytest.warns(UserWarning, match="can't tell which labels of no"):
+        assert not audit(fit(tmp_path, tmp_path / "t.csv"))["suspect"].any()

@@ -145,3 +145,19 @@ def test_customers_with_many_rows_are_no_more_evidence_than_they_are(tmp_path):
         fit(tmp_path, tmp_path / "t.csv", "--group", "id", more=["train.epochs=2"])
     )
     assert sum(monitor(predictor, visits(150, seed))["drift"] for seed in range(1, 21)) <= 1
+
+
+def test_a_few_rows_cannot_show_that_nothing_drifted(predictor):
+    few, many = (monitor(predictor, loans(count, 1)) for count in (8, 200))
+    assert not few["can_tell"] and "can't be told" in few["sentence"] and many["can_tell"]
+
+
+def test_importance_ranks_a_large_effect_over_a_sharp_one(tmp_path):
+    generator = np.random.default_rng(0)
+    age, smokes = generator.uniform(20, 60, 800), generator.random(800) < 0.2
+    cost = 250 * age + 25_000 * smokes + generator.normal(0, 50 + 5000 * smokes)
+    pd.DataFrame({"age": age, "smokes": smokes, "cost": cost}).to_csv(
+        tmp_path / "t.csv", index=False
+    )
+    importance = results_of(fit(tmp_path, tmp_path / "t.csv", target="cost"))["importance"]
+    assert importance["smokes"] > importance["age"] > 0

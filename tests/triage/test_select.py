@@ -1,5 +1,7 @@
+import errno
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -95,7 +97,7 @@ def test_pack_holds_out_no_chosen_row_and_names_the_file_of_a_mistake(run, tmp_p
     assert splits["test"].examples == 60
     for wrong, words in (
         (chosen.drop(columns="income"), "next.csv has no column 'income'"),
-        (chosen.assign(income=["much", *chosen["income"][1:]]), "next.csv, line 2: 'much'"),
+        (chosen.assign(income=["1e999", *chosen["income"][1:]]), "next.csv, line 2: .*infinite"),
     ):
         wrong.to_csv(file, index=False)
         with pytest.raises(SwagError, match=words):
@@ -176,3 +178,18 @@ def test_beside_a_row_of_the_user_s_own_weights_and_time_chosen_rows_still_leak_
     )
     train, validation, _ = Dataset.open(Location.of(tmp_path / "packed")).splits.values()
     assert train.notes["times"].max() < validation.notes["times"].min()
+
+
+@pytest.mark.parametrize("suffix", [".html", ".csv"])
+def test_a_choice_that_a_full_disk_cut_short_can_be_made_again(run, tmp_path, suffix):
+    write = Location.write
+
+    def unless_full(self, *arguments, **options):
+        if self.name.endswith(suffix):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(self, *arguments, **options)
+
+    with mock.patch.object(Location, "write", unless_full), pytest.raises(OSError, match="space"):
+        select(run, loans(50, 1), 5, out=tmp_path / "next.csv")
+    select(run, loans(50, 1), 5, out=tmp_path / "next.csv")
+    assert len(pd.read_csv(tmp_path / "next.csv")) == 5

@@ -98,13 +98,18 @@ def numbers_in_text(block: TableRows, name: str, count: int) -> NDArray[np.float
 
 
 def _values(block: TableRows, column: Column, mark: str) -> tuple[NDArray[Any], Any]:
-    """A column's numbers or days, and which of its cells are words."""
+    """A column's numbers or days, and which of its cells can't be trusted to be such."""
     if column.is_date:
         dates.check_zones(block, column.name, column.zone)
         return dates.days_and_words(block, column.name, column.date_order)
     given = block[column.name]
     if isinstance(given, np.ndarray):  # checked later, all columns at once
-        return given.astype(np.float64) if given.dtype == object else given, False
+        numbers = given.astype(np.float64) if given.dtype == object else given
+        # A program may have read 7.5% as 0.075, which can't be told from a small percentage.
+        are_fractions = (
+            column.unit == "%" and abs(column.fill) > 1 and (numbers != 0) & (abs(numbers) < 1)
+        )
+        return numbers, are_fractions
     if column.knots == [0, 1] and cells.plain_numbers(given, mark) is None:
         marks = [TRUTHS.get(cell.casefold(), cell) for cell in cells.texts(given)]
         block = block.with_only(column.name, marks)

@@ -201,7 +201,8 @@ class Probe:
         """(targets, n): what the columns leave unexplained, in random folds."""
         return np.asarray(self.targets - self.predicted(self.folds()))
 
-    def beats_base_rate(self, folds: NDArray[np.intp]) -> bool:
+    def errors(self, folds: NDArray[np.intp]) -> tuple[float, float]:
+        """Its summed squared error out of fold, and that of the base rate."""
         base = np.zeros(self.targets.shape)
         for fold in np.unique(folds[folds >= 0]):
             if (folds != fold).any():
@@ -210,10 +211,17 @@ class Probe:
             np.square(guess - self.targets)[:, folds >= 0].sum()
             for guess in (self.predicted(folds), base)
         )
-        return bool(ours < (1 - _LEAST_GAIN) * theirs)
+        return float(ours), float(theirs)
 
-    def loses_categories(self, folds: NDArray[np.intp]) -> bool:
-        """Whether most held-out rows have a category that their training lacks, unlike in random folds."""
+    def beats_base_rate(self, folds: NDArray[np.intp]) -> bool:
+        ours, theirs = self.errors(folds)
+        return ours < (1 - _LEAST_GAIN) * theirs
+
+    def loses_categories(self, folds: NDArray[np.intp], *, or_labels: bool = False) -> bool:
+        """Whether most held-out rows have a category that their training lacks, unlike in random folds.
+
+        With `or_labels`, whole numbers count as categories, as they may name subjects.
+        """
 
         def lost_share(codes: NDArray[Any], folds: NDArray[np.intp]) -> float:
             held_out = (folds == fold for fold in np.unique(folds[folds >= 0]))
@@ -224,7 +232,7 @@ class Probe:
         return any(
             lost_share(codes, folds) - lost_share(codes, self.folds()) > 0.5
             for column, codes in zip(self.columns, self.x.T, strict=True)
-            if column.categories
+            if column.categories or (or_labels and column.knots and are_whole(codes))
         )
 
     def without(self, name: str) -> "Probe":

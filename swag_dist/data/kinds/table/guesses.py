@@ -19,10 +19,8 @@ from swag_dist.data.kinds.table.relations import one_of_each, trend
 from swag_dist.data.splitting import NO_GROUP
 
 _LEAST_GROUPS = 30  # with fewer, there would be no conformal regions
-_LEAST_TIMED_ROWS, _LATEST_SHARE = (
-    90,
-    0.3,
-)  # the same for the latest rows, which folds are scored on
+_LEAST_TIMED_ROWS = 90  # the same for the latest rows
+_LATE_BLOCKS = (0.7, 0.85)  # where they begin, as shares of the rows
 _AGREEING, _CONSTANT, _ALIKE = 0.6, 0.95, 0.5
 _BEYOND_CHANCE = 0.1  # of the rows that repeat, the share that chance may explain
 _YEARS, _SERIAL_DAYS = (1800, 2100), (25_000, 60_000)  # a spreadsheet's dates from 1968 to 2064
@@ -66,6 +64,8 @@ def are_replicates(x: NDArray[Any], columns: list[Column], y: NDArray[Any]) -> b
     if agree:  # as a class that the inputs settle does too. But few inputs repeat most of the time.
         are_few = len(distinct(keys)) < max(_LEAST_GROUPS, len(x) / 20) and repeats > len(x) / 2
         return are_few or probe.loses_categories(probe.folds(keys[rows]))
+    if probe.loses_categories(probe.folds(keys[rows]), or_labels=True):
+        return True  # that column will mark new ones `unseen`
     return not _groups_can_stay_together(probe, keys[rows])
 
 
@@ -159,18 +159,18 @@ def time_can_be_followed(
         return False
     probe, rows = _probe(x, columns, y)
     times = np.nan_to_num(times[rows], nan=np.nanmin(times))
-    is_late = times > np.quantile(times, 1 - _LATEST_SHARE, method="lower")
-    if not is_late.any():
+    start, middle = np.quantile(times, _LATE_BLOCKS, method="lower")
+    if not (times > start).any() or probe.loses_categories(np.where(times > start, 0, -1)):
         return False
-    folds, held = np.where(is_late, 0, -1), probe.x.copy()
-    for index, column in enumerate(columns):
-        if column.name == name and column.part == "value":  # no trend is carried on
-            held[:, index] = held[:, index].clip(max=held[~is_late, index].max())
-    if probe.loses_categories(folds):
-        return False
-    return Probe(held, columns, probe.y).beats_base_rate(folds) or not probe.beats_base_rate(
-        probe.folds()
-    )
+    errors = np.zeros(2)
+    for begins, ends in ((start, middle), (middle, np.inf)):  # as the folds are scored
+        used = times <= ends
+        held, is_late = probe.x[used], times[used] > begins
+        for index, column in enumerate(columns):
+            if column.name == name and column.part == "value":  # no trend is carried on
+                held[:, index] = held[:, index].clip(max=held[~is_late, index].max())
+        errors += Probe(held, columns, probe.y[used]).errors(np.where(is_late, 0, -1))
+    return bool(errors[0] < errors[1]) or not probe.beats_base_rate(probe.folds())
 
 
 def hidden_trend(

@@ -188,7 +188,8 @@ class Table(FromTable):
 
     def takes(self, other: Spec) -> bool:
         def described(spec: Table) -> list[Any]:
-            return [column.model_dump(exclude={"fill"}) for column in spec.columns]
+            stored = {"name", "part", "categories", "word", "position", "unit", "is_date", "zone"}
+            return [column.model_dump(include=stored) for column in spec.columns]
 
         return isinstance(other, Table) and described(other) == described(self)
 
