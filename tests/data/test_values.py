@@ -112,6 +112,25 @@ def test_a_row_of_units_is_left_out_and_counted(tmp_path):
     assert len(inputs(source.spec, tmp_path / "t.csv", keeps_rows=True)) == 31
 
 
+def test_dashes_for_units_a_total_and_wide_digits_change_no_prediction(tmp_path):
+    rows = "".join(f"{n}.5,{'Oslo' if n % 3 else 'Total'},{n % 7}\n" for n in range(31))
+    spec = source_of(tmp_path, f"size,city,price\n{rows}").spec
+    clean, wide = inputs(spec, tmp_path / "t.csv"), rows.replace("12.5", "\uff11\uff12\uff0e\uff15")
+    assert len(clean) == 31  # the last is in the city Total
+    for text in (f"-,,\n{rows}", f"{rows}480.5,Total,\n", f"{rows}15.5,Average,\n", wide):
+        (file := tmp_path / "new.csv").write_text(f"size,city,price\n{text}")
+        assert np.array_equal(inputs(spec, file, warn=print), clean)
+
+
+def test_a_number_among_dates_is_refused(tmp_path):
+    spec = source_of(
+        tmp_path, "day,price\n" + "".join(f"2021-03-{n + 1:02},{n % 3}.5\n" for n in range(30))
+    ).spec
+    (file := tmp_path / "new.csv").write_text("day\n44284\n")
+    with pytest.raises(SwagError, match="line 2: '44284' in column 'day' is a number"):
+        inputs(spec, file)
+
+
 def test_a_header_that_was_escaped_for_a_spreadsheet_names_the_same_column(tmp_path):
     (chosen := tmp_path / "next.csv").write_text("row,'+/-,price\n3,9.5,4.5\n")
     assert read(tmp_path, POINTS.replace("size", "+/-"), more=[str(chosen)])[1] == [

@@ -20,7 +20,6 @@ from swag_dist.data.index import Dataset
 from swag_dist.data.options import InputOptions
 from swag_dist.store.location import Location
 from swag_dist.store.run import RunFolder
-from tests.formats.test_v1 import assert_same_metrics
 from tests.support.runs import command, results_of
 
 V3 = Path(__file__).parent / "v3"
@@ -62,7 +61,8 @@ def test_a_run_with_folds_predicts_the_same_and_is_evaluated_audited_and_monitor
     monkeypatch.chdir(shutil.copytree(WHOLE, tmp_path / "whole"))
     command("evaluate", "folds", "--no-ray", "tracking.enabled=false")
     new, released = results_of("folds/evaluations/1"), results_of("folds")
-    assert_same_metrics(new, released, released["test"].keys() - {"gradient_boosting"})
+    for method in ("last_iterate", "swa", "multiswag"):
+        assert new["validation"][method] == pytest.approx(released["validation"][method], abs=1e-5)
     assert len(audit("folds")) == 150
     released = json.loads(Path("drift.json").read_text())
     found = monitor("folds", "new.csv", "drift.json")

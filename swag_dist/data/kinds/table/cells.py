@@ -42,6 +42,7 @@ _QUANTITY = {
     )
     for mark, digits in DIGITS.items()
 }
+_FROM_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _TO_PYTHON = {
     mark: str.maketrans({mark: "."} | dict.fromkeys(group + _SPACES))
     for mark, group in (".,", ",.")
@@ -172,7 +173,7 @@ def distinct(cells: Cells) -> tuple[list[str], NDArray[Any]]:
 
 def quantity(cell: str, mark: str) -> tuple[float, str] | None:
     """The cell's number and its unit, which is mostly empty, or None if it holds no number."""
-    if not (found := _QUANTITY[mark].fullmatch(cell)):
+    if not (found := _QUANTITY[mark].fullmatch(cell.translate(_FROM_FULL_WIDTH))):
         return None
     value = float(found["digits"].translate(_TO_PYTHON[mark]))
     is_negative = found["sign"] in ("-", "−") or found["open"] or found["inner"] or found["behind"]

@@ -137,6 +137,14 @@ def days_and_words(
     parsed[is_other] = _parse(cells[is_other], format="mixed", dayfirst=(order or shown) == "dmy")
     are_words = np.isnan(parsed)
     are_words[are_words] = [cell.casefold() not in NUMBER_GAPS for cell in cells[are_words]]
+    for index in np.flatnonzero(are_words):
+        if re.fullmatch(
+            r"\d{5,}([.,]\d+)?", values[index]
+        ):  # days or seconds, since who knows when
+            raise UsageError(
+                f"{block.where(int((rows == index).argmax()))}: {values[index]!r} in column {name!r} is a "
+                "number, and no date. Format the column as dates, or write them as YYYY-MM-DD."
+            )
     return parsed[rows], are_words[rows]
 
 

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
+from itertools import chain, pairwise
 from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar
@@ -26,7 +27,12 @@ from swag_dist.data.kinds.table.cells import (
 from swag_dist.data.kinds.table.csv_file import TextTable
 from swag_dist.data.kinds.table.files import TABLE_SUFFIXES, open_table
 from swag_dist.data.kinds.table.holding_out import id_keys
-from swag_dist.data.kinds.table.targets import encode_target, labelled_as_total, totals
+from swag_dist.data.kinds.table.targets import (
+    encode_target,
+    ends_in_a_total,
+    labelled_as_total,
+    totals,
+)
 from swag_dist.data.kinds.table.workbook import Workbook
 from swag_dist.data.options import InputOptions, SourceOptions
 from swag_dist.data.spec import Spec
@@ -120,13 +126,26 @@ class FromTable(Spec):
         mark = mark or "."
         if targets:
             _refuse_totals(blocks(), targets[0], mark)
-        for index, block in enumerate(blocks()):
+        for index, (block, following) in enumerate(pairwise(chain(blocks(), [None]))):
+            assert block is not None
             if not index and not options.keeps_rows and self.begins_with_units(block):
                 options.warn(
                     f"{block.where(0)} holds units and no values, so that 1 row is left out."
                 )
                 block = block.select(np.arange(len(block)) > 0)
-            yield self._examples(block, options, mark)
+            may_end_in_total = following is None and numeric and not options.keeps_rows
+            if (
+                may_end_in_total
+                and labelled_as_total(block)[-1:].any()
+                and ends_in_a_total(blocks(), numeric, mark)
+            ):
+                last = len(block) - 1
+                options.warn(
+                    f"{block.where(last)} is a total of the others, so that 1 row is left out."
+                )
+                block = block.select(np.arange(len(block)) < last)
+            if len(block):
+                yield self._examples(block, options, mark)
 
     def _numbered(self, table: TextTable, width: int) -> dict[str, str]:
         """The names of a headerless file's columns, which may lack the targets of the packed file."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -213,12 +213,12 @@ def is_row_of_units(
     filled = {
         name: cell for name, cell in first.items() if cell.casefold() not in cells.NUMBER_GAPS
     }
+    if len(block) < 2:
+        return False
+    if not filled:  # a dash is the unit of a number that has none
+        return len(first) > 1 and "-" in first.values()
     words = [name for name in numeric if name in filled]
-    if (
-        not words
-        or len(block) < 2
-        or any(is_usual(name, filled[name]) for name in filled.keys() - numeric)
-    ):
+    if not words or any(is_usual(name, filled[name]) for name in filled.keys() - numeric):
         return False
     if not all(cells.is_word(filled[name]) and not dates.is_date(filled[name]) for name in words):
         return False
@@ -278,3 +278,14 @@ def _unknown_category(block: TableRows, row: int, name: str, known: Sequence[str
         f"{block.where(row)}: {cell!r} isn't a category of column {name!r}, "
         f"which has {listing(known)}.{suggest(cell, known)}"
     )
+
+
+def ends_in_a_total(blocks: Iterable[TableRows], numeric: Sequence[str], mark: str) -> bool:
+    """Whether the last row has, in one of the `numeric` columns, the sum or the mean of all the others."""
+    sums, counts, last = np.zeros((3, len(numeric)))
+    for block in blocks:
+        values = np.array([_numbers(block[name], mark) for name in numeric])
+        sums, counts = sums + np.nansum(values, 1), counts + np.isfinite(values).sum(1)
+        last = values[:, -1]
+    others = np.array([sums - last, (sums - last) / (counts - 1).clip(1)])
+    return bool((np.isclose(others, last, rtol=1e-3) & (counts > 3) & (last != 0)).any())
