@@ -1,6 +1,7 @@
 PYTHON ?= python3
 DEVICE ?= cuda
 CLUSTER ?= cluster
+LOCAL := not cluster and not extras and not slow
 BIN := .venv/bin
 EXTRAS := .venv-extras/bin
 LOWEST := .venv-lowest/bin
@@ -8,7 +9,7 @@ LOWEST := .venv-lowest/bin
 # Hundreds of processes start in the tests, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-extras test-cluster test-lowest test-gpu lint docs bench wheel
+.PHONY: install demo test test-long test-extras test-cluster test-lowest test-gpu lint docs bench wheel
 
 install: .venv/installed
 
@@ -28,7 +29,10 @@ demo: .venv/installed
 	$(BIN)/swag-dist train configs/demo.yaml --no-ray
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m '$(LOCAL) and not long'
+
+test-long: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadfile -m '$(LOCAL) and long'
 
 test-extras: .venv-extras/installed
 	$(EXTRAS)/pytest -m extras tests/extras
@@ -42,7 +46,7 @@ test-lowest:
 	$(LOWEST)/pip install --quiet uv
 	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --resolution lowest-direct \
 		--editable '.[text,serve,onnx,optuna]'
-	$(LOWEST)/pip install --quiet hatchling hypothesis mapie 'moto[server]' openpyxl pytest pytest-timeout pytest-xdist torchmetrics
+	$(LOWEST)/pip install --quiet hatchling hypothesis mapie 'moto[server]' python-calamine pytest pytest-timeout pytest-xdist torchmetrics
 	$(LOWEST)/pytest -n 2 --dist loadfile
 	$(LOWEST)/pytest -m extras tests/extras/test_encoders.py tests/extras/test_language_model.py
 

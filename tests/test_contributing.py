@@ -15,6 +15,8 @@ from swag_dist.data import kinds
 from swag_dist.tasks.registry import BUILT_IN
 from tests.support.runs import ROOT, command, results_of
 
+pytestmark = pytest.mark.long
+
 QUICK = ("train.epochs=8", "evaluate.num_samples=3", "run.name=r", "--no-ray")
 
 

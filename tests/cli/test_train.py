@@ -33,7 +33,7 @@ def demo(tmp_path_factory):
     return folder / "runs/digits", cli("train", "mine/digits.yaml", cwd=folder, env=env)
 
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.long]
 
 
 def test_the_demo_prints_plain_lines_a_table_and_where_things_are(demo):

@@ -10,7 +10,10 @@ from swag_dist.training.trainer import POLL_STEPS, Hook
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.runs import CNN, command, houses, image_arrays, results_of, small, trainer
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real one")
+pytestmark = [
+    pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real one"),
+    pytest.mark.long,
+]
 
 
 @pytest.mark.parametrize(

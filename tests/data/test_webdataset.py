@@ -206,6 +206,7 @@ def test_an_image_that_is_broken_behind_its_header_is_named_when_it_is_used(tmp_
         complete(config)
 
 
+@pytest.mark.long
 def test_a_glob_with_json_labels_trains_and_predicts_names(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     x, y = written(
@@ -226,6 +227,7 @@ def test_a_glob_with_json_labels_trains_and_predicts_names(tmp_path, monkeypatch
     assert (frame["label"] == np.array(NAMES)[y]).mean() > 0.7
 
 
+@pytest.mark.long
 def test_a_draw_reads_at_most_twice_the_bytes_that_it_uses(tmp_path, monkeypatch):
     written(tmp_path / "shards", lambda x, y: {"png": x, "cls": y}, 2000, 100)
     streamed = {"data.memory_mb": 0.005, "evaluate.memory_mb": 0.03, "train.epochs": 1}

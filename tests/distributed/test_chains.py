@@ -126,6 +126,7 @@ def quadratic(repeats, steps):
     return torch.stack(errors).mean(0).tolist()
 
 
+@pytest.mark.long
 def test_four_chains_recover_sgd_s_stationary_covariance_better_than_one():
     four, four_diagonal, one, one_diagonal = on_ranks(4, quadratic, 6, 150)[0]
     print(f"relative error of the covariance: {four:.3f} with 4 chains, {one:.3f} with 1")

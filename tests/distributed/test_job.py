@@ -26,6 +26,7 @@ EVERYTHING = CNN | {
 }
 
 
+@pytest.mark.long
 def test_a_job_with_more_ranks_than_members_scores_and_predicts_as_the_cpu_does(images, tmp_path):
     results = on_ranks(2, complete, config := small(images, tmp_path, EVERYTHING))[0]
     run, x = folder_of(config), image_arrays(50, 2)[0]
@@ -57,6 +58,7 @@ def train(config):
     return bool(compiled), weight.is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.long
 def test_channels_last_and_compile_change_only_the_rounding(images, tmp_path):
     plain = {"model.name": "tests.support.networks:convolutional", "model.args": {}}
     plain |= {"train.accumulate": 2, "train.epochs": 3}

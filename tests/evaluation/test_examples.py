@@ -1,6 +1,9 @@
+import pytest
+
 from tests.support.runs import complete, small
 
 
+@pytest.mark.long
 def test_the_surest_and_least_sure_are_of_all_blocks(images, tmp_path):
     settings = {"evaluate.examples": 2, "evaluate.batch_size": 8}
     blocks = {"evaluate.memory_mb": 0.005, "run.name": "blocks"}

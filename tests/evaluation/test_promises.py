@@ -20,6 +20,8 @@ from swag_dist.evaluation.intervals import error_interval
 from swag_dist.tasks.classification import Classification
 from tests.data.test_tables import source_of
 
+pytestmark = pytest.mark.long
+
 TABLES = 200
 
 

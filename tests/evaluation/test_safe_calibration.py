@@ -22,6 +22,7 @@ def test_a_small_easy_validation_set_does_no_real_harm(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.long
 def test_uncertainty_grows_far_from_the_data(seed, tmp_path):
     generator = np.random.default_rng(seed)
     area = generator.uniform(30, 200, (600, 1))

@@ -29,6 +29,7 @@ def figures(results):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.long
 def test_small_blocks_give_the_results_of_one_block(images, tmp_path, ranks):
     whole = complete(config := small(images, tmp_path, EVERYTHING))
     blocked = on_ranks(ranks, complete, change(config, {"evaluate.memory_mb": 0.01}), False)[0]

@@ -18,4 +18,4 @@ def test_a_run_with_a_frozen_backbone_predicts_the_same():
 
 
 def test_a_run_with_a_fine_tuned_backbone_predicts_the_same():
-    assert_predicts_as_stored("adapters", WHOLE)
+    assert_predicts_as_stored("adapters", WHOLE, has_folds=False)

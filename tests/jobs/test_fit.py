@@ -8,6 +8,8 @@ from swag_dist import Predictor, SwagError
 from swag_dist.config.stored import open_run
 from tests.support.runs import cli, command, houses, results_of
 
+pytestmark = pytest.mark.long
+
 QUICK = ["tracking.enabled=false", "baselines.boosting=false", "evaluate.num_samples=5"]
 
 

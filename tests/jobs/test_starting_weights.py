@@ -46,6 +46,7 @@ def test_weights_that_took_other_inputs_are_refused_with_the_setting_that_fits(c
         )
 
 
+@pytest.mark.long
 def test_the_starting_weights_ship_if_training_spoils_them_and_outlive_their_file(config, tmp_path):
     (file := tmp_path / "c.yaml").write_text(
         change(config, RAW | {"train.lr": 30.0}).model_dump_json()

@@ -55,6 +55,7 @@ def draws_in_files(run):
     return found
 
 
+@pytest.mark.long
 def test_a_kill_at_any_write_of_a_replacement_leaves_all_old_or_all_new(
     finished, tmp_path, monkeypatch
 ):
@@ -116,6 +117,7 @@ def test_inspect_finds_damage_and_train_mends_it(run, images, pattern, delete):
     assert Predictor(run).predict(images).equals(before)
 
 
+@pytest.mark.long
 def test_a_baseline_that_diverges_costs_its_row_and_can_be_given_another_setting(run):
     shutil.rmtree(run)
     train(run, "baselines.methods=[sgd, sgld]", "baselines.sgld_lr=1e30")

@@ -97,6 +97,7 @@ def each_way(config, out, ways):
     return [like_the_job(config, out, how) for how in ways]
 
 
+@pytest.mark.long
 def test_it_gives_the_results_of_the_job_on_one_rank_and_on_two(job, tmp_path, capsys):
     config, expected = job
     ways = ("subset", "padded", "parts", "sharded", "subclass", "listed")

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.runs import ROOT
 
 RUN_AND_INTERRUPT = """
@@ -30,6 +32,7 @@ assert not {"ray", "mlflow"} & sys.modules.keys()
 """
 
 
+@pytest.mark.long
 def test_the_plain_example_resumes_exactly_and_needs_six_lines_and_neither_ray_nor_mlflow(tmp_path):
     script = ROOT / "examples/plain_loop.py"
     subprocess.run([sys.executable, "-c", RUN_AND_INTERRUPT, script], cwd=tmp_path, check=True)

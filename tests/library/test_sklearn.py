@@ -33,6 +33,7 @@ def test_it_passes_scikit_learn_s_checks(kind):
     }
 
 
+@pytest.mark.long
 def test_a_dataframe_gives_means_spreads_and_intervals_and_leaves_no_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))

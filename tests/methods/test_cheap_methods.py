@@ -106,6 +106,7 @@ def test_the_student_s_loss_is_least_at_the_averaged_prediction(task, outputs):
     assert torch.allclose(task.nll(learned, targets), task.nll(averaged, targets), atol=5e-3)
 
 
+@pytest.mark.long
 def test_any_number_of_workers_gives_the_same_cascade(run, tmp_path):
     config, results = run
     again = on_ranks(3, complete, copied(config, tmp_path), False)[0]
@@ -137,6 +138,7 @@ def test_an_interrupted_student_resumes_and_ends_the_same(run, tmp_path, monkeyp
     assert steps.count(10) == 1
 
 
+@pytest.mark.long
 def test_both_can_be_added_to_a_finished_regression(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     houses(1500, 0).to_csv("h.csv", index=False)

@@ -109,6 +109,7 @@ def raw_files(name, folder):
     "recipe",
     [name for name in examples() if name.startswith(("cifar", "imagenet")) and "small" not in name],
 )
+@pytest.mark.long
 def test_each_recipe_takes_steps_on_files_in_its_real_format(recipe, tmp_path):
     changes = raw_files(recipe.split("-")[0], tmp_path)
     changes |= {"run.storage": str(tmp_path / "runs"), "train.batch_size": 2, "swag.max_rank": 2}

@@ -221,6 +221,7 @@ def restored(folder):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.long
 def test_extra_state_and_unusual_buffers_survive(tmp_path):
     assert on_ranks(2, restored, tmp_path) == [None, None]
 

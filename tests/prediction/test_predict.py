@@ -23,6 +23,8 @@ from tests.support import environments
 from tests.support.runs import ROOT, cli, command, houses, results_of
 from tests.support.servers import free_port, serving
 
+pytestmark = pytest.mark.long
+
 QUICK = ["train.epochs=8", "swag.start_epoch=4", "evaluate.num_samples=4", "--no-ray"]
 SETTINGS = {"train": QUICK, "fit": ["evaluate.num_samples=5"]}
 

@@ -7,6 +7,8 @@ from swag_dist import Predictor, SwagError
 from swag_dist.config.load import config_text, load_config
 from tests.support.runs import command, complete, results_of, small
 
+pytestmark = pytest.mark.long
+
 
 def written(images, storage, changes):
     (file := storage / "job.yaml").write_text(config_text(small(images, storage, changes)))

@@ -7,6 +7,7 @@ from swag_dist.store.location import Location
 from tests.support.runs import command, image_arrays, results_of, small
 
 
+@pytest.mark.long
 def test_a_registered_model_is_all_that_a_colleague_needs(images, tmp_path, monkeypatch, capsys):
     (tmp_path / "c.yaml").write_text(
         small(images, tmp_path, {"tracking.enabled": True}).model_dump_json()

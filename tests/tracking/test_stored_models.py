@@ -37,6 +37,7 @@ def here(tmp_path, monkeypatch):
     table.to_csv("t.csv", index=False)
 
 
+@pytest.mark.long
 def test_the_registry_gets_the_replaced_model_without_paths_or_rows(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_REGISTRY_URI", registry := f"sqlite:///{tmp_path}/registry.db")
     command(*FIT)

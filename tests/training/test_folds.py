@@ -57,6 +57,7 @@ def unbroken(packed, tmp_path_factory):
 
 
 @pytest.mark.parametrize("workers", [2, 3, 4])
+@pytest.mark.long
 def test_any_number_of_workers_gives_the_same_chains_and_results(
     packed, unbroken, tmp_path, workers
 ):

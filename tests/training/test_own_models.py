@@ -155,6 +155,7 @@ def test_images_that_are_pinned_have_the_usual_strides(tmp_path):
     assert torch.from_numpy(decoded["x"]).is_contiguous()  # as pinning makes its tensors
 
 
+@pytest.mark.long
 def test_a_task_that_reads_its_model_is_exported(config, tmp_path):
     complete(change(config, {"task": f"{__name__}:Noisy"}))
     command("export", tmp_path / "run", "--out", tmp_path / "m.onnx", "--trust-code")

@@ -25,6 +25,8 @@ from tests.support.networks import Blocks
 from tests.support.ranks import on_ranks
 from tests.support.runs import complete, image_arrays, small, task_of, trainer
 
+pytestmark = pytest.mark.long
+
 BLOCKS = {"model.name": "tests.support.networks:Blocks", "model.args": {}, "train.lr": 0.02}
 FSDP = {"scaling.sharding": "fsdp", "run.name": "sharded"}
 

@@ -70,6 +70,7 @@ NOISY = CNN | {"model.dropout": 0.2, "data.augment.flip": True, "checkpoint.ever
         (2, {"swag.chains": 2, "swag.mode": "independent"}),
     ],
 )
+@pytest.mark.long
 def test_a_run_killed_before_at_and_after_the_start_of_collection_ends_as_an_unbroken_one(
     images, tmp_path, ranks, changes
 ):

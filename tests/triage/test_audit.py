@@ -28,6 +28,7 @@ def test_wrong_labels_come_first_by_their_row_in_the_user_s_file(run, tmp_path):
             audit(run, target)
 
 
+@pytest.mark.long
 def test_a_slipped_decimal_point_is_found_and_without_folds_it_says_what_it_covers(tmp_path):
     table = houses(400, 0, noise=10)
     table.loc[[5, 50], "price"] *= [10, 0.1]

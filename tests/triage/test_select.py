@@ -67,6 +67,7 @@ def labelled_choice(run, folder):
     return chosen.assign(repaid=pool["repaid"][chosen["row"]].to_numpy())
 
 
+@pytest.mark.long
 def test_chosen_rows_train_every_chain_and_are_never_scored(run, tmp_path):
     labelled_choice(run, tmp_path).to_csv(tmp_path / "next.csv", index=False, sep=";", decimal=",")
     loans(50, 2).to_parquet(tmp_path / "more.parquet")
@@ -104,6 +105,7 @@ def test_pack_holds_out_no_chosen_row_and_names_the_file_of_a_mistake(run, tmp_p
             command(*pack, tmp_path / "other")
 
 
+@pytest.mark.long
 def test_photos_go_from_select_back_to_fit_and_on_to_audit_and_monitor(tmp_path):
     (x, y), names = image_arrays(150, 0), ["ant", "bee", "cat"]
     for index, (image, label) in enumerate(zip(x, y, strict=True)):
@@ -148,6 +150,7 @@ def test_photos_go_from_select_back_to_fit_and_on_to_audit_and_monitor(tmp_path)
     assert checked["drift"] and checked["estimated"]["accuracy"] is None
 
 
+@pytest.mark.long
 def test_beside_a_row_of_the_user_s_own_weights_and_time_chosen_rows_still_leak_nothing(tmp_path):
     table = loans(300, 0).assign(row=range(300), weight=2.0)
     table.to_csv(first := tmp_path / "first.csv", index=False)

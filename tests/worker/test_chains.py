@@ -22,6 +22,7 @@ CHAINS = CNN | {
 }
 
 
+@pytest.mark.long
 def test_the_chains_equal_those_of_a_worker_each_also_when_either_continues_the_other(
     images, tmp_path
 ):

@@ -22,6 +22,7 @@ _LEAST_GROUPS = 30  # with fewer, there would be no conformal regions
 _LEAST_TIMED_ROWS = 90  # the same for the latest rows
 _LATE_BLOCKS = (0.7, 0.85)  # where they begin, as shares of the rows
 _AGREEING, _CONSTANT, _ALIKE = 0.6, 0.95, 0.5
+_FEW_REPEATS = 0.05  # of the rows
 _BEYOND_CHANCE = 0.1  # of the rows that repeat, the share that chance may explain
 _YEARS, _SERIAL_DAYS = (1800, 2100), (25_000, 60_000)  # a spreadsheet's dates from 1968 to 2064
 _LEAST_TIMESTAMP = 1.9e5  # as seconds since 1970 are, and dates written as 202401 or 20240131
@@ -53,8 +54,8 @@ def are_replicates(x: NDArray[Any], columns: list[Column], y: NDArray[Any]) -> b
     Replicates do neither. Rows that do only one stay together, unless that is a wrong guess.
     """
     keys = _row_keys(x)
-    if not (repeats := len(x) - len(distinct(keys))):
-        return False
+    if (repeats := len(x) - len(distinct(keys))) <= _FEW_REPEATS * len(x):
+        return False  # which costs little, and lets a training row be known again by its inputs
     shuffled = _row_keys(np.random.default_rng(0).permuted(x, axis=0))
     by_chance = (len(x) - len(distinct(shuffled))) / repeats
     agree = evidence.agreement(y, evidence.related_pairs(keys)) >= _AGREEING
