@@ -9,7 +9,7 @@ LOWEST := .venv-lowest/bin
 # Hundreds of processes start in the tests, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-long test-extras test-cluster test-lowest test-gpu lint docs bench wheel
+.PHONY: install demo test test-all test-extras test-cluster test-lowest test-gpu lint docs bench wheel
 
 install: .venv/installed
 
@@ -31,7 +31,7 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadfile -m '$(LOCAL) and not long'
 
-test-long: .venv/installed
+test-all: test
 	$(BIN)/pytest -n 2 --dist loadfile -m '$(LOCAL) and long'
 
 test-extras: .venv-extras/installed
