@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.promises import World
 from swag_dist.data.examples import NEW, join
 from swag_dist.data.folds import with_folds
 from swag_dist.data.kinds.table import evidence
@@ -235,3 +236,11 @@ def test_a_coarse_range_is_hardly_wider(first, second):
     assert (
         start - slack <= low and high <= end + slack and end - start <= 1.021 * (high - low) + slack
     )
+
+
+@pytest.mark.parametrize("seed", [6, 39])
+def test_subjects_stay_together_though_their_class_is_too_rare_to_predict_well(tmp_path, seed):
+    table = World(seed).tables()[0]
+    table.to_csv(tmp_path / "t.csv", index=False)
+    source = open_source(str(tmp_path / "t.csv"), SourceOptions(target=["y"]))
+    assert source.spec.table.groups == [table.columns[-1]]

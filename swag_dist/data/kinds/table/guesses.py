@@ -43,8 +43,11 @@ def _groups_can_stay_together(probe: Probe, groups: Keys) -> bool:
         folds := probe.folds(groups)
     ):
         return False
+    ours, base_rate = probe.errors(
+        folds
+    )  # any gain counts, as a rare class allows only a small one
     # In a random split, a row's group would tell its target.
-    return probe.beats_base_rate(folds) or not evidence.shared_variance(groups, probe.targets)
+    return ours < base_rate or not evidence.shared_variance(groups, probe.targets)
 
 
 def are_replicates(x: NDArray[Any], columns: list[Column], y: NDArray[Any]) -> bool:
@@ -112,8 +115,8 @@ def holds_new_subjects(
         if column.name != name and column.part == "value"
     ]
     is_given_away = bool(alike) and np.mean(alike) > _ALIKE
-    if is_constant and (is_given_away or names.is_named_as_person(name)):
-        return True  # for a known subject there would be nothing to predict
+    if sum([is_constant, is_given_away, names.is_named_as_person(name)]) >= 2:
+        return True  # a random split would only show that the model knows its subjects again
     if not (is_named and (is_constant or is_given_away)):
         return False
     probe, chosen = _probe(x[rows], columns, y[rows])
