@@ -25,8 +25,8 @@ from sklearn.model_selection import KFold, StratifiedKFold, train_test_split
 
 from benchmarks.uci import run
 from swag_dist import Classification, Predictor
-from swag_dist.calibration.conformal import Conformal, conformal_threshold
-from swag_dist.data.kinds.arrays import Arrays
+from swag_dist.inference.calibration.conformal import Conformal, conformal_threshold
+from swag_dist.training.data.kinds.arrays import Arrays
 
 
 class Table(NamedTuple):

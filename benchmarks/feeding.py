@@ -46,9 +46,9 @@ def _write_images(source: Path | None, folder: Path) -> None:
 def loader(source: Path | None, work: Path) -> None:
     from torchvision import datasets, transforms
 
-    from swag_dist.config.load import validate
-    from swag_dist.data.prepare import prepare_data
-    from swag_dist.data.run_data import RunData
+    from swag_dist.training.config.load import validate
+    from swag_dist.training.data.prepare import prepare_data
+    from swag_dist.training.data.run_data import RunData
 
     _write_images(source, work / "raw")
     run(

@@ -20,22 +20,22 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from benchmarks.measure import medians, on_ranks, peak_memory, private_bytes, report
-from swag_dist.config.load import change, validate
-from swag_dist.config.schema import Config
-from swag_dist.config.stored import folder_of
-from swag_dist.data.array_files import StoredArray
-from swag_dist.data.kinds.arrays import array_source
-from swag_dist.data.packing import pack
-from swag_dist.data.prepare import prepare_data
-from swag_dist.data.run_data import RunData
-from swag_dist.distributed.mesh import Mesh
-from swag_dist.models.sharding import return_freed_buffers
-from swag_dist.store.lease import lease
-from swag_dist.store.location import Location
-from swag_dist.tasks.registry import build_task
-from swag_dist.training.build import build_trainer
+from swag_dist.core.distributed.mesh import Mesh
+from swag_dist.core.store.lease import lease
+from swag_dist.core.store.location import Location
+from swag_dist.service.workers.build_trainer import build_trainer
+from swag_dist.service.workers.job import Job, work
+from swag_dist.training.config.load import change, validate
+from swag_dist.training.config.schema import Config
+from swag_dist.training.config.stored import folder_of
+from swag_dist.training.data.array_files import StoredArray
+from swag_dist.training.data.kinds.arrays import array_source
+from swag_dist.training.data.packing import pack
+from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.run_data import RunData
+from swag_dist.training.models.sharding import return_freed_buffers
 from swag_dist.training.reporter import Reporter
-from swag_dist.worker.job import Job, work
+from swag_dist.training.tasks.registry import build_task
 
 RANKS, WIDTH, BLOCKS, BATCH, K, STEPS = 4, 1024, 10, 64, 4, 4
 

@@ -123,7 +123,7 @@ def jobs(device: str, examples: int, folder: Path) -> Iterator[Row]:
 
 
 def tests(device: str) -> Iterator[Row]:
-    words = [sys.executable, "-m", "pytest", "-q", "tests/cuda", "tests/distributed"]
+    words = [sys.executable, "-m", "pytest", "-q", "tests/cuda", "tests/core/distributed"]
     env = os.environ | {"SWAG_DIST_TEST_DEVICE": device}
     done = subprocess.run(words, env=env, text=True, stdout=subprocess.PIPE)
     if done.returncode:

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import command, filled, medians, network, on_ranks, private_bytes, report
-from swag_dist.store.documents import read_json, write_json
-from swag_dist.store.location import Location
+from swag_dist.core.store.documents import read_json, write_json
+from swag_dist.core.store.location import Location
 
 
 def library(_: Path, weights: int, rank: int, out: Path) -> None:

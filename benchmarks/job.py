@@ -22,21 +22,21 @@ from torch import nn
 
 from benchmarks.measure import on_ranks, report
 from swag_dist import Posterior
-from swag_dist.config.load import load_config
-from swag_dist.config.stored import folder_of, open_run
-from swag_dist.data.prepare import prepare_data
-from swag_dist.data.run_data import RunData
-from swag_dist.distributed.mesh import Mesh
-from swag_dist.methods.context import TrainedJob
-from swag_dist.models.build import build_model
-from swag_dist.tasks.registry import build_task
-from swag_dist.training.build import build_trainer
+from swag_dist.core.distributed.mesh import Mesh
+from swag_dist.inference.methods.context import TrainedJob
+from swag_dist.service.workers.build_trainer import build_trainer
+from swag_dist.training.config.load import load_config
+from swag_dist.training.config.stored import folder_of, open_run
+from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.run_data import RunData
+from swag_dist.training.models.build import build_model
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.resuming import Checkpoint
+from swag_dist.training.tasks.registry import build_task
 
 EMPTY_RUN = """
 import pathlib, sys
-from swag_dist.runtime.cluster import connected
+from swag_dist.service.ray.cluster import connected
 with connected(None, 2, False):
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer

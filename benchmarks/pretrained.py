@@ -28,13 +28,13 @@ from sklearn.preprocessing import StandardScaler
 
 from benchmarks.uci import run
 from swag_dist import Predictor
-from swag_dist.calibration.unfamiliarity import SCORES, Ranking
-from swag_dist.config.stored import open_run
-from swag_dist.data.embedding import Embedder
-from swag_dist.data.examples import join
-from swag_dist.data.prepare import prepare_data
-from swag_dist.data.shards import read_shard
-from swag_dist.tasks.metrics import auroc
+from swag_dist.automl.backbones.embedding import Embedder
+from swag_dist.inference.calibration.unfamiliarity import SCORES, Ranking
+from swag_dist.training.config.stored import open_run
+from swag_dist.training.data.examples import join
+from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.shards import read_shard
+from swag_dist.training.tasks.metrics import auroc
 
 
 class Data(NamedTuple):

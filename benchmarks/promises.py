@@ -29,8 +29,8 @@ from scipy.stats import binom
 from benchmarks.measure import report
 from benchmarks.uci import run
 from swag_dist import Predictor, SwagError
-from swag_dist.data.options import SourceOptions
-from swag_dist.data.packing import open_source
+from swag_dist.training.data.options import SourceOptions
+from swag_dist.training.data.packing import open_source
 
 FRESH_ROWS, MAX_ERROR, MAX_DISTANCE = 8000, 0.2, 3.0
 STRUCTURES = (
@@ -123,7 +123,7 @@ def train(table: Path, target: str, folder: Path, *settings: str) -> Predictor:
     """Without drawing the report."""
     flags = ["--target", target, *["--no-header"] * target.isdigit()]
     where = [f"run.storage={folder}", "run.name=run", "tracking.enabled=false"]
-    with mock.patch("swag_dist.report.figures.run_figures", return_value=[]):
+    with mock.patch("swag_dist.service.report.figures.run_figures", return_value=[]):
         run("fit", table, *flags, *where, "baselines.boosting=false", *settings)
     return Predictor(folder / "run")
 

@@ -31,8 +31,8 @@ from sklearn.preprocessing import StandardScaler
 from benchmarks.against_boosting import TABLES, read
 from benchmarks.uci import run
 from swag_dist import Predictor, audit, monitor, select
-from swag_dist.data import examples as stored
-from swag_dist.data.embedding import Embedder
+from swag_dist.automl.backbones.embedding import Embedder
+from swag_dist.training.data import examples as stored
 
 ROUNDS, FLIPPED, SAMPLES = 5, 0.1, 100
 
@@ -124,7 +124,7 @@ def fit(rows: pd.DataFrame, path: Path, *sources: Path) -> Predictor:
         "tracking.enabled=false",
         "baselines.methods=[]",
     ]
-    with mock.patch("swag_dist.report.figures.run_figures", lambda *_: ()):
+    with mock.patch("swag_dist.service.report.figures.run_figures", lambda *_: ()):
         run("fit", *(sources or [written(rows, path)]), *options, *settings)
     return Predictor(f"{path}-run")
 

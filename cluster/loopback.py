@@ -13,7 +13,7 @@ import signal
 import tempfile
 from contextlib import suppress
 
-from swag_dist.runtime.cluster import loopback, private_home
+from swag_dist.service.ray.cluster import loopback, private_home
 
 
 def main() -> None:

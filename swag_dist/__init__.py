@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 from swag_dist.version import __version__
 
 if TYPE_CHECKING:
-    from swag_dist.distributed.aggregator import ShardedMomentAggregator
+    from swag_dist.automl.triage.auditing import audit
+    from swag_dist.automl.triage.monitoring import monitor
+    from swag_dist.automl.triage.selection import select
+    from swag_dist.core.distributed.aggregator import ShardedMomentAggregator
+    from swag_dist.core.posterior.batchnorm import refresh_batchnorm
     from swag_dist.errors import SwagError
+    from swag_dist.inference.prediction.predictor import Predictor
     from swag_dist.library.calibration import calibrate
     from swag_dist.library.posterior import Posterior
     from swag_dist.library.swag import SWAG
-    from swag_dist.posterior.batchnorm import refresh_batchnorm
-    from swag_dist.prediction.predictor import Predictor
-    from swag_dist.tasks.base import Task
-    from swag_dist.tasks.classification import Classification
-    from swag_dist.tasks.regression import Regression
-    from swag_dist.triage.auditing import audit
-    from swag_dist.triage.monitoring import monitor
-    from swag_dist.triage.selection import select
+    from swag_dist.training.tasks.base import Task
+    from swag_dist.training.tasks.classification import Classification
+    from swag_dist.training.tasks.regression import Regression
 
 __all__ = [
     "SWAG",
@@ -41,17 +41,17 @@ __all__ = [
 _HOMES = {
     "SWAG": "library.swag",
     "Posterior": "library.posterior",
-    "ShardedMomentAggregator": "distributed.aggregator",
+    "ShardedMomentAggregator": "core.distributed.aggregator",
     "SwagError": "errors",
-    "refresh_batchnorm": "posterior.batchnorm",
+    "refresh_batchnorm": "core.posterior.batchnorm",
     "calibrate": "library.calibration",
-    "Predictor": "prediction.predictor",
-    "select": "triage.selection",
-    "audit": "triage.auditing",
-    "monitor": "triage.monitoring",
-    "Task": "tasks.base",
-    "Classification": "tasks.classification",
-    "Regression": "tasks.regression",
+    "Predictor": "inference.prediction.predictor",
+    "select": "automl.triage.selection",
+    "audit": "automl.triage.auditing",
+    "monitor": "automl.triage.monitoring",
+    "Task": "training.tasks.base",
+    "Classification": "training.tasks.classification",
+    "Regression": "training.tasks.regression",
 }
 
 

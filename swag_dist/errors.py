@@ -5,6 +5,8 @@ import socket
 from collections.abc import Iterable
 from importlib.util import find_spec
 
+QUANTISED = "has quantised weights, such as FP8 or 4-bit ones, which can't be trained. Use a version in bf16."
+
 
 class SwagError(Exception):
     """The base of every error that swag_dist raises on purpose."""

@@ -22,20 +22,20 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
-from swag_dist.config.load import examples, load_config
-from swag_dist.config.stored import folder_of
-from swag_dist.data.options import SourceOptions
-from swag_dist.data.packing import open_source, pack
-from swag_dist.data.prepare import prepare_data, settings_for_data
-from swag_dist.data.splitting import IfPlenty
+from swag_dist.core.store.lease import lease
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.snapshot import Snapshot
 from swag_dist.errors import UsageError
-from swag_dist.jobs.plan import make_plan
-from swag_dist.prediction.predictor import Predictor
-from swag_dist.prediction.stored_model import StoredModel
-from swag_dist.store.lease import lease
-from swag_dist.store.location import Location
-from swag_dist.store.snapshot import Snapshot
-from swag_dist.worker.job import Job, work
+from swag_dist.inference.prediction.predictor import Predictor
+from swag_dist.inference.prediction.stored_model import StoredModel
+from swag_dist.service.jobs.plan import make_plan
+from swag_dist.service.workers.job import Job, work
+from swag_dist.training.config.load import examples, load_config
+from swag_dist.training.config.stored import folder_of
+from swag_dist.training.data.options import SourceOptions
+from swag_dist.training.data.packing import open_source, pack
+from swag_dist.training.data.prepare import prepare_data, settings_for_data
+from swag_dist.training.data.splitting import IfPlenty
 
 _TARGET = "swag_dist target"
 

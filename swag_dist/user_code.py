@@ -13,10 +13,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from swag_dist.core.store.location import Location
 from swag_dist.errors import SwagError, UsageError, hardware_fault, suggest
 from swag_dist.gc_pause import gc_paused
 from swag_dist.redaction import redact
-from swag_dist.store.location import Location
 
 _LIBRARIES = (
     str(Path(__file__).parent),

@@ -31,7 +31,7 @@ def images(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def drawing():
     """Reports get no figures, which take longer than a small training. `with_figures` brings them back."""
-    from swag_dist.report import figures
+    from swag_dist.service.report import figures
 
     draw, figures.run_figures = figures.run_figures, lambda *_: ()
     return draw
@@ -48,4 +48,4 @@ def own_modules():
 
 @pytest.fixture
 def with_figures(drawing, monkeypatch):
-    monkeypatch.setattr("swag_dist.report.figures.run_figures", drawing)
+    monkeypatch.setattr("swag_dist.service.report.figures.run_figures", drawing)

@@ -1,6 +1,5 @@
 """Follows the recipes of CONTRIBUTING.md, with the code that it shows."""
 
-import pkgutil
 import re
 import sys
 import wave
@@ -10,9 +9,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from swag_dist import Predictor, methods, tasks
-from swag_dist.data import kinds
-from swag_dist.tasks.registry import BUILT_IN
+from swag_dist import Predictor
+from swag_dist.inference import methods
+from swag_dist.plugins import KINDS, TASKS
+from swag_dist.training import tasks
+from swag_dist.training.data import kinds
 from tests.support.runs import ROOT, command, results_of
 
 pytestmark = pytest.mark.long
@@ -35,7 +36,7 @@ def follow(tmp_path, monkeypatch):
         (tmp_path / f"added/{name}.py").write_text(code)
         monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path / "added")])
         added.append(f"{package.__name__}.{name}")
-        return re.findall(r'`"(\w+)": "?([\w:]+)"?`', section)
+        return re.findall(r'`"(\w+)": "([\w.:]+)"`', section)
 
     yield add_file
     for module in added:
@@ -51,8 +52,8 @@ def pack_counts():
 
 def test_a_new_kind_of_data_packs_trains_predicts_and_serves(follow, monkeypatch, tmp_path):
     ((name, home),) = follow("Add a kind of data", kinds)
-    for module in ("swag_dist.data.kinds", "swag_dist.data.packing"):
-        monkeypatch.setattr(f"{module}.KINDS", {name: home, **kinds.KINDS})
+    for module in ("swag_dist.training.data.kinds", "swag_dist.training.data.packing"):
+        monkeypatch.setattr(f"{module}.KINDS", {name: home, **KINDS})
     generator = np.random.default_rng(0)
     for label, pitch in (("high", 2.0), ("low", 0.3)):
         (tmp_path / "sounds" / label).mkdir(parents=True)
@@ -79,7 +80,7 @@ def test_a_new_kind_of_data_packs_trains_predicts_and_serves(follow, monkeypatch
 
 def test_a_new_task_trains_and_predicts(follow, monkeypatch):
     ((name, kind),) = follow("Add a task", tasks)
-    monkeypatch.setitem(BUILT_IN, name, pkgutil.resolve_name(f"swag_dist.tasks.counts:{kind}"))
+    monkeypatch.setitem(TASKS, name, kind)
     x = pack_counts()
     command("train", "tabular-regression", f"task={name}", "tracking.enabled=false", *QUICK)
     rates = Predictor("runs/r").predict(x)["rate"]

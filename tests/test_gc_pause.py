@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 
-from swag_dist.data.samples import _array
+from swag_dist.training.data.samples import _array
 
 
 def test_an_array_is_read_while_other_threads_parse_python_during_each_collection():

@@ -1,13 +1,13 @@
 import pytest
 
 from swag_dist import SwagError
-from swag_dist.config.load import validate
-from swag_dist.data.kinds.arrays import Arrays
-from swag_dist.data.spec import Field
-from swag_dist.models.build import build_model
 from swag_dist.redaction import redact_tree
-from swag_dist.sweep.space import Space
-from swag_dist.tasks.regression import Regression
+from swag_dist.service.sweeps.space import Space
+from swag_dist.training.config.load import validate
+from swag_dist.training.data.kinds.arrays import Arrays
+from swag_dist.training.data.spec import Field
+from swag_dist.training.models.build import build_model
+from swag_dist.training.tasks.regression import Regression
 
 SECRET = "FAKE7SECRET"
 

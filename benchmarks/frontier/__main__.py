@@ -20,8 +20,8 @@ from benchmarks.frontier.cases import CASES, Case, Settings
 from benchmarks.frontier.runs import config_of, seed_points, validation_nlls
 from benchmarks.frontier.show import Measured, print_table, print_tries, save_plot
 from benchmarks.measure import command
-from swag_dist.config.schema import Config
-from swag_dist.data.prepare import prepare_data
+from swag_dist.training.config.schema import Config
+from swag_dist.training.data.prepare import prepare_data
 
 
 def tried_configs(case: Case, common: Settings) -> list[Config]:

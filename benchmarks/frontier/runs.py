@@ -12,25 +12,25 @@ from typing import Any
 import torch
 
 from benchmarks.frontier.cases import Case, Settings
-from swag_dist.config.load import change, load_config
-from swag_dist.config.schema import Config
-from swag_dist.config.stored import folder_of
-from swag_dist.data.prepare import prepare_data
-from swag_dist.data.run_data import RunData
-from swag_dist.distributed.mesh import Axis
-from swag_dist.ensembles.ensemble import Ensemble, SomeMembers
-from swag_dist.ensembles.splits import Scores
+from swag_dist.core.distributed.mesh import Axis
+from swag_dist.inference.ensembles.ensemble import Ensemble, SomeMembers
+from swag_dist.inference.ensembles.splits import Scores
+from swag_dist.inference.methods.baselines.deep_ensemble import DeepEnsemble
+from swag_dist.inference.methods.baselines.sgd import Sgd
+from swag_dist.inference.methods.calibrated import SwagCalibrated
+from swag_dist.inference.methods.context import FitContext, Fitted, TrainedJob
+from swag_dist.inference.methods.distilled import SwagDistilled
+from swag_dist.inference.methods.registry import default_method
 from swag_dist.keys import tag
-from swag_dist.methods.baselines.deep_ensemble import DeepEnsemble
-from swag_dist.methods.baselines.sgd import Sgd
-from swag_dist.methods.calibrated import SwagCalibrated
-from swag_dist.methods.context import FitContext, Fitted, TrainedJob
-from swag_dist.methods.distilled import SwagDistilled
-from swag_dist.methods.registry import default_method
-from swag_dist.tasks.metrics import auroc
-from swag_dist.tasks.registry import build_task
+from swag_dist.service.workers.trainings import branches_for, train_baselines, train_chains
+from swag_dist.training.config.load import change, load_config
+from swag_dist.training.config.schema import Config
+from swag_dist.training.config.stored import folder_of
+from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.run_data import RunData
 from swag_dist.training.reporter import Reporter
-from swag_dist.worker.trainings import branches_for, train_baselines, train_chains
+from swag_dist.training.tasks.metrics import auroc
+from swag_dist.training.tasks.registry import build_task
 
 Point = dict[str, Any]  # a way to predict: its label, its costs and its test figures
 

@@ -10,7 +10,7 @@ from swag_dist.cli.options import Address, terminal
 from swag_dist.errors import SwagError
 
 if TYPE_CHECKING:
-    from swag_dist.runtime.submit import SubmittedJob
+    from swag_dist.service.ray.submit import SubmittedJob
 
 app = typer.Typer(help="List, follow and stop submitted jobs.", no_args_is_help=True)
 JobName = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, or its run's name.")]
@@ -18,8 +18,8 @@ JobName = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, or its 
 
 def _progress(job: "SubmittedJob") -> tuple[str, str, str]:
     """Its epoch, its time left and its MLflow link, from the run's folder if that can be read here."""
-    from swag_dist.report.summary import mlflow_link
-    from swag_dist.store.run import read_if_present
+    from swag_dist.core.store.run import read_if_present
+    from swag_dist.service.report.summary import mlflow_link
 
     with suppress(SwagError):
         history, now = read_if_present(job.run.history), read_if_present(job.run.progress, {})
@@ -33,7 +33,7 @@ def _progress(job: "SubmittedJob") -> tuple[str, str, str]:
 @app.command("list")
 def list_jobs(address: Address = None) -> None:
     """Show each run's latest job, with its state, epoch, time left and MLflow link."""
-    from swag_dist.runtime.submit import JobsClient
+    from swag_dist.service.ray.submit import JobsClient
 
     client, rows, links = JobsClient(address), {}, []
     for job in client.jobs():
@@ -58,7 +58,7 @@ def logs(
     address: Address = None,
 ) -> None:
     """Print what a job has printed."""
-    from swag_dist.runtime.submit import JobsClient
+    from swag_dist.service.ray.submit import JobsClient
 
     client = JobsClient(address)
     if follow:
@@ -70,7 +70,7 @@ def logs(
 @app.command()
 def stop(job: JobName, address: Address = None) -> None:
     """Let a job write a checkpoint, and end it. The same submit resumes it."""
-    from swag_dist.runtime.submit import JobsClient
+    from swag_dist.service.ray.submit import JobsClient
 
     client = JobsClient(address)
     if (found := client.find(job)).is_over:

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from swag_dist.cli.options import Decimal, Encoding, resumable, terminal
-from swag_dist.data.options import SourceOptions
 from swag_dist.errors import UsageError
+from swag_dist.training.data.options import SourceOptions
 
 
 class TaskName(StrEnum):
@@ -150,8 +150,8 @@ def pack(
 ) -> None:
     """Write data as WebDataset shards, with an index and a seeded split."""
     flags = dict(locals())
-    from swag_dist.data.packing import pack_path, show_packed
-    from swag_dist.store.location import Location
+    from swag_dist.core.store.location import Location
+    from swag_dist.training.data.packing import pack_path, show_packed
 
     packed, columns = pack_path(*_source(source, flags), Location.of(out), terminal())
     show_packed(terminal(), packed, columns, Location.of(out))
@@ -185,7 +185,7 @@ def fit(
     **options_of_pack: Any,
 ) -> None:
     """Pack the data, choose its recipe and train: from a file to a model. The same command resumes."""
-    from swag_dist.jobs.fit import fit_source
+    from swag_dist.automl.fit import fit_source
 
     sizes = ("validation_size", "test_size")
     unset = [

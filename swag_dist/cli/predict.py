@@ -67,8 +67,8 @@ def predict(
     trust_code: TrustCode = False,
 ) -> None:
     """Predict with uncertainty. It needs neither the training data nor Ray."""
-    from swag_dist.data.options import InputOptions
-    from swag_dist.jobs.predict import predict_to_file
+    from swag_dist.service.jobs.predict import predict_to_file
+    from swag_dist.training.data.options import InputOptions
 
     options = InputOptions(
         split,

@@ -13,8 +13,8 @@ from swag_dist.errors import SwagError, UsageError
 
 def inspect(run: RunName) -> None:
     """Summarise a run and verify all that predict needs. None of the run's code is run."""
-    from swag_dist.config.stored import open_folder
-    from swag_dist.jobs.inspect import inspect_run
+    from swag_dist.service.jobs.inspect import inspect_run
+    from swag_dist.training.config.stored import open_folder
 
     inspect_run(*open_folder(run), terminal())
 
@@ -28,7 +28,7 @@ def compare(
     """Set runs side by side: the settings that differ, the metrics and the costs."""
     if len(runs) < 2:
         raise UsageError("Name at least two runs to compare.")
-    from swag_dist.report.compare import show_comparison
+    from swag_dist.service.report.compare import show_comparison
 
     show_comparison(terminal(), runs)
 
@@ -65,12 +65,12 @@ def sync(
     ] = None,
 ) -> None:
     """Send to MLflow whatever it is missing of a run."""
-    from swag_dist.config.load import change
-    from swag_dist.config.stored import open_run
-    from swag_dist.store.lease import lease
-    from swag_dist.store.publishing import finish_publishing
-    from swag_dist.store.registry import refuse_copies
-    from swag_dist.tracking.tracker import Tracker, connect_run
+    from swag_dist.core.store.lease import lease
+    from swag_dist.core.store.publishing import finish_publishing
+    from swag_dist.core.store.registry import refuse_copies
+    from swag_dist.service.mlflow.tracker import Tracker, connect_run
+    from swag_dist.training.config.load import change
+    from swag_dist.training.config.stored import open_run
 
     refuse_copies(run, "sync")
     folder, config = open_run(run)

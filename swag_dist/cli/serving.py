@@ -31,8 +31,8 @@ def serve(
 ) -> None:
     """Answer POST /predict, with replicas on Ray Serve: here, or on the cluster in RAY_ADDRESS."""
     require_extra("serve", "uvloop", "httptools", "fastapi")
-    from swag_dist.jobs.serve import serve_run
-    from swag_dist.serving.answers import ServeOptions
+    from swag_dist.service.jobs.serve import serve_run
+    from swag_dist.service.serving.replica import ServeOptions
 
     options = ServeOptions(
         run=run, replicas=replicas, method=method, device=device, trust_code=trust_code
@@ -49,6 +49,6 @@ def export(
 ) -> None:
     """Write the draws, their averaging and the calibration as one ONNX graph, and check it."""
     require_extra("onnx", "onnx", "onnxruntime", "onnxscript")
-    from swag_dist.serving.export import export_run
+    from swag_dist.service.serving.export import export_run
 
     export_run(run, out, terminal(), method=method, model=model, trust_code=trust_code)

@@ -22,7 +22,7 @@ from swag_dist.cli.options import (
 from swag_dist.errors import UsageError
 
 if TYPE_CHECKING:
-    from swag_dist.config.schema import Config
+    from swag_dist.training.config.schema import Config
 
 
 def examples(
@@ -30,7 +30,7 @@ def examples(
     out: Annotated[Path | None, typer.Option(help="Copy it, or all, to this folder.")] = None,
 ) -> None:
     """List, print or copy the example configs."""
-    from swag_dist.config import load
+    from swag_dist.training.config import load
 
     files = [load.find_config(name)] if name else list(load.examples().values())
     if out is not None:
@@ -50,12 +50,12 @@ def examples(
 
 
 def _load(name: str, overrides: list[str] | None) -> "Config":
-    from swag_dist.config.load import load_config
+    from swag_dist.training.config.load import load_config
 
     config = load_config(name, overrides or ())
     if not config.by_data:  # so that a mistake is reported without loading more
         return config
-    from swag_dist.data.prepare import settings_for_data
+    from swag_dist.training.data.prepare import settings_for_data
 
     return settings_for_data(config)
 
@@ -64,9 +64,9 @@ def train(
     config: ConfigName, overrides: Overrides = None, no_ray: NoRay = False, verbose: Verbose = False
 ) -> None:
     """Train a posterior and evaluate it. The same command resumes."""
-    from swag_dist.config.stored import folder_of
-    from swag_dist.jobs.claims import check_claim
-    from swag_dist.jobs.launch import Launcher
+    from swag_dist.service.jobs.claims import check_claim
+    from swag_dist.service.jobs.launch import Launcher
+    from swag_dist.training.config.stored import folder_of
 
     settings = _load(config, overrides)
     if settings.sweep is not None:
@@ -75,7 +75,7 @@ def train(
     if launcher.leads:
         check_claim(folder_of(settings), settings)
     with resumable():
-        from swag_dist.jobs import train as job
+        from swag_dist.service.jobs import train as job
 
         job.train(launcher)
 
@@ -105,11 +105,11 @@ def evaluate(
     verbose: Verbose = False,
 ) -> None:
     """Evaluate a stored run with other settings or on new data, into RUN/evaluations/."""
-    from swag_dist.config.load import own_modules, parse_overrides, resolve_paths
-    from swag_dist.config.schema import Calibration
-    from swag_dist.config.stored import for_evaluation, open_folder
-    from swag_dist.jobs.launch import Launcher
-    from swag_dist.store.registry import refuse_copies
+    from swag_dist.core.store.registry import refuse_copies
+    from swag_dist.service.jobs.launch import Launcher
+    from swag_dist.training.config.load import own_modules, parse_overrides, resolve_paths
+    from swag_dist.training.config.schema import Calibration
+    from swag_dist.training.config.stored import for_evaluation, open_folder
     from swag_dist.user_code import require_trust
 
     if data is None and (recalibrate or decimal or model):
@@ -134,7 +134,7 @@ def evaluate(
     require_trust(own_code, trust_code)
     changed = for_evaluation(stored, parse_overrides(overrides or ()))
     if data is not None:
-        from swag_dist.jobs.new_data import evaluate_on_new_data
+        from swag_dist.service.jobs.new_data import evaluate_on_new_data
 
         evaluate_on_new_data(
             folder,
@@ -156,7 +156,7 @@ def evaluate(
         resolve_paths(changed, Path()), terminal(), not no_ray, verbose, trains=False
     )
     with resumable():
-        from swag_dist.jobs import train as job
+        from swag_dist.service.jobs import train as job
 
         job.evaluate(launcher, folder, replace=replace)
 
@@ -176,11 +176,11 @@ def sweep(
     no_ray: Annotated[bool, typer.Option("--no-ray", help="Work in this process alone.")] = False,
 ) -> None:
     """Search sweep.space, or by default rates, starts and chains. The same command resumes."""
-    from swag_dist.config.stored import beside_any_run, folder_of, swept_chains
-    from swag_dist.jobs.claims import check_claim
-    from swag_dist.jobs.launch import Launcher
-    from swag_dist.sweep.default import with_default_sweep
-    from swag_dist.sweep.space import Space
+    from swag_dist.service.jobs.claims import check_claim
+    from swag_dist.service.jobs.launch import Launcher
+    from swag_dist.service.sweeps.default import with_default_sweep
+    from swag_dist.service.sweeps.space import Space
+    from swag_dist.training.config.stored import beside_any_run, folder_of, swept_chains
 
     settings = beside_any_run(_load(config, overrides))
     settings = with_default_sweep(settings, swept_chains(settings))
@@ -190,7 +190,7 @@ def sweep(
     space = Space(settings, launcher.workers)
     check_claim(folder_of(settings), settings)
     with resumable():
-        from swag_dist.jobs import sweep as job
+        from swag_dist.service.jobs import sweep as job
 
         job.sweep(launcher, space, dry_run=dry_run)
 
@@ -203,10 +203,10 @@ def submit(
     detach: Annotated[bool, typer.Option("--detach", help="Don't follow the job.")] = False,
 ) -> None:
     """Run train or sweep on a cluster through Ray Jobs, and exit with the job's status."""
-    from swag_dist.config.load import load_config
-    from swag_dist.config.machine import check_workers
-    from swag_dist.runtime import submit as job
-    from swag_dist.sweep.space import Space
+    from swag_dist.service.ray import submit as job
+    from swag_dist.service.sweeps.space import Space
+    from swag_dist.training.config.load import load_config
+    from swag_dist.training.config.machine import check_workers
 
     settings = load_config(config, overrides or ())
     check_workers(settings, settings.scaling.workers)

@@ -28,7 +28,7 @@ DRIFT_STATUS = 3  # as 1 is an error, and 2 a mistake in the command
 @contextmanager
 def _working(out: str) -> Iterator[Callable[[int], None]]:
     """Gives the callback for progress, and ends by showing the warnings and naming the files."""
-    from swag_dist.store.location import Location
+    from swag_dist.core.store.location import Location
 
     with warnings.catch_warnings(record=True) as caught:
         yield lambda done: terminal().progress("predicting", detail=f"{done:,} examples")

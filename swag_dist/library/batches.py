@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import data
 
-from swag_dist.data.batch import Batch, batch_length, chosen_rows, select_rows
-from swag_dist.distributed.mesh import Axis
+from swag_dist.core.distributed.mesh import Axis
 from swag_dist.errors import UsageError, listing
+from swag_dist.training.data.batch import Batch, batch_length, chosen_rows, select_rows
 from swag_dist.user_code import wrap_user_errors
 
 TARGET_KEYS = ("y", "labels", "label", "target", "targets")

@@ -8,38 +8,45 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from swag_dist.calibration.conformal import least_examples
-from swag_dist.calibration.temperature import split_validation
-from swag_dist.config.load import change, config_text, validate_as
-from swag_dist.config.schema import Calibration, EvaluateConfig
-from swag_dist.data.batch import Batch, as_model_takes
-from swag_dist.data.spec import Spec
-from swag_dist.distributed.mesh import Axis, Mesh
-from swag_dist.ensembles.draws import ShardedPosterior
-from swag_dist.ensembles.ensemble import TrainedNetworks
+from swag_dist.core.distributed.mesh import Axis, Mesh
+from swag_dist.core.posterior.batchnorm import average_batchnorm, batchnorm_statistics, reshuffled
+from swag_dist.core.posterior.derived import replacing_weights, restoring_modes
+from swag_dist.core.posterior.layout import unwrap
+from swag_dist.core.posterior.shards import is_sharded
+from swag_dist.core.posterior.state import (
+    FROZEN,
+    FROZEN_ATTRIBUTE,
+    check_fit,
+    load_tensors,
+    model_state,
+)
+from swag_dist.core.store.lease import lease
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import RunFolder
+from swag_dist.core.store.snapshot import Snapshot
 from swag_dist.errors import UsageError
-from swag_dist.evaluation.evaluate import evaluate_run
-from swag_dist.jobs.plan import check_classification_settings
-from swag_dist.jobs.stored_run import publish_evaluation
+from swag_dist.inference.calibration.conformal import least_examples
+from swag_dist.inference.calibration.temperature import split_validation
+from swag_dist.inference.ensembles.draws import ShardedPosterior
+from swag_dist.inference.ensembles.ensemble import TrainedNetworks
+from swag_dist.inference.evaluation.evaluate import evaluate_run
+from swag_dist.inference.methods.context import FitContext, split_scorer
+from swag_dist.inference.methods.registry import posterior_methods
 from swag_dist.library.batches import BatchReader, Loaders, StoredBatches, check_reusable
 from swag_dist.library.folder import check_folder, store_posterior
 from swag_dist.library.posterior import Posterior
 from swag_dist.library.task_choice import describe, noise_std, target_reader
-from swag_dist.methods.context import FitContext, split_scorer
-from swag_dist.methods.registry import posterior_methods
-from swag_dist.posterior.batchnorm import average_batchnorm, batchnorm_statistics, reshuffled
-from swag_dist.posterior.derived import replacing_weights, restoring_modes
-from swag_dist.posterior.layout import unwrap
-from swag_dist.posterior.shards import is_sharded
-from swag_dist.posterior.state import FROZEN, FROZEN_ATTRIBUTE, check_fit, load_tensors, model_state
-from swag_dist.report.summary import show_results
-from swag_dist.store.lease import lease
-from swag_dist.store.location import Location
-from swag_dist.store.run import RunFolder
-from swag_dist.store.snapshot import Snapshot
-from swag_dist.tasks.registry import build_task
+from swag_dist.service.jobs.plan import check_classification_settings
+from swag_dist.service.jobs.stored_run import publish_evaluation
+from swag_dist.service.report.summary import show_results
 from swag_dist.terminal import Terminal
+from swag_dist.training.config.load import change, config_text, validate_as
+from swag_dist.training.config.schema import Calibration
+from swag_dist.training.config.sections.evaluate import EvaluateConfig
+from swag_dist.training.data.batch import Batch, as_model_takes
+from swag_dist.training.data.spec import Spec
 from swag_dist.training.reporter import Reporter
+from swag_dist.training.tasks.registry import build_task
 
 _NEEDS_A_JOB = ("ood", "shift", "geometry")
 

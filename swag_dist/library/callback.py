@@ -11,8 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swag_dist.data.batch import as_model_takes
-from swag_dist.distributed.mesh import Mesh
+from swag_dist.core.distributed.mesh import Mesh
+from swag_dist.core.posterior.batchnorm import tracking_layers
+from swag_dist.core.posterior.derived import restoring_modes
+from swag_dist.core.posterior.layout import trainable_parameters
+from swag_dist.core.posterior.moments import check_rank
+from swag_dist.core.posterior.shards import place_of
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import RunFolder
 from swag_dist.errors import UsageError
 from swag_dist.library.batches import BatchReader, check_reusable
 from swag_dist.library.calibration import calibrate, check_arguments
@@ -20,13 +26,7 @@ from swag_dist.library.folder import check_folder, drop_evaluation
 from swag_dist.library.posterior import Posterior
 from swag_dist.library.swag import SWAG
 from swag_dist.library.task_choice import model_output
-from swag_dist.posterior.batchnorm import tracking_layers
-from swag_dist.posterior.derived import restoring_modes
-from swag_dist.posterior.layout import trainable_parameters
-from swag_dist.posterior.moments import check_rank
-from swag_dist.posterior.shards import place_of
-from swag_dist.store.location import Location
-from swag_dist.store.run import RunFolder
+from swag_dist.training.data.batch import as_model_takes
 
 _OTHER_SCALE = 2.0  # a ratio of spreads, which augmentation doesn't reach
 _NOT_SETTINGS = ("test", "refresh", "task", "classes", "prepare")

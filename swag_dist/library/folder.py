@@ -7,14 +7,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from swag_dist.config.schema import Calibration
-from swag_dist.config.stored import read_any_config
-from swag_dist.errors import UsageError, listing
-from swag_dist.library.posterior import Posterior
-from swag_dist.posterior.shards import joined
-from swag_dist.store import snapshot
-from swag_dist.store.run import RunFolder
-from swag_dist.store.snapshot import (
+from swag_dist.core.posterior.shards import joined
+from swag_dist.core.store import snapshot
+from swag_dist.core.store.run import RunFolder
+from swag_dist.core.store.snapshot import (
     MANIFEST,
     SHARDS,
     ChainRecord,
@@ -22,7 +18,11 @@ from swag_dist.store.snapshot import (
     Snapshot,
     VectorShardRecord,
 )
-from swag_dist.store.tensors import TensorsRecord, dtype_name, write_tensors, write_vector
+from swag_dist.core.store.tensors import TensorsRecord, dtype_name, write_tensors, write_vector
+from swag_dist.errors import UsageError, listing
+from swag_dist.library.posterior import Posterior
+from swag_dist.training.config.schema import Calibration
+from swag_dist.training.config.stored import read_any_config
 
 
 def check_folder(run: RunFolder, posterior: Posterior | None) -> None:

@@ -6,18 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from swag_dist.core.posterior.density import log_density
+from swag_dist.core.posterior.derived import replacing_weights
+from swag_dist.core.posterior.draws import draw_into
+from swag_dist.core.posterior.gaussian import Gaussian, GaussianSlice, choose_chains
+from swag_dist.core.posterior.layout import FlatWeights, Layout
+from swag_dist.core.posterior.moments import ChainState
+from swag_dist.core.posterior.shards import Stored
+from swag_dist.core.posterior.state import check_fit, load_changed
+from swag_dist.core.posterior.vector import Range, Vector, allocate, chunks
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.snapshot import Snapshot
 from swag_dist.errors import UsageError
-from swag_dist.posterior.density import log_density
-from swag_dist.posterior.derived import replacing_weights
-from swag_dist.posterior.draws import draw_into
-from swag_dist.posterior.gaussian import Gaussian, GaussianSlice, choose_chains
-from swag_dist.posterior.layout import FlatWeights, Layout
-from swag_dist.posterior.moments import ChainState
-from swag_dist.posterior.shards import Stored
-from swag_dist.posterior.state import check_fit, load_changed
-from swag_dist.posterior.vector import Range, Vector, allocate, chunks
-from swag_dist.store.location import Location
-from swag_dist.store.snapshot import Snapshot
 
 
 class Posterior:

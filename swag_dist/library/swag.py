@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from swag_dist.distributed import state_dict
-from swag_dist.distributed.aggregator import ShardedMomentAggregator
-from swag_dist.distributed.mesh import Mesh
-from swag_dist.distributed.saving import SnapshotWriter
+from swag_dist.core.distributed import state_dict
+from swag_dist.core.distributed.aggregator import ShardedMomentAggregator
+from swag_dist.core.distributed.mesh import Mesh
+from swag_dist.core.distributed.saving import SnapshotWriter
+from swag_dist.core.posterior.gaussian import choose_chains
+from swag_dist.core.posterior.shards import joined
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.snapshot import FORMAT, MANIFEST, Snapshot, delete_unnamed
 from swag_dist.library.posterior import Posterior
-from swag_dist.posterior.gaussian import choose_chains
-from swag_dist.posterior.shards import joined
-from swag_dist.store.location import Location
-from swag_dist.store.snapshot import FORMAT, MANIFEST, Snapshot, delete_unnamed
 
 
 class SWAG:

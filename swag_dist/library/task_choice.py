@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swag_dist.data.batch import Batch
-from swag_dist.data.examples import IGNORED
-from swag_dist.data.kinds.arrays import Arrays
-from swag_dist.data.spec import Field, Spec
+from swag_dist.core.store.tensors import dtype_name
 from swag_dist.errors import UsageError
 from swag_dist.library.batches import StoredBatches
-from swag_dist.store.tensors import dtype_name
-from swag_dist.tasks.outputs import call_model, probabilities_error, refuse_probabilities
+from swag_dist.training.data.batch import Batch
+from swag_dist.training.data.examples import IGNORED
+from swag_dist.training.data.kinds.arrays import Arrays
+from swag_dist.training.data.spec import Field, Spec
+from swag_dist.training.tasks.outputs import call_model, probabilities_error, refuse_probabilities
 from swag_dist.user_code import wrap_user_errors
 
 _UNLABELLED_PIXELS = (-100, 255)

@@ -1,1 +1,1 @@
-"""The only importer of Ray: the embedded cluster, Train, Tune, Data and Jobs."""
+"""The module that RayService manifests name as their application. The rest is in `service/ray/`."""

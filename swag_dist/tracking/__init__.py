@@ -1,1 +1,1 @@
-"""The only writer to MLflow. It mirrors what a run's folder holds."""
+"""The module that logged MLflow models name as their loader. The rest is in `service/mlflow/`."""

@@ -1,1 +1,1 @@
-"""The training loop. It knows torch.distributed and a Reporter, but not Ray or MLflow."""
+"""Configs, data, models and tasks, and the loop that trains with them. It knows neither Ray nor MLflow."""

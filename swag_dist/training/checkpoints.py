@@ -10,17 +10,23 @@ from typing import TypedDict, cast
 import torch
 from torch import Tensor
 
-from swag_dist.config.schema import CheckpointConfig
-from swag_dist.distributed.aggregator import ShardedMomentAggregator
-from swag_dist.distributed.mesh import Mesh
-from swag_dist.distributed.saving import FrozenWriter, Part, SnapshotWriter, split_frozen
+from swag_dist.core.distributed.aggregator import ShardedMomentAggregator
+from swag_dist.core.distributed.mesh import Mesh
+from swag_dist.core.distributed.saving import FrozenWriter, Part, SnapshotWriter, split_frozen
+from swag_dist.core.posterior.shards import Place, Stored, is_sharded, place_of
+from swag_dist.core.store import checkpoint as stored
+from swag_dist.core.store import snapshot
+from swag_dist.core.store.checkpoint import Checkpoint, TrainingState
+from swag_dist.core.store.run import RunFolder
+from swag_dist.core.store.tensors import (
+    TensorsRecord,
+    join_records,
+    map_file,
+    own_part,
+    write_tensors,
+)
 from swag_dist.errors import FormatError
-from swag_dist.posterior.shards import Place, Stored, is_sharded, place_of
-from swag_dist.store import checkpoint as stored
-from swag_dist.store import snapshot
-from swag_dist.store.checkpoint import Checkpoint, TrainingState
-from swag_dist.store.run import RunFolder
-from swag_dist.store.tensors import TensorsRecord, join_records, map_file, own_part, write_tensors
+from swag_dist.training.config.sections.checkpoint import CheckpointConfig
 from swag_dist.training.reporter import Reporter
 
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from swag_dist.config.schema import TrainConfig
-from swag_dist.data.batch import Batch
-from swag_dist.distributed.mesh import Axis, Mesh
-from swag_dist.posterior.noise import seed_global_generator
-from swag_dist.posterior.shards import local
-from swag_dist.posterior.state import is_writable, load_tensors, model_state
-from swag_dist.posterior.vector import share
+from swag_dist.core.distributed.mesh import Axis, Mesh
+from swag_dist.core.posterior.noise import seed_global_generator
+from swag_dist.core.posterior.shards import local
+from swag_dist.core.posterior.state import is_writable, load_tensors, model_state
+from swag_dist.core.posterior.vector import share
+from swag_dist.training.config.sections.train import TrainConfig
+from swag_dist.training.data.batch import Batch
 
 Loss = Callable[[nn.Module, Batch], Tensor]  # runs the model, and returns the batch's mean loss
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swag_dist.config.schema import TrainConfig
-from swag_dist.posterior.layout import named_tensors
-from swag_dist.posterior.shards import Stored, copy_into, is_sharded, joined, local
+from swag_dist.core.posterior.layout import named_tensors
+from swag_dist.core.posterior.shards import Stored, copy_into, is_sharded, joined, local
+from swag_dist.training.config.sections.train import TrainConfig
 
 
 class SGLD(torch.optim.Optimizer):

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from swag_dist.store.checkpoint import TrainingState
-from swag_dist.store.run import RunFolder
+from swag_dist.core.store.checkpoint import TrainingState
+from swag_dist.core.store.run import RunFolder
 
 
 class Reporter:

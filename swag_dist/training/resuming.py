@@ -4,13 +4,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from swag_dist.core.posterior.state import check_fit, load_tensors, model_state
+from swag_dist.core.posterior.summary import health_figures
+from swag_dist.core.store import checkpoint as stored
+from swag_dist.core.store.checkpoint import Window
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import RunFolder
 from swag_dist.errors import UsageError
-from swag_dist.posterior.state import check_fit, load_tensors, model_state
-from swag_dist.posterior.summary import health_figures
-from swag_dist.store import checkpoint as stored
-from swag_dist.store.checkpoint import Window
-from swag_dist.store.location import Location
-from swag_dist.store.run import RunFolder
 from swag_dist.training.checkpoints import Checkpointer
 from swag_dist.training.optimizers import load_optimizer, optimizer_tensors
 from swag_dist.training.trainer import POLL_STEPS, Hook, Trainer

@@ -6,27 +6,41 @@ and the learning rate are all keyed by it. That is why a resumed run ends as an 
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Protocol
 
 import torch
 from torch import nn
 
-from swag_dist.config.schedule import Schedule
-from swag_dist.data.batch import Batch, batch_length
-from swag_dist.distributed.mesh import Mesh
+from swag_dist.core.distributed.mesh import Mesh
+from swag_dist.core.posterior.shards import mesh_of
 from swag_dist.errors import DivergedError
 from swag_dist.keys import derive_seed
-from swag_dist.posterior.shards import mesh_of
+from swag_dist.training.config.schedule import Schedule
+from swag_dist.training.config.sections.train import TrainConfig
+from swag_dist.training.data.batch import Batch, batch_length
 from swag_dist.training.data_parallel import DataParallel, Loss, ShardedParallel
-from swag_dist.training.optimizers import SGLD
-
-# One replica's batches of an epoch, given (the seed of the order, the global batch size, the
-# replica, the number of replicas, the first step). `Loader.epoch` is one.
-Batches = Callable[[int, int, int, int, int], Iterator[Batch]]
 
 POLL_STEPS = 50  # between looks at the loss, each of which makes the host wait for a GPU
+
+
+class EpochBatches(Protocol):
+    """Gives one replica its batches of one epoch. `Loader.epoch` is one."""
+
+    def __call__(
+        self, seed: int, batch_size: int, replica: int, replicas: int, first_step: int, /
+    ) -> Iterator[Batch]:
+        """Yield this replica's part of each global batch.
+
+        Args:
+            seed: decides the order of the examples, and their augmentation.
+            batch_size: of a global batch, which the replicas share.
+            replica: this replica's number, from 0.
+            replicas: how many share each batch.
+            first_step: how many batches to skip, when resuming within the epoch.
+        """
 
 
 class EpochTiming:
@@ -53,11 +67,14 @@ class Hook:
     def before_wrapping(self, trainer: "Trainer") -> None:
         """Called before the model is wrapped in DDP: at the start, and when the burn-in ends."""
 
+    def before_update(self, trainer: "Trainer") -> None:
+        """Called once the gradients are known, before the optimizer's step."""
+
     def after_step(self, trainer: "Trainer") -> None:
-        """`trainer.step` already counts the step."""
+        """Called after the optimizer's step, which `trainer.step` already counts."""
 
     def after_epoch(self, trainer: "Trainer") -> None:
-        """The epoch's row is `trainer.history[-1]`, to which a hook may add."""
+        """Called after an epoch's last step. Its row is `trainer.history[-1]`, to which a hook may add."""
 
     def after_training(self, trainer: "Trainer") -> None:
         """Called once, also after a request to stop."""
@@ -67,36 +84,44 @@ class Hook:
 class Trainer:
     """Trains a model with DDP or FSDP2. Create it, and call `run`, on every rank of the mesh.
 
-    The schedule's config gives the batch size, the clipping and the seed. `stage` names the
-    training in messages.
+    Attributes:
+        schedule: gives each step's learning rate. A parameter group whose initial rate differs from the
+            optimizer's default keeps that ratio.
+        settings: the batch size, the clipping, and how gradients are accumulated.
+        seed: decides the data order and the dropout.
+        independent: whether each chain has its own burn-in. Otherwise all ranks share one.
+        stage: names the training in messages.
+        rate_keys: the settings that a user should lower if it diverges.
     """
 
     model: nn.Module
     optimizer: torch.optim.Optimizer
-    batches: Batches
+    batches: EpochBatches
     loss: Loss
     schedule: Schedule
     mesh: Mesh
+    settings: TrainConfig
+    seed: int
+    independent: bool = False
     hooks: Sequence[Hook] = ()
     stage: str = "training"
-    rate_keys: str = "train.lr or swag.lr"  # what to lower if it diverges
+    rate_keys: str = "train.lr or swag.lr"
 
     def __post_init__(self) -> None:
-        self.config = self.schedule.config
-        self.step, self.steps = (
-            0,
-            self.schedule.steps,
-        )  # a hook may lower the steps, to finish early
+        self.step = 0
+        self.steps = self.schedule.steps  # a hook may change this, to finish earlier or later
         self.history: list[dict[str, float]] = []  # one row an epoch
         self.stop_requested = False  # a hook sets it, once it has written a checkpoint
         device = next(self.model.parameters()).device
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=device)  # of this epoch
-        self.parallel = DataParallel(self.model, self.loss, self.config.train)
+        self.parallel = DataParallel(self.model, self.loss, self.settings)
         if mesh_of(self.model.parameters()) is not None:
-            self.parallel = ShardedParallel(self.model, self.loss, self.config.train, self.mesh)
+            self.parallel = ShardedParallel(self.model, self.loss, self.settings, self.mesh)
+        default_rate = self.optimizer.defaults["lr"]
+        self._rate_shares = [group["lr"] / default_rate for group in self.optimizer.param_groups]
         self.timing = EpochTiming()
         self.without_gradient = dict(self.model.named_parameters())  # in all steps so far
-        self._chain = self.mesh.chain  # whose data order this rank follows
+        self.data_chain = self.mesh.chain  # whose data order this rank follows
 
     def run(self) -> bool:
         """Train to the end and return True, or return False after a request to stop."""
@@ -134,44 +159,41 @@ class Trainer:
         """Forked chains share their burn-in, on all ranks. After it, each has its own replicas."""
         for hook in self.hooks:
             hook.before_wrapping(self)
-        if self.step < self.schedule.burn_in and not self.config.independent:
+        if self.step < self.schedule.burn_in and not self.independent:
             self.parallel.regroup(self.mesh.world)
-            self._chain = 0
+            self.data_chain = 0
         else:
             self.parallel.regroup(self.mesh.replicas)
-            self._chain = self.mesh.chain
+            self.data_chain = self.mesh.chain
         if self.parallel.replicas.size > 1:
             self.parallel.wrap(next(self._rest_of_epoch()), self._dropout_seed())
 
     def _rest_of_epoch(self) -> Iterator[Batch]:
         epoch, done = divmod(self.step, self.schedule.epoch_steps)
-        order = derive_seed(self.config.run.seed, "epoch", self._chain, epoch)
+        order = derive_seed(self.seed, "epoch", self.data_chain, epoch)
         replicas = self.parallel.replicas
-        batches = self.batches(
-            order, self.config.train.batch_size, replicas.rank, replicas.size, done
-        )
+        batches = self.batches(order, self.settings.batch_size, replicas.rank, replicas.size, done)
         return islice(
             batches, self.schedule.epoch_steps - done
         )  # a chain may have examples to spare
 
     def _dropout_seed(self) -> int:
         replica = self.parallel.replicas.rank
-        return derive_seed(self.config.run.seed, "dropout", self._chain, replica, self.step)
+        return derive_seed(self.seed, "dropout", self.data_chain, replica, self.step)
 
     def train_step(self, batch: Batch) -> None:
-        group = self.optimizer.param_groups[0]
-        group["lr"] = self.schedule.rate(self.step)
+        """Compute one batch's gradients, and update the weights. Call on every rank."""
+        groups, rate = self.optimizer.param_groups, self.schedule.rate(self.step)
+        for group, share in zip(groups, self._rate_shares, strict=True):
+            group["lr"] = share * rate
         self.loss_sum += self.parallel.backward(batch, self._dropout_seed())
         if self.without_gradient:
             left = self.without_gradient.items()
             self.without_gradient = {n: p for n, p in left if p.requires_grad and p.grad is None}
-        if clip := self.config.train.clip_norm:
-            nn.utils.clip_grad_norm_(group["params"], clip)
-        if isinstance(self.optimizer, SGLD):
-            seed = derive_seed(self.config.run.seed, self._chain, self.step)
-            if self.parallel.sharded:
-                seed = derive_seed(seed, "shard", self.mesh.replicas.rank)
-            self.optimizer.noise.manual_seed(seed)
+        if clip := self.settings.clip_norm:
+            nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], clip)
+        for hook in self.hooks:
+            hook.before_update(self)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.step += 1

@@ -9,8 +9,8 @@ import pytest
 from mlflow import MlflowClient
 
 from swag_dist import Posterior, Predictor, SwagError
-from swag_dist.store.lease import lease
-from swag_dist.store.location import Location
+from swag_dist.core.store.lease import lease
+from swag_dist.core.store.location import Location
 from tests.support.runs import ROOT, cli, command, results_of
 
 
@@ -124,7 +124,8 @@ def test_two_jobs_cannot_write_one_run(tmp_path):
 
 def test_four_processes_can_open_a_fresh_mlflow_store_together(tmp_path):
     code = (
-        "import sys; from swag_dist.config.load import load_config; from swag_dist.tracking.client import Store;"
+        "import sys; from swag_dist.training.config.load import load_config;"
+        "from swag_dist.service.mlflow.client import Store;"
         f"Store(load_config('digits', ['run.storage={tmp_path}'])).run(sys.argv[1], 'name')"
     )
     processes = [subprocess.Popen([sys.executable, "-c", code, f"key{i}"]) for i in range(4)]

@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from swag_dist import Posterior
-from swag_dist.store.location import Location
-from swag_dist.store.run import read_if_present
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import read_if_present
 from tests.support.servers import free_port, kill_tree, wait_for
 
 

@@ -15,12 +15,12 @@ from ray.autoscaler._private.fake_multi_node.node_provider import (
     FakeMultiNodeProvider,
 )
 
-from swag_dist.config.stored import folder_of
-from swag_dist.runtime.cluster import loopback, private_home
+from swag_dist.service.ray.cluster import loopback, private_home
+from swag_dist.training.config.stored import folder_of
 from tests.cluster.jobs import assert_each_collection_counted_once, started
-from tests.data.test_webdataset import written
 from tests.support.runs import cli, complete, small
 from tests.support.servers import free_port, wait_for
+from tests.training.data.test_webdataset import written
 
 pytestmark = pytest.mark.cluster
 

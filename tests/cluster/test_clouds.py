@@ -11,11 +11,11 @@ from urllib.parse import urlencode
 import pytest
 
 from swag_dist import Predictor
-from swag_dist.store.location import Location
+from swag_dist.core.store.location import Location
 from tests.cluster.jobs import started
-from tests.data.test_webdataset import written
 from tests.support.runs import cli
 from tests.support.servers import free_port, wait_for
+from tests.training.data.test_webdataset import written
 
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 

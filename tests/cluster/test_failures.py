@@ -13,9 +13,9 @@ import torch
 from mlflow import MlflowClient
 
 from swag_dist import Posterior, SwagError
-from swag_dist.store import lease as leases
-from swag_dist.store import location
-from swag_dist.store.location import Location
+from swag_dist.core.store import lease as leases
+from swag_dist.core.store import location
+from swag_dist.core.store.location import Location
 from tests.cluster.jobs import all_end, reach, started, torchrun
 from tests.support import dense
 from tests.support.runs import cli

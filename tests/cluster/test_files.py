@@ -12,9 +12,9 @@ from ray.autoscaler._private.auth_token import AUTH_TOKEN_REMOTE_PATH
 from ray.autoscaler._private.docker import docker_start_cmds
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from swag_dist.config.load import load_config
-from swag_dist.config.machine import check_workers
-from swag_dist.runtime.cluster import loopback, private_home
+from swag_dist.service.ray.cluster import loopback, private_home
+from swag_dist.training.config.load import load_config
+from swag_dist.training.config.machine import check_workers
 from tests.cluster.jobs import all_end
 from tests.support.runs import ROOT
 from tests.support.servers import free_port, kill_tree

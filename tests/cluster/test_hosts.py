@@ -26,7 +26,7 @@ INSPECT = f"""
 import json
 from mlflow import MlflowClient
 from swag_dist import Posterior
-from swag_dist.store.location import Location
+from swag_dist.core.store.location import Location
 run = Location.of("s3://bucket/runs/job?{S3}")
 client = MlflowClient("http://services:5000")
 tracked = client.get_run(json.loads((run / "mlflow.json").read_bytes())["run_id"])
@@ -56,7 +56,7 @@ def test_a_submitted_job_of_two_chains_outlives_a_cut_link(images, tmp_path):
         services.start("s3", *moto, until="Running on")
         services.python(PREPARE)
         services.python(
-            "from swag_dist.store.location import Location\n"
+            "from swag_dist.core.store.location import Location\n"
             f"Location.of('{images}').copy_tree(Location.of('s3://bucket/data?{S3}'))"
         )
         node = ["ray", "start", "--block", "--num-cpus=2", f"--object-store-memory={100 << 20}"]

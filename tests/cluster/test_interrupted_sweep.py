@@ -8,9 +8,9 @@ import pytest
 from mlflow import MlflowClient
 
 from swag_dist import Posterior, Predictor
-from swag_dist.config.load import config_text, load_config
-from swag_dist.store.location import Location
-from swag_dist.sweep.trials import Trial
+from swag_dist.core.store.location import Location
+from swag_dist.service.sweeps.trials import Trial
+from swag_dist.training.config.load import config_text, load_config
 from tests.support.ranks import on_ranks
 from tests.support.runs import cli, complete, results_of, small
 from tests.support.servers import kill_tree, wait_for

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from swag_dist.runtime.cluster import loopback, private_home
+from swag_dist.service.ray.cluster import loopback, private_home
 from tests.support.runs import ROOT, results_of
 
 

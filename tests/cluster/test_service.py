@@ -15,9 +15,9 @@ import yaml
 from mlflow import MlflowClient
 
 from swag_dist import Posterior, Predictor
-from swag_dist.store.checkpoint import read_last
-from swag_dist.store.location import Location
-from swag_dist.store.run import read_if_present
+from swag_dist.core.store.checkpoint import read_last
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import read_if_present
 from tests.cluster.jobs import started
 from tests.support.runs import ROOT, cli, command, image_arrays
 from tests.support.servers import call, free_port, wait_for
@@ -127,7 +127,7 @@ def test_submit_list_follow_stop_resume_register_serve_and_move_the_alias_under_
 
 RAY_SERVICE = """
 import sys, yaml
-from swag_dist.runtime.cluster import connected
+from swag_dist.service.ray.cluster import connected
 from swag_dist.user_code import import_object
 from tests.support.servers import call
 with connected(None, 2, False):

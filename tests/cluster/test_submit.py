@@ -6,9 +6,9 @@ import pytest
 from mlflow import MlflowClient
 
 from swag_dist import Predictor
-from swag_dist.store.documents import read_json
-from swag_dist.store.location import Location
-from swag_dist.store.run import read_if_present
+from swag_dist.core.store.documents import read_json
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import read_if_present
 from tests.cluster.jobs import assert_each_collection_counted_once
 from tests.support.runs import cli, pack_images
 from tests.support.servers import kill_tree, wait_for

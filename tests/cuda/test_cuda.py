@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from swag_dist import SWAG, Posterior, SwagError
-from swag_dist.distributed.mesh import checksum
+from swag_dist.core.distributed.mesh import checksum
 from tests.support import dense
 from tests.support.dense import Bag, close, fit, walk
 from tests.support.ranks import on_ranks

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 from swag_dist import Posterior, Predictor, SwagError
-from swag_dist.config.stored import open_run
-from swag_dist.data.embedding import Embedder
+from swag_dist.automl.backbones.embedding import Embedder
+from swag_dist.training.config.stored import open_run
 from tests.extras.test_encoders import BERT, packed
 from tests.support.runs import command, results_of
 
@@ -109,7 +109,7 @@ def test_fine_tuning_starts_from_the_trained_head(tune, weights):
 
 def test_several_devices_share_the_shards(monkeypatch):
     monkeypatch.setattr(
-        "swag_dist.data.embedding._devices", lambda scaling: [torch.device("cpu")] * 2
+        "swag_dist.automl.backbones.embedding._devices", lambda scaling: [torch.device("cpu")] * 2
     )
     command("pack", "photos", "--out", "packed")
     command("train", "pretrained-head", "model.backbone=vit", *QUICK, "--no-ray")

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from swag_dist import SwagError
-from swag_dist.data.index import Dataset
-from swag_dist.store.location import Location
+from swag_dist.core.store.location import Location
+from swag_dist.training.data.index import Dataset
 from tests.support.runs import command, complete, small
 
 pytestmark = pytest.mark.extras

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from swag_dist import Posterior, Predictor
-from swag_dist.models.paper import resnet152
+from swag_dist.training.models.paper import resnet152
 from tests.support.runs import ROOT, cli, command, results_of
 
 pytestmark = pytest.mark.extras

@@ -17,7 +17,7 @@ def agree(run, inputs, given, *more, **options):
     import onnx
     import onnxruntime
 
-    from swag_dist.serving.export import as_columns
+    from swag_dist.service.serving.export import as_columns
 
     command("export", run, "--out", file := run.parent / "model.onnx", *more)
     onnx.checker.check_model(file)
@@ -78,7 +78,7 @@ def test_images_with_batchnorm_and_what_is_refused(images, tmp_path):
 def test_text_on_a_pretrained_encoder(tmp_path):
     from transformers import AutoTokenizer
 
-    from swag_dist.data.kinds.text import DEFAULT_BACKBONE
+    from swag_dist.automl.text.kind import DEFAULT_BACKBONE
 
     words = {"good": ["fine", "great", "lovely"], "bad": ["awful", "poor", "broken"]}
     rows = [

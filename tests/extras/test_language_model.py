@@ -12,14 +12,14 @@ import torch
 import yaml
 
 from swag_dist import Posterior, Predictor, SwagError
-from swag_dist.config.load import load_config
-from swag_dist.data.index import Dataset
-from swag_dist.data.kinds.language.kind import Language
-from swag_dist.data.kinds.tokens import TextInput
-from swag_dist.data.shards import Shards, read_shard
-from swag_dist.data.spec import Field
-from swag_dist.jobs.plan import make_plan
-from swag_dist.store.location import Location
+from swag_dist.automl.language.kind import Language
+from swag_dist.automl.text.tokens import TextInput
+from swag_dist.core.store.location import Location
+from swag_dist.service.jobs.plan import make_plan
+from swag_dist.training.config.load import load_config
+from swag_dist.training.data.index import Dataset
+from swag_dist.training.data.shards import Shards, read_shard
+from swag_dist.training.data.spec import Field
 from tests.support.dense import close
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, command, complete, results_of
@@ -265,7 +265,7 @@ def test_the_sizing_guide_and_its_kuberay_example_agree_with_the_job_s_own_check
 def test_a_mixture_of_experts_is_loaded_through_files_and_predicts_as_the_original(tmp_path):
     import transformers
 
-    from swag_dist.models.hub import CausalModel
+    from swag_dist.automl.text.hub_models import CausalModel
 
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 11}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}

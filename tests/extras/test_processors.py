@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 
 from swag_dist import SwagError
-from swag_dist.data.backbone import Encoder, fetch_backbone
-from swag_dist.data.kinds.images.files import to_array
-from swag_dist.data.kinds.text import _encoder_positions
-from swag_dist.store.location import Location
+from swag_dist.automl.backbones.encoder import Encoder, fetch_backbone
+from swag_dist.automl.text.kind import _encoder_positions
+from swag_dist.core.store.location import Location
+from swag_dist.training.data.kinds.images.files import to_array
 from tests.extras.test_encoders import BERT
 
 pytestmark = pytest.mark.extras

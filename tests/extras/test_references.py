@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from swag_dist.methods.baselines.laplace import fit_laplace
+from swag_dist.inference.methods.baselines.laplace import fit_laplace
 from tests.support.dense import close, flatten
 from tests.support.ranks import on_ranks
 from tests.support.runs import CNN, complete, small

@@ -9,7 +9,7 @@ import typer
 
 import swag_dist
 from swag_dist.cli.main import app
-from swag_dist.config.load import flatten, validate
+from swag_dist.training.config.load import flatten, validate
 
 
 def python_calls():

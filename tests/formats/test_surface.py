@@ -8,7 +8,7 @@ import pytest
 
 import swag_dist
 from swag_dist import Predictor
-from swag_dist.config.load import flatten
+from swag_dist.training.config.load import flatten
 from tests.formats.surface import surface
 from tests.support.runs import command, results_of
 

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from swag_dist import Predictor, SwagError
-from swag_dist.config.load import change
-from swag_dist.data.prepare import prepare_data
+from swag_dist.training.config.load import change
+from swag_dist.training.data.prepare import prepare_data
 from tests.formats.test_v1 import assert_same_metrics, with_absolute_paths
 from tests.support.runs import command, results_of, small
 

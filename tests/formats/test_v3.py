@@ -16,10 +16,10 @@ import pytest
 from mlflow import MlflowClient
 
 from swag_dist import Predictor, audit, monitor
-from swag_dist.data.index import Dataset
-from swag_dist.data.options import InputOptions
-from swag_dist.store.location import Location
-from swag_dist.store.run import RunFolder
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import RunFolder
+from swag_dist.training.data.index import Dataset
+from swag_dist.training.data.options import InputOptions
 from tests.support.runs import command, results_of
 
 V3 = Path(__file__).parent / "v3"

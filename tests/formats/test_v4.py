@@ -6,9 +6,9 @@
 from pathlib import Path
 
 from swag_dist import Predictor
-from swag_dist.data.lineage import stored_inheritance, stored_keys
-from swag_dist.store.location import Location
-from swag_dist.store.run import RunFolder
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import RunFolder
+from swag_dist.training.data.lineage import stored_inheritance, stored_keys
 from tests.formats.test_v3 import assert_predicts_as_stored
 
 V4 = Path(__file__).parent / "v4"

@@ -24,16 +24,16 @@ from torch.utils.data import (
 )
 
 from swag_dist import SWAG, Posterior, Predictor, SwagError, calibrate
-from swag_dist.config.load import flatten
-from swag_dist.config.stored import folder_of
+from swag_dist.core.posterior.state import load_tensors, model_state
+from swag_dist.core.store.checkpoint import read_last, read_state
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import RunFolder
 from swag_dist.library import calibration
 from swag_dist.library.folder import check_folder
-from swag_dist.models.build import build_model, initial_seed
-from swag_dist.posterior.state import load_tensors, model_state
-from swag_dist.report import figures
-from swag_dist.store.checkpoint import read_last, read_state
-from swag_dist.store.location import Location
-from swag_dist.store.run import RunFolder
+from swag_dist.service.report import figures
+from swag_dist.training.config.load import flatten
+from swag_dist.training.config.stored import folder_of
+from swag_dist.training.models.build import build_model, initial_seed
 from tests.support.networks import Blocks, Unusual
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, command, complete, data_of, results_of, small, task_of

@@ -5,7 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from swag_dist.distributed.mesh import GPU_BACKENDS
+from swag_dist.core.distributed.mesh import GPU_BACKENDS
 
 DEVICE = os.environ.get("SWAG_DIST_TEST_DEVICE", "cpu")
 

@@ -6,4 +6,4 @@ import torch.distributed.fsdp  # noqa: F401
 
 import swag_dist.library.calibration
 import swag_dist.library.swag
-import swag_dist.worker.job  # noqa: F401
+import swag_dist.service.workers.job  # noqa: F401

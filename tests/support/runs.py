@@ -10,24 +10,24 @@ import numpy as np
 import pandas as pd
 import torch
 
-from swag_dist.config.load import change, config_text, load_config, validate
-from swag_dist.config.stored import folder_of
-from swag_dist.data.array_files import StoredArray
-from swag_dist.data.kinds.arrays import Arrays, array_source
-from swag_dist.data.kinds.images.kind import ImageArrays
-from swag_dist.data.options import SourceOptions
-from swag_dist.data.packing import pack
-from swag_dist.data.prepare import prepare_data, settings_for_data
-from swag_dist.data.run_data import RunData
-from swag_dist.distributed.mesh import Mesh
-from swag_dist.jobs.claims import claim
-from swag_dist.store.lease import lease
-from swag_dist.store.location import Location
-from swag_dist.store.publishing import publish
-from swag_dist.tasks.registry import build_task
-from swag_dist.training.build import build_trainer
+from swag_dist.core.distributed.mesh import Mesh
+from swag_dist.core.store.lease import lease
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.publishing import publish
+from swag_dist.service.jobs.claims import claim
+from swag_dist.service.workers.build_trainer import build_trainer
+from swag_dist.service.workers.job import Job, work
+from swag_dist.training.config.load import change, config_text, load_config, validate
+from swag_dist.training.config.stored import folder_of
+from swag_dist.training.data.array_files import StoredArray
+from swag_dist.training.data.kinds.arrays import Arrays, array_source
+from swag_dist.training.data.kinds.images.kind import ImageArrays
+from swag_dist.training.data.options import SourceOptions
+from swag_dist.training.data.packing import pack
+from swag_dist.training.data.prepare import prepare_data, settings_for_data
+from swag_dist.training.data.run_data import RunData
 from swag_dist.training.reporter import Reporter
-from swag_dist.worker.job import Job, work
+from swag_dist.training.tasks.registry import build_task
 from tests.support.devices import own_device
 
 ROOT = Path(__file__).parents[2]

@@ -3,7 +3,7 @@
 import torch
 
 from swag_dist import Classification, Regression
-from swag_dist.data.kinds.arrays import Arrays
+from swag_dist.training.data.kinds.arrays import Arrays
 
 CLASSIFY = Classification(Arrays(inputs={}, classes=list("abcd")))
 REGRESS = Regression(Arrays(inputs={}, target_mean=100, target_std=10))

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from swag_dist import Posterior, Predictor
-from swag_dist.config.stored import folder_of
-from swag_dist.data.prepare import prepare_data
-from swag_dist.data.shards import read_shard
-from swag_dist.training.stopping import kept_epochs, optimism
-from swag_dist.worker.reporter import FolderReporter
+from swag_dist.inference.hooks.early_stopping import kept_epochs, optimism
+from swag_dist.service.workers.reporter import FolderReporter
+from swag_dist.training.config.stored import folder_of
+from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.shards import read_shard
 from tests.support.ranks import on_ranks
 from tests.support.runs import CNN, command, complete, houses, recipe, small
 from tests.training.test_trainer import Killed

@@ -10,19 +10,19 @@ from PIL import Image
 from torch import nn
 
 from swag_dist import SWAG, Classification, SwagError, calibrate, refresh_batchnorm
-from swag_dist.config.load import change
-from swag_dist.config.stored import folder_of
-from swag_dist.data import loader
-from swag_dist.data.index import Dataset
-from swag_dist.data.options import SourceOptions
-from swag_dist.data.packing import open_source, pack
-from swag_dist.data.prepare import prepare_data
-from swag_dist.jobs.claims import claim
-from swag_dist.jobs.origin import check_same_order
-from swag_dist.store.location import Location
+from swag_dist.core.store.location import Location
+from swag_dist.service.jobs.claims import claim
+from swag_dist.service.jobs.origin import check_same_order
+from swag_dist.service.workers import trainings
+from swag_dist.training.config.load import change
+from swag_dist.training.config.stored import folder_of
+from swag_dist.training.data import loader
+from swag_dist.training.data.index import Dataset
+from swag_dist.training.data.options import SourceOptions
+from swag_dist.training.data.packing import open_source, pack
+from swag_dist.training.data.prepare import prepare_data
 from swag_dist.training.reporter import Reporter
 from swag_dist.user_code import code_files
-from swag_dist.worker import trainings
 from tests.support.runs import command, complete, pack_arrays, small, trainer
 
 CPU = torch.device("cpu")

@@ -7,18 +7,18 @@ import torch
 from torch import nn
 
 from swag_dist import Posterior, Predictor, SwagError
-from swag_dist.config.load import change
-from swag_dist.config.stored import folder_of
-from swag_dist.data.prepare import prepare_data
-from swag_dist.distributed.mesh import Mesh
-from swag_dist.jobs.plan import make_plan
-from swag_dist.models import build as building
-from swag_dist.models import in_parts
-from swag_dist.models.build import place_model
-from swag_dist.models.sharding import Sharding, find_blocks
-from swag_dist.posterior.shards import joined
-from swag_dist.prediction.predictor import ShardedPredictor
-from swag_dist.store.checkpoint import read_last
+from swag_dist.core.distributed.mesh import Mesh
+from swag_dist.core.posterior.shards import joined
+from swag_dist.core.store.checkpoint import read_last
+from swag_dist.inference.prediction.predictor import ShardedPredictor
+from swag_dist.service.jobs.plan import make_plan
+from swag_dist.training.config.load import change
+from swag_dist.training.config.stored import folder_of
+from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.models import build as building
+from swag_dist.training.models import in_parts
+from swag_dist.training.models.build import place_model
+from swag_dist.training.models.sharding import Sharding, find_blocks
 from swag_dist.training.reporter import Reporter
 from tests.support.dense import close
 from tests.support.networks import Blocks

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from swag_dist import Posterior, SwagError
-from swag_dist.config.stored import folder_of
-from swag_dist.store import checkpoint, location
-from swag_dist.store.checkpoint import read_last
-from swag_dist.store.snapshot import Snapshot
-from swag_dist.training import stopping
+from swag_dist.core.store import checkpoint, location
+from swag_dist.core.store.checkpoint import read_last
+from swag_dist.core.store.snapshot import Snapshot
+from swag_dist.inference.hooks import early_stopping
+from swag_dist.training.config.stored import folder_of
 from swag_dist.training.optimizers import SGLD
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.trainer import POLL_STEPS
@@ -249,7 +249,7 @@ def test_early_stopping_trains_on_while_the_held_out_loss_falls_fast(images, tmp
     changes |= {"swag.start_epoch": 1}
     steps = {}
     for name, least_fall in (("falling", -math.inf), ("level", math.inf)):
-        monkeypatch.setattr(stopping, "_STILL_FALLING", least_fall)
+        monkeypatch.setattr(early_stopping, "_STILL_FALLING", least_fall)
         (own := trainer(small(images, tmp_path / name, changes))).run()
         steps[name] = own.step
     assert steps["level"] < steps["falling"] <= 4 * steps["level"]

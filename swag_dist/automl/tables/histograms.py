@@ -1,0 +1,62 @@
+"""The bins in which a table's columns are counted, to compare new rows with the training rows.
+
+A number has a bin for each of its knots, as many rows may have just that value, and one between each two.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swag_dist.automl.tables.encoding import GAP, Column
+from swag_dist.training.data.examples import NEW, Examples
+from swag_dist.training.data.spec import Histogram
+
+
+def _counted(columns: Sequence[Column]) -> list[tuple[int, Column]]:
+    return [
+        (index, own)
+        for index, own in enumerate(columns)
+        if own.part == "value"
+        and (own.categories or own.knots)
+        and not (own.is_date or own.is_time)
+    ]
+
+
+def described(columns: Sequence[Column]) -> list[Histogram]:
+    found = []
+    for _, own in _counted(columns):
+        labels = [*(own.categories or ()), "(new)"]
+        if not own.categories:
+            labels = [label for knot in own.knots for label in (f"under {knot:g}", f"{knot:g}")]
+            labels += [f"over {own.knots[-1]:g}", GAP]
+        found.append(Histogram(own.name, labels, is_ordered=not own.categories))
+    return found
+
+
+def _on_knots(values: NDArray[np.float64], knots: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Move each value onto a knot of which it is the rounding to float32, or the other way round."""
+    with np.errstate(over="ignore"):
+        short_values, short_knots = values.astype(np.float32), knots.astype(np.float32)
+    nearest = short_knots.searchsorted(short_values).clip(max=len(knots) - 1)
+    is_rounded = (values == short_knots[nearest]) | (knots[nearest] == short_values)
+    return np.where(is_rounded & (values % 1 != 0), knots[nearest], values)
+
+
+def bins(examples: Examples, columns: Sequence[Column]) -> list[NDArray[np.intp]]:
+    x, found = examples["x"], []
+    are_new = examples.get(NEW, np.zeros(x.shape, bool))
+    gaps = {own.name: x[:, index] == 1 for index, own in enumerate(columns) if own.part == "gap"}
+    for index, own in _counted(columns):
+        values, is_last = x[:, index], are_new[:, index] | gaps.get(own.name, False)
+        if own.categories:
+            found.append(
+                np.where(is_last | (values < 0), len(own.categories), values).astype(np.intp)
+            )
+        else:
+            values = _on_knots(values, np.array(own.knots))
+            places = np.searchsorted(own.knots, values) + np.searchsorted(
+                own.knots, values, "right"
+            )
+            found.append(np.where(is_last, 2 * len(own.knots) + 1, places))
+    return found

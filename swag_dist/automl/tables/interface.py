@@ -1,0 +1,138 @@
+"""A table's columns as others see them: in a request to a served model, and as a graph's inputs."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from swag_dist.automl.tables import dates
+from swag_dist.automl.tables.cells import GAPS, TableRows, name_columns
+from swag_dist.automl.tables.encoding import GAP, OTHER, Column, category_codes
+from swag_dist.errors import UsageError, listing
+from swag_dist.training.data.examples import Examples
+from swag_dist.training.data.labels import column_key, fold
+from swag_dist.training.data.spec import GraphInput
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def _given(columns: Sequence[Column]) -> list[Column]:
+    """One for each of the user's columns, but for free text."""
+    return [own for own in columns if own.part == "value"]
+
+
+def _date(day: float) -> str:
+    return "" if math.isnan(day) else str(np.datetime64(round(day), "D"))
+
+
+def _spelled(column: Column) -> list[str]:
+    return [own for own in column.categories or () if own not in (GAP, OTHER)]
+
+
+def row_schema(columns: Sequence[Column]) -> dict[str, dict[str, Any]]:
+    schema = {}
+    for own in _given(columns):
+        kind, description = "string", "a date, as YYYY-MM-DD"
+        if own.categories:
+            description = f"a category: {listing(_spelled(own), 20)}"
+        elif not own.is_date:
+            kind = "number"
+            description = (
+                f"{own.knots[0]:g} to {own.knots[-1]:g} {own.unit} in training" if own.knots else ""
+            )
+        schema[own.name] = {"type": [kind, "null"], "description": description}
+    return schema
+
+
+def example_row(columns: Sequence[Column]) -> dict[str, Any]:
+    """The medians, and each first category."""
+    row: dict[str, Any] = {}
+    for own in _given(columns):
+        if own.categories:
+            row[own.name] = next(iter(_spelled(own)), None)
+        else:
+            row[own.name] = _date(own.fill) if own.is_date else own.fill
+    return row
+
+
+def _codes(column: Column) -> dict[str, int]:
+    """Of the usual ways to write each category, as a graph can't fold case."""
+    keys = [*(column.categories or ()), *GAPS]
+    spellings = [
+        change(own) for own in keys for change in (str, fold, str.upper, str.title, str.capitalize)
+    ]
+    codes, are_new = category_codes(
+        TableRows("", spellings, {column_key(column.name): spellings}), column
+    )
+    return {own: int(codes[index]) for index, own in enumerate(spellings) if not are_new[index]}
+
+
+def graph_inputs(columns: Sequence[Column]) -> dict[str, GraphInput]:
+    """Strings for categories. Numbers have NaN for gaps, and dates are days since 1970."""
+    if texts := [column.name for column in columns if column.needs_text]:
+        raise UsageError(
+            f"Column {texts[0]!r} is free text, or has words among its numbers, which a graph can't read. "
+            "Use swag-dist serve, or fit without that column."
+        )
+    return {
+        own.name: GraphInput("int64", codes=_codes(own))
+        if own.categories
+        else GraphInput("float64")
+        for own in _given(columns)
+    }
+
+
+def encode_in_graph(
+    given: dict[str, "Tensor"], columns: Sequence[Column]
+) -> tuple["Tensor", "Tensor"]:
+    """`encoding.encode` in torch: the inputs (n, columns), and which rows have a new category or gap."""
+    import torch
+
+    indicated, parts, are_new = {own.name for own in columns if own.part == "gap"}, [], []
+    for column in columns:
+        values = given[column.name]
+        if column.categories:
+            pooled = column.categories.index(OTHER) if OTHER in column.categories else -1
+            is_given: Any = not column.is_open
+            if column.part == "label":
+                matches = values[:, None] == values.new_tensor(list(map(float, _spelled(column))))
+                is_given = ~values.isnan()
+                values = matches.int().argmax(1).where(matches.any(1), -1)
+            parts.append(values.where(values >= 0, pooled).double())
+            are_new.append((values < 0) & is_given)
+            continue
+        gaps = values.isnan()
+        if column.part == "gap":
+            parts.append(gaps.double())
+            continue
+        if column.part != "value":
+            period, _, wave = column.part.partition("_")
+            turns = values / values.new_tensor(dates.PERIODS[period])
+            turns = (
+                turns - turns.floor() + (0.25 if wave == "cos" else 0)
+            )  # ONNX's cosine is float32
+            values = (values.new_tensor(2 * math.pi) * turns).sin()
+        parts.append(values.where(~gaps, values.new_tensor(column.fill)))
+        are_new.append(gaps & (column.name not in indicated))
+    return torch.stack(parts, 1), torch.stack(are_new, 1).any(1)
+
+
+def made_up(
+    columns: Sequence[Column], count: int, generator: np.random.Generator
+) -> tuple[Examples, TableRows]:
+    """As a graph takes them, and as cells. The last two rows have only new categories, and only gaps."""
+    given, cells = {}, dict[str, Any]()
+    keys = name_columns([column.name for column in _given(columns)], (), "The table")
+    labels = {column.name: _spelled(column) for column in columns if column.part == "label"}
+    for own in _given(columns):
+        if own.categories:
+            words = [*generator.choice(own.categories, count - 2).tolist(), "never seen before", ""]
+            given[own.name], cells[column_key(own.name, keys)] = np.array(words, object), words
+            continue
+        usual = list(map(float, labels.get(own.name, ()))) or own.knots or [own.fill]
+        values = np.append(generator.choice(usual, count - 1), np.nan)
+        given[own.name] = values = values.round() if own.is_date else values
+        cells[column_key(own.name, keys)] = list(map(_date, values)) if own.is_date else values
+    return given, TableRows("Row", range(count), cells)

@@ -1,0 +1,115 @@
+"""The network of the table recipes."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from swag_dist.training.data.spec import Spec
+
+_LINEAR_UP_TO = 3.0  # interquartile ranges, beyond which a number's effect grows with its logarithm
+_COSINES, _NUMBER_VALUES = 8, 4
+_FEW_CATEGORIES, _CATEGORY_VALUES = 16, 12  # a column with more gets an embedding of so many values
+_GAIN_RATE = 4.0  # the gains learn this many times as fast as the other weights
+
+
+class NumberEmbeddings(nn.Module):
+    """A few learned values for each number (Gorishniy, Rubachev and Babenko 2022).
+
+    They mix ramps between its quantiles, which find thresholds as trees do, with smooth cosines.
+    `edges` is (numbers, bins + 1).
+    """
+
+    starts: Tensor
+    slopes: Tensor
+
+    def __init__(self, edges: Tensor) -> None:
+        super().__init__()
+        count, bins = len(edges), edges.shape[1] - 1
+        self.register_buffer("starts", edges[:, :-1].clone(), persistent=False)
+        self.register_buffer("slopes", 1 / edges.diff().clamp_min(1e-6), persistent=False)
+        self.frequencies = nn.Parameter(torch.randn(count, _COSINES))
+        self.phases = nn.Parameter(math.pi * (2 * torch.rand(count, _COSINES) - 1))
+        mixing = torch.randn(count, _COSINES, _NUMBER_VALUES) / _COSINES**0.5
+        self.mixing = nn.Parameter(functional.pad(mixing, (0, 0, 0, bins)))
+
+    def forward(self, x: Tensor, scaled: Tensor) -> Tensor:
+        """From (batch, numbers) each, to (batch, numbers · values)."""
+        waves = torch.addcmul(self.phases, scaled[..., None], self.frequencies).cos()
+        ramps = ((x[..., None] - self.starts) * self.slopes).clamp(0, 1) - 0.5
+        return torch.einsum("nfc,fcv->nfv", torch.cat([waves, ramps], 2), self.mixing).flatten(1)
+
+
+class TableNet(nn.Module):
+    """An MLP on learned embeddings, which starts by predicting the `base_rate`.
+
+    A number is scaled by its median and interquartile range, with its outliers drawn in. Beyond the
+    training range it goes on in a straight line, so that draws disagree more the further out it is.
+    A learned gain on each input (Holzmüller, Grinsztajn and Steinwart 2024) mutes useless ones.
+    Its only dropout is on the inputs.
+    """
+
+    limits: Tensor  # (4, inputs): the least, the greatest, the median and the interquartile range
+    numbers: Tensor  # the positions of the inputs that get embeddings
+    direct: Tensor  # and of those that go in as they are
+    base_rate: Tensor
+
+    def __init__(
+        self,
+        spec: Spec,
+        base_rate: Sequence[float],
+        hidden: Sequence[int] = (128, 128, 128),
+        bins: int = 24,
+    ) -> None:
+        super().__init__()
+        size, shares = math.prod(spec.input_shape), np.linspace(0, 1, bins + 1)
+        knots = {position: own for position, own in spec.quantiles().items() if len(own) > 2}
+        limits = np.array([[-np.inf], [np.inf], [0], [1.35]]).repeat(size, 1)
+        for position, own in knots.items():
+            low, median, high = np.quantile(own, [0.25, 0.5, 0.75])
+            limits[:, position] = own[0], own[-1], median, high - low
+        edges = np.array([np.quantile(own, shares) for own in knots.values()]).reshape(-1, bins + 1)
+        self._large = [own.span for own in spec.categories() if len(own.span) > _FEW_CATEGORIES]
+        direct = sorted(set(range(size)).difference(*self._large))
+        for name, values in (
+            ("limits", torch.tensor(limits, dtype=torch.float32)),
+            ("numbers", torch.tensor(list(knots), dtype=torch.long)),
+            ("direct", torch.tensor(direct, dtype=torch.long)),
+            ("base_rate", torch.tensor(base_rate)),
+        ):
+            self.register_buffer(name, values, persistent=False)
+        self.embeddings = (
+            NumberEmbeddings(torch.tensor(edges, dtype=torch.float32)) if knots else None
+        )
+        self.categories = nn.ModuleList(
+            nn.Linear(len(span), _CATEGORY_VALUES, bias=False) for span in self._large
+        )
+        widths = [
+            len(direct) + len(knots) * _NUMBER_VALUES + len(self._large) * _CATEGORY_VALUES,
+            *hidden,
+        ]
+        self.gains, self.body = nn.Parameter(torch.zeros(widths[0])), nn.Sequential(nn.Dropout(0))
+        for inputs, outputs in pairwise(widths):
+            self.body.extend([nn.Linear(inputs, outputs), nn.SiLU()])
+        self.head = nn.Linear(widths[-1], len(base_rate))
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        (low, high, median, spread), x = self.limits, x.flatten(1)
+        inside = x.clamp(low, high)
+        scaled = _LINEAR_UP_TO * ((inside - median) / (spread * _LINEAR_UP_TO)).asinh()
+        parts = [(scaled + (x - inside) / spread).index_select(1, self.direct)]
+        if self.embeddings:
+            parts.append(
+                self.embeddings(*(own.index_select(1, self.numbers) for own in (x, scaled)))
+            )
+        for span, embedding in zip(self._large, self.categories, strict=True):
+            parts.append(embedding(x[:, span.start : span.stop]))
+        inputs = torch.cat(parts, 1) * (1 + _GAIN_RATE * self.gains)
+        outputs: Tensor = self.head(self.body(inputs)) + self.base_rate
+        return outputs

@@ -1,0 +1,116 @@
+"""The page of `monitor`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+from swag_dist.automl.triage.common import Page
+from swag_dist.automl.triage.drift import LEAST_SHARE, Change
+from swag_dist.automl.triage.watch import RANK
+from swag_dist.service.report.figures import panels, png, short
+from swag_dist.service.report.page import Gallery
+from swag_dist.service.report.tables import number
+
+_PLOTTED, _CATEGORIES, _TICKS, _LISTED = 3, 8, 6, 30
+
+
+def _label_ticks(axis: Axes, places: Sequence[int], labels: Sequence[str]) -> None:
+    axis.set_xticks(
+        places, [short(own) for own in labels], rotation=30, ha="right", parse_math=False
+    )
+
+
+def _plot_change(axis: Axes, change: Change) -> None:
+    labels, shares = (
+        change.histogram.labels,
+        {"reference": change.before.shares, "now": change.now.shares},
+    )
+    if change.histogram.is_ordered:
+        for name, own in shares.items():
+            axis.step(range(len(own) - 1), own.cumsum()[:-1], where="post", label=name)
+        places = [*range(1, len(labels) - 2, 2 * max(1, len(labels) // 2 // _TICKS))]
+        _label_ticks(axis, places, [labels[own] for own in places])
+        axis.set_ylabel("share up to this value")
+    else:
+        largest = np.abs(shares["now"] - shares["reference"]).argsort()[::-1]
+        bins = sorted(largest[: None if change.histogram is RANK else _CATEGORIES].tolist())
+        for offset, (name, own) in zip((-0.2, 0.2), shares.items(), strict=True):
+            axis.bar(np.arange(len(bins)) + offset, own[bins], 0.4, label=name)
+        step = -(-len(bins) // _CATEGORIES)
+        _label_ticks(axis, range(0, len(bins), step), [labels[own] for own in bins[::step]])
+    axis.set_title(short(change.histogram.name), parse_math=False)
+    axis.yaxis.set_major_formatter(PercentFormatter(1))
+    axis.legend()
+
+
+def _by_period(periods: Sequence[Mapping[str, Any]]) -> bytes:
+    figure, (drift, error) = panels(2)
+    figure.set_size_inches(10, 3.5)
+    places = range(len(periods))
+    drift.bar(
+        places,
+        [own["moved"] for own in periods],
+        color=["C3" if own["drift"] else "0.7" for own in periods],
+    )
+    drift.set(ylabel="the largest share that moved", title="Red periods have drifted")
+    drift.yaxis.set_major_formatter(PercentFormatter(1))
+    measure = "accuracy" if "accuracy" in periods[0]["estimated"] else "rmse"
+    for place, own in enumerate(own["estimated"] for own in periods):
+        if own["withheld"]:
+            error.axvspan(place - 0.5, place + 0.5, color="0.9", linewidth=0)
+        else:
+            error.plot([place, place], own["interval"], "C0", place, own[measure], "C0o")
+    error.set(ylabel=f"estimated {measure}", title="In grey periods it is withheld")
+    for axis in (drift, error):
+        ticks = places[:: -(-len(periods) // _TICKS)]
+        _label_ticks(axis, ticks, [periods[own]["period"] for own in ticks])
+    return png(figure)
+
+
+def write_drift_page(
+    page: Page,
+    found: Mapping[str, Any],
+    changes: Sequence[Change],
+    least_familiar: Sequence[Mapping[str, Any]],
+) -> None:
+    tests = [*found["columns"], *found["signals"]]
+    ordered = sorted(zip(tests, changes, strict=True), key=lambda pair: not pair[0]["drift"])
+    figure, axes = panels(min(_PLOTTED, len(changes)))
+    for axis, (_, change) in zip(axes, ordered, strict=False):
+        _plot_change(axis, change)
+    pictures = [("The first of those, against the run's own data.", png(figure))]
+    if found.get("periods"):
+        pictures.append(
+            ("By period. A short one moves more by chance.", _by_period(found["periods"]))
+        )
+    rows = [
+        [
+            own["name"],
+            "yes" if own["drift"] else "no",
+            f"{own['moved']:.0%}",
+            number(own.get("importance")),
+            own["change"],
+        ]
+        for own, _ in ordered[:_LISTED]
+    ]
+    columns = [
+        own
+        for own in ("row", "unfamiliarity", "unfamiliar_column")
+        if least_familiar and own in least_familiar[0]
+    ]
+    page.write(
+        {"What moved": (["", "drift", "moved", "importance", "the largest change"], rows)},
+        pictures,
+        title=f"Drift in {found['input'] or 'new data'}",
+        verdict=found["sentence"],
+        notes=[
+            f"At most {found['false_alarm_rate']:.0%} of samples without drift raise an alarm. A change "
+            f"counts if it moves {LEAST_SHARE:.0%} of the examples. Importance is the rise in "
+            "held-out NLL when a column is shuffled."
+        ],
+        gallery=least_familiar
+        and Gallery("The least familiar examples", "", columns, least_familiar),
+    )

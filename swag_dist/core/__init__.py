@@ -1,0 +1,1 @@
+"""SWAG itself: the mathematics, its collectives, and the files that hold it."""

@@ -1,0 +1,123 @@
+"""Several ranks in one process, so that a worker can train several chains.
+
+Each rank is a thread, and only one runs at a time: it hands over to the next at every collective.
+The ranks so run the same code, and write the same checkpoints, as processes do. As no two run at
+once, they can share torch's global generator, as long as each seeds it after a collective.
+"""
+
+import json
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from swag_dist.core.distributed.mesh import Axis
+from swag_dist.core.posterior.vector import share
+
+T = TypeVar("T")
+
+
+class _Abandoned(BaseException):
+    """Ends a rank because another has failed."""
+
+
+class _Turns:
+    """Says which rank runs, and carries their values to each other."""
+
+    def __init__(self, size: int, processes: Axis) -> None:
+        self._processes = processes
+        self._changed, self._running = threading.Condition(), 0
+        self._offered: list[Any] = [None] * size
+        self._shared: list[Any] = []
+        self.error: BaseException | None = None
+
+    def wait(self, rank: int) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._running == rank or self.error is not None)
+        if self.error is not None:
+            raise _Abandoned
+
+    def hand_over(self, rank: int) -> None:
+        with self._changed:
+            self._running = (rank + 1) % len(self._offered)
+            self._changed.notify_all()
+
+    def fail(self, error: BaseException) -> None:
+        with self._changed:
+            self.error = self.error or error
+            self._changed.notify_all()
+
+    def share(self, turn: int, value: T, *, here: bool = False) -> list[T]:
+        """Return every rank's value, or only those `here` in this process, once all have had a turn."""
+        self._offered[turn] = value
+        if turn == len(self._offered) - 1:
+            self._shared = list(self._offered)
+            if self._processes.size > 1 and not here:
+                parts: list[Any] = [None] * self._processes.size
+                dist.all_gather_object(parts, self._shared, self._processes.group)
+                self._shared = [own for part in parts for own in part]
+        self.hand_over(turn)
+        self.wait(turn)
+        return self._shared
+
+
+@dataclass(frozen=True)
+class ThreadAxis(Axis):
+    """Its `group` is the `_Turns`. Tensors travel as copies on the host, as their owner runs on."""
+
+    turn: int = 0  # among the ranks of this process
+
+    def meet(self, value: T) -> list[T]:
+        """The values themselves, of the ranks in this process alone."""
+        values: list[T] = self.group.share(self.turn, value, here=True)
+        return values
+
+    def _shared(self, tensor: Tensor | None) -> list[Tensor]:
+        own = None if tensor is None else tensor.detach().to("cpu", copy=True)
+        tensors: list[Tensor] = self.group.share(self.turn, own)
+        return tensors
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return torch.stack(self._shared(tensor)).sum(0).to(tensor.device)
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        tensor.detach().copy_(self._shared(tensor if self.rank == source else None)[source])
+
+    def exchange(self, outgoing: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        parts = self.group.share(self.turn, torch.split(outgoing.to("cpu", copy=True), list(sent)))
+        return torch.cat([own[self.rank] for own in parts]).to(outgoing.device)
+
+    def gather(self, value: T) -> list[T]:
+        return [json.loads(own) for own in self.group.share(self.turn, json.dumps(value))]
+
+
+def in_turn(ranks: int, work: Callable[[ThreadAxis], T], processes: Axis | None = None) -> T:
+    """Call `work` as each of the `ranks`, which the `processes` share out.
+
+    Return the result of this process's first rank, or raise the first error.
+    """
+    processes = processes or Axis()
+    first, end = share(0, ranks, processes.rank, processes.size)
+    turns, results = _Turns(size := end - first, processes), {}
+
+    def run(rank: int) -> None:
+        try:
+            turns.wait(rank)
+            results[rank] = work(ThreadAxis(turns, first + rank, ranks, turn=rank))
+            turns.hand_over(rank)
+        except BaseException as error:
+            turns.fail(error)
+
+    others = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(1, size)]
+    for thread in others:
+        thread.start()
+    run(0)  # in the caller's thread, where Ctrl-C arrives
+    for thread in others:
+        thread.join()
+    if turns.error is not None:
+        raise turns.error
+    return results[0]

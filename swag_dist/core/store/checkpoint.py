@@ -1,0 +1,176 @@
+"""The checkpoint format (docs/formats.md)."""
+
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NotRequired, TypedDict, cast
+
+from swag_dist.core.posterior.shards import Stored
+from swag_dist.core.store import snapshot
+from swag_dist.core.store.documents import Format, locate, write_json
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import RunFolder, read_if_present
+from swag_dist.core.store.snapshot import Manifest
+from swag_dist.core.store.tensors import TensorsRecord, files_in, read_parts
+from swag_dist.errors import FormatError
+
+FORMAT = Format("checkpoint", 2)
+_DELETING_THREADS = 8
+
+
+class Window(TypedDict):
+    """The iterates of some epochs, as one candidate for the posterior."""
+
+    epoch: int  # its last. Window 0 is the initial weights.
+    nll: float  # of its mean, on held-out examples
+    by_chain: list[float]  # of those chains that have any
+
+
+class TrainingState(TypedDict):
+    """How far training is. Data order, schedule and random numbers all follow from the step."""
+
+    step: int
+    steps: int
+    data: str  # the fingerprint of the training examples
+    loss_sum: float  # over the steps of an unfinished epoch
+    seconds: float
+    history: list[dict[str, float]]
+    diagnostics: dict[str, Any] | None  # once training is over
+    windows: NotRequired[list[Window]]  # so far, with `train.stop_early`
+    is_best: NotRequired[bool]  # the best of those ends here
+
+
+class Checkpoint(TrainingState):
+    """`step-N.json`: how far training is, and the files that hold its tensors."""
+
+    states: list[TensorsRecord]  # model and optimiser, for each chain; one before the fork
+    frozen: NotRequired[list[TensorsRecord]]  # their frozen weights, until the snapshot has those
+    snapshot: Manifest | None  # its files are in the run's posterior folder
+    best: NotRequired["Checkpoint"]  # the files of the best window, until training is over
+
+
+def file_name(step: int) -> str:
+    return f"step-{step:09d}.json"
+
+
+def newest_first(folder: Location) -> list[Location]:
+    return [folder / n for n in reversed(folder.children()) if re.fullmatch(r"step-\d+\.json", n)]
+
+
+def read_checkpoint(file: Location) -> Checkpoint:
+    return cast(Checkpoint, FORMAT.read(file))
+
+
+def read_last(folder: Location) -> Checkpoint:
+    files = newest_first(folder)
+    if not files:
+        raise FormatError(f"{folder} holds no checkpoint.")
+    return read_checkpoint(files[0])
+
+
+def is_finished(folder: Location) -> bool:
+    """Whether training is over, and its last checkpoint is readable and published."""
+    try:
+        last = read_last(folder)
+    except FormatError:
+        return False
+    published = read_if_present(RunFolder(folder.parent).history, [])
+    return last["step"] == last["steps"] and len(published) == len(last["history"])
+
+
+def state_files(checkpoint: Checkpoint) -> list[TensorsRecord]:
+    """Those in the folder of checkpoints."""
+    return files_in(*checkpoint["states"], *checkpoint.get("frozen", ()))
+
+
+def read_state(
+    folder: Location, checkpoint: Checkpoint, chain: int
+) -> dict[str, dict[str, Stored]]:
+    """Return a chain's tensors, under `model` and `optimizer`."""
+    state: dict[str, dict[str, Stored]] = {"model": {}, "optimizer": {}}
+    if manifest := checkpoint["snapshot"]:
+        frozen = manifest["chains"][chain].get("frozen")
+        state["model"] = read_parts(RunFolder(folder.parent).posterior, frozen)
+    lists = (checkpoint["states"], checkpoint.get("frozen"))
+    for path, tensor in read_parts(
+        folder, *(own[chain % len(own)] for own in lists if own)
+    ).items():
+        kind, _, name = path.partition("/")
+        state[kind][name] = tensor
+    return state
+
+
+def copy_states(checkpoint: Checkpoint, source: Location, target: Location) -> None:
+    """Copy a checkpoint, without the files of its snapshot."""
+    for record in state_files(checkpoint):
+        (source / record["path"]).copy_to(target / record["path"])
+    FORMAT.write(target / file_name(checkpoint["step"]), checkpoint)
+
+
+def with_best(checkpoint: Checkpoint, before: Checkpoint | None) -> Checkpoint:
+    """Keep naming the best window's files. The last checkpoint has them in place of its own."""
+    best = checkpoint if checkpoint.get("is_best") else before and before.get("best")
+    if not best:
+        return checkpoint
+    files = {
+        key: own
+        for key, own in best.items()
+        if key in ("states", "frozen", "snapshot", "diagnostics")
+    }
+    is_last = checkpoint["step"] == checkpoint["steps"]
+    return cast(Checkpoint, {**checkpoint, **(files if is_last else {"best": files})})
+
+
+def best_window(windows: Sequence[Window]) -> int:
+    """Its index."""
+    return min(range(len(windows)), key=lambda index: windows[index]["nll"])
+
+
+def publish(run: RunFolder, checkpoint: Checkpoint) -> None:
+    """Make it the run's posterior and history."""
+    if manifest := checkpoint["snapshot"]:
+        snapshot.FORMAT.write(run.posterior / snapshot.MANIFEST, manifest)
+    else:
+        (run.posterior / snapshot.MANIFEST).delete()
+    write_json(run.history, checkpoint["history"], durable=False)
+
+
+def _with_best(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    return [*checkpoints, *(own["best"] for own in checkpoints if "best" in own)]
+
+
+def _named(run: RunFolder, checkpoints: Sequence[Checkpoint]) -> list[Location]:
+    """Their files, the JSON ones first."""
+    files = [run.checkpoints / file_name(own["step"]) for own in checkpoints]
+    for own in _with_best(checkpoints):
+        files += [locate(run.checkpoints, file["path"]) for file in state_files(own)]
+        if manifest := own["snapshot"]:
+            files += [locate(run.posterior, file["path"]) for file in snapshot.files_of(manifest)]
+    return files
+
+
+def delete_dropped(
+    run: RunFolder, before: Sequence[Checkpoint], kept: Sequence[Checkpoint]
+) -> None:
+    """Delete what only the checkpoints `before` name. No folder is listed, so others may be writing."""
+    needed = set(_named(run, kept))
+    dropped = [file for file in dict.fromkeys(_named(run, before)) if file not in needed]
+    with ThreadPoolExecutor(_DELETING_THREADS) as pool:
+        for are_json in (True, False):  # a checkpoint goes before the files that it names
+            list(
+                pool.map(
+                    Location.delete,
+                    [own for own in dropped if own.name.endswith(".json") == are_json],
+                )
+            )
+
+
+def delete_unnamed(run: RunFolder, kept: Sequence[Checkpoint]) -> None:
+    """Delete all that no kept checkpoint names. Nobody may be writing meanwhile."""
+    needed = set(_named(run, kept))
+    for name in reversed(run.checkpoints.children()):  # a JSON file goes before its states
+        if name.startswith(("step-", "state-", "frozen-")) and run.checkpoints / name not in needed:
+            (run.checkpoints / name).delete()
+    snapshot.delete_unnamed(
+        run.posterior, [own["snapshot"] for own in _with_best(kept) if own["snapshot"]]
+    )

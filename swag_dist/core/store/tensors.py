@@ -1,0 +1,214 @@
+"""Tensors as uncompressed Arrow IPC files, which are verified and then memory-mapped.
+
+A model that is sharded has one file for each shard (docs/formats.md).
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
+from itertools import pairwise
+from typing import Any, NotRequired
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from swag_dist.core.posterior.shards import Place, Stored, StoredRows, is_sharded, local
+from swag_dist.core.store.documents import (
+    FileRecord,
+    check_content,
+    interpreting,
+    locate,
+    write_recorded,
+)
+from swag_dist.core.store.location import Location
+from swag_dist.errors import FormatError
+
+_BATCH = 1 << 22  # values a record batch, which bounds the host copy of a tensor on a GPU
+_VALUE_TYPES = {torch.float32: pa.float32(), torch.float64: pa.float64()}
+_TENSORS = pa.schema(
+    [
+        ("name", pa.string()),
+        ("dtype", pa.string()),
+        ("shape", pa.list_(pa.int64())),
+        ("data", pa.large_binary()),
+    ]
+)
+_ROWS = "#rows="  # ends the name of a shard, before the rows of the whole tensor
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"unknown dtype {name!r}")
+    return dtype
+
+
+def map_file(folder: Location, record: FileRecord) -> Any:
+    """Return the file's verified content as a memory-mapped buffer."""
+    file = locate(folder, record["path"])
+    try:
+        with file.local_copy() as path, pa.memory_map(str(path)) as mapped:
+            content = mapped.read_buffer()
+    except FileNotFoundError:
+        raise FormatError(f"{file} is missing.") from None
+    except OSError as error:
+        raise FormatError(f"{file} can't be read: {error}") from None
+    check_content(file, record["bytes"], record["crc32"], content)
+    return content
+
+
+def _view(buffer: Any, dtype: torch.dtype, size: int = -1) -> Tensor:
+    if not size or not len(buffer):
+        return torch.empty(0, dtype=dtype)
+    with warnings.catch_warnings():  # torch has no read-only tensors; these are never written
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        flat = torch.from_numpy(np.frombuffer(buffer, np.uint8, size))
+    return flat.view(dtype)
+
+
+def _buffer(tensor: Tensor) -> Any:
+    flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
+    return pa.py_buffer(flat.view(torch.uint8).numpy() if len(flat) else b"")
+
+
+def write_vector(folder: Location, path: str, values: Tensor, *, durable: bool) -> FileRecord:
+    """Write `values` (n,) as a table with the one column `value`."""
+    kind = _VALUE_TYPES[values.dtype]
+    schema = pa.schema([pa.field("value", kind, nullable=False)])
+
+    def produce(sink: Any) -> None:
+        with pa.ipc.new_file(sink, schema) as writer:
+            for part in values.split(_BATCH):
+                array = pa.Array.from_buffers(kind, len(part), [None, _buffer(part)])
+                writer.write_batch(pa.record_batch([array], schema=schema))
+
+    return write_recorded(folder, path, produce, durable=durable)
+
+
+def view_vector(file: Location, content: Any, dtype: torch.dtype, length: int) -> list[Tensor]:
+    """Return read-only views of the values in a mapped file, one for each record batch."""
+    with interpreting(file):
+        column = pa.ipc.open_file(content).read_all().column("value")
+        column.validate()
+        if column.type != _VALUE_TYPES[dtype] or len(column) != length:
+            raise ValueError(f"it should hold {length} values of {dtype}")
+        return [_view(a.buffers()[1], dtype, len(a) * dtype.itemsize) for a in column.chunks]
+
+
+def write_tensors(
+    folder: Location, path: str, tensors: Mapping[str, Tensor], *, durable: bool = True
+) -> FileRecord:
+    """Write named tensors of any dtype, one to a row, as little-endian row-major bytes."""
+
+    def produce(sink: Any) -> None:
+        with pa.ipc.new_file(sink, _TENSORS) as writer:
+            for name, tensor in tensors.items():
+                data = _buffer(tensor)
+                shape = _buffer(torch.tensor(tensor.shape, dtype=torch.int64))
+                sizes = pa.Array.from_buffers(pa.int64(), tensor.ndim, [None, shape])
+                shape_ends = _buffer(torch.tensor([0, tensor.ndim], dtype=torch.int32))
+                row = [
+                    _cell(pa.string(), pa.py_buffer(name.encode())),
+                    _cell(pa.string(), pa.py_buffer(dtype_name(tensor.dtype).encode())),
+                    pa.Array.from_buffers(
+                        _TENSORS.field("shape").type, 1, [None, shape_ends], children=[sizes]
+                    ),
+                    _cell(pa.large_binary(), data),
+                ]
+                writer.write_batch(pa.record_batch(row, schema=_TENSORS))
+
+    return write_recorded(folder, path, produce, durable=durable)
+
+
+def _cell(kind: Any, data: Any) -> Any:
+    """One value, from its buffer: `pa.array` would copy it, and import pandas to look at it."""
+    width = torch.int32 if kind == pa.string() else torch.int64
+    ends = _buffer(torch.tensor([0, len(data)], dtype=width))
+    return pa.Array.from_buffers(kind, 1, [None, ends, data])
+
+
+def read_tensors(folder: Location, record: FileRecord) -> dict[str, Tensor]:
+    """Return read-only views of the tensors in a file."""
+    content = map_file(folder, record)
+    tensors = {}
+    with interpreting(folder / record["path"]):
+        for batch in pa.ipc.open_file(content).read_all().to_batches():
+            batch.validate(full=True)
+            *described, data = batch.columns
+            if data.type != pa.large_binary():
+                raise ValueError("its data should be large_binary")
+            _, ends, values = data.buffers()  # as taking a value from the column would copy it
+            spans = pairwise(np.frombuffer(ends, np.int64, len(data) + 1).tolist())
+            for name, dtype, shape, (start, stop) in zip(*described, spans, strict=True):
+                flat = _view(values[start:stop] if values else b"", dtype_named(dtype.as_py()))
+                if flat.numel() != torch.Size(shape.as_py()).numel():
+                    raise ValueError(f"{name} doesn't have the size of its shape")
+                tensors[name.as_py()] = flat.view(shape.as_py())
+    return tensors
+
+
+class TensorsRecord(FileRecord):
+    """The first shard's file, which also has all that isn't sharded, and the other shards' files."""
+
+    more: NotRequired[list["TensorsRecord"]]
+    values: NotRequired[int]  # a checksum, by which a writer sees that they haven't changed
+
+
+def own_part(tensors: Mapping[str, Tensor], place: Place) -> dict[str, Tensor]:
+    """What goes into the file of this shard."""
+    part = {}
+    for name, tensor in tensors.items():
+        if is_sharded(tensor):
+            rows = local(tensor)
+            part[f"{name}{_ROWS}{len(tensor)}"] = rows.reshape(len(rows), *tensor.shape[1:])
+        elif place.shard == 0:
+            part[name] = tensor
+    return part
+
+
+def join_records(shards: Iterable[tuple[int, TensorsRecord]]) -> list[TensorsRecord]:
+    """From (shard, file) in the order of the shards, to one record for each model."""
+    records: list[TensorsRecord] = []
+    for shard, record in shards:
+        if shard == 0:
+            records.append(record.copy())
+        else:
+            records[-1].setdefault("more", []).append(record)
+    return records
+
+
+def files_in(*records: TensorsRecord | None) -> list[TensorsRecord]:
+    return [file for own in records if own for file in (own, *own.get("more", ()))]
+
+
+def read_parts(folder: Location, *records: TensorsRecord | None) -> dict[str, Stored]:
+    """Read-only views. The file of a later shard is opened and verified when its rows are read."""
+    tensors: dict[str, Stored] = {}
+    for record in filter(None, records):
+        files = [cache(partial(read_tensors, folder, file)) for file in files_in(record)]
+        for key, first in files[0]().items():
+            name, marked, rows = key.partition(_ROWS)
+            if marked:
+                shape = torch.Size([int(rows), *first.shape[1:]])
+                readers = [partial(_shard, folder, files, i, key) for i in range(len(files))]
+                tensors[name] = StoredRows(shape, first.dtype, readers)
+            else:
+                tensors[name] = first
+    return tensors
+
+
+def _shard(
+    folder: Location, files: Sequence[Callable[[], dict[str, Tensor]]], shard: int, key: str
+) -> Tensor:
+    name, _, total = key.partition(_ROWS)
+    start, stop = Place(shard, len(files)).rows(int(total))
+    rows = files[shard]().get(key)
+    if rows is None or len(rows) != stop - start:
+        raise FormatError(f"{folder} lacks the rows {start} to {stop} of {name}.")
+    return rows

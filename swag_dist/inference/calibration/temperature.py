@@ -1,0 +1,165 @@
+"""Fits a temperature, and chooses among posteriors, without trusting a few examples too far.
+
+Both are maximum a posteriori estimates, which leave things as they are unless the data objects:
+
+    minimise   Σ_i NLL_i  +  (log T)² / (2 σ_T²)  +  (log scale − log scale₀)² / (2 σ_scale²)
+
+The sum grows with the number of examples and the priors don't, so thousands of examples give the
+plain best fit, and a few dozen easy ones hardly move anything.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+
+from swag_dist.keys import derive_seed
+from swag_dist.training.tasks.base import Task
+
+Key = TypeVar("Key")
+
+TEMPERATURES = (0.02, 50.0)
+TEMPERATURE_PRIOR_STD = 0.5  # of log T
+SCALE_PRIOR_STD = 1.0  # of the scale's logarithm
+HELD_OUT_SHARE = 1 / 3  # of the validation set
+
+# To replace the draws, the mean alone must gain this much NLL, beyond this many standard errors.
+_CLEAR_GAIN, _STANDARD_ERRORS, _LEAST_EXAMPLES = 0.005, 3.0, 30
+
+
+@dataclass(frozen=True)
+class ValidationRows:
+    """What each validation example is used for. The rows are in a seeded random order."""
+
+    fitting: Tensor  # these fit temperatures
+    held_out: Tensor  # these give guarantees, so they are of different groups, none of which fits
+    spare: Tensor  # one of each group that fits
+    overlap: bool = False  # the examples that fit also give the conformal thresholds
+
+    def crossed(self, examples: int) -> "ValidationRows":
+        """For predictions out of fold. A temperature is one number, so all of them fit it.
+
+        The larger part is then the one that tests the review threshold.
+        """
+        spare, held_out = sorted(
+            (self.held_out, self.spare), key=len, reverse=not len(self.held_out)
+        )
+        others = torch.arange(examples)[~torch.isin(torch.arange(examples), self.fitting)]
+        return ValidationRows(torch.cat([self.fitting, others]), held_out, spare, overlap=True)
+
+
+def split_validation(
+    examples: int, least_held_out: int | None, seed: int, groups: NDArray[Any] | None = None
+) -> ValidationRows:
+    """None are held out if `least_held_out` is None, or more than their share.
+
+    With `groups` (examples,), whole groups are held out, up to twice the share if they are few.
+    """
+    order = np.random.default_rng(derive_seed(seed, "conformal")).permutation(examples)
+    units = order
+    if groups is not None:
+        units = order[np.unique(groups[order], return_index=True)[1]]  # a random row of each
+        units = np.random.default_rng(derive_seed(seed, "groups")).permutation(units)
+    count = int(len(units) * HELD_OUT_SHARE)
+    if least_held_out is None or not can_hold_out(examples, len(units), least_held_out):
+        count = 0
+    elif count < least_held_out:
+        count = least_held_out
+    held_out, spare = units[:count], units[count:]
+    fitting = spare if groups is None else order[~np.isin(groups[order], groups[held_out])]
+    return ValidationRows(
+        torch.from_numpy(fitting), torch.from_numpy(held_out), torch.from_numpy(spare)
+    )
+
+
+def can_hold_out(examples: int, groups: int, least: int) -> bool:
+    return int(min(examples, 2 * groups) * HELD_OUT_SHARE) >= least
+
+
+@dataclass(frozen=True)
+class TemperatureFit:
+    """A temperature, and how well it fits the examples that chose it."""
+
+    temperature: float
+    losses: Tensor  # (n,): each example's NLL at that temperature
+    objective: float  # their sum plus the prior's penalty; infinite if any isn't finite
+
+
+def _total_nll(
+    task: Task,
+    averaged: Tensor,
+    targets: Tensor,
+    log_temperature: float,
+    weights: Tensor | float = 1,
+) -> float:
+    total = float(
+        (task.nll(task.temper(averaged, math.exp(log_temperature)), targets) * weights).sum()
+    )
+    return total if math.isfinite(total) else math.inf
+
+
+def fit_temperature(
+    task: Task, averaged: Tensor, targets: Tensor, weights: Tensor | float = 1
+) -> TemperatureFit:
+    """`averaged` is (n, m), and `weights` have a mean of 1. For regression it is a factor on the variance."""
+
+    def objective(log_temperature: float) -> float:
+        penalty = (log_temperature / TEMPERATURE_PRIOR_STD) ** 2 / 2
+        return _total_nll(task, averaged, targets, log_temperature, weights) + penalty
+
+    unchanged = objective(0.0)
+    if math.isfinite(unchanged):
+        best = minimize_scalar(objective, bounds=np.log(TEMPERATURES), method="bounded")
+        if best.fun < unchanged:
+            temperature = math.exp(best.x)
+            losses = task.nll(task.temper(averaged, temperature), targets) * weights
+            return TemperatureFit(temperature, losses, float(best.fun))
+    return TemperatureFit(1.0, task.nll(averaged, targets) * weights, unchanged)
+
+
+def evidence_ratio(task: Task, averaged: Tensor, targets: Tensor, temperature: float) -> float:
+    """How much these examples say about the temperature, as a multiple of what the prior says.
+
+    It is the ratio of the two curvatures in log T, and grows in proportion to the examples.
+    """
+    step, centre = 0.1, math.log(temperature)
+    below, at, above = (_total_nll(task, averaged, targets, centre + k * step) for k in (-1, 0, 1))
+    return (below - 2 * at + above) / step**2 * TEMPERATURE_PRIOR_STD**2
+
+
+def scale_penalty(scale: float, preferred: float) -> float:
+    """The prior's penalty. Scale 0 has none, as `choose_posterior` holds it to a stricter test."""
+    if not scale or not preferred:
+        return 0.0
+    return (math.log(scale / preferred) / SCALE_PRIOR_STD) ** 2 / 2
+
+
+def choose_posterior(
+    with_draws: Mapping[Key, TemperatureFit], without_draws: Mapping[Key, TemperatureFit]
+) -> Key:
+    """Return the key of the best fit, preferring those that average draws.
+
+    Draws also disagree far from the data, which no validation example shows. So a mean alone wins
+    only if it is clearly better, example by example.
+    """
+    best_drawn, best_mean = (
+        min(fits, key=lambda key: fits[key].objective, default=None)
+        for fits in (with_draws, without_draws)
+    )
+    if best_mean is None:
+        assert best_drawn is not None
+        return best_drawn
+    if best_drawn is None or math.isinf(with_draws[best_drawn].objective):
+        return best_mean
+    gains = with_draws[best_drawn].losses - without_draws[best_mean].losses
+    if len(gains) < _LEAST_EXAMPLES:
+        return best_drawn
+    standard_error = float(gains.std()) / math.sqrt(len(gains))
+    clearly = float(gains.mean()) - _STANDARD_ERRORS * standard_error > _CLEAR_GAIN
+    return best_mean if clearly else best_drawn

@@ -1,0 +1,96 @@
+"""What a run learns of a table's columns: how much each matters, and how its training values are spread."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swag_dist.core.posterior.vector import chunks
+from swag_dist.core.store.predictor import ColumnsRecord
+from swag_dist.inference.ensembles.features import has_flat_inputs
+from swag_dist.inference.ensembles.scorer import Block
+from swag_dist.inference.methods.context import FitContext
+from swag_dist.keys import derive_seed
+from swag_dist.training.data.batch import Batch, batch_length, select_rows
+from swag_dist.training.data.examples import effective_count
+from swag_dist.training.data.index import Dataset
+from swag_dist.training.data.shards import read_shard
+
+_MOST_ROWS, _LEAST_ROWS, _SHUFFLED_ROWS = 2000, 200, 50_000  # the last is of all columns together
+_COLUMNS_AT_A_TIME, _COUNTED_SHARDS = 16, 16
+
+
+def _shuffled(
+    sample: Batch, order: Tensor, columns: Sequence[list[int]], size: int
+) -> Iterator[Batch]:
+    """The sample once for each of these columns, with that column's values in another `order`."""
+    for positions in columns:
+        x = sample["x"].clone()
+        x[:, positions] = sample["x"][order][:, positions]
+        for span in chunks(0, len(x), size):
+            yield select_rows(sample | {"x": x}, slice(*span))
+
+
+def _importance(context: FitContext) -> dict[str, float]:
+    """By how much the held-out loss of the posterior's mean rises when a column is shuffled, highest first.
+
+    The loss is the NLL or, for a number, the CRPS. A sharp density has a vast NLL after any small move.
+    """
+    columns, split = context.task.spec.column_inputs(), context.splits.splits["validation"]
+    generator = np.random.default_rng(derive_seed(context.settings.seed, "importance"))
+    most = min(_MOST_ROWS, max(_LEAST_ROWS, _SHUFFLED_ROWS // len(columns)))
+    chosen = torch.from_numpy(generator.permutation(split.examples) < most)
+    batches = list(split.only(chosen)())
+    if not has_flat_inputs(batches[0]):
+        return {}
+    sample = {name: torch.cat([own[name] for own in batches]) for name in batches[0]}
+    order, losses = torch.from_numpy(generator.permutation(batch_length(sample))), list[float]()
+    cases = [[], *columns.values()]
+    for start, stop in chunks(0, len(cases), _COLUMNS_AT_A_TIME):
+        block = Block(
+            partial(_shuffled, sample, order, cases[start:stop], context.settings.batch_size),
+            keep_bytes=0,
+        )
+        if "folds" in split.notes:
+            block.folds = torch.from_numpy(split.notes["folds"])[chosen].repeat(stop - start)
+        averaged = context.scorer.average(context.draws(0), [block])[0]
+        for predicted in averaged.chunk(stop - start):
+            scores = context.task.example_scores(predicted, sample["y"].cpu())
+            losses.append(float(scores.get("crps", scores["nll"]).mean()))
+    rises = {
+        name: own - losses[0]
+        for name, own in zip(columns, losses[1:], strict=True)
+        if math.isfinite(own - losses[0])
+    }
+    return dict(sorted(rises.items(), key=lambda item: -item[1]))
+
+
+def _counts(dataset: Dataset) -> tuple[dict[str, list[int]], float]:
+    """And as how many independent rows they count. Rows that `select` chose don't count."""
+    spec, train = dataset.spec, dataset.splits["train"]
+    sizes = [own["examples"] for own in train.records]
+    step = math.ceil(len(sizes) / _COUNTED_SHARDS)
+    counted = np.repeat(np.arange(len(sizes)) % step == 0, sizes)
+    train = train.only(counted & ~train.notes.get("train_only", np.zeros(len(counted), bool)))
+    counts = {own.name: np.zeros(len(own.labels), int) for own in spec.histograms()}
+    for record in train.records:
+        for own, bins in zip(
+            counts.values(), spec.bins(read_shard(train, record, spec)), strict=True
+        ):
+            own += np.bincount(bins, minlength=len(own))
+    independent = train.examples if train.groups is None else effective_count(train.groups)
+    return {name: own.tolist() for name, own in counts.items()}, independent
+
+
+def describe_columns(context: FitContext) -> ColumnsRecord | None:
+    """None unless a job has trained on a table. Call on every rank."""
+    if context.job is None or not context.task.spec.column_inputs():
+        return None
+    context.announce("weighing the columns")
+    dataset = context.job.data.dataset
+    counts, independent = context.world.first(partial(_counts, dataset.raw or dataset))
+    importance = _importance(context) if context.has_validation else {}
+    return ColumnsRecord(counts=counts, independent=independent, importance=importance)

@@ -1,0 +1,157 @@
+"""Whether SWAG helped: the method that `predict` uses, against the best cheap baseline.
+
+Both are chosen on validation data. The test set only measures the difference between them.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swag_dist.core.store.results import Gain, Outcome, Verdict
+from swag_dist.inference.evaluation.intervals import LEAST_EXAMPLES, paired_interval
+
+LEAST_GAIN = 0.005  # of the baseline's NLL, for a gain to matter
+
+
+def difference_in_words(gain: float, interval: tuple[float, float] | None, other: str) -> str:
+    """Such as "0.012 below swa (95% interval 0.008 to 0.016)"."""
+    digits = 3 if abs(gain) >= 0.002 else 4 if abs(gain) >= 0.0002 else 5
+    words = f"{abs(gain):.{digits}f} {'below' if gain > 0 else 'above'} {other}"
+    if interval is None:
+        return words
+    low, high = interval if gain > 0 else (0.0 - interval[1], 0.0 - interval[0])
+    return f"{words} (95% interval {low:z.{digits}f} to {high:z.{digits}f})"
+
+
+def _against_rival(own: Gain, default: str) -> str:
+    outcome = "is about as good"
+    if own.interval is None:
+        outcome = "can't be told apart"
+    elif not own.interval[0] <= 0 <= own.interval[1]:
+        outcome = "is worse" if own.gain > 0 else "wins"
+    interval = own.interval and (-own.interval[1], -own.interval[0])
+    return (
+        f"{own.method} {outcome}: its NLL is {difference_in_words(-own.gain, interval, default)}."
+    )
+
+
+def verdict(
+    losses: Mapping[str, NDArray[Any]],
+    validation_nll: Mapping[str, float],
+    *,
+    default: str,
+    cheap: Collection[str],
+    split: str,
+    annealed: bool = False,
+    epochs: Mapping[str, float | None] | None = None,
+    groups: NDArray[Any] | None = None,
+    how_to_anneal: str = "",
+    allowances: Mapping[str, float] | None = None,
+    rival: str | None = None,
+    is_density: bool = False,
+) -> Verdict:
+    """Judge `default` on `split`.
+
+    Args:
+        losses: each method's NLL of each example of the split.
+        validation_nll: each method's mean NLL on validation data; empty if there is none.
+        default: the method that `predict` uses.
+        cheap: the baselines of one forward pass. Without validation data the first is taken.
+        split: `test`, or else `validation` or `out-of-fold`.
+        annealed: whether one of the cheap baselines was trained with an annealed rate.
+        epochs: the training that each method took in all, where it is known.
+        groups: the group of each example, if any are related.
+        how_to_anneal: a clause on how the user gets an annealed baseline.
+        allowances: what to add to each method's NLL, as it has chosen settings on these examples.
+        rival: a method of another kind, which the default is compared with too.
+        is_density: whether the NLL is of a number. Its units can then put it near 0, so it counts as 1 or more.
+    """
+    allowances = dict(allowances or {})
+    for name in cheap if allowances else ():  # equal predictions get one allowance
+        if np.array_equal(losses[name], losses[default]):
+            allowances[name] = allowances[default]
+    losses = {name: own + allowances.get(name, 0) for name, own in losses.items()}
+    ranked = {name: nll for name, nll in validation_nll.items() if math.isfinite(nll)}
+    baseline = min(cheap, key=lambda name: ranked.get(name, math.inf))
+    best = min(ranked, key=lambda name: (ranked[name], name != default), default=default)
+    if not all(np.isfinite(losses[name]).all() for name in (default, baseline, best)):
+        return Verdict(sentence="There is no verdict: some predictions aren't finite.")
+
+    def against_baseline(name: str) -> Gain:
+        gains = losses[baseline] - losses[name]
+        return Gain(method=name, gain=float(gains.mean()), interval=paired_interval(gains, groups))
+
+    own = against_baseline(default)
+    interval, examples = own.interval, len(losses[default])
+    size = max(abs(float(losses[baseline].mean())), float(is_density))
+    outcome: Outcome
+    if default in cheap:
+        outcome, opening = "did_not_help", "SWAG did not help"
+    elif interval is None:
+        outcome, opening = "unknown", "There are too few examples to tell whether SWAG helped"
+    elif interval[0] > 0 and own.gain < LEAST_GAIN * size:
+        outcome, opening = "unclear", "SWAG made no clear difference, as it gained under 0.5%"
+    elif interval[0] > 0:
+        outcome, opening = "helped", "SWAG helped"
+    elif interval[1] <= 0:
+        outcome, opening = "did_not_help", "SWAG did not help"
+    else:
+        outcome, opening = "unclear", "SWAG made no clear difference"
+    difference = difference_in_words(own.gain, interval, baseline)
+    if np.array_equal(losses[default], losses[baseline]):
+        difference = f"the same as {baseline}"
+    if default == baseline:
+        difference = "and nothing that was trained did better on validation data"
+    is_crossed = split == "out-of-fold"
+    article = "an" if is_crossed else "a"
+    sentences = [
+        f"{opening}: {default}, which predict uses, has {article} {split} NLL of "
+        f"{losses[default].mean():.3f}, {difference}."
+    ]
+    over_rival = None
+    if rival and np.isfinite(gains := losses[rival] - losses[default]).all():
+        over_rival = Gain(
+            method=rival, gain=float(gains.mean()), interval=paired_interval(gains, groups)
+        )
+        sentences.append(_against_rival(over_rival, default))
+    if ranked and not is_crossed and default != baseline:
+        sentences.append(f"Of the cheap baselines, {baseline} was best on validation data.")
+    if best not in (default, baseline, rival) and not is_crossed:
+        sentences.append(
+            f"Of all methods, {best} was, and has a {split} NLL of {losses[best].mean():.3f}."
+        )
+    ours, theirs = ((epochs or {}).get(name) for name in (default, baseline))
+    if ours and theirs and theirs < ours and not is_crossed:
+        sentences.append(
+            f"The baseline had {theirs:g} epochs of training, and SWAG {ours:g} in all."
+        )
+    if interval is None:
+        what, count = (
+            ("examples", examples) if groups is None else ("groups", len(np.unique(groups)))
+        )
+        sentences.append(
+            f"An interval needs {LEAST_EXAMPLES} {split} {what}, and the run has {count}."
+        )
+    if not annealed and not rival:
+        sentences.append(f"It was not compared with ordinary annealed training{how_to_anneal}.")
+    if is_crossed:
+        sentences.append(
+            "There is no test set, so this rests on out-of-fold predictions, each from one chain. It shows "
+            "what the draws add, but not what mixing the chains does. The NLL includes "
+            f"{allowances.get(default, 0):.3f} for what was chosen on the same examples."
+        )
+    if split == "validation":
+        sentences.append("There is no test set, so this rests on the data that chose both.")
+    return Verdict(
+        sentence=" ".join(sentences),
+        outcome=outcome,
+        cheap_baseline=baseline,
+        annealed_baseline=annealed,
+        best=own if best == default else against_baseline(best),
+        default=own,
+        over_rival=over_rival,
+        allowance=allowances.get(default, 0),
+    )

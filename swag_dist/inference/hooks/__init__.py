@@ -1,0 +1,1 @@
+"""The trainer's hooks that need predictions: validation, early stopping and distillation."""

@@ -1,0 +1,1 @@
+"""Runs jobs and serves models: the driver, its workers, Ray, MLflow, sweeps and reports."""

@@ -1,0 +1,70 @@
+"""`swag-dist evaluate --data`. Like `predict`, it needs neither the training data nor Ray."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from swag_dist.core.store.run import RunFolder
+from swag_dist.errors import UsageError
+from swag_dist.inference.evaluation.labelled_files import read_labelled
+from swag_dist.inference.evaluation.new_data import Rescoring
+from swag_dist.inference.prediction.stored_model import StoredModel
+from swag_dist.service.jobs.plan import check_classification_settings
+from swag_dist.service.jobs.stored_run import holding, publish_evaluation
+from swag_dist.service.mlflow.tracker import tracked
+from swag_dist.service.report.summary import show_results
+from swag_dist.terminal import Terminal
+from swag_dist.training.config.schema import Calibration, Config
+from swag_dist.training.config.stored import OPERATIONAL, settings_of
+from swag_dist.training.data.lineage import stored_keys
+from swag_dist.training.data.options import InputOptions
+
+
+def evaluate_on_new_data(
+    run: RunFolder,
+    stored: Config | Calibration,
+    config: Config | Calibration,
+    source: str,
+    decimal: str | None,
+    terminal: Terminal,
+    *,
+    recalibrate: bool,
+    replace: bool,
+    model: str | None,
+) -> None:
+    """`config` is the `stored` one with the user's changes. The run's code must be trusted."""
+    free = (*OPERATIONAL, "evaluate.batch_size", *(["evaluate.conformal"] if recalibrate else []))
+    before, after = settings_of(stored, free), settings_of(config, free)
+    if fixed := [key for key in after if before.get(key) != after[key]]:
+        raise UsageError(
+            f"--data scores the methods as the run stored them, so {fixed[0]} can't change with it."
+        )
+    job, settings = config if isinstance(config, Config) else None, config.evaluate
+    wanted = job.scaling.device if job else "auto"
+    device = "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
+    with holding(run), tempfile.TemporaryDirectory(prefix="swag-dist-data-") as scratch:
+        opened = StoredModel(run.root.uri, trust_code=True, device=device, model=model)
+        check_classification_settings(settings, opened.task)
+        terminal.progress("reading the data")
+        data, trained_on = read_labelled(
+            opened,
+            source,
+            InputOptions(decimal=decimal, labelled=True),
+            Path(scratch),
+            batch_size=settings.batch_size,
+            halving_seed=settings.seed if recalibrate else None,
+            seen=stored_keys(run, "seen") if job and job.data.keep_apart else None,
+        )
+        run.pending.root.delete()
+        Rescoring(opened, settings, run.read_results(), data, terminal.progress).write(
+            source, trained_on
+        )
+        out = run if replace else run.next_evaluation()
+        publish_evaluation(run, out, config, replaces=replace)
+        if job:
+            with tracked(run, job, terminal, evaluation=out):
+                pass  # an evaluation is sent whole, as the context ends
+    show_results(terminal, run, out)
+    if recalibrate and not replace:
+        terminal.say(f"To predict with the new calibration, name {out.root} as the run.")

@@ -1,0 +1,110 @@
+"""Ties a run to what it was trained from, so that its name never stands for other data or code."""
+
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from swag_dist.core.store.checkpoint import is_finished, newest_first, read_last
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.predictor import posterior_tag
+from swag_dist.core.store.run import RunFolder
+from swag_dist.core.store.snapshot import MANIFEST, Snapshot
+from swag_dist.errors import FormatError, UsageError
+from swag_dist.keys import tag
+from swag_dist.training.config.load import own_modules
+from swag_dist.training.config.schema import Config
+from swag_dist.training.config.stored import open_run
+from swag_dist.training.data.index import Dataset, fingerprint
+from swag_dist.training.data.lineage import stored_inheritance, stored_origin, write_lineage
+from swag_dist.training.data.loader import Loader, Preprocessor
+from swag_dist.user_code import code_files
+
+_PROBES, _PROBE_BYTES = 32, 1 << 16
+_NAMES = {"model.weights": "The content of model.weights", "data.source": "The data"}
+
+
+def _weights_tag(weights: Location) -> object:
+    """A file may be huge, so some stretches of it stand for all."""
+    if (size := weights.size()) is not None:
+        filesystem, path = weights.filesystem()
+        with filesystem.open_input_file(path) as file:
+            starts = range(0, size, max(_PROBE_BYTES, size // _PROBES))
+            return [zlib.crc32(file.read_at(_PROBE_BYTES, start)) for start in starts]
+    if (RunFolder(weights).posterior / MANIFEST).exists():
+        return posterior_tag(Snapshot.open(RunFolder(weights).posterior).manifest)
+    return [_weights_tag(weights / n) for n in weights.children() if n.endswith(".safetensors")]
+
+
+def data_tag(dataset: Dataset) -> str:
+    splits = {
+        name: [
+            *((record["crc32"], record.get("keep")) for record in shards.records),
+            *shards.weights_tag,
+        ]
+        for name, shards in dataset.splits.items()
+        if name != "ood"
+    }
+    return tag(splits, dataset.spec.meaning)
+
+
+def origin_of(config: Config, dataset: Dataset) -> dict[str, str]:
+    """A tag for each thing that a name in the config stands for, by its key."""
+    weights = config.model.weights and _weights_tag(Location.of(config.model.weights))
+    return {"model.weights": tag(weights), "data.source": data_tag(dataset)}
+
+
+def _changed(
+    config: Config, dataset: Dataset, run: RunFolder, trainings: list[RunFolder]
+) -> str | None:
+    if stored := stored_origin(run):
+        for key, own in origin_of(config, dataset).items():
+            if stored[key] != own:
+                return _NAMES[key]
+    for training in () if stored else trainings:  # without a lineage, the checkpoints say
+        with suppress(FormatError):  # the workers deal with damaged checkpoints
+            if read_last(training.checkpoints)["data"] != fingerprint(dataset):
+                return _NAMES["data.source"]
+    if config.run.code and run.report.exists():  # before the end, a mended file should be taken up
+        modules = own_modules(config.model_copy(update={"tracking": type(config.tracking)()}))
+        for file in code_files(Path(config.run.code), modules):
+            copy = run.code / file.relative_to(config.run.code).as_posix()
+            if copy.exists() and copy.read_bytes() != file.read_bytes():
+                return str(file)
+    return None
+
+
+def check_origin(
+    config: Config, dataset: Dataset, run: RunFolder, trainings: list[RunFolder]
+) -> None:
+    """`trainings` are the run itself, or a sweep's trials on this data."""
+    begun = [own for own in trainings if newest_first(own.checkpoints)]
+    if (begun or run.report.exists()) and (what := _changed(config, dataset, run, begun)):
+        raise UsageError(
+            f"{what} has changed since {run.root} was trained. To train anew, set another "
+            "run.name, or delete that folder."
+        )
+
+
+def check_same_order(config: Config, dataset: Dataset, run: RunFolder) -> None:
+    """Raise if another `data.memory_mb` would shuffle an unfinished training's batches differently."""
+    if not newest_first(run.checkpoints) or is_finished(run.checkpoints):
+        return
+    before, now = open_run(run.root.uri)[1].data.memory_mb, config.data.memory_mb
+    preprocess = Preprocessor(dataset.spec, torch.device("cpu"), config.data.augment)
+    splits = dataset.chains or [dataset.splits["train"]]
+    if before != now and any(
+        Loader(own, preprocess, min(before, now) * 2**20).streams for own in splits
+    ):
+        raise UsageError(
+            f"The training data streams, so data.memory_mb decides the order of its batches. {run.root} "
+            f"began with {before:g}: resume with that, or set another run.name."
+        )
+
+
+def record_origin(config: Config, dataset: Dataset, run: RunFolder) -> None:
+    """Call after `check_origin`, before training."""
+    origin = origin_of(config, dataset)
+    if (stored_origin(run), stored_inheritance(run)) != (origin, dataset.inheritance):
+        write_lineage(run, dataset, origin)

@@ -1,0 +1,1 @@
+"""The only writer to MLflow. It mirrors what a run's folder holds."""

@@ -1,0 +1,126 @@
+"""Logs a run as an MLflow model, with this package as its code and a list of the others that it needs."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.predictor import read_predictor
+from swag_dist.core.store.run import RunFolder
+from swag_dist.plugins import MODELS, PACKAGE
+from swag_dist.service.mlflow.client import TrackedRun
+from swag_dist.service.mlflow.copying import copy_for_others
+from swag_dist.training.data.spec import Spec
+
+import mlflow  # isort: skip  (after the client has set its defaults)
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec  # isort: skip
+import sys
+from collections.abc import Iterable
+from importlib.metadata import packages_distributions, version
+
+from swag_dist.core.store.predictor import PredictorRecord
+from swag_dist.training.data.kinds import read_spec
+from swag_dist.user_code import imported_modules
+
+# Those that `Predictor` imports. MLflow adds itself.
+_DISTRIBUTIONS = (
+    "torch",
+    "numpy",
+    "pandas",
+    "pyarrow",
+    "scipy",
+    "pillow",
+    "pydantic",
+    "pyyaml",
+    "psutil",
+    "safetensors",
+    "webdataset",
+    "chardet",
+    "tenacity",
+)
+
+
+@contextmanager
+def _tracking_at(uri: str) -> Iterator[None]:
+    """MLflow puts the URI in the environment, where later jobs would take it for the user's."""
+    before = os.environ.get("MLFLOW_TRACKING_URI")
+    mlflow.set_tracking_uri(uri)
+    try:
+        yield
+    finally:
+        mlflow.set_tracking_uri(before)
+
+
+def _input_schema(spec: Spec) -> Any:
+    inputs = [
+        ColSpec("binary", own.name)
+        if own.dtype == "binary"
+        else TensorSpec(np.dtype(own.dtype), (-1, *own.shape), own.name)
+        for own in spec.signature()
+    ]
+    return Schema(inputs) if inputs else None
+
+
+def log_model(tracked: TrackedRun, run: RunFolder) -> None:
+    """Log the posterior, the predictor, the results, this package and any code of the user's, as `runs:/<id>/model`."""
+    with tempfile.TemporaryDirectory() as staging:
+        copy = RunFolder(Location(staging) / "run")
+        copy_for_others(run, copy)
+        package, source = Path(staging, "swag_dist"), PACKAGE
+        shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
+        record = read_predictor(copy.predictor)
+        outputs = [
+            ColSpec("string" if is_text else "double", name)
+            for name, is_text in record.methods[record.default].outputs
+        ]
+        if record.familiarity:
+            outputs += [ColSpec("double", "unfamiliarity"), ColSpec("boolean", "unfamiliar")]
+        spec = read_spec(record.spec).raw
+        if record.familiarity and spec.column_inputs():
+            outputs.append(ColSpec("string", "unfamiliar_column"))
+        signature = mlflow.models.ModelSignature(
+            _input_schema(spec),
+            Schema(outputs),
+            ParamSchema([ParamSpec("method", "string", ""), ParamSpec("max_error", "double", 0.0)]),
+        )
+        with _tracking_at(tracked.store.uri), mlflow.start_run(tracked.id):
+            mlflow.pyfunc.log_model(
+                name="model",
+                loader_module="swag_dist.tracking.model",
+                data_path=copy.root.base,
+                signature=signature,
+                metadata={"columns": spec.input_names} if spec.input_names else None,
+                code_paths=[str(package)],
+                pip_requirements=pip_requirements(record, Path(copy.code.base)),
+            )
+
+
+def _modules(record: PredictorRecord, code: Path) -> set[str]:
+    """The top-level modules that the run's model and task name, or that their code imports."""
+    names = [record.model["name"], record.task or ""]
+    modules = {name.split(":")[0].split(".")[0] for name in names if ":" in name}
+    modules |= set((spec := read_spec(record.spec).raw).packages)
+    modules |= {"transformers", "peft", *["timm"] * spec.encoded} if spec.backbone else set()
+    modules |= set(MODELS[name].packages) if (name := record.model["name"]) in MODELS else set()
+    for file in code.rglob("*.py"):
+        modules |= set(imported_modules(file))
+    own = {path.stem for path in code.glob("*")}
+    return modules - own - set(sys.stdlib_module_names) - {"swag_dist"}
+
+
+def _pinned(distributions: Iterable[str]) -> list[str]:
+    # A build such as 2.13.0+cpu is on no ordinary index.
+    return [f"{name}=={version(name).partition('+')[0]}" for name in distributions]
+
+
+def pip_requirements(record: PredictorRecord, code: Path) -> list[str]:
+    """At the versions that are installed here. `code` is the run's own, as a local folder."""
+    providers = packages_distributions()
+    own = {name.lower() for module in _modules(record, code) for name in providers.get(module, ())}
+    return _pinned([*_DISTRIBUTIONS, *sorted(own - set(_DISTRIBUTIONS))])

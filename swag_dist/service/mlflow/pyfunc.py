@@ -1,0 +1,61 @@
+"""Predicts for MLflow's scoring server, from the run inside a logged model."""
+
+import logging
+import os
+import threading
+from typing import Any
+
+import pandas as pd
+from mlflow.exceptions import MlflowException
+
+from swag_dist.errors import UsageError
+from swag_dist.inference.prediction.predictor import Predictor
+from swag_dist.user_code import UntrustedError
+
+TRUST, METHOD, MEMORY = "SWAG_DIST_TRUST_CODE", "SWAG_DIST_METHOD", "SWAG_DIST_MEMORY_MB"
+
+
+class PyfuncModel:
+    """Opens a `Predictor` for each method that requests ask for."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self._default = self._open(os.environ.get(METHOD))
+        self._predictors = {self._default.method: self._default}
+
+    def _open(self, method: str | None) -> Predictor:
+        try:
+            memory_mb = float(os.environ[MEMORY]) if os.environ.get(MEMORY) else None
+        except ValueError:
+            raise UsageError(f"{MEMORY} should be a number, not {os.environ[MEMORY]!r}.") from None
+        try:
+            predictor = Predictor(
+                self._path,
+                method=method,
+                trust_code=os.environ.get(TRUST) == "1",
+                memory_mb=memory_mb,
+            )
+        except UntrustedError as error:
+            raise UntrustedError(error.modules, f"set {TRUST}=1") from None
+        for caveat in predictor.caveats:
+            logging.getLogger(__name__).warning(caveat)
+        return predictor
+
+    def _predictor(self, method: str | None) -> Predictor:
+        if not method:
+            return self._default
+        with self._lock:
+            if method not in self._predictors:
+                self._predictors[method] = self._open(method)
+        return self._predictors[method]
+
+    def predict(self, inputs: Any, params: Any = None) -> pd.DataFrame:
+        params = params or {}
+        inputs = self._default.spec.from_request(inputs)
+        if isinstance(inputs, str):  # which the predictor would take for a path
+            raise MlflowException.invalid_parameter_value("The input should be a table or arrays.")
+        try:
+            predictor = self._predictor(params.get("method"))
+            return predictor.predict(inputs, max_error=params.get("max_error") or None)
+        except UsageError as error:  # the client's fault, so HTTP 400
+            raise MlflowException.invalid_parameter_value(str(error)) from None

@@ -1,0 +1,300 @@
+"""The report's figures, from `results.json` and the training history."""
+
+import base64
+import io
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator
+from PIL import Image
+
+from swag_dist.core.store.results import Results
+
+
+def panels(count: int) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(min(11, 4.4 * count), 3.3), layout="constrained")
+    axes = list(figure.subplots(1, count, squeeze=False)[0])
+    for axis in axes:
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.grid(alpha=0.25)
+    return figure, axes
+
+
+def png(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=110, metadata={"Software": None})
+    return content.getvalue()
+
+
+def bars(values: Mapping[str, float], label: str) -> Figure:
+    """The first at the top."""
+    figure = Figure(figsize=(7, 0.9 + 0.27 * len(values)), layout="constrained")
+    axis = figure.subplots()
+    axis.barh(range(len(values)), list(values.values()))
+    axis.set_yticks(range(len(values)), [short(name) for name in values], parse_math=False)
+    axis.set(xlabel=label, ylim=(len(values) - 0.5, -0.5))
+    axis.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def short(name: str) -> str:
+    return name if len(name) <= 30 else f"{name[:29]}…"
+
+
+def _importance(results: Results) -> Figure | None:
+    highest = dict(list(results.importance.items())[:20])
+    loss = "CRPS" if "crps" in results.scores[results.default_method] else "NLL"
+    return (
+        bars(highest, f"rise in held-out {loss} when the column is shuffled") if highest else None
+    )
+
+
+def _values(rows: list[dict[str, Any]], key: str) -> Any:
+    return np.array([row.get(key) for row in rows], dtype=float)
+
+
+def _shown(results: Results, table: dict[str, Any]) -> list[str]:
+    """A few methods, so that the lines can be told apart."""
+    judged = results.verdict.cheap_baseline or "", results.default_method
+    names = (*results.plotted, *judged)
+    return [name for name in dict.fromkeys(names) if name in table]
+
+
+def _training(results: Results, history: list[dict[str, Any]]) -> Figure | None:
+    if not history:
+        return None
+    figure, (loss, rate) = panels(2)
+    epochs = _values(history, "epoch")
+    keys = ("train_loss", "validation_nll", "swa_validation_nll", "window_nll")
+    curves = np.array([_values(history, key) for key in keys])
+    for key, values in zip(keys, curves, strict=True):
+        if (known := np.isfinite(values)).any():
+            loss.plot(epochs[known], values[known], label=key.replace("_", " "))
+    # The first epochs' losses can dwarf the rest, so the axis fits those after the first tenth.
+    low, high = np.nanmin(curves), np.nanmax(curves[:, len(history) // 10 :])
+    if high > low:
+        loss.set_ylim(low - 0.05 * (high - low), min(loss.get_ylim()[1], high + 0.5 * (high - low)))
+    rate.plot(epochs, _values(history, "lr"))
+    collecting = results.kept_epochs or epochs[_values(history, "collections") > 0]
+    for axis, label in ((loss, "loss"), (rate, "learning rate at the epoch's end")):
+        axis.axvspan(collecting[0] - 1, collecting[-1], color="0.9", zorder=0, label="collected")
+        axis.set(xlabel="epoch", ylabel=label)
+        axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+    rate.set_ylim(0, 1.1 * _values(history, "lr").max())
+    loss.legend()
+    return figure
+
+
+def _reliability(results: Results) -> Figure | None:
+    if not results.reliability:
+        return None
+    figure, (plain, gap) = panels(2)
+    stated, observed = results.reliability_axes
+    for name in _shown(results, results.reliability):
+        x, y = (np.array(results.reliability[name][key]) for key in ("stated", "observed"))
+        plain.plot(x, y, ".-", label=name)
+        gap.plot(x, x - y, ".-")
+    plain.axline((1, 1), slope=1, color="0.5", linestyle=":")
+    gap.axhline(0, color="0.5", linestyle=":")
+    plain.set(xlabel=stated, ylabel=observed)
+    gap.set(xlabel=stated, ylabel="overconfidence")
+    plain.legend()
+    return figure
+
+
+def _pit(results: Results) -> Figure | None:
+    if not (own := results.pit.get(results.default_method)):
+        return None
+    figure, (axis,) = panels(1)
+    axis.stairs(own["shares"], np.linspace(0, 1, len(own["shares"]) + 1), fill=True, alpha=0.6)
+    axis.axhline(1 / len(own["shares"]), color="0.5", linestyle=":")
+    axis.set(xlabel="predicted probability below the target", ylabel="share of examples")
+    return figure
+
+
+def _cost(results: Results) -> Figure | None:
+    split = results.split
+    scored = {name: own["nll"] for name, own in results.scores.items() if own["nll"] is not None}
+    if not scored:
+        return None
+    figure, (axis,) = panels(1)
+    figure.set_size_inches(7.5, 3.6)
+    # A few poor methods would squeeze the interesting ones together.
+    best, middle = min(scored.values()), float(np.median(list(scored.values())))
+    for index, name in enumerate(sorted(scored, key=scored.__getitem__)):
+        beyond = scored[name] > best + 3 * (middle - best)
+        x, y = results.cost[name]["forward_passes"], np.nan if beyond else scored[name]
+        label = f"{name} ({scored[name]:.3f}, off the top)" if beyond else name
+        axis.plot(x, y, "osD^vPX"[index % 7], color=f"C{index}", label=label, alpha=0.85)
+    axis.set(xscale="log", xlabel="forward passes an example", ylabel=f"{split} NLL")
+    axis.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+    axis.xaxis.set_major_formatter("{x:g}")
+    axis.minorticks_off()
+    axis.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small", frameon=False)
+    return figure
+
+
+def _risk(results: Results) -> Figure | None:
+    curves = results.risk_coverage
+    if not curves:
+        return None
+    figure, (axis,) = panels(1)
+    figure.set_size_inches(5.5, 3.3)
+    for name in _shown(results, curves):
+        axis.plot(curves[name]["coverage"], curves[name]["risk"], label=name)
+    error = "error rate" if results.data.classes else "mean absolute error"
+    axis.set(xlabel="share of examples kept, surest first", ylabel=f"{error} among them")
+    axis.set_ylim(bottom=0)
+    axis.legend()
+    return figure
+
+
+def _settings(results: Results) -> Figure | None:
+    curves = {
+        key: results.curves[key] for key in ("draws", "scale", "rank") if key in results.curves
+    }
+    if not curves:
+        return None
+    figure, axes = panels(len(curves))
+    colors: dict[str, str] = {}  # a method has the same one in every panel
+    for axis, (key, lines) in zip(axes, curves.items(), strict=True):
+        for name, rows in lines.items():
+            color = colors.setdefault(name, f"C{len(colors)}")
+            axis.plot(_values(rows, key), _values(rows, "nll"), ".-", color=color, label=name)
+            if key == "scale":
+                tempered = _values(rows, "nll_tempered")
+                axis.plot(
+                    _values(rows, key), tempered, ".--", color=color, label="with temperature"
+                )
+        axis.set(xlabel=key, ylabel="validation NLL")
+        axis.xaxis.set_major_locator(MaxNLocator(6, integer=key != "scale"))
+        axis.legend()
+    return figure
+
+
+def _out_of_domain(results: Results) -> Figure | None:
+    if not (names := _shown(results, results.ood)):
+        return None
+    figure, axes = panels(len(names))
+    for axis, name in zip(axes, names, strict=True):
+        histogram = results.ood[name]["histogram"]
+        for side, label in (("inside", "test"), ("outside", "out of domain")):
+            axis.stairs(histogram[side], histogram["edges"], fill=True, alpha=0.5, label=label)
+        axis.set(title=name, xlabel="total uncertainty", ylim=(0, 1))
+    axes[0].set_ylabel("share of examples")
+    axes[0].legend()
+    return figure
+
+
+def _shift(results: Results) -> Figure | None:
+    if not results.shift:
+        return None
+    tables = {0.0: results.test} | {float(size): table for size, table in results.shift.items()}
+    metrics = list(results.test[results.default_method])[:3]
+    figure, axes = panels(len(metrics))
+    for axis, metric in zip(axes, metrics, strict=True):
+        for name in _shown(results, results.test):
+            axis.plot(
+                sorted(tables),
+                _values([tables[s][name] for s in sorted(tables)], metric),
+                ".-",
+                label=name,
+            )
+        axis.set(xlabel="noise, in standard deviations", ylabel=metric)
+    axes[0].legend()
+    return figure
+
+
+def _geometry(results: Results) -> Figure | None:
+    if not results.diagnostics["spectrum"]:
+        return None
+    directions = results.geometry
+    figure, axes = panels(1 + bool(directions))
+    spectrum = np.array(results.diagnostics["spectrum"], dtype=float)
+    axes[0].bar(np.arange(1, len(spectrum) + 1), spectrum)
+    axes[0].set(xlabel="principal direction", ylabel="low-rank variance")
+    axes[0].xaxis.set_major_locator(MaxNLocator(integer=True))
+    for index, line in enumerate(directions, 1):
+        label = f"direction {index}, σ = {line['sigma']:.3g}"
+        axes[1].plot(line["steps"], np.array(line["loss"], dtype=float), label=label)
+    if directions:
+        axes[1].axvspan(-3, 3, color="0.9", zorder=0, label="3σ region")
+        axes[1].set(xlabel="distance from the mean, in σ", ylabel="training NLL")
+        axes[1].legend(fontsize="small")
+    return figure
+
+
+def _examples(results: Results) -> Figure | None:
+    if not (examples := results.examples):
+        return None
+    pictures = [
+        {
+            name: np.asarray(Image.open(io.BytesIO(base64.b64decode(own))))
+            for name, own in row.items()
+        }
+        for row in examples
+    ]
+    height, width = pictures[0]["truth"].shape
+    figure = Figure(
+        figsize=(10, 0.3 + 2.5 * min(2, height / width) * len(pictures)), layout="constrained"
+    )
+    colours = np.array(
+        [
+            (0, 0, 0),
+            *(colormaps["tab20"](i % 20)[:3] for i in range(len(results.data.classes or ()))),
+        ]
+    )
+    for axes, row in zip(figure.subplots(len(pictures), 4, squeeze=False), pictures, strict=True):
+        for axis, (name, values) in zip(axes, row.items(), strict=True):
+            is_mask = name in ("truth", "prediction")
+            axis.imshow(
+                colours[values] if is_mask else values,
+                "magma",
+                vmin=0,
+                vmax=255,
+                interpolation="nearest",
+            )
+            axis.set(title=name if row is pictures[0] else "", xticks=[], yticks=[])
+    return figure
+
+
+def run_figures(
+    results: Results, history: list[dict[str, Any]]
+) -> Iterator[tuple[str, str, bytes]]:
+    """Yield the name, caption and PNG of each figure that these results allow."""
+    makers: list[tuple[str, str, Callable[[Results], Figure | None]]] = [
+        (
+            "examples",
+            "Some held-out images. Black has no label, and bright is uncertain.",
+            _examples,
+        ),
+        (
+            "cost",
+            "Quality against the cost of a prediction. Lower and further left is better.",
+            _cost,
+        ),
+        (
+            "risk",
+            "Risk and coverage: the error that is left if the unsure examples are reviewed.",
+            _risk,
+        ),
+        (
+            "importance",
+            "Which columns the predictions rest on. Columns that say the same share the credit.",
+            _importance,
+        ),
+        ("reliability", "Reliability. A calibrated method follows the dotted line.", _reliability),
+        ("pit", "The PIT histogram. It is flat if the predicted distributions are right.", _pit),
+        ("settings", "What the settings of prediction change, on validation data.", _settings),
+        ("out-of-domain", "Uncertainty on the test set and out of domain.", _out_of_domain),
+        ("shift", "The test set with Gaussian noise added to the normalised inputs.", _shift),
+        ("geometry", "The posterior's principal directions.", _geometry),
+        ("training", "Training.", lambda results: _training(results, history)),
+    ]
+    for name, caption, make in makers:
+        if figure := make(results):
+            yield name, caption, png(figure)

@@ -1,0 +1,153 @@
+"""A sweep's page, and its summary in the terminal."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from swag_dist.core.store.results import Results
+from swag_dist.core.store.run import RunFolder
+from swag_dist.service.report.page import write_page
+from swag_dist.service.report.summary import show_mlflow
+from swag_dist.service.report.tables import DisplayTable, metrics_table, number
+from swag_dist.service.sweeps.space import describe
+from swag_dist.service.sweeps.winner import SWEEP_FORMAT, passes, ranking
+from swag_dist.terminal import Terminal
+from swag_dist.training.config.schema import Config
+
+SweepSummary = dict[str, Any]
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _ranking(summary: SweepSummary, most: int) -> DisplayTable:
+    """`calibrated` is the validation NLL of what predict would use, and `plain` that of SWAG as it is."""
+    columns = {"calibrated_nll": "calibrated nll", "nll": "plain nll"}
+    figures = {key: title for key, title in columns.items() if key in summary["best"]}
+    cells = [
+        [*(_cell(row[key]) for key in summary["keys"]), *(number(row[key]) for key in figures)]
+        for _, row in ranking(summary["rows"])[:most]
+    ]
+    return [*map(_title, summary["keys"]), *figures.values()], cells
+
+
+def _title(key: str) -> str:
+    """Without its section, so that the table fits, unless other sections have the name too."""
+    name = key.partition(".")[2]
+    return key if name in ("", "lr", "seed", "batch_size") else name
+
+
+def sentence(summary: SweepSummary) -> str:
+    def words(name: str) -> str:
+        row = summary[name]
+        method = f" of {row['calibrated_method']}" if "calibrated_method" in row else ""
+        settings = describe({key: row[key] for key in summary["keys"]})
+        return f"{settings} (validation NLL {row['calibrated_nll']:.4f}{method})"
+
+    within = f"the cheapest within {summary['tolerance']:g} of"
+    if summary["best"] == summary["recommended"]:
+        return f"Best, and also {within} the best: {words('best')}."
+    return f"Best: {words('best')}. Recommended, as {within} it: {words('recommended')}."
+
+
+def _cost_figure(summary: SweepSummary) -> bytes:
+    from swag_dist.service.report.figures import panels, png
+
+    figure, (axis,) = panels(1)
+    figure.set_figwidth(7)
+    curve, cheap = ranking(summary["cost_curve"]), summary["recommended"]
+    lowest = curve[0][0]
+    points = sorted((passes(row), nll) for nll, row in curve)
+    axis.plot(*zip(*points, strict=True), "o-", label="best at each cost")
+    within = lowest + summary["tolerance"]
+    axis.axhspan(lowest, within, color="0.9", zorder=0, label="within the tolerance")
+    axis.plot(passes(cheap), ranking([cheap])[0][0], "*", markersize=14, label="recommended")
+    axis.set(xlabel="forward passes for a prediction", ylabel="validation NLL")
+    axis.legend()
+    return png(figure)
+
+
+def _keys_figure(summary: SweepSummary, keys: list[str]) -> bytes:
+    from swag_dist.service.report.figures import panels, png
+
+    nlls, rows = zip(*ranking(summary["rows"]), strict=True)
+    figure, axes = panels(len(keys))
+    for axis, key in zip(axes, keys, strict=True):
+        numeric = all(type(row[key]) in (int, float) for row in rows)
+        values = [row[key] if numeric else str(row[key]).replace("$", r"\$") for row in rows]
+        lowest: dict[Any, float] = {}
+        for value, nll in zip(values, nlls, strict=True):
+            lowest.setdefault(value, nll)
+        axis.plot(values, nlls, ".", color="0.7")
+        axis.plot(*zip(*sorted(lowest.items()), strict=True), "o-" if numeric else "o")
+        span = max(nlls[len(nlls) * 9 // 10], *lowest.values()) - nlls[0] or 1e-3
+        axis.set(xlabel=key, ylim=(nlls[0] - 0.05 * span, nlls[0] + 1.05 * span))
+    axes[0].set_ylabel("validation NLL")
+    return png(figure)
+
+
+def _figures(summary: SweepSummary) -> Iterator[tuple[str, str, bytes]]:
+    if len(summary["cost_curve"]) > 1:
+        yield "cost", "NLL against the cost of predicting.", _cost_figure(summary)
+    for first in range(0, len(summary["keys"]), 4):
+        yield (
+            f"keys-{first // 4 + 1}",
+            "Each key's best result, over the others' in grey.",
+            _keys_figure(summary, summary["keys"][first : first + 4]),
+        )
+
+
+def _advice(summary: SweepSummary, winner: Results) -> list[str]:
+    return [*summary["advice"], *winner.advice]
+
+
+def write_sweep_report(
+    folder: RunFolder, config: Config, summary: SweepSummary, winner: Results
+) -> None:
+    named = [(describe(trial["settings"], summary["keys"]), trial) for trial in summary["trials"]]
+    trials = [[name, trial["status"], str(trial["epochs"])] for name, trial in named]
+    split = winner.split
+    write_page(
+        folder,
+        config,
+        title=folder.root.name,
+        verdict=sentence(summary),
+        notes=[
+            f"{len(summary['rows'])} combinations from {summary['trainings']} trainings.",
+            winner.verdict.sentence,
+        ],
+        warnings=[
+            *(f"{name}: {trial['message']}" for name, trial in named if trial["message"]),
+            *winner.warnings,
+        ],
+        advice=_advice(summary, winner),
+        tables={
+            "The best combinations": _ranking(summary, 10),
+            f"The winner on the {split} set": metrics_table(winner.scores),
+            "Trainings": (["settings", "status", "epochs"], trials),
+        },
+        figures=_figures(summary),
+        stressed=winner.default_method,
+    )
+
+
+def show_sweep(terminal: Terminal, folder: RunFolder, config: Config) -> None:
+    summary, best = SWEEP_FORMAT.read(folder.root / "sweep.json"), RunFolder(folder.root / "best")
+    terminal.end_progress()
+    terminal.say("")
+    terminal.table(*_ranking(summary, 5))
+    terminal.say("")
+    terminal.explain(sentence(summary), "bold")
+    winner = best.read_results()
+    terminal.explain(f"In the winner's run: {winner.verdict.sentence}")
+    for warning in winner.warnings:
+        terminal.warn(warning)
+    for advice in _advice(summary, winner):
+        terminal.say("")
+        terminal.explain(advice)
+    terminal.say("")
+    terminal.say(f"Report     {folder.report}")
+    terminal.say(f"Winner     {best.root}")
+    terminal.say(f"Configs    {folder.root / 'best.yaml'}, recommended.yaml")
+    if config.tracking.enabled:
+        show_mlflow(terminal, folder)

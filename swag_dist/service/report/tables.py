@@ -1,0 +1,112 @@
+"""The tables that the terminal and the page share, as text."""
+
+from typing import Any
+
+from swag_dist.core.store.results import Results
+
+DisplayTable = tuple[list[str], list[list[str]]]
+_SHARES = (
+    "accuracy",
+    "precision",
+    "recall",
+    "coverage_95",
+    "coverage",
+    "fpr_at_95_tpr",
+    "level",
+    "empty_share",
+)
+
+
+def number(value: float | str | None, metric: str = "") -> str:
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return "n/a"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if metric in _SHARES:
+        return f"{value:.2%}"
+    return f"{value:.4f}" if 1e-4 <= abs(value) < 1e4 or not value else f"{value:.3g}"
+
+
+def passes(cost: dict[str, Any]) -> str:
+    """A cascade's are an average, and so needn't be whole."""
+    return f"{round(cost['forward_passes'], 1):g}"
+
+
+def training_cost(cost: dict[str, Any]) -> tuple[str, str]:
+    """The epochs and the seconds. Those of a user's own loop aren't known."""
+    seconds = cost["training_seconds"]
+    return number(cost["epochs"]), number(None) if seconds is None else f"{seconds:,.1f}"
+
+
+def _error(value: float, is_rate: bool) -> str:
+    if is_rate:
+        return f"{value:.1%}"
+    return f"{value:.4g}" if value < 1000 else f"{value:,.0f}"
+
+
+def error_in_words(results: Results) -> list[str]:
+    """Sentences on the default method's error, and on what precision and recall refer to."""
+    sentences, method = [], results.default_method
+    if (own := results.error.get(method)) and own["interval"]:
+        is_rate = own["metric"] == "error_rate"
+        value, low, high = (_error(figure, is_rate) for figure in (own["value"], *own["interval"]))
+        groups = f" in {own['groups']:,} groups" if own["groups"] < own["examples"] else ""
+        sentences.append(
+            f"The {results.split_name} {'error' if is_rate else 'RMSE'} of {method} is {value} (95% "
+            f"interval {low} to {high}, from {own['examples']:,} examples{groups})."
+        )
+    if results.kept_epochs and results.kept_epochs[1]:
+        first, last = results.kept_epochs
+        epochs = f"epoch {last}" if first == last else f"epochs {first} to {last}"
+        sentences.append(f"It keeps the iterates of {epochs}.")
+    if "precision" in results.scores[method] and results.data.positive:
+        sentences.append(f"Precision and recall are those of the class {results.data.positive}.")
+    return sentences
+
+
+def metrics_table(scores: dict[str, dict[str, Any]], skip: tuple[str, ...] = ()) -> DisplayTable:
+    metrics = [metric for metric in next(iter(scores.values())) if metric not in skip]
+    rows = [
+        [name, *(number(own[metric], metric) for metric in metrics)] for name, own in scores.items()
+    ]
+    return ["method", *metrics], rows
+
+
+def cost_table(results: Results) -> DisplayTable:
+    rows = [
+        [
+            name,
+            *training_cost(cost),
+            passes(cost),
+            f"{cost['prediction_seconds']:.2f}",
+            ", ".join(f"{key} {value:.3g}" for key, value in results.fitted.get(name, {}).items()),
+        ]
+        for name, cost in results.cost.items()
+    ]
+    return [
+        "method",
+        "epochs",
+        "training s",
+        "passes",
+        "predicting s",
+        "fitted on validation",
+    ], rows
+
+
+def predictions_table(results: Results) -> DisplayTable:
+    """The surest examples first."""
+    rows = []
+    for own in results.predictions:
+        likeliest = [
+            f"{n} ({p:.1%})" for n, p in zip(own["labels"], own["probabilities"], strict=True)
+        ]
+        rows.append([str(own["row"]), own["target"], *likeliest, number(own["model_uncertainty"])])
+    return [
+        f"{results.split} example",
+        "truth",
+        "prediction",
+        "runner-up",
+        "model uncertainty",
+    ], rows

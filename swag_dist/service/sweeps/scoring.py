@@ -1,0 +1,128 @@
+"""The cheap stage: validation metrics of a stored snapshot at some K, for every scale and S."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from swag_dist.core.distributed.mesh import Axis, Mesh
+from swag_dist.core.store.documents import without_nan, write_json
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import RunFolder, read_if_present
+from swag_dist.inference.ensembles.ensemble import Ensemble
+from swag_dist.inference.ensembles.splits import Scores
+from swag_dist.inference.methods.context import FitContext, TrainedJob
+from swag_dist.inference.methods.registry import default_method
+from swag_dist.keys import tag
+from swag_dist.service.sweeps.space import Settings, Space
+from swag_dist.service.sweeps.trials import Trial
+from swag_dist.training.config.load import own_modules
+from swag_dist.training.config.schema import Config
+from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.run_data import RunData
+from swag_dist.training.reporter import Reporter
+from swag_dist.training.tasks.registry import build_task
+from swag_dist.user_code import use_code
+
+SAMPLES, SCALE = "evaluate.num_samples", "evaluate.scale"
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Combinations that differ only in S and the scale. Calibration tries the same draws for each."""
+
+    trial: Trial
+    combinations: Sequence[Settings]
+    configs: Sequence[Config]
+
+    @property
+    def file(self) -> Location:
+        return self.trial.run.root / f"scores/calibrated-{tag(self.combinations)}.json"
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each combination. Its `nll` and `calibrated_nll` are null if there is no result."""
+        scores = read_if_present(self.file) or [{"nll": None, "calibrated_nll": None}] * len(
+            self.configs
+        )
+        return [
+            combination
+            | {
+                "train.schedule": config.train.schedule,
+                "swag.max_rank": config.swag.max_rank,
+                SCALE: config.evaluate.scale,
+                SAMPLES: config.evaluate.num_samples,
+                "training": self.trial.name,
+                "method": "multiswag" if config.independent else "swag",
+            }
+            | metrics
+            for combination, config, metrics in zip(
+                self.combinations, self.configs, scores, strict=True
+            )
+        ]
+
+
+def scorings(space: Space, trial: Trial) -> list[Scoring]:
+    groups: dict[str, list[Settings]] = {}
+    for combination in space.combinations_of(trial.settings):
+        groups.setdefault(tag(combination | {SAMPLES: None, SCALE: None}), []).append(combination)
+    return [Scoring(trial, group, [space.config_of(c) for c in group]) for group in groups.values()]
+
+
+@lru_cache(maxsize=1)
+def _loaders(data: str) -> dict[str, Any]:
+    """An actor keeps its data from one trial to the next."""
+    return {}
+
+
+def score_together(scorings: Sequence[Scoring], cuda: bool) -> None:
+    """For a sharded model, which needs all of a job's workers. Call on every rank."""
+    world = Mesh.create().world
+    for scoring in scorings:
+        if not world.first(scoring.file.exists):
+            score(scoring, cuda, world)
+            gc.collect()
+
+
+def score(scoring: Scoring, cuda: bool, world: Axis | None = None) -> list[dict[str, Any]]:
+    """Store each combination's metrics, and return them. No test example is read."""
+    config = scoring.configs[0]
+    use_code(RunFolder(scoring.trial.sweep).code, own_modules(config))
+    dataset = prepare_data(config)
+    dataset = replace(
+        dataset, splits={name: dataset.splits[name] for name in ("train", "validation")}
+    )
+    device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+    data = RunData(config, dataset, device, _loaders(config.data.model_dump_json()))
+    task = build_task(config.task, dataset.spec)
+    context = TrainedJob(data, task, scoring.trial.run, world or Axis()).context(Reporter())
+    rank = config.swag.max_rank if config.evaluate.rank is None else config.evaluate.rank
+    rank = min(rank, context.posterior.snapshot.held)
+    scores = [
+        _row(context.with_settings(own.evaluate.model_copy(update={"rank": rank})))
+        for own in scoring.configs
+    ]
+    context.world.first(lambda: write_json(scoring.file, scores))
+    return scores
+
+
+def _row(context: FitContext) -> dict[str, Any]:
+    """The metrics of SWAG at the settings as they are, and those of what `predict` would use."""
+    method = default_method(context)
+    fitted = method.fitted(context)
+    calibrated = _metrics(context, fitted.ensemble, fitted.temperature) | fitted.chosen
+    calibrated |= {"temperature": fitted.temperature, "method": method.name}
+    plain = context.draws(context.settings.scale, mixture=context.posterior.snapshot.independent)
+    return _metrics(context, plain) | {f"calibrated_{k}": v for k, v in calibrated.items()}
+
+
+def _metrics(context: FitContext, draws: Ensemble, temperature: float = 1.0) -> dict[str, Any]:
+    validation = context.splits.splits["validation"]
+    scores = Scores(context.task, validation.examples, validation.notes.get("weights"))
+    for _, averaged, targets in context.splits.blocks(draws, "validation"):
+        if temperature != 1:
+            averaged = context.task.temper(averaged, temperature)
+        scores.add(averaged, targets)
+    return dict(without_nan(scores.metrics()), forward_passes=draws.size)

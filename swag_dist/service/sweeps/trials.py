@@ -1,0 +1,167 @@
+"""A sweep's trainings in its folder, which is all that resuming it needs, and how Optuna sees them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from swag_dist.core.store.checkpoint import Checkpoint, best_window, is_finished, read_last
+from swag_dist.core.store.documents import write_json
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import RunFolder, read_if_present
+from swag_dist.errors import DivergedError, FormatError, SwagError
+from swag_dist.keys import tag
+from swag_dist.service.sweeps.space import Settings, Space
+from swag_dist.training.config.load import change, config_text
+from swag_dist.training.config.schedule import Schedule
+from swag_dist.training.config.schema import Config
+from swag_dist.training.config.stored import AFTER_TRAINING, OPERATIONAL, settings_of
+from swag_dist.training.data.index import Dataset
+from swag_dist.training.data.prepare import prepare_data
+from swag_dist.user_code import describe
+
+# These act on the burn-in only through its learning rates, or not at all.
+_NOT_IN_BURN_IN = (
+    "train.schedule",
+    "train.lr",
+    "train.warmup_epochs",
+    "train.epochs",
+    "swag.lr",
+    "swag.start_epoch",
+    "swag.every",
+    "swag.unit",
+    "swag.max_rank",
+    "swag.parameters",
+    "baselines.",
+)
+WORST = 1e9  # the measure of a trial that has none
+
+
+def burn_in_key(schedule: Schedule) -> str | None:
+    """Equal for two trainings whose burn-ins are the same, step for step."""
+    if not schedule.burn_in:
+        return None
+    settings = settings_of(schedule.config, (*OPERATIONAL, *AFTER_TRAINING, *_NOT_IN_BURN_IN))
+    return tag(settings, [schedule.rate(step) for step in range(schedule.burn_in)])
+
+
+def _mean_nll(last: Checkpoint) -> float | None:
+    """The validation NLL of the mean that it would end with."""
+    if windows := last.get("windows"):
+        return windows[best_window(windows)]["nll"]
+    return last["history"][-1].get("swa_validation_nll") if last["history"] else None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One training, at the sweep's largest K."""
+
+    sweep: Location
+    settings: Settings
+
+    @classmethod
+    def stored(cls, sweep: Location) -> list["Trial"]:
+        notes = (
+            read_if_present(sweep / f"trials/{name}/trial.json")
+            for name in (sweep / "trials").children()
+        )
+        return [cls(sweep, note["settings"]) for note in notes if note]
+
+    @property
+    def name(self) -> str:
+        return tag(self.settings)
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.sweep / "trials" / self.name)
+
+    def config(self, space: Space) -> Config:
+        measured = space.settings.asha or space.settings.search == "optuna"
+        changes = {
+            "swag.max_rank": space.max_rank,
+            "swag.validate_mean": space.base.swag.validate_mean,
+        }
+        if measured:
+            changes |= {"swag.validate_mean": True, "train.validate_every": 1}
+        return change(space.base, self.settings | changes)
+
+    def record(self, status: str, message: str | None = None) -> None:
+        write_json(
+            self.run.root / "trial.json",
+            {"settings": self.settings, "status": status, "message": message},
+        )
+
+    def record_failure(self, error: Exception) -> None:
+        """One trial's end mustn't be the sweep's."""
+        message = str(error) if isinstance(error, SwagError) else describe(error)
+        self.record("diverged" if isinstance(error, DivergedError) else "failed", message)
+
+    def is_due(self) -> bool:
+        return self.outcome()["status"] in ("pending", "failed")
+
+    def begin(self, config: Config) -> tuple[Dataset, Location | None]:
+        """Make its folder ready. Return its data, and where its burn-in is shared, if it has one."""
+        self.record("pending")
+        self.run.stop.delete()
+        self.run.config.write_bytes(config_text(config).encode())
+        RunFolder(self.sweep).code.copy_tree(self.run.code)
+        dataset = prepare_data(config)
+        key = burn_in_key(Schedule.of(config, dataset.epoch_examples))
+        return dataset, self.sweep / f"burn-in/{key}" if key else None
+
+    def outcome(self) -> dict[str, Any]:
+        """The status is `finished`, `stopped`, `diverged`, `failed` or `pending`."""
+        note = {"status": "pending", "message": None} | read_if_present(
+            self.run.root / "trial.json", {}
+        )
+        try:
+            last = read_last(self.run.checkpoints)
+        except FormatError:
+            last = None
+        return {
+            "name": self.name,
+            "settings": self.settings,
+            "status": "finished" if is_finished(self.run.checkpoints) else note["status"],
+            "message": note["message"],
+            "epochs": len(last["history"]) if last else 0,
+            "swa_nll": _mean_nll(last) if last else None,
+        }
+
+
+def distributions(space: Space) -> dict[str, Any]:
+    """The space in Optuna's terms, which are numbers: a value from a range, or a place in a list."""
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    kinds, found = optuna.distributions, dict[str, Any]()
+    for key, d in space.searched.items():
+        if d.is_range:
+            kind = kinds.IntDistribution if d.whole else kinds.FloatDistribution
+            found[key] = kind(*d.values, log=d.kind == "loguniform")
+        else:
+            found[key] = kinds.CategoricalDistribution(range(len(d.values)))
+    return found
+
+
+def point_of(space: Space, settings: Settings) -> dict[str, Any]:
+    return {
+        key: settings[key] if d.is_range else d.values.index(settings[key])
+        for key, d in space.searched.items()
+    }
+
+
+def settings_at(space: Space, point: Mapping[str, Any]) -> Settings:
+    return {
+        key: point[key] if d.is_range else d.values[point[key]] for key, d in space.searched.items()
+    }
+
+
+def measure(trial: Trial) -> float:
+    """What Optuna minimises: the last validation NLL of the SWA mean."""
+    outcome = trial.outcome()
+    usable = outcome["status"] not in ("diverged", "failed") and outcome["swa_nll"] is not None
+    return float(outcome["swa_nll"]) if usable else WORST
+
+
+def search_seed(space: Space, known: int) -> int:
+    """With the same seed, a resumed search would propose its `known` trials again."""
+    return space.base.run.seed % 2**31 + known

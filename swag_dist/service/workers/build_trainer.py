@@ -1,0 +1,109 @@
+"""Puts a `Trainer` together from a config."""
+
+from collections.abc import Mapping
+
+from swag_dist.core.distributed.aggregator import ShardedMomentAggregator
+from swag_dist.core.distributed.mesh import Mesh
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import RunFolder
+from swag_dist.inference.hooks.early_stopping import CheckpointAndStop
+from swag_dist.inference.hooks.validation import HeldOut, Validate
+from swag_dist.plugins import START_FINE_TUNING, load
+from swag_dist.training.checkpoints import Checkpointer
+from swag_dist.training.config.schedule import Schedule
+from swag_dist.training.config.schema import Config
+from swag_dist.training.data.index import fingerprint
+from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data_parallel import channels_last
+from swag_dist.training.hooks import (
+    Collect,
+    NameUntrained,
+    ReportProgress,
+    ReportSpeed,
+    SeedLangevinNoise,
+)
+from swag_dist.training.loss import task_loss
+from swag_dist.training.models.build import initial_seed, place_model
+from swag_dist.training.models.sharding import Sharding, checkpoint_activations
+from swag_dist.training.optimizers import build_optimizer
+from swag_dist.training.reporter import Reporter
+from swag_dist.training.resuming import Checkpoint, ExportBurnIn, ImportBurnIn
+from swag_dist.training.tasks.base import Task
+from swag_dist.training.trainer import Hook, Trainer
+
+
+def build_trainer(
+    config: Config,
+    data: RunData,
+    task: Task,
+    mesh: Mesh,
+    run: RunFolder,
+    reporter: Reporter,
+    *,
+    stage: str = "training",
+    collects: bool = True,
+    burn_in: Location | None = None,
+    branches: Mapping[int, Location] | None = None,
+) -> Trainer:
+    """Call on every rank of the mesh.
+
+    Without `collects` it trains a plain network. `burn_in` is a folder through which trainings
+    with the same burn-in share it. `branches` says where to leave the checkpoints of some epochs of the
+    burn-in, for other trainings to start from.
+    """
+    schedule, swag = Schedule.of(config, data.dataset.epoch_examples), config.swag
+    whole, data = data.dataset, data.of_chain(mesh.chain)
+    loader, held_out = data.loader("train"), HeldOut(data, task)
+    seed, sharding = initial_seed(config, mesh.chain), Sharding.of(config, mesh, trains=True)
+    model = place_model(config.model, task, seed, data.device, sharding, pretrained=True)
+    if task.spec.backbone and not config.model.weights:
+        load(START_FINE_TUNING)(model, config, whole, mesh.chain, data.device)
+    for parameter in model.parameters() if config.train.channels_last and not sharding else ():
+        parameter.data = channels_last(parameter.data)
+    if config.train.activation_checkpointing:
+        checkpoint_activations(model, config.scaling.blocks)
+
+    hooks: list[Hook] = [ReportSpeed(reporter, data.device)] if stage == "training" else []
+    if stage == "training" and ":" in config.model.name:
+        hooks.append(NameUntrained(reporter))
+    aggregator = None
+    if collects:
+        aggregator = ShardedMomentAggregator(
+            model,
+            swag.max_rank,
+            mesh=mesh,
+            parameters=swag.parameters,
+            independent=config.independent,
+            offload=swag.offload,
+        )
+        hooks.append(Collect(aggregator))
+    hooks.append(ReportProgress(reporter))
+    if config.train.validate_every and "validation" in whole.splits:
+        mean_from = aggregator if swag.validate_mean else None
+        hooks.append(Validate(held_out, config.train.validate_every, mean_from))
+    files = Checkpointer(run, mesh, data.device, aggregator, config.checkpoint, reporter)
+    saving = files, fingerprint(whole), config.checkpoint.every_steps
+    checkpoint = (
+        CheckpointAndStop(*saving, held_out) if config.train.stop_early else Checkpoint(*saving)
+    )
+    hooks += [ImportBurnIn(files, burn_in), checkpoint] if burn_in else [checkpoint]
+    if burn_in and collects:
+        hooks.append(ExportBurnIn(files, burn_in, config.start_epoch))
+    hooks += [ExportBurnIn(files, folder, epoch) for epoch, folder in (branches or {}).items()]
+
+    optimizer = build_optimizer(model, config.train, loader.examples)
+    if config.train.optimizer == "sgld":
+        hooks.append(SeedLangevinNoise())
+    return Trainer(
+        model,
+        optimizer,
+        loader.epoch,
+        task_loss(task, data),
+        schedule,
+        mesh,
+        config.train,
+        config.run.seed,
+        config.independent,
+        hooks,
+        stage,
+    )

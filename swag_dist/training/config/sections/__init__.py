@@ -1,0 +1,1 @@
+"""The sections of a config. The text under each key is its entry in the manual."""

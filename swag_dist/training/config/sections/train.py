@@ -1,0 +1,66 @@
+"""The config's section `train`."""
+
+from typing import Literal
+
+from swag_dist.training.config.sections.base import (
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+)
+
+
+class TrainConfig(Section):
+    """The optimisation."""
+
+    epochs: Count = 40
+    """Passes over the training data, the burn-in included. If you raise it for a finished run, the
+    same command goes on from where that ended, where the schedule allows it."""
+    stop_early: bool = False
+    """Lets the held-out NLL choose [the iterates to keep](method.md#stopping). It ends within
+    `train.epochs`, unless that is still falling fast. Setting the epochs on the command line turns it off."""
+    batch_size: Count = 128
+    """One chain's global batch, which its workers share. Results therefore don't change with the
+    number of workers."""
+    optimizer: Literal["sgd", "adamw", "sgld"] = "sgd"
+    """`sgd` is the paper's. Use `adamw` for transformers and fine-tuning. `sgld` adds Langevin
+    noise."""
+    lr: Positive = 0.05
+    """The learning rate at the start. Lower it if the loss diverges."""
+    momentum: Fraction = 0.9
+    """SGD's momentum. The other optimisers ignore it."""
+    beta2: Fraction = 0.999
+    """AdamW's decay of its second moments. Lower it for short trainings."""
+    weight_decay: NonNegative = 1e-4
+    """The L2 penalty, which acts as the prior. Raise it if the model overfits."""
+    sgld_temperature: NonNegative = 1.0
+    """Scales the variance of SGLD's noise. 1 samples the true posterior, and less is colder."""
+    schedule: Literal["paper", "cosine", "cyclical", "constant", "annealed"] = "paper"
+    """How the rate gets from `train.lr` to `swag.lr`: `paper`, `cosine`, `cyclical`, `constant` or
+    `annealed`. See [schedules](method.md#schedules)."""
+    warmup_epochs: NonNegative = 0
+    """The rate rises from zero over this many epochs. Use it with large batches, or if the first
+    steps diverge."""
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """`bf16` autocasts training and the BatchNorm refresh, which is faster on recent GPUs. Weights
+    and predictions stay in float32."""
+    channels_last: bool = False
+    """Trains with images and convolution weights in the channels-last memory format. With `bf16`,
+    that is often faster for convolutional networks on recent GPUs."""
+    compile: bool = False
+    """Trains through `torch.compile`. The first step takes longer, and later ones are often faster.
+    Evaluation and `predict` don't use it."""
+    clip_norm: Positive | None = None
+    """Clips the gradient to this norm. Set it if the loss has spikes."""
+    accumulate: Count = 1
+    """Splits each worker's part of the batch into this many passes. Raise it if activations don't
+    fit in memory."""
+    activation_checkpointing: bool = False
+    """Computes the activations of each of `scaling.blocks` again in the backward pass, instead of
+    keeping them. Set it if they don't fit in memory. It costs a second forward pass."""
+    find_unused_parameters: bool = False
+    """DDP's option of that name. Set it if batches differ in the parameters that they use."""
+    validate_every: Natural = 1
+    """Epochs between validations during training; 0 is never. Raise it if validating takes long."""

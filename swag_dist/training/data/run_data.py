@@ -1,0 +1,164 @@
+"""A run's data as one worker reads it: for training, for evaluation and for BatchNorm."""
+
+import math
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from swag_dist.core.posterior import noise
+from swag_dist.core.posterior.batchnorm import average_batchnorm
+from swag_dist.gc_pause import gc_paused
+from swag_dist.keys import derive_seed
+from swag_dist.training.config.schema import Config
+from swag_dist.training.data.batch import Batch, chosen_rows
+from swag_dist.training.data.examples import count, rebatch
+from swag_dist.training.data.index import Dataset
+from swag_dist.training.data.loader import Loader, Preprocessor, Raw
+
+
+@dataclass(frozen=True)
+class OrderedSplit:
+    """A split in its stored order, without augmentation, and perhaps with noise on its inputs."""
+
+    loader: Loader
+    batch_size: int
+    noise_std: float = 0.0
+    noise_key: int = 0
+
+    @property
+    def examples(self) -> int:
+        return self.loader.examples
+
+    @property
+    def notes(self) -> Mapping[str, NDArray[Any]]:
+        return self.loader.shards.notes
+
+    @property
+    def identity(self) -> list[Any]:
+        shards = self.loader.shards
+        return [[(own["crc32"], own.get("keep")) for own in shards.records], shards.labels]
+
+    def only(self, chosen: Tensor) -> Callable[[], Iterator[Batch]]:
+        """A reader of the examples that the mask (n,) marks, which doesn't read all the others."""
+        if not self.loader.streams or self.noise_std:
+            return lambda: chosen_rows(self.batches(0, self.examples), chosen)
+        return partial(self.loader.only(chosen.numpy()).in_order, self.batch_size)
+
+    def batches(self, start: int, stop: int) -> Iterator[Batch]:
+        for batch in self.loader.in_order(self.batch_size, start, stop):
+            if self.noise_std:  # keyed by position, so it doesn't depend on the batches
+                x = batch["x"]
+                first = start * x[0].numel()
+                added = noise.normal(self.noise_key, first, first + x.numel()).view(x.shape).to(x)
+                batch["x"] = x + self.noise_std * added
+            start += len(batch["y"])
+            yield batch
+
+
+class RunData:
+    """Makes each split's loader on first use. Pass `loaders` to share them between runs."""
+
+    def __init__(
+        self,
+        config: Config,
+        dataset: Dataset,
+        device: torch.device,
+        loaders: dict[str, Loader] | None = None,
+    ) -> None:
+        self.config, self.dataset, self.device = config, dataset, device
+        # Training and the BatchNorm refresh autocast to this. Predictions are in float32.
+        self.autocast_dtype = torch.bfloat16 if config.train.precision == "bf16" else None
+        self._loaders = {} if loaders is None else loaders
+
+    def loader(self, split: str) -> Loader:
+        if split not in self._loaders:
+            data, shards = self.config.data, self.dataset.splits[split]
+            augmentation = data.augment if split == "train" else None
+            preprocess = Preprocessor(
+                self.dataset.spec, self.device, augmentation, data.loader_threads
+            )
+            self._loaders[split] = Loader(shards, preprocess, data.memory_mb * 2**20)
+        return self._loaders[split]
+
+    def of_chain(self, chain: int) -> "RunData":
+        return (
+            RunData(self.config, self.dataset.of_chain(chain), self.device)
+            if self.dataset.chains
+            else self
+        )
+
+    def ordered(self, split: str, noise_std: float = 0.0) -> OrderedSplit:
+        settings = self.config.evaluate
+        key = derive_seed(settings.seed, "shift")
+        return OrderedSplit(self.loader(split), settings.batch_size, noise_std, key)
+
+    @property
+    def _batchnorm_batch_size(self) -> int:
+        return max(4, min(self.config.train.batch_size, 256))
+
+    @cached_property
+    def batchnorm_batches(self) -> list[Batch]:
+        """The fixed training examples behind every BatchNorm refresh, in training-sized batches."""
+        loader, settings = self.loader("train"), self.config.evaluate
+        examples = loader.subset(settings.batchnorm_examples, settings.seed)
+        total, largest = len(examples["y"]), self._batchnorm_batch_size
+        size = math.ceil(total / math.ceil(total / largest))
+        batches = [loader.preprocess(part) for part in rebatch([examples], size)]
+        return [batch for batch in batches if len(batch["y"]) > 1] or batches
+
+    def refresh_batchnorm(
+        self, model: nn.Module, forward: Callable[[nn.Module, Batch], object]
+    ) -> None:
+        """A model without BatchNorm reads no data for this."""
+
+        def batches() -> Iterator[Batch]:
+            for batch in self.batchnorm_batches:  # copies, as a model may change its input in place
+                yield {name: values.clone() for name, values in batch.items()}
+
+        chosen = self._augmented() if self.config.evaluate.batchnorm_augment else batches()
+        average_batchnorm(model, chosen, forward, self.autocast_dtype, are_shuffled=True)
+
+    @cached_property
+    def _augmented_blocks(self) -> list[Raw]:
+        """The start of one fixed training epoch, decoded once into temporary files, as it may be large."""
+        settings, loader = self.config.evaluate, self.loader("train")
+        size, folder = (
+            min(self._batchnorm_batch_size, loader.examples),
+            tempfile.mkdtemp(prefix="swag-dist-refresh-"),
+        )
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        kept: list[Raw] = []
+        left = math.ceil(settings.batchnorm_examples / self._batchnorm_batch_size) * size
+        for examples, uniforms in loader.blocks(
+            derive_seed(settings.seed, "batchnorm"), size, 0, size, 0
+        ):
+            np.save(file := f"{folder}/{len(kept)}.npy", np.asarray(examples["x"][:left]))
+            others = {name: np.array(own[:left]) for name, own in examples.items() if name != "x"}
+            with gc_paused():
+                mapped = np.load(file, "r")
+            kept.append(
+                (others | {"x": mapped}, None if uniforms is None else np.array(uniforms[:left]))
+            )
+            if (left := left - count(examples)) <= 0:
+                break
+        return kept
+
+    def _augmented(self) -> Iterator[Batch]:
+        loader, size = self.loader("train"), self._batchnorm_batch_size
+        if self.dataset.spec.encoded:
+            return loader.batches(self._augmented_blocks, size)
+        settings = self.config.evaluate
+        epoch = loader.epoch(
+            derive_seed(settings.seed, "batchnorm"), min(size, loader.examples), 0, 1
+        )
+        return islice(epoch, math.ceil(settings.batchnorm_examples / size))
