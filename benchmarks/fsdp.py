@@ -94,12 +94,19 @@ def run_job(config: Config) -> None:
     """Stop after the first epoch, and then resume."""
     run, world = folder_of(config), Mesh.create().world
     with lease(run.root) if world.rank == 0 else nullcontext() as token:
-        job = Job(config, prepare_data(config), run, world.gather(token)[0], False, evaluates=True)
+        job = Job(
+            config,
+            prepare_data(config),
+            run,
+            world.all_gather_object(token)[0],
+            False,
+            evaluates=True,
+        )
         for switch in (lambda: run.stop.write_bytes(b""), run.stop.delete):
             world.first(switch)
             work(job)
             gc.collect()
-        world.gather(None)
+        world.all_gather_object(None)
 
 
 def memory(folder: Path, weights: str) -> None:
@@ -114,7 +121,7 @@ def memory(folder: Path, weights: str) -> None:
     size, block = (4 * sum(p.numel() for p in own.parameters()) for own in (model, model.blocks[0]))
     activations = 4 * BATCH // RANKS * BLOCKS * 11 * WIDTH
     needed = (1 + 1 + 2 + K + 2) * size // RANKS + block + activations
-    worst = max(Mesh.create().world.gather(peak[0] - idle))
+    worst = max(Mesh.create().world.all_gather_object(peak[0] - idle))
     if dist.get_rank() == 0:
         detail = f"{worst / 1e6:,.0f} MB against {needed / 1e6:,.0f} MB, of {size // 4:,} weights"
         report("The worst rank's peak, against what it must hold", f"{worst / needed:.2f}×", detail)

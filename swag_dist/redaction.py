@@ -79,7 +79,7 @@ def watch_for(value: Any, key: str = "", *, inside_secret: bool = False) -> None
     inside_secret = inside_secret or _is_secret(key, value)
     if isinstance(value, dict | list):
         for name, item in (
-            value.items() if isinstance(value, dict) else ((key, own) for own in value)
+            value.items() if isinstance(value, dict) else ((key, item) for item in value)
         ):
             watch_for(item, str(name), inside_secret=inside_secret)
     elif inside_secret and value != HIDDEN and len(str(value)) >= _LEAST_LENGTH:

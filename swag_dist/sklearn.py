@@ -113,7 +113,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         )
         source = open_source(str(file), options)
         dataset = pack(source, packed)
-        self.columns_ = {name: use for name, use in source.notes if name != _TARGET}
+        self.columns_ = {name: use for name, use in source.column_uses if name != _TARGET}
         self.remarks_ = list(dataset.remarks)
         unused = self.columns_.keys() - dataset.spec.row_schema().keys()
         left_out = [
@@ -126,7 +126,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             {"swag.chains": 2, "train.batch_size": 1} if rows < 10 else {}
         )
         overrides = [
-            f"{key}={json.dumps(own)}" for key, own in (given | dict(self.settings or {})).items()
+            f"{key}={json.dumps(value)}"
+            for key, value in (given | dict(self.settings or {})).items()
         ]
         overrides += [f"data.source={packed}", f"run.storage={file.parent}"]
         config = settings_for_data(load_config(str(examples()[f"tabular-{task}"]), overrides))
@@ -144,10 +145,12 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             )
         Snapshot.open(run.posterior).copy_to(run.pending.posterior)
         kept = [
-            own for own in run.pending.root.files() if own.startswith(("posterior/", "predictor/"))
+            path
+            for path in run.pending.root.files()
+            if path.startswith(("posterior/", "predictor/"))
         ]
         return {
-            own: (run.pending.root / own).read_bytes() for own in kept
+            path: (run.pending.root / path).read_bytes() for path in kept
         }, run.pending.read_results().as_stored()
 
     def predict_frame(self, X: Any) -> pd.DataFrame:
@@ -194,7 +197,7 @@ class SWAGClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     def predict_proba(self, X: Any) -> NDArray[Any]:
         frame = self.predict_frame(X)
         probabilities: NDArray[Any] = frame[
-            [f"probability_{own}" for own in range(len(self.classes_))]
+            [f"probability_{label}" for label in range(len(self.classes_))]
         ].to_numpy()
         return probabilities
 

@@ -31,8 +31,8 @@ _downloads: list[tempfile.TemporaryDirectory[str]] = []  # kept until the proces
 
 def own_place(places: Sequence[tuple[str, int | None]]) -> str | None:
     """Of a stack's files and lines, from the outside in, the last that is in the user's own code."""
-    own = [(file, line) for file, line in places if not file.startswith((*_LIBRARIES, "<"))]
-    return f"{Path(own[-1][0]).name}, line {own[-1][1]}" if own else None
+    user_frames = [(file, line) for file, line in places if not file.startswith((*_LIBRARIES, "<"))]
+    return f"{Path(user_frames[-1][0]).name}, line {user_frames[-1][1]}" if user_frames else None
 
 
 def describe(error: BaseException) -> str:

@@ -38,7 +38,7 @@ def drawing():
 
 
 @pytest.fixture(autouse=True)
-def own_modules():
+def user_modules_of():
     """Opening a run imports its copy of the user's code, which here may be the tests themselves."""
     path, modules = sys.path[:], {n: own for n, own in sys.modules.items() if n.startswith("tests")}
     yield

@@ -44,9 +44,10 @@ def _content_tag(path: Path) -> object:
     if path.is_file():
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
-    files = sorted(own for own in path.rglob("*") if own.is_file())
+    files = sorted(file for file in path.rglob("*") if file.is_file())
     return [
-        (str(own.relative_to(path)), own.stat().st_size, own.stat().st_mtime_ns) for own in files
+        (str(file.relative_to(path)), file.stat().st_size, file.stat().st_mtime_ns)
+        for file in files
     ]
 
 
@@ -91,11 +92,11 @@ def fit_source(
         options = replace(options, **if_plenty)
 
     inputs = [
-        _content_tag(own)
-        for own in (path, *options.more_paths, options.test_path)
-        if own and own.exists()
+        _content_tag(file)
+        for file in (path, *options.more_paths, options.test_path)
+        if file and file.exists()
     ]
-    sizes = [type(own).__name__ for own in (options.validation_size, options.test_size)]
+    sizes = [type(size).__name__ for size in (options.validation_size, options.test_size)]
     storage = Location.of(given.get("run.storage", RunConfig().storage))
     out = storage / f"{CACHE}/{_run_name(source)}-{tag(inputs, vars(options), sizes)}"
     if packs := not (out / INDEX).exists():

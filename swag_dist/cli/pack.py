@@ -162,7 +162,7 @@ def pack(
 
 def _source(sources: Sequence[str], flags: Mapping[str, Any]) -> tuple[str, SourceOptions]:
     """The one that says what kind of data it is, and the options with the others. A folder comes first."""
-    first, *more = sorted(sources, key=lambda own: not Path(own).expanduser().is_dir())
+    first, *more = sorted(sources, key=lambda source: not Path(source).expanduser().is_dir())
     given: dict[str, Any] = {
         name: value.value if isinstance(value, StrEnum) else value
         for name, value in flags.items()
@@ -193,12 +193,16 @@ def fit(
         for name in sizes
         if getattr(context.get_parameter_source(name), "name", "") == "DEFAULT"
     ]
-    overrides = [own for own in arguments[1:] if "=" in own and not Path(own).expanduser().exists()]
-    sources = [own for own in arguments if own not in overrides]
+    overrides = [
+        argument
+        for argument in arguments[1:]
+        if "=" in argument and not Path(argument).expanduser().exists()
+    ]
+    sources = [argument for argument in arguments if argument not in overrides]
     with resumable():
         fit_source(*_source(sources, options_of_pack), overrides, terminal(), unset)
 
 
-_OWN, _OF_PACK = (list(inspect.signature(own).parameters.values()) for own in (fit, pack))
+_OWN, _OF_PACK = (list(inspect.signature(command).parameters.values()) for command in (fit, pack))
 fit.__signature__ = inspect.Signature([*_OWN[:2], *_OF_PACK[2:]])  # type: ignore[attr-defined]
 fit.__annotations__ |= pack.__annotations__

@@ -107,7 +107,7 @@ def evaluate(
     """Evaluate a stored run with other settings or on new data, into RUN/evaluations/."""
     from swag_dist.core.store.registry import refuse_copies
     from swag_dist.service.jobs.launch import Launcher
-    from swag_dist.training.config.load import own_modules, parse_overrides, resolve_paths
+    from swag_dist.training.config.load import parse_overrides, resolve_paths, user_modules_of
     from swag_dist.training.config.schema import Calibration
     from swag_dist.training.config.stored import for_evaluation, open_folder
     from swag_dist.user_code import require_trust
@@ -126,12 +126,12 @@ def evaluate(
     if folder.trained != folder:
         raise UsageError(f"{folder.root} is an evaluation. Name its run, {folder.trained.root}.")
     if isinstance(stored, Calibration):
-        own_code = [stored.task.split(":")[0]] if stored.task and ":" in stored.task else []
+        user_code_of = [stored.task.split(":")[0]] if stored.task and ":" in stored.task else []
     elif stored.sweep:
         raise UsageError(f"{folder.root} is a sweep. Its winner is the run {folder.root / 'best'}.")
     else:
-        own_code = own_modules(stored)
-    require_trust(own_code, trust_code)
+        user_code_of = user_modules_of(stored)
+    require_trust(user_code_of, trust_code)
     changed = for_evaluation(stored, parse_overrides(overrides or ()))
     if data is not None:
         from swag_dist.service.jobs.new_data import evaluate_on_new_data

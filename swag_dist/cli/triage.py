@@ -80,7 +80,7 @@ def audit(
     )
     first = ranked[:5].drop(columns="suspect")
     cells = [
-        [f"{own:.4g}" if isinstance(own, float) else str(own) for own in row]
+        [f"{value:.4g}" if isinstance(value, float) else str(value) for value in row]
         for row in first.itertuples(index=False)
     ]
     terminal().table(list(first), cells)

@@ -29,10 +29,10 @@ class SWAGCallback(Collector, Callback):  # type: ignore[misc]
         if self._resumed or self.swag is None:
             return self._resumed or {}
         tensors = self.swag.state_dict()
-        for name, own in tensors.items():
-            if isinstance(own, DTensor):
-                whole = own.full_tensor()
-                tensors[name] = whole.cpu() if self._trainer.is_global_zero else own
+        for name, tensor in tensors.items():
+            if isinstance(tensor, DTensor):
+                whole = tensor.full_tensor()
+                tensors[name] = whole.cpu() if self._trainer.is_global_zero else tensor
         return {"phase": self._stored_phase(), "posterior": tensors}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -54,7 +54,7 @@ class SWAGCallback(Collector, Callback):  # type: ignore[misc]
         self._begin(module, math.inf if steps < 0 else steps, epoch_steps, resumed.get("phase"))
         if self.swag:
             if trainer.ckpt_path and any(
-                isinstance(own, DTensor) for own in resumed["posterior"].values()
+                isinstance(tensor, DTensor) for tensor in resumed["posterior"].values()
             ):
                 raise UsageError(
                     f"{trainer.ckpt_path} holds only rank 0's part of the posterior. Resume from a "

@@ -39,8 +39,8 @@ class SWAGCallback(Collector, TrainerCallback):  # type: ignore[misc]
         self._begin(given["model"], state.max_steps, epoch_steps, resumed.get("phase"))
         if self.swag and resumed["count"]:
             roots = args.output_dir, resumed["output_dir"]
-            places = [own for root in roots for own in _folders(root, state.global_step)]
-            if not (found := [own for own in places if (own / self._id).exists()]):
+            places = [folder for root in roots for folder in _folders(root, state.global_step)]
+            if not (found := [place for place in places if (place / self._id).exists()]):
                 raise UsageError(
                     f"{places[0]} is missing or another training's, so SWAG can't go on from this checkpoint. "
                     "If you have moved the checkpoint, put it into output_dir."

@@ -60,7 +60,7 @@ class BatchReader:
         if isinstance(given, Mapping):
             target = next((key for key in TARGET_KEYS if key in given), None)
             y = given[target] if target else None
-            inputs: Any = {key: own for key, own in given.items() if key not in TARGET_KEYS}
+            inputs: Any = {key: value for key, value in given.items() if key not in TARGET_KEYS}
         elif isinstance(given, tuple | list) and len(given) > 1:
             *inputs, y = given
             inputs = inputs[0] if len(inputs) == 1 else inputs
@@ -72,10 +72,10 @@ class BatchReader:
                 f"one of the keys {listing(TARGET_KEYS)}."
             )
         arrays = self._inputs(name, inputs) | ({"y": y} if labelled else {})
-        batch = {key: torch.as_tensor(own).detach().cpu() for key, own in arrays.items()}
-        lengths = {len(own) if own.ndim else None for own in batch.values()}
+        batch = {key: torch.as_tensor(array).detach().cpu() for key, array in arrays.items()}
+        lengths = {len(tensor) if tensor.ndim else None for tensor in batch.values()}
         if len(lengths) > 1 or None in lengths:
-            shapes = listing(f"{key} {tuple(own.shape)}" for key, own in batch.items())
+            shapes = listing(f"{key} {tuple(tensor.shape)}" for key, tensor in batch.items())
             raise UsageError(
                 f"A batch of `{name}` should have its examples along the first dimension of each "
                 f"tensor, but has {shapes}. Is it a Dataset, and not its DataLoader?"
@@ -85,7 +85,9 @@ class BatchReader:
     def _inputs(self, name: str, inputs: Any) -> dict[str, Any]:
         if isinstance(inputs, tuple | list):
             names = [
-                key for key, own in self._arguments.items() if own.kind is own.POSITIONAL_OR_KEYWORD
+                key
+                for key, argument in self._arguments.items()
+                if argument.kind is argument.POSITIONAL_OR_KEYWORD
             ]
             if len(inputs) > max(1, len(names)) or "y" in names[1 : len(inputs)]:
                 raise UsageError(
@@ -97,13 +99,15 @@ class BatchReader:
         if _is_array(inputs):
             return {"x": inputs}
         arrays = (
-            {key: own for key, own in inputs.items() if _is_array(own)}
+            {key: value for key, value in inputs.items() if _is_array(value)}
             if isinstance(inputs, Mapping)
             else {}
         )
-        takes_any = any(own.kind is own.VAR_KEYWORD for own in self._arguments.values())
+        takes_any = any(
+            argument.kind is argument.VAR_KEYWORD for argument in self._arguments.values()
+        )
         if taken := {
-            key: own for key, own in arrays.items() if takes_any or key in self._arguments
+            key: array for key, array in arrays.items() if takes_any or key in self._arguments
         }:
             return taken
         if len(arrays) == 1:
@@ -122,7 +126,7 @@ class StoredBatches:
         self._entries: list[tuple[int, int, int]] = []  # each batch's offset, bytes and examples
         self.examples = 0
         self.hashes: list[bytes] = []  # of each example
-        self.notes: dict[str, Any] = {}
+        self.metadata: dict[str, Any] = {}
 
     @property
     def identity(self) -> list[Any]:
@@ -141,7 +145,7 @@ class StoredBatches:
         self._entries.append((self._file.seek(0, 2), self._file.write(content), size))
         self.examples += size
         rows = torch.cat(
-            [own.view(-1).view(torch.uint8).view(size, -1) for own in batch.values()], 1
+            [tensor.view(-1).view(torch.uint8).view(size, -1) for tensor in batch.values()], 1
         )
         self.hashes += [hashlib.blake2b(row, digest_size=8).digest() for row in rows.numpy()]
 
@@ -224,32 +228,34 @@ class Loaders:
     def _read(
         self, name: str, batches: Iterable[Any], most: float, *, labelled: bool
     ) -> StoredBatches:
-        own = self._new()
+        stored = self._new()
 
         def read() -> None:
             with wrap_user_errors(f"Reading `{name}`"), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)  # for any shuffling and augmentation
                 for given in batches:
                     batch = self._reader(name, given, labelled=labelled)
-                    own.append(
+                    stored.append(
                         select_rows(
-                            batch, slice(int(min(batch_length(batch), most - own.examples)))
+                            batch, slice(int(min(batch_length(batch), most - stored.examples)))
                         )
                     )
-                    if own.examples >= most:
+                    if stored.examples >= most:
                         break
 
         self._world.each(read)
-        return own
+        return stored
 
-    def _shared(self, name: str, own: StoredBatches, sources: Iterable[int]) -> StoredBatches:
+    def _shared(
+        self, name: str, local_batches: StoredBatches, sources: Iterable[int]
+    ) -> StoredBatches:
         """The batches of these ranks, one rank after another."""
-        world, joined = self._world, own
+        world, joined = self._world, local_batches
         if world.size > 1:
-            joined, counts = self._new(), world.gather(len(own.sizes))
+            joined, counts = self._new(), world.all_gather_object(len(local_batches.sizes))
             for source in sources:
                 for index in range(counts[source]):
-                    batch = own.stored(index) if world.rank == source else {}
+                    batch = local_batches.stored(index) if world.rank == source else {}
                     joined.append(world.broadcast_tensors(batch, source))
         if not joined.examples:
             raise UsageError(f"`{name}` has no batches.")
@@ -259,40 +265,41 @@ class Loaders:
         """Each example once, whether the ranks were given all of them or a part each."""
         whole, sampler, most = _reordered(batches, range), _distributed_sampler(batches), np.inf
         if whole is not None and sampler is not None:
-            own = self._read(name, () if self._world.rank else whole, most, labelled=True)
-            return self._shared(name, own, [0])
+            stored = self._read(name, () if self._world.rank else whole, most, labelled=True)
+            return self._shared(name, stored, [0])
         if sampler is not None:  # it pads the last ranks' parts with repeats
             most = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
-        own = self._read(name, batches if whole is None else whole, most, labelled=True)
-        if not self._are_parts(name, own):
-            return self._shared(name, own, [0])
-        return self._shared(name, self._without_padding(own), range(self._world.size))
+        stored = self._read(name, batches if whole is None else whole, most, labelled=True)
+        if not self._are_parts(name, stored):
+            return self._shared(name, stored, [0])
+        return self._shared(name, self._without_padding(stored), range(self._world.size))
 
-    def _without_padding(self, own: StoredBatches) -> StoredBatches:
+    def _without_padding(self, stored: StoredBatches) -> StoredBatches:
         """Parts that were padded to one length end in a repeat of an earlier rank's first example."""
         sizes, firsts = zip(
-            *self._world.gather((own.examples, b"".join(own.hashes[:1]).hex())), strict=True
+            *self._world.all_gather_object((stored.examples, b"".join(stored.hashes[:1]).hex())),
+            strict=True,
         )
-        if len(set(sizes)) > 1 or own.hashes[-1].hex() not in firsts[: self._world.rank]:
-            return own
-        trimmed, last = self._new(), len(own.sizes) - 1
+        if len(set(sizes)) > 1 or stored.hashes[-1].hex() not in firsts[: self._world.rank]:
+            return stored
+        trimmed, last = self._new(), len(stored.sizes) - 1
         for index in range(last + 1):
-            trimmed.append(select_rows(own.stored(index), slice(-1 if index == last else None)))
+            trimmed.append(select_rows(stored.stored(index), slice(-1 if index == last else None)))
         return trimmed
 
-    def _are_parts(self, name: str, own: StoredBatches) -> bool:
+    def _are_parts(self, name: str, stored: StoredBatches) -> bool:
         """Whether the ranks have different examples. They may also all have the same."""
         if self._world.size == 1:
             return False
-        hashes = torch.from_numpy(np.frombuffer(b"".join(own.hashes), np.int64).copy())
+        hashes = torch.from_numpy(np.frombuffer(b"".join(stored.hashes), np.int64).copy())
         first = Counter(self._world.broadcast_tensors({"all": hashes}, 0)["all"].tolist())
         ours = Counter(hashes.tolist())
-        if all(self._world.gather(ours == first)):
+        if all(self._world.all_gather_object(ours == first)):
             return False
         # Among few different examples, as a table of categories has, parts overlap by chance.
         once = [key for key, count in ours.items() if count == 1]
-        overlap = sum(key in first for key in once) / max(1, own.examples)
-        if max(self._world.gather(overlap)[1:]) > _LEAST_OVERLAP:
+        overlap = sum(key in first for key in once) / max(1, stored.examples)
+        if max(self._world.all_gather_object(overlap)[1:]) > _LEAST_OVERLAP:
             raise UsageError(
                 f"The ranks' `{name}` have many examples in common, but not all, so some would count "
                 "twice. Give every rank all examples, or a part of its own."
@@ -309,6 +316,6 @@ class Loaders:
         if isinstance(batches, Sequence):
             batches = [batches[index] for index in order(len(batches))]
         plain = _reordered(batches, order)
-        own = self._read(name, batches if plain is None else plain, examples, labelled=False)
-        shared = self._shared(name, own, [0])
+        stored = self._read(name, batches if plain is None else plain, examples, labelled=False)
+        shared = self._shared(name, stored, [0])
         return list(shared.batches(0, shared.examples))

@@ -96,7 +96,9 @@ def calibrate(
     _check_rank(posterior, config.evaluate)
     layout, _, rest = posterior.parts()
     check_fit(
-        model, layout.shapes | {name: own.shape for name, own in rest.items()}, "the posterior"
+        model,
+        layout.shapes | {name: tensor.shape for name, tensor in rest.items()},
+        "the posterior",
     )
     device = next(model.parameters()).device
     world, terminal = Mesh.create(1, device, process_group).world, Terminal()
@@ -105,7 +107,9 @@ def calibrate(
     with ExitStack() as stack:
         stack.callback(terminal.end_progress)
         weights = stack.enter_context(_left_as_found(model))
-        load_tensors(model.eval(), {key: own for key, own in rest.items() if key.endswith(FROZEN)})
+        load_tensors(
+            model.eval(), {key: tensor for key, tensor in rest.items() if key.endswith(FROZEN)}
+        )
         needs_refresh = check_refresh(model, refresh)
         reporter = _TerminalReporter(terminal) if world.rank == 0 else Reporter()
         reporter.progress("reading the batches", 0, 0)
@@ -122,23 +126,23 @@ def calibrate(
             config = change(config, {"evaluate.batch_size": max(splits["validation"].sizes)})
 
         spec = _spec_of(model, splits, placing, config, classes, world)
-        own_task = build_task(task, spec)
-        check_classification_settings(config.evaluate, own_task)
+        built_task = build_task(task, spec)
+        check_classification_settings(config.evaluate, built_task)
         chains = len(posterior.snapshot.counts if posterior.snapshot else posterior.parts()[1])
         methods = posterior_methods(config.evaluate, chains)
         for method in methods:
-            method.check(own_task, has_validation=True)
+            method.check(built_task, has_validation=True)
         world.first(lambda: stack.enter_context(lease(run.root)))
         world.first(partial(_start, run, config, posterior))
         world.each(lambda: Snapshot.open(run.posterior).bytes)  # which every rank must see
 
         def refresh_draw(draw: nn.Module) -> None:  # on copies, as a model may change its input
-            copies = ({name: own.clone() for name, own in batch.items()} for batch in inputs)
-            average_batchnorm(draw, copies, own_task.forward, are_shuffled=True)
+            copies = ({name: tensor.clone() for name, tensor in batch.items()} for batch in inputs)
+            average_batchnorm(draw, copies, built_task.forward, are_shuffled=True)
 
         stored = ShardedPosterior(Snapshot.open(run.posterior), model, world)
         last = TrainedNetworks(model, [lambda: weights], stored.world)
-        scored = split_scorer(own_task, model, splits, config.evaluate, refresh_draw)
+        scored = split_scorer(built_task, model, splits, config.evaluate, refresh_draw)
         evaluate_run(
             FitContext(stored, last, scored, config.evaluate, run, world, reporter), methods, task
         )
@@ -152,13 +156,15 @@ def check_arguments(
     batches: Mapping[str, Any], task: str | None, settings: Mapping[str, Any]
 ) -> Calibration:
     """Raise for what can be known to be wrong without a posterior. Return the settings."""
-    for name, own in batches.items():
-        check_reusable(name, own)
+    for name, loader in batches.items():
+        check_reusable(name, loader)
     for name in settings.keys() & _NEEDS_A_JOB:
         raise UsageError(f"calibrate doesn't take `{name}`, which needs a job's own data.")
     if settings.get("batchnorm_augment"):
         raise UsageError("calibrate can't augment. Give it `refresh` batches that are augmented.")
-    given = {key: list(own) if isinstance(own, tuple) else own for key, own in settings.items()}
+    given = {
+        key: list(value) if isinstance(value, tuple) else value for key, value in settings.items()
+    }
     return validate_as(Calibration, {"task": task, "evaluate": given})
 
 
@@ -194,8 +200,10 @@ def _left_as_found(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     """Give a copy of the model's state, which is put back at the end, as are its modes."""
     marked = {module for module in model.modules() if hasattr(module, FROZEN_ATTRIBUTE)}
     state = {
-        name: own.detach().clone() if is_sharded(own) else own.detach().to("cpu", copy=True)
-        for name, own in model_state(model).items()
+        name: tensor.detach().clone()
+        if is_sharded(tensor)
+        else tensor.detach().to("cpu", copy=True)
+        for name, tensor in model_state(model).items()
     }
     with restoring_modes(model):
         try:
@@ -212,7 +220,9 @@ class _Placing:
     """Moves a batch to the model. Once the task is known, `targets` puts them in its form."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._like = next(own for own in model.parameters() if own.is_floating_point())
+        self._like = next(
+            parameter for parameter in model.parameters() if parameter.is_floating_point()
+        )
         self.targets: Callable[[Tensor], Tensor] = lambda y: y
 
     def __call__(self, batch: Batch) -> Batch:
@@ -239,7 +249,7 @@ def _spec_of(
         least = least_examples(level) if level else None
         rows = split_validation(validation.examples, least, config.evaluate.seed).fitting
         spec = spec.model_copy(
-            update={"noise_std": world.gather(noise_std(model, validation, rows))[0]}
+            update={"noise_std": world.all_gather_object(noise_std(model, validation, rows))[0]}
         )
     return spec
 

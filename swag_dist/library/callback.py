@@ -36,7 +36,7 @@ def try_first_batch(
     name: str, model: nn.Module, batches: Iterable[Any], prepare: Callable[[Any], Any] | None
 ) -> None:
     """Run it as `calibrate` will. The model's modes and the generator stay as they are."""
-    weight = next(own for own in model.parameters() if own.is_floating_point())
+    weight = next(parameter for parameter in model.parameters() if parameter.is_floating_point())
     with restoring_modes(model), torch.random.fork_rng(devices=[]):
         for given in batches:
             batch = BatchReader(model.eval(), prepare)(name, given)
@@ -48,7 +48,9 @@ def try_first_batch(
 def first_inputs(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     """Fills with the input of the first layer with weights that runs, under that layer's name."""
     found: dict[str, Tensor] = {}
-    names = {own: n for n, own in model.named_modules() if list(own.parameters(recurse=False))}
+    names = {
+        module: n for n, module in model.named_modules() if list(module.parameters(recurse=False))
+    }
 
     def note(module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if not found and inputs and isinstance(inputs[0], Tensor):
@@ -66,7 +68,7 @@ def refuse_other_inputs(scored: dict[str, Tensor], trained: dict[str, Tensor]) -
         if not (scored[name].is_floating_point() and trained[name].is_floating_point()):
             continue
         (ours, our_mean), (theirs, their_mean) = (
-            torch.std_mean(own[name].float()) for own in (scored, trained)
+            torch.std_mean(batch[name].float()) for batch in (scored, trained)
         )
         is_scaled = max(ours, theirs) > _OTHER_SCALE * min(ours, theirs)
         if is_scaled or abs(our_mean - their_mean) > _OTHER_SCALE * max(ours, theirs):

@@ -43,7 +43,7 @@ def check_folder(run: RunFolder, posterior: Posterior | None) -> None:
     is_ours = False
     with suppress(UsageError):  # someone's own config.yaml
         is_ours = run.config.exists() and isinstance(read_any_config(run.config), Calibration)
-    if not is_ours and (taken := [own.name for own in written if own.exists()]):
+    if not is_ours and (taken := [file.name for file in written if file.exists()]):
         raise UsageError(
             f"{run.root} already holds {listing(taken)}, and not from calibrate. Name another `out`."
         )
@@ -63,7 +63,9 @@ def _is_stored_in(run: RunFolder, posterior: Posterior) -> bool:
     return (
         (stored.count, stored.rank, theirs.keys()) == (posterior.count, posterior.rank, ours.keys())
         and torch.equal(stored.mean, posterior.mean.cpu())
-        and all(torch.equal(joined(theirs[name]), joined(own).cpu()) for name, own in ours.items())
+        and all(
+            torch.equal(joined(theirs[name]), joined(tensor).cpu()) for name, tensor in ours.items()
+        )
     )
 
 
@@ -103,8 +105,8 @@ def _write_shards(run: RunFolder, posterior: Posterior) -> Manifest:
             "mean": shards("mean", state.mean.read(0, layout.size)),
             "m2": shards("m2", state.m2.read(0, layout.size)),
             "columns": [
-                {"collection": index, "shards": shards("column", own.read(0, layout.size))}
-                for index, own in zip(state.collections, state.columns, strict=True)
+                {"collection": index, "shards": shards("column", column.read(0, layout.size))}
+                for index, column in zip(state.collections, state.columns, strict=True)
             ],
             "rest": stored_rest,
         }
@@ -114,6 +116,8 @@ def _write_shards(run: RunFolder, posterior: Posterior) -> Manifest:
         "dtype": dtype_name(states[0].mean.pieces[0].dtype),
         "max_rank": max(len(state.columns) for state in states),
         "independent": False,
-        "parameters": [{"name": name, "shape": list(own)} for name, own in layout.shapes.items()],
+        "parameters": [
+            {"name": name, "shape": list(shape)} for name, shape in layout.shapes.items()
+        ],
         "chains": chains,
     }

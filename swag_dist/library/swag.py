@@ -130,6 +130,6 @@ class SWAG:
         chosen = choose_chains(mesh.chains.size, aggregator.independent, chain, pool)
         counts = aggregator.check_replicas()
         states = [aggregator.gather(index, counts[index]) for index in chosen]
-        own = {name: joined(tensor) for name, tensor in aggregator.rest().items()}
-        rest = mesh.world.broadcast_tensors(own, chosen[0] * mesh.replicas.size)
+        other_tensors = {name: joined(tensor) for name, tensor in aggregator.rest().items()}
+        rest = mesh.world.broadcast_tensors(other_tensors, chosen[0] * mesh.replicas.size)
         return Posterior(aggregator.layout, states, rest, mesh.chains.size)

@@ -97,7 +97,7 @@ def describe(
     if task == "segmentation" and classes is not None:
         raise UsageError("A mask's classes are its numbers, so segmentation takes no `classes`.")
     count = width if task == "multilabel" else max(2, width)
-    names = [str(own) for own in (range(count) if classes is None else classes)]
+    names = [str(label) for label in (range(count) if classes is None else classes)]
     if len(set(names)) != count or len(names) != count:
         raise UsageError(
             f"The model has {count} classes, so `classes` needs as many different names."
@@ -106,7 +106,7 @@ def describe(
         "classification": {"classes": names},
         "multilabel": {"labels": names, "target_shape": [count]},
         "segmentation": {
-            "classes": [str(own) for own in range(count)],
+            "classes": [str(label) for label in range(count)],
             "target_shape": list(y.shape[-2:]),
         },
     }
@@ -153,5 +153,7 @@ def target_reader(spec: Spec) -> Callable[[Tensor], Tensor]:
 def noise_std(model: nn.Module, validation: StoredBatches, rows: Tensor) -> float:
     """For a regression that predicts no variance: the spread of its errors on these rows."""
     batches = validation.batches(0, validation.examples)
-    errors = torch.cat([model_output(model, own).flatten() - own["y"].cpu() for own in batches])
+    errors = torch.cat(
+        [model_output(model, batch).flatten() - batch["y"].cpu() for batch in batches]
+    )
     return max(float(errors[rows].square().mean().sqrt()), 1e-12)

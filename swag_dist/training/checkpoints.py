@@ -21,8 +21,8 @@ from swag_dist.core.store.run import RunFolder
 from swag_dist.core.store.tensors import (
     TensorsRecord,
     join_records,
+    local_part,
     map_file,
-    own_part,
     write_tensors,
 )
 from swag_dist.errors import FormatError
@@ -78,15 +78,17 @@ class Checkpointer:
         if self._writer and sum(self._writer.aggregator.check_replicas()):
             stage = self._writer.stage(durable=True, copy=self._background)
         changing, frozen = split_frozen(state or {})
-        place = next((place_of(own) for own in changing.values() if is_sharded(own)), Place())
+        place = next(
+            (place_of(tensor) for tensor in changing.values() if is_sharded(tensor)), Place()
+        )
         write_frozen = self._frozen.stage({} if stage else frozen, place)  # a snapshot has them
-        own = own_part(changing, place)
+        part = local_part(changing, place)
         if self._background:
-            own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in own.items()}
+            part = {name: tensor.detach().to("cpu", copy=True) for name, tensor in part.items()}
         path = f"state-{progress['step']:09d}-chain{self._chain}-{uuid.uuid4().hex[:8]}.arrow"
 
         def write() -> _Written:
-            record = None if state is None else write_tensors(self.run.checkpoints, path, own)
+            record = None if state is None else write_tensors(self.run.checkpoints, path, part)
             return {
                 "shard": place.shard,
                 "state": cast(TensorsRecord | None, record),
@@ -100,8 +102,8 @@ class Checkpointer:
 
     def advance(self) -> None:
         """Take a background checkpoint one stage further, if that means no waiting."""
-        stages = [own[1] for own in (self._committing, self._pending) if own]
-        if stages and all(self._world.gather(all(own.done() for own in stages))):
+        stages = [stage[1] for stage in (self._committing, self._pending) if stage]
+        if stages and all(self._world.all_gather_object(all(stage.done() for stage in stages))):
             self._confirm()
             self._start_commit()
 
@@ -126,7 +128,7 @@ class Checkpointer:
         self._confirm()
         (progress, writing), self._pending = self._pending, None
         written = self._world.each(writing.result)
-        parts = [own["part"] for own in written if own["part"]]
+        parts = [rank["part"] for rank in written if rank["part"]]
         checkpoint = cast(
             Checkpoint,
             {
@@ -198,14 +200,16 @@ class Checkpointer:
         stored.read_state(self.run.checkpoints, checkpoint, chain)
         # That opens only the first shard's files. The ranks share the checking of the others.
         later = [
-            (self.run.checkpoints, own)
-            for own in (*checkpoint["states"], *checkpoint.get("frozen", ()))
+            (self.run.checkpoints, record)
+            for record in (*checkpoint["states"], *checkpoint.get("frozen", ()))
         ]
         for record in checkpoint["snapshot"]["chains"] if checkpoint["snapshot"] else ():
             later += [
-                (self.run.posterior, own) for own in (record["rest"], record.get("frozen")) if own
+                (self.run.posterior, stored)
+                for stored in (record["rest"], record.get("frozen"))
+                if stored
             ]
-        files = [(folder, file) for folder, own in later for file in own.get("more", ())]
+        files = [(folder, file) for folder, records in later for file in records.get("more", ())]
         for folder, file in files[world.rank :: world.size]:
             map_file(folder, file)
         if self.aggregator and checkpoint["snapshot"]:

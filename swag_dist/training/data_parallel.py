@@ -52,7 +52,7 @@ class DataParallel:
 
     def wrap(self, batch: Batch, seed: int) -> None:
         """Put the model in DDP. It is tried on `batch`, which changes nothing."""
-        has_unused = any(self.replicas.gather(self.try_alone(batch, seed)))
+        has_unused = any(self.replicas.all_gather_object(self.try_alone(batch, seed)))
         unwritable = [name for name, b in self._model.named_buffers() if not is_writable(b)]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self._model, unwritable)
         parallel = DistributedDataParallel(
@@ -147,8 +147,8 @@ class ShardedParallel(DataParallel):
         if self.replicas.size > self._mesh.replicas.size:  # forked chains share their burn-in
             chains = self._mesh.chains
             for parameter in self._model.parameters():
-                if parameter.grad is not None and (own := local(parameter.grad)).numel():
-                    torch.div(chains.sum(own), chains.size, out=own)
+                if parameter.grad is not None and (gradient := local(parameter.grad)).numel():
+                    torch.div(chains.sum(gradient), chains.size, out=gradient)
         return loss
 
 
@@ -170,13 +170,14 @@ class StackedChains(DataParallel):
         if self is chains[0]:
             seed_global_generator(seed, self._device)
             weights = {
-                name: torch.stack([own._weights[name] for own in chains]) for name in self._weights
+                name: torch.stack([chain._weights[name] for chain in chains])
+                for name in self._weights
             }
-            stacked = {name: torch.stack([own[name] for own in batches]) for name in batch}
+            stacked = {name: torch.stack([batch[name] for batch in batches]) for name in batch}
             losses = torch.vmap(self._loss_with, randomness="different")(weights, stacked)
             losses.sum().backward()
-            for own, loss in zip(chains, losses.detach(), strict=True):
-                own._own_loss = loss
+            for member, loss in zip(chains, losses.detach(), strict=True):
+                member._own_loss = loss
         return self._own_loss
 
     def _loss_with(self, weights: dict[str, Tensor], batch: Batch) -> Tensor:

@@ -56,7 +56,9 @@ class ReportSpeed(Hook):
         if self._device.type == "cuda":
             memory = torch.cuda.max_memory_allocated(self._device)
             torch.cuda.reset_peak_memory_stats(self._device)
-        ranks = trainer.mesh.world.gather((timing.examples, timing.data_seconds / seconds, memory))
+        ranks = trainer.mesh.world.all_gather_object(
+            (timing.examples, timing.data_seconds / seconds, memory)
+        )
         examples, waits, memories = zip(*ranks, strict=True)
         speed = {
             "epoch": trainer.history[-1]["epoch"],
@@ -75,7 +77,10 @@ class NameUntrained(Hook):
     def after_epoch(self, trainer: Trainer) -> None:
         if not self._is_due:
             return
-        self._is_due, each = False, trainer.mesh.world.gather(list(trainer.without_gradient))
+        self._is_due, each = (
+            False,
+            trainer.mesh.world.all_gather_object(list(trainer.without_gradient)),
+        )
         if names := [name for name in each[0] if all(name in others for others in each)]:
             self._reporter.warn(
                 f"These weights got no gradient in a whole epoch, so they don't train: {listing(names)}. "

@@ -37,10 +37,12 @@ class SGLD(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for p in (p for p in group["params"] if p.grad is not None):
-                own, rate = local(p), group["lr"]
-                noise = torch.randn(own.shape, generator=self.noise, dtype=p.dtype, device=p.device)
-                own.mul_(1 - rate * group["weight_decay"]).add_(local(p.grad), alpha=-rate)
-                own.add_(noise, alpha=math.sqrt(2 * group["lr"] * self.heat))
+                shard, rate = local(p), group["lr"]
+                noise = torch.randn(
+                    shard.shape, generator=self.noise, dtype=p.dtype, device=p.device
+                )
+                shard.mul_(1 - rate * group["weight_decay"]).add_(local(p.grad), alpha=-rate)
+                shard.add_(noise, alpha=math.sqrt(2 * group["lr"] * self.heat))
 
 
 def build_optimizer(model: nn.Module, train: TrainConfig, examples: int) -> torch.optim.Optimizer:

@@ -24,7 +24,7 @@ def check_same_data(checkpoint: Mapping[str, Any], fingerprint: str, run: RunFol
         )
 
 
-class Checkpoint(Hook):
+class SaveCheckpoints(Hook):
     """Resumes from the newest checkpoint, and writes one after each epoch and `every_steps`.
 
     It must come after the hooks that change the model, the posterior or the history.

@@ -105,7 +105,7 @@ class Trainer:
     independent: bool = False
     hooks: Sequence[Hook] = ()
     stage: str = "training"
-    rate_keys: str = "train.lr or swag.lr"
+    lr_keys: str = "train.lr or swag.lr"
 
     def __post_init__(self) -> None:
         self.step = 0
@@ -117,8 +117,8 @@ class Trainer:
         self.parallel = DataParallel(self.model, self.loss, self.settings)
         if mesh_of(self.model.parameters()) is not None:
             self.parallel = ShardedParallel(self.model, self.loss, self.settings, self.mesh)
-        default_rate = self.optimizer.defaults["lr"]
-        self._rate_shares = [group["lr"] / default_rate for group in self.optimizer.param_groups]
+        default_lr = self.optimizer.defaults["lr"]
+        self._lr_shares = [group["lr"] / default_lr for group in self.optimizer.param_groups]
         self.timing = EpochTiming()
         self.without_gradient = dict(self.model.named_parameters())  # in all steps so far
         self.data_chain = self.mesh.chain  # whose data order this rank follows
@@ -150,7 +150,7 @@ class Trainer:
         if not math.isfinite(loss):
             raise DivergedError(
                 f"The loss diverged by step {self.step} of {self.stage}, at a learning rate of "
-                f"{self.schedule.rate(self.step - 1):g}. Lower {self.rate_keys}, or set "
+                f"{self.schedule.learning_rate(self.step - 1):g}. Lower {self.lr_keys}, or set "
                 "train.clip_norm."
             )
         return loss
@@ -183,8 +183,8 @@ class Trainer:
 
     def train_step(self, batch: Batch) -> None:
         """Compute one batch's gradients, and update the weights. Call on every rank."""
-        groups, rate = self.optimizer.param_groups, self.schedule.rate(self.step)
-        for group, share in zip(groups, self._rate_shares, strict=True):
+        groups, rate = self.optimizer.param_groups, self.schedule.learning_rate(self.step)
+        for group, share in zip(groups, self._lr_shares, strict=True):
             group["lr"] = share * rate
         self.loss_sum += self.parallel.backward(batch, self._dropout_seed())
         if self.without_gradient:
@@ -205,7 +205,7 @@ class Trainer:
             {
                 "epoch": self.step // self.schedule.epoch_steps,
                 "step": self.step,
-                "lr": self.schedule.rate(self.step - 1),
+                "lr": self.schedule.learning_rate(self.step - 1),
                 "train_loss": self.mean_loss_sum() / self.schedule.epoch_steps,
                 "collections": 0,
             }

@@ -45,7 +45,9 @@ def test_a_table_s_run_predicts_the_same():
 
 
 def test_packed_data_opens_with_its_weights():
-    assert set(Dataset.open(Location.of(V3 / "table-packed")).splits["train"].notes["weights"]) == {
+    assert set(
+        Dataset.open(Location.of(V3 / "table-packed")).splits["train"].metadata["weights"]
+    ) == {
         1,
         2,
         3,

@@ -101,13 +101,13 @@ def complete(config, trains=True):
             prepare_data(config)
             if trains:
                 claim(run, config)
-        token = world.gather(token)[0]
+        token = world.all_gather_object(token)[0]
         work(Job(config, prepare_data(config), run, token, cuda, trains, evaluates=True))
         if world.rank == 0:  # published without a report, which is slow to draw
             run.pending.config.write_bytes(config_text(config).encode())
             run.pending.report.write_bytes(b"")
             publish(run, run)
-        world.gather(None)
+        world.all_gather_object(None)
     return run.read_results().as_stored()
 
 

@@ -99,7 +99,7 @@ def test_each_example_is_scored_by_the_one_chain_that_left_it_out(images, tmp_pa
     losses, model = [], predictor.stored.model.eval()
     for chain in range(3):
         Posterior.load(tmp_path / "run/posterior", chain=chain).sample_into(model, 0, scale=0)
-        own = torch.from_numpy(pool.notes["folds"] == chain)
+        own = torch.from_numpy(pool.metadata["folds"] == chain)
         logits = model(batch["x"][own]).double()
         losses.append(torch.nn.functional.cross_entropy(logits, batch["y"][own], reduction="none"))
     assert len(torch.cat(losses)) == 1400 and results["out_of_fold"]

@@ -94,11 +94,11 @@ def _as_the_backbone_wants(config: Config, spec: Spec, folder: Location, run: Ru
         backbone = backbone.model_copy(
             update={"picture": trained.picture, "pooling": trained.pooling}
         )
-    if own := backbone.picture:
+    if picture := backbone.picture:
         wanted = {
-            "image_size": data.image_size or own.size,
-            "center_crop": own.center_crop if data.center_crop == 1 else data.center_crop,
-            "normalize": data.normalize or NormalizeConfig(mean=own.mean, std=own.std),
+            "image_size": data.image_size or picture.size,
+            "center_crop": picture.center_crop if data.center_crop == 1 else data.center_crop,
+            "normalize": data.normalize or NormalizeConfig(mean=picture.mean, std=picture.std),
         }
         data = data.model_copy(update=wanted)
     return spec.with_settings(data).model_copy(update={"backbone": backbone})
@@ -169,9 +169,9 @@ def with_backbone(
         return folder / f"{tag(record['crc32'], record['bytes'], shards.fields.model_dump())}.json"
 
     sources = {
-        note(own, record): (replace(own, records=[], notes={}), record)
-        for own in splits.values()
-        for record in own.records
+        note(split, record): (replace(split, records=[], metadata={}), record)
+        for split in splits.values()
+        for record in split.records
     }
     due = [(*source, file) for file, source in sources.items() if not file.exists()]
     if spread and due:
@@ -180,20 +180,20 @@ def with_backbone(
             progress(done, len(due))
     elif due:
         _embed_here(
-            due, [Embedder(spec, weights, own) for own in _devices(config.scaling)], progress
+            due, [Embedder(spec, weights, device) for device in _devices(config.scaling)], progress
         )
 
     def embedded(shards: Shards) -> Shards:
         records = [
-            read_json(note(shards, own))
-            | {key: value for key, value in own.items() if key in ("examples", "keep")}
-            for own in shards.records
+            read_json(note(shards, record))
+            | {key: value for key, value in record.items() if key in ("examples", "keep")}
+            for record in shards.records
         ]
         return replace(
             shards, root=folder, records=records, fields=SampleFields(numeric=shards.fields.numeric)
         )
 
-    features = {name: embedded(own) for name, own in splits.items()}
+    features = {name: embedded(split) for name, split in splits.items()}
     spec = _with_normalisation(spec, features["train"])
     raw = replace(dataset, spec=spec, backbone_folder=weights)
     made = replace(
@@ -207,7 +207,8 @@ def _with_normalisation(spec: Spec, train: Shards) -> Spec:
     assert spec.backbone is not None
     records = train.records[:: math.ceil(len(train.records) / _MEASURED_SHARDS)]
     parts = [
-        read_shard(train, own, Features.of(spec))["x"][:, spec.table_inputs :] for own in records
+        read_shard(train, record, Features.of(spec))["x"][:, spec.table_inputs :]
+        for record in records
     ]
     x = np.concatenate(parts)
     moments = {

@@ -183,7 +183,7 @@ def _download(name: str, folder: Location, *, for_images: bool) -> Backbone:
 def fetch_backbone(name: str, folder: Location, *, for_images: bool) -> Backbone:
     """Copy it to `folder` on first use, so that no worker needs the hub."""
     files = sorted(Path(name).iterdir()) if Path(name).is_dir() else []
-    versions = [Location.of(own).version() for own in files if own.is_file()]
+    versions = [Location.of(file).version() for file in files if file.is_file()]
     if not (
         record := folder / f"{tag(name, versions, for_images, list(Backbone.model_fields))}.json"
     ).exists():

@@ -19,7 +19,7 @@ from swag_dist.training.optimizers import build_optimizer
 from swag_dist.training.tasks.registry import build_task
 from swag_dist.training.trainer import Trainer
 
-_HEAD_BATCH, _HEAD_EPOCHS, _HEAD_RATE = 64, 15, 1e-3
+_HEAD_BATCH, _HEAD_EPOCHS, _HEAD_LR = 64, 15, 1e-3
 _LEAST_HEAD_STEPS, _MOST_HEAD_STEPS = 200, 3000
 
 
@@ -35,7 +35,7 @@ def _trained_head(
     steps = min(_MOST_HEAD_STEPS, max(_LEAST_HEAD_STEPS, _HEAD_EPOCHS * examples / size))
     epochs = max(1, round(steps / (examples // size)))
     train = TrainConfig(
-        epochs=epochs, batch_size=size, optimizer="adamw", lr=_HEAD_RATE, schedule="annealed"
+        epochs=epochs, batch_size=size, optimizer="adamw", lr=_HEAD_LR, schedule="annealed"
     )
     data = RunData(config := config.model_copy(update={"train": train}), features, device)
     task = build_task(config.task, features.spec)

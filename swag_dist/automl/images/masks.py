@@ -55,10 +55,10 @@ def find_pairs(folder: Path) -> dict[str, list[Pair]]:
         above = file.parent.relative_to(folder).as_posix().lower()
         is_mask, split = bool(_MASK_FOLDER.search(above)), _SPLIT_WORD.search(above)
         stem = _MASK_ENDING.sub("", file.stem) if is_mask else file.stem
-        own = found.setdefault((SPLIT_FOLDERS[split[1]] if split else "train", stem), {})
-        if own.setdefault(is_mask, file) != file:
-            raise UsageError(f"{own[is_mask]} and {file} have one name, so can't be told apart.")
-    if alone := [str(*own.values()) for own in found.values() if len(own) < 2] or (
+        files = found.setdefault((SPLIT_FOLDERS[split[1]] if split else "train", stem), {})
+        if files.setdefault(is_mask, file) != file:
+            raise UsageError(f"{files[is_mask]} and {file} have one name, so can't be told apart.")
+    if alone := [str(*lone.values()) for lone in found.values() if len(lone) < 2] or (
         [] if found else ["none"]
     ):
         raise UsageError(
@@ -66,8 +66,8 @@ def find_pairs(folder: Path) -> dict[str, list[Pair]]:
             f"these have no partner: {listing(alone, 5)}."
         )
     pairs: dict[str, list[Pair]] = {}
-    for (split_name, _), own in found.items():
-        pairs.setdefault(split_name, []).append((own[False], own[True]))
+    for (split_name, _), files in found.items():
+        pairs.setdefault(split_name, []).append((files[False], files[True]))
     return pairs
 
 
@@ -115,13 +115,15 @@ class Masks(ImageArrays):
     def source(cls, path: Path, options: SourceOptions, progress: ProgressCallback) -> Source:
         pairs = find_pairs(path)
         if test := options.test_path:
-            pairs["test"] = [pair for own in find_pairs(test).values() for pair in own]
+            pairs["test"] = [
+                pair for split_pairs in find_pairs(test).values() for pair in split_pairs
+            ]
         if "train" not in pairs:
             raise UsageError(f"{path} has {listing(pairs)} images, but none for training.")
         values_in: dict[Pair, set[int]] = {}
         keys: dict[Pair, int] = {}
         sizes, levels = Counter[tuple[int, ...]](), Levels()
-        everything = [pair for own in pairs.values() for pair in own]
+        everything = [pair for split_pairs in pairs.values() for pair in split_pairs]
         for done, pair in enumerate(everything, 1):
             mask = _open_mask(pair[1])
             values_in[pair] = set(np.unique(mask).tolist())
@@ -132,7 +134,7 @@ class Masks(ImageArrays):
         found = set[int]().union(*values_in.values())
         ignored = ignored_label(found, options.ignore)
         values = found - {ignored}
-        blank = {pair for pair, own in values_in.items() if own == {ignored}}
+        blank = {pair for pair, present in values_in.items() if present == {ignored}}
         if not 2 <= len(values) <= _MAX_CLASSES:
             raise UsageError(
                 f"The masks need from 2 to {_MAX_CLASSES:,} classes, but have {len(values):,}."
@@ -153,12 +155,12 @@ class Masks(ImageArrays):
             levels=levels.found(),
         )
 
-        streams, copies = {}, {}
-        for split, own in pairs.items():
-            kept = shuffled([pair for pair in own if pair not in blank], options.seed)
+        streams, duplicates = {}, {}
+        for split, pairs_of_split in pairs.items():
+            kept = shuffled([pair for pair in pairs_of_split if pair not in blank], options.seed)
             streams[split] = Stream(len(kept), (spec._read_pair(pair) for pair in kept))
-            copies[split] = np.array([keys[pair] for pair in kept], np.uint64)
-        return Source(spec, streams, copies, warnings=warnings, remarks=remarks)
+            duplicates[split] = np.array([keys[pair] for pair in kept], np.uint64)
+        return Source(spec, streams, duplicates, warnings=warnings, remarks=remarks)
 
     def _read_pair(self, pair: Pair) -> Examples:
         """One example at the stored size, with classes as their positions in its list."""
@@ -209,4 +211,8 @@ class Masks(ImageArrays):
         return to_array(image, self.inputs["x"].shape, WHOLE)
 
     def read_labelled(self, folder: Path) -> Iterator[Examples]:
-        return (self._read_pair(pair) for own in find_pairs(folder).values() for pair in own)
+        return (
+            self._read_pair(pair)
+            for split_pairs in find_pairs(folder).values()
+            for pair in split_pairs
+        )

@@ -28,18 +28,20 @@ _PHRASES_A_BLOCK, _SPARSEST = 32, 8  # about so many are kept, and at least one 
 
 def token_ids(texts: Iterable[str], text: TextInput) -> list[list[int]]:
     """Whole, and without special tokens."""
-    valid = [own.encode(errors="replace").decode() for own in texts]  # JSON can hold half an emoji
+    valid = [
+        text.encode(errors="replace").decode() for text in texts
+    ]  # JSON can hold half an emoji
     encoded = stored_tokenizer(text.tokenizer, None).encode_batch(valid, add_special_tokens=False)
-    return [own.ids for own in encoded]
+    return [encoding.ids for encoding in encoded]
 
 
 def text_files(path: Path) -> list[Path]:
     suffixes = (*PLAIN_SUFFIXES, *TABLE_SUFFIXES)
     found = sorted(path.rglob("*")) if path.is_dir() else [path]
     found = [
-        own for own in found if not any(p.startswith(".") for p in own.relative_to(path).parts)
+        ids for ids in found if not any(p.startswith(".") for p in ids.relative_to(path).parts)
     ]
-    if not (files := [own for own in found if own.is_file() and own.suffix.lower() in suffixes]):
+    if not (files := [ids for ids in found if ids.is_file() and ids.suffix.lower() in suffixes]):
         raise UsageError(
             f"{path} should be a .txt or .md file, a .jsonl, .parquet or .csv file with a column of "
             "texts, or a folder of those."
@@ -83,8 +85,15 @@ def token_blocks(path: Path, text: TextInput, length: int, encoding: str | None)
 
     blocks = []
     for first in range(0, count // length, _BLOCKS_AT_A_TIME):
-        own = tokens[first * length : min(count // length, first + _BLOCKS_AT_A_TIME) * length + 1]
-        blocks.append({"input_ids": own[:-1].reshape(-1, length), "y": own[1:].reshape(-1, length)})
+        block_tokens = tokens[
+            first * length : min(count // length, first + _BLOCKS_AT_A_TIME) * length + 1
+        ]
+        blocks.append(
+            {
+                "input_ids": block_tokens[:-1].reshape(-1, length),
+                "y": block_tokens[1:].reshape(-1, length),
+            }
+        )
     return Stream(count // length, blocks)
 
 
@@ -122,7 +131,7 @@ def _repeated(streams: Mapping[str, Stream]) -> NDArray[np.bool_]:
 
 def last_held_out(streams: Mapping[str, Stream], options: SourceOptions) -> Assignment:
     """Hold out the last blocks that don't repeat earlier ones. Repeats among those are left out."""
-    total, blocks = streams["train"].examples, sum(own.examples for own in streams.values())
+    total, blocks = streams["train"].examples, sum(stream.examples for stream in streams.values())
     repeated = np.zeros(blocks, bool) if options.random_split else _repeated(streams)
     asked = {"validation": options.validation_size}
     asked |= {"test": options.test_size} if repeated[total:].all() else {}

@@ -69,7 +69,8 @@ class Language(Tokenised):
         spec = cls(inputs=inputs, target_shape=[length], vocabulary=vocabulary, text=text)
         paths = {"train": path} | ({"test": options.test_path} if options.test_path else {})
         streams = {
-            name: token_blocks(own, text, length, options.encoding) for name, own in paths.items()
+            name: token_blocks(split_paths, text, length, options.encoding)
+            for name, split_paths in paths.items()
         }
         return Source(spec, streams, assignment=last_held_out(streams, options))
 
@@ -105,7 +106,7 @@ class Language(Tokenised):
                 yield self._block({name: texts, _LINE: list(filled)}, options)
         else:
             yield from (
-                self._block(own, options) for own in table_columns(path, name, options.encoding)
+                self._block(part, options) for part in table_columns(path, name, options.encoding)
             )
 
     def read_memory(self, inputs: Any, options: InputOptions) -> Iterator[Examples]:
@@ -114,16 +115,18 @@ class Language(Tokenised):
 
     def _block(self, part: Mapping[str, Any], options: InputOptions) -> Examples:
         names = name_columns(list(part), [self.text.column, *options.keep], "The input")
-        columns = {key: part[own] for key, own in names.items()}
-        block = {COPIED + own: _texts(columns[column_key(own, columns)]) for own in options.keep}
+        columns = {key: part[title] for key, title in names.items()}
+        block = {
+            COPIED + column: _texts(columns[column_key(column, columns)]) for column in options.keep
+        }
         if _LINE in part:
             block[f"{COPIED}line"] = np.array(part[_LINE], np.int64)
         block[TEXT] = _texts(columns[column_key(self.text.column, columns)])
-        if listed := [own for key, own in columns.items() if _CHOICE_COLUMN.fullmatch(key)]:
+        if listed := [column for key, column in columns.items() if _CHOICE_COLUMN.fullmatch(key)]:
             block[CHOICES] = _texts(
                 [json.dumps(_choices(row)) for row in zip(*listed, strict=True)]
             )
-        elif len(alike := [own for key, own in names.items() if key.startswith("choice")]) > 1:
+        elif len(alike := [title for key, title in names.items() if key.startswith("choice")]) > 1:
             raise UsageError(
                 f"The input has the columns {listing(alike)}. If they are choices, name them choice_a, "
                 "choice_b and so on."
@@ -135,12 +138,17 @@ class Language(Tokenised):
         if TEXT not in block:  # packed data
             return score(block)
         rows = _sequences(block, self.text)
-        sequences = [own for row in rows for own in row]
-        windows = [(i, w) for i, own in enumerate(sequences) for w in _windows(*own, self.places)]
+        sequences = [choice for row in rows for choice in row]
+        windows = [
+            (i, w) for i, sequence in enumerate(sequences) for w in _windows(*sequence, self.places)
+        ]
         windows.sort(
-            key=lambda own: np.flatnonzero(own[1][1] != IGNORED)[-1]
+            key=lambda window: np.flatnonzero(window[1][1] != IGNORED)[-1]
         )  # so batches pad little
-        owners, stacked = np.array([i for i, _ in windows]), np.stack([own for _, own in windows])
+        owners, stacked = (
+            np.array([i for i, _ in windows]),
+            np.stack([scored for _, scored in windows]),
+        )
         scored = score({"input_ids": stacked[:, 0], "y": stacked[:, 1]})
         tokens, total = (np.bincount(owners, scored[name]) for name in ("tokens", "log_likelihood"))
         columns: Examples = {"log_likelihood": total, "tokens": tokens.astype(np.int64)}
@@ -151,14 +159,16 @@ class Language(Tokenised):
             return columns
         firsts = np.cumsum([0, *map(len, rows)])[:-1]
         each = np.split(total, firsts[1:])
-        best = np.array([own.argmax() for own in each])
+        best = np.array([likelihoods.argmax() for likelihoods in each])
         return {
             "choice": _texts(
-                [json.loads(own)[i] for own, i in zip(block[CHOICES], best, strict=True)]
+                [json.loads(listed)[i] for listed, i in zip(block[CHOICES], best, strict=True)]
             ),
             "choice_index": best,
-            "confidence": np.array([softmax(own).max() for own in each]),
-            "probabilities": _texts([json.dumps(softmax(own).tolist()) for own in each]),
+            "confidence": np.array([softmax(likelihoods).max() for likelihoods in each]),
+            "probabilities": _texts(
+                [json.dumps(softmax(likelihoods).tolist()) for likelihoods in each]
+            ),
         } | {name: values[firsts + best] for name, values in columns.items()}
 
 
@@ -172,17 +182,17 @@ def _causal_text(column: str, name: str) -> tuple[TextInput, int]:
     is_masked = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if start is None or not is_causal or (is_masked and not getattr(config, "is_decoder", False)):
         raise UsageError(f"{name} isn't a causal language model, as distilbert/distilgpt2 is.")
-    own = config.get_text_config()
+    text_config = config.get_text_config()
     text = TextInput(
         column=column,
         name=name,
         tokenizer=stored,
         config=config.to_dict(),
-        max_tokens=getattr(own, "max_position_embeddings", None) or loaded.model_max_length,
+        max_tokens=getattr(text_config, "max_position_embeddings", None) or loaded.model_max_length,
         start_token=start,
         end_token=loaded.eos_token_id,
     )
-    return text, own.vocab_size
+    return text, text_config.vocab_size
 
 
 def _text(value: Any) -> str:
@@ -198,8 +208,8 @@ def _texts(values: Sequence[Any]) -> NDArray[Any]:
 
 def _choices(row: Sequence[Any]) -> list[str]:
     """A row may have fewer than there are columns."""
-    lists = [own if isinstance(own, list | tuple | np.ndarray) else [own] for own in row]
-    choices = [_text(value) for own in lists for value in own]
+    lists = [cell if isinstance(cell, list | tuple | np.ndarray) else [cell] for cell in row]
+    choices = [_text(value) for listed in lists for value in listed]
     while choices and not choices[-1]:
         choices.pop()
     return choices
@@ -236,12 +246,16 @@ def _sequences(block: Examples, model: TextInput) -> list[list[tuple[list[int], 
                 "column `choices`, or one in each of the columns choice_a, choice_b and so on."
             )
         spaced = [
-            own if own[0].isspace() or not text[-1:].strip() else f" {own}" for own in choices
+            choice if choice[0].isspace() or not text[-1:].strip() else f" {choice}"
+            for choice in choices
         ]
-        wholes = token_ids([text + own for own in spaced], model)
+        wholes = token_ids([text + choice for choice in spaced], model)
         # A token may span the joint, so all choices are scored from where any of them departs.
         shared = sum(
-            1 for _ in takewhile(lambda own: len(set(own)) == 1, zip(ids, *wholes, strict=False))
+            1
+            for _ in takewhile(
+                lambda tokens: len(set(tokens)) == 1, zip(ids, *wholes, strict=False)
+            )
         )
         rows.append([(start + whole, 1 + min(shared, len(whole) - 1)) for whole in wholes])
     return rows

@@ -99,7 +99,9 @@ class LanguageModel(Task):
         return torch.cat([probabilities, entropy], 2)
 
     def condense(self, averaged: Tensor, batch: Batch) -> Tensor:
-        rows = [self._condense_one(own, y) for own, y in zip(averaged, batch["y"], strict=True)]
+        rows = [
+            self._condense_one(example, y) for example, y in zip(averaged, batch["y"], strict=True)
+        ]
         return torch.cat(rows)
 
     def _condense_one(self, averaged: Tensor, targets: Tensor) -> Tensor:
@@ -111,12 +113,14 @@ class LanguageModel(Task):
         band = band.nan_to_num_().clamp_max_(_BANDS - 1).long()
         of_target = logs.gather(1, targets.clamp_min(0)[:, None])[:, 0]
         masses, weighted = (
-            logs.new_zeros(len(logs), _BANDS).scatter_add_(1, band, own).double()
-            for own in (probabilities, logs.mul_(probabilities))
+            logs.new_zeros(len(logs), _BANDS).scatter_add_(1, band, values).double()
+            for values in (probabilities, logs.mul_(probabilities))
         )
         singles = (targets != IGNORED, of_target, likeliest, predicted == targets, averaged[:, -1])
         levels = weighted / masses.clamp_min(_TINY**2)
-        flat = torch.cat([torch.stack([own.double() for own in singles], 1), masses, levels], 1)
+        flat = torch.cat(
+            [torch.stack([single.double() for single in singles], 1), masses, levels], 1
+        )
         return functional.pad(flat, (0, 0, 0, self._length - len(flat))).view(1, -1)
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:

@@ -22,36 +22,44 @@ from swag_dist.training.data.labels import EXACT, column_key
 # A column: stripped text in a list or an Arrow array, or numbers in a NumPy array with NaN for gaps.
 # That array holds Python's own numbers where a float would lose digits.
 Cells = Any
-GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>", "nat"}
-NUMBER_GAPS = GAPS | {"none", "-", "–", "—", "."}  # among words these may be categories
+MISSING_VALUES = {"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>", "nat"}
+MISSING_NUMBERS = MISSING_VALUES | {
+    "none",
+    "-",
+    "–",
+    "—",
+    ".",
+}  # among words these may be categories
 CURRENCIES = tuple("$€£¥")
 
 _SPACES = " \u00a0\u202f\u2009'’"  # group digits in either style
 DIGITS = {
-    mark: rf"(?:(?:[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)"
-    for mark, group in (".,", ",.")
+    decimal: rf"(?:(?:[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+|\d+)(?:[{decimal}]\d*)?|[{decimal}]\d+)"
+    for decimal, group in (".,", ",.")
 }
 # Such as -5, 1.5e3, $5, (5), 5-, 5 %, 5 kg and 5 EUR.
 _QUANTITY = {
-    mark: re.compile(
+    decimal: re.compile(
         r"(?P<open>\()?(?P<sign>[-+−]?)(?:(?P<before>[$€£¥])[ \u00a0]?(?P<inner>[-−]?))?"
         rf"(?P<digits>{digits}(?:[eE][-+]?\d+)?)"
         r"(?P<after>[ \u00a0\u202f]?[%$€£¥]|[ \u00a0](?:[A-Z]{3}|[a-zµ°²/]{1,4}))?"
         r"(?(open)\)|(?P<behind>-?))",
         re.ASCII,
     )
-    for mark, digits in DIGITS.items()
+    for decimal, digits in DIGITS.items()
 }
 _FROM_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _TO_PYTHON = {
-    mark: str.maketrans({mark: "."} | dict.fromkeys(group + _SPACES))
-    for mark, group in (".,", ",.")
+    decimal: str.maketrans({decimal: "."} | dict.fromkeys(group + _SPACES))
+    for decimal, group in (".,", ",.")
 }
-_GAP_SPELLINGS = pa.array(
-    sorted({f(gap) for gap in NUMBER_GAPS for f in (str, str.upper, str.title)})
+_MISSING_SPELLINGS = pa.array(
+    sorted(
+        {f(missing_cell) for missing_cell in MISSING_NUMBERS for f in (str, str.upper, str.title)}
+    )
 )
 _USUAL_WITH = {";": ",", ",": "."}  # the decimal mark that goes with a delimiter
-_OTHER_MARK = {".": ",", ",": "."}
+_OTHER_DECIMAL = {".": ",", ",": "."}
 
 
 class TableForm(BaseModel):
@@ -134,16 +142,16 @@ def number_text(value: Any) -> str:
     return str(int(value) if is_whole else value)
 
 
-def typed_text(value: Any, mark: str) -> str:
-    """A typed number as text that reads back as the same number, given the decimal `mark`."""
-    return number_text(value).replace(".", mark)
+def typed_text(value: Any, decimal: str) -> str:
+    """A typed number as text that reads back as the same number, given the decimal `decimal`."""
+    return number_text(value).replace(".", decimal)
 
 
 def texts(cells: Cells) -> list[str]:
     if isinstance(cells, np.ndarray):
         return list(map(number_text, cells.tolist()))
-    own: list[str] = cells if isinstance(cells, list) else cells.to_pylist()
-    return own
+    written: list[str] = cells if isinstance(cells, list) else cells.to_pylist()
+    return written
 
 
 def distinct(cells: Cells) -> tuple[list[str], NDArray[Any]]:
@@ -161,30 +169,32 @@ def distinct(cells: Cells) -> tuple[list[str], NDArray[Any]]:
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
-def quantity(cell: str, mark: str) -> tuple[float, str] | None:
+def quantity(cell: str, decimal: str) -> tuple[float, str] | None:
     """The cell's number and its unit, which is mostly empty, or None if it holds no number."""
-    if not (found := _QUANTITY[mark].fullmatch(cell.translate(_FROM_FULL_WIDTH))):
+    if not (found := _QUANTITY[decimal].fullmatch(cell.translate(_FROM_FULL_WIDTH))):
         return None
-    value = float(found["digits"].translate(_TO_PYTHON[mark]))
+    value = float(found["digits"].translate(_TO_PYTHON[decimal]))
     is_negative = found["sign"] in ("-", "−") or found["open"] or found["inner"] or found["behind"]
     unit = (found["before"] or "") + (found["after"] or "").strip()
     return -value if is_negative else value, unit
 
 
-def plain_numbers(cells: Cells, mark: str) -> NDArray[np.float64] | None:
+def plain_numbers(cells: Cells, decimal: str) -> NDArray[np.float64] | None:
     """The quick way, for a column that holds nothing but bare numbers and the usual gaps."""
     if isinstance(cells, np.ndarray):
         return cells.astype(np.float64)
     if isinstance(cells, list):
         return None
-    if mark == ",":
+    if decimal == ",":
         if pc.any(pc.match_substring(cells, ".")).as_py():
             return None
         cells = pc.replace_substring(cells, ",", ".")
     with suppress(pa.ArrowInvalid):
-        pc.cast(pc.if_else(pc.is_in(cells[:20], _GAP_SPELLINGS), None, cells[:20]), pa.float64())
-        is_gap = pc.is_in(cells, _GAP_SPELLINGS)
-        cells = pc.if_else(is_gap, None, cells) if is_gap.true_count else cells
+        pc.cast(
+            pc.if_else(pc.is_in(cells[:20], _MISSING_SPELLINGS), None, cells[:20]), pa.float64()
+        )
+        is_missing = pc.is_in(cells, _MISSING_SPELLINGS)
+        cells = pc.if_else(is_missing, None, cells) if is_missing.true_count else cells
         parsed: NDArray[np.float64] = pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
         return parsed
     return None
@@ -198,29 +208,31 @@ def missing(block: TableRows, row: int, name: str) -> UsageError:
 
 def is_word(cell: str) -> bool:
     """Whether the cell is neither a number, with either decimal mark, nor a missing value."""
-    return not (cell.casefold() in NUMBER_GAPS or quantity(cell, ".") or quantity(cell, ","))
+    return not (cell.casefold() in MISSING_NUMBERS or quantity(cell, ".") or quantity(cell, ","))
 
 
 def numbers_and_words(
-    block: TableRows, name: str, mark: str, unit: str = ""
+    block: TableRows, name: str, decimal: str, unit: str = ""
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """Read a numeric column: its values, with NaN where there is none, and which cells are words.
 
-    Each cell is read by itself. `mark` only settles those that could have either, such as 1,234.
+    Each cell is read by itself. `decimal` only settles those that could have either, such as 1,234.
     Cells may leave out the column's `unit`, unless it is a percentage.
     """
     cells, are_words = block[name], np.zeros(len(block), bool)
     parsed = (
-        None if unit == "%" and not isinstance(cells, np.ndarray) else plain_numbers(cells, mark)
+        None if unit == "%" and not isinstance(cells, np.ndarray) else plain_numbers(cells, decimal)
     )
     if parsed is None:
         values, rows = distinct(cells)
         units = {unit} if unit == "%" else {"", unit} if unit else {"", *CURRENCIES}
         each, words = np.full(len(values), math.nan), np.zeros(len(values), bool)
         for index, cell in enumerate(values):
-            if cell.casefold() in NUMBER_GAPS:
+            if cell.casefold() in MISSING_NUMBERS:
                 continue
-            if (found := quantity(cell, mark) or quantity(cell, _OTHER_MARK[mark])) is None:
+            if (
+                found := quantity(cell, decimal) or quantity(cell, _OTHER_DECIMAL[decimal])
+            ) is None:
                 words[index] = True
             elif found[1] in units:
                 each[index] = found[0]
@@ -240,21 +252,21 @@ def _not_a_number(block: TableRows, row: int, name: str, what: str) -> UsageErro
     return UsageError(f"{block.where(row)}: {cell!r} in column {name!r} isn't {what}.")
 
 
-def numbers(block: TableRows, name: str, mark: str, unit: str = "") -> NDArray[np.float64]:
+def numbers(block: TableRows, name: str, decimal: str, unit: str = "") -> NDArray[np.float64]:
     """The values of a column that must hold no words, such as a target or a weight."""
-    parsed, are_words = numbers_and_words(block, name, mark, unit)
+    parsed, are_words = numbers_and_words(block, name, decimal, unit)
     if are_words.any():
         raise _not_a_number(block, int(are_words.argmax()), name, "a number")
     return parsed
 
 
-def checked_mark(given: str | None) -> str | None:
+def checked_decimal(given: str | None) -> str | None:
     if given not in (None, *DIGITS):
         raise UsageError(f"--decimal is . or , and not {given!r}.")
     return given
 
 
-def decimal_mark(
+def decimal_separator(
     blocks: Iterable[TableRows],
     names: Iterable[str],
     delimiter: str,
@@ -273,19 +285,19 @@ def decimal_mark(
         learned, is_foreign = None, learned is not None
     else:
         is_foreign = False
-    known = checked_mark(given) or learned
+    known = checked_decimal(given) or learned
     expected = typed or known or ("." if delimiter == "," else None)
     names, seen = list(names), dict[str, str]()
     for block in blocks if names else ():
         for name in names:
-            for kind, row in _marks_in(block[name]).items():
+            for kind, row in _decimals_in(block[name]).items():
                 (cell,) = texts(block[name][row : row + 1])
                 seen.setdefault(kind, f"{block.where(row)}: {cell!r} in column {name!r}")
         if "." in seen and "," in seen and not given:
             raise UsageError(f"Decimal points and commas are mixed. {seen['.']}, but {seen[',']}.")
         if seen.keys() & set(expected or ".,"):
             break
-    shown = next((mark for mark in ".," if mark in seen), None)
+    shown = next((decimal for decimal in ".," if decimal in seen), None)
     if given:
         if shown not in (None, given) and given not in seen:
             raise UsageError(f"{seen[shown]} doesn't have the decimal mark {given!r}.")
@@ -313,11 +325,11 @@ def in_doubt(place: str) -> UsageError:
 def refuse_doubtful_commas(block: TableRows, names: Iterable[str]) -> None:
     """Raise for a text such as 1,234, where nothing says what its comma means."""
     for name in names:
-        if (row := _marks_in(block[name]).get("doubt,")) is not None:
+        if (row := _decimals_in(block[name]).get("doubt,")) is not None:
             raise in_doubt(f"{block.where(row)}: {block[name][row]!r} in column {name!r}")
 
 
-def _marks_in(cells: Cells) -> dict[str, int]:
+def _decimals_in(cells: Cells) -> dict[str, int]:
     """The first row that shows each mark, or that leaves it in doubt."""
     if isinstance(cells, np.ndarray):
         return {}
@@ -327,6 +339,6 @@ def _marks_in(cells: Cells) -> dict[str, int]:
         for digits in DIGITS.values()
     )
     kinds = {".": point & ~comma, ",": comma & ~point}
-    for mark in ".,":
-        kinds[f"doubt{mark}"] = point & comma & np.asarray(pc.match_substring(cells, mark))
+    for decimal in ".,":
+        kinds[f"doubt{decimal}"] = point & comma & np.asarray(pc.match_substring(cells, decimal))
     return {kind: int(rows.argmax()) for kind, rows in kinds.items() if rows.any()}

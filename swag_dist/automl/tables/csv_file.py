@@ -27,7 +27,7 @@ _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
 _Row = tuple[int, list[str]]  # the line on which it ends, and its cells
 
 
-class TextTable:
+class DelimitedTable:
     """The delimiter and the header are those that best show the `wanted` column names.
 
     Args:
@@ -38,11 +38,11 @@ class TextTable:
     Attributes:
         keeps_empty_rows: whether a row of empty cells counts as a row. A blank line only does in a
             table of one column.
-        typed_mark: see `decimal_mark`.
+        typed_mark: see `decimal_separator`.
     """
 
     keeps_empty_rows: bool = False
-    typed_mark: str | None = None
+    typed_decimal: str | None = None
 
     def __init__(
         self,
@@ -67,7 +67,9 @@ class TextTable:
         if header:
             self._find_header(tried, wanted)
         else:
-            self.delimiter = max(tried, key=lambda own: _usual_width(tried[own], filled=True))
+            self.delimiter = max(
+                tried, key=lambda candidate: _usual_width(tried[candidate], filled=True)
+            )
             width = _usual_width(tried[self.delimiter], filled=True)
             self._header, self._header_line = [str(n + 1) for n in range(width)], 0
         self.names = name_columns(self._header, wanted, path)
@@ -314,7 +316,7 @@ def swallowing_row(columns: Sequence[Any], index: int, delimiter: str, width: in
             continue
         pieces = [
             *enumerate(lines[0], index),
-            *(own for line in lines[1:] for own in enumerate(line)),
+            *(position for line in lines[1:] for position in enumerate(line)),
         ]
         if [len(line) for line in lines] != [width - index, *[width] * (len(lines) - 2), index + 1]:
             continue

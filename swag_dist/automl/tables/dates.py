@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from swag_dist.automl.tables.cells import NUMBER_GAPS, TableRows, distinct, texts
+from swag_dist.automl.tables.cells import MISSING_NUMBERS, TableRows, distinct, texts
 from swag_dist.errors import UsageError
 
 PERIODS = {"year": 365.2425, "week": 7.0, "day": 1.0}  # in days
@@ -119,7 +119,7 @@ def days_and_words(
     values, rows = distinct(block[name])
     shown = order_shown(values, name)
     if shown == "doubt" and order is None:
-        first = next(index for index, own in enumerate(values) if _DAY_OR_MONTH.fullmatch(own))
+        first = next(index for index, cell in enumerate(values) if _DAY_OR_MONTH.fullmatch(cell))
         raise UsageError(f"{block.where(int((rows == first).argmax()))}: {in_doubt(name)}")
     if order and shown not in (None, "doubt", order):
         raise UsageError(
@@ -136,7 +136,7 @@ def days_and_words(
     parsed[is_left] = _parse(cells[is_left], format="mixed")
     parsed[is_other] = _parse(cells[is_other], format="mixed", dayfirst=(order or shown) == "dmy")
     are_words = np.isnan(parsed)
-    are_words[are_words] = [cell.casefold() not in NUMBER_GAPS for cell in cells[are_words]]
+    are_words[are_words] = [cell.casefold() not in MISSING_NUMBERS for cell in cells[are_words]]
     for index in np.flatnonzero(are_words):
         if re.fullmatch(
             r"\d{5,}([.,]\d+)?", values[index]

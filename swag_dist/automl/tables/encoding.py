@@ -15,9 +15,18 @@ from swag_dist.automl.tables.cells import TableRows
 from swag_dist.keys import digest
 from swag_dist.training.data.duplicates import keys_of, scrambled
 from swag_dist.training.data.examples import LARGEST_VALUE, Keys
-from swag_dist.training.data.labels import TRUTHS, category_key, codes_by_key, fold, loose_key
+from swag_dist.training.data.labels import (
+    TRUTHS,
+    category_key,
+    codes_by_key,
+    loose_key,
+    normalize_label,
+)
 
-GAP, OTHER = "(missing)", "(other)"  # the categories of gaps, and of those too rare for their own
+MISSING_CATEGORY, OTHER = (
+    "(missing)",
+    "(other)",
+)  # the categories of gaps, and of those too rare for their own
 _NUMBER_IN_TEXT = re.compile(r"(?:(?<!\w)-)?\d{1,15}(?:[.,]\d{1,15})?", re.ASCII)
 
 
@@ -74,7 +83,10 @@ def category_codes(block: TableRows, column: Column) -> tuple[NDArray[Any], NDAr
     known, (values, rows) = codes_by_key(tuple(categories)), cells.distinct(block[column.name])
     codes, unseen = [], []
     for key in map(category_key, values):
-        code, is_new = known.get(key, known.get(GAP) if key in cells.GAPS else None), False
+        code, is_new = (
+            known.get(key, known.get(MISSING_CATEGORY) if key in cells.MISSING_VALUES else None),
+            False,
+        )
         if code is None and digest(key) not in column.pooled_keys:
             code = known.get(loose_key(key))
             is_new = code is None and digest(loose_key(key)) not in column.pooled_keys
@@ -97,7 +109,7 @@ def numbers_in_text(block: TableRows, name: str, count: int) -> NDArray[np.float
     return np.asarray(found[rows])
 
 
-def _values(block: TableRows, column: Column, mark: str) -> tuple[NDArray[Any], Any]:
+def _values(block: TableRows, column: Column, decimal: str) -> tuple[NDArray[Any], Any]:
     """A column's numbers or days, and which of its cells can't be trusted to be such."""
     if column.is_date:
         dates.check_zones(block, column.name, column.zone)
@@ -110,14 +122,14 @@ def _values(block: TableRows, column: Column, mark: str) -> tuple[NDArray[Any], 
             column.unit == "%" and abs(column.fill) > 1 and (numbers != 0) & (abs(numbers) < 1)
         )
         return numbers, are_fractions
-    if column.knots == [0, 1] and cells.plain_numbers(given, mark) is None:
+    if column.knots == [0, 1] and cells.plain_numbers(given, decimal) is None:
         marks = [TRUTHS.get(cell.casefold(), cell) for cell in cells.texts(given)]
         block = block.with_only(column.name, marks)
-    return cells.numbers_and_words(block, column.name, mark, column.unit)
+    return cells.numbers_and_words(block, column.name, decimal, column.unit)
 
 
 def encode(
-    block: TableRows, columns: Sequence[Column], mark: str
+    block: TableRows, columns: Sequence[Column], decimal: str
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """Return the inputs (rows, columns), and which are new: a category, a gap, or a word among numbers.
 
@@ -127,7 +139,7 @@ def encode(
     unseen = np.zeros(stored.shape, bool)
     values: dict[str, tuple[NDArray[Any], int]] = {}  # with the index of the `value` part
     words = cache(partial(words_of, block))
-    folded = cache(lambda name: [fold(text) for text in cells.texts(block[name])])
+    folded = cache(lambda name: [normalize_label(text) for text in cells.texts(block[name])])
     for index, column in enumerate(columns):
         name, part = column.name, column.part
         if part == "label":
@@ -147,28 +159,28 @@ def encode(
             numbers = numbers_in_text(block, name, column.position + 1)[:, -1]
             stored[index] = np.nan_to_num(numbers, nan=column.fill)
         elif part == "value":
-            numbers, unseen[index] = _values(block, column, mark)
+            numbers, unseen[index] = _values(block, column, decimal)
             stored[index], values[name] = numbers, (numbers, index)
         else:
             numbers = values[name][0]
             stored[index] = np.isnan(numbers) if part == "gap" else dates.turn(numbers, part)
     if not np.abs(stored).max(initial=0) <= LARGEST_VALUE:
-        unseen |= _fill_gaps(block, columns, stored, mark)
+        unseen |= _fill_missing(block, columns, stored, decimal)
     return stored.T.copy(), unseen.T
 
 
-def _fill_gaps(
-    block: TableRows, columns: Sequence[Column], stored: NDArray[np.float64], mark: str
+def _fill_missing(
+    block: TableRows, columns: Sequence[Column], stored: NDArray[np.float64], decimal: str
 ) -> NDArray[np.bool_]:
     """`stored` is (columns, rows). Mark each gap in a column where training had none."""
     indicated = {column.name for column in columns if column.part == "gap"}
     unseen = np.zeros(stored.shape, bool)
     for column, values, is_new in zip(columns, stored, unseen, strict=True):
         if (np.abs(values) > LARGEST_VALUE).any():
-            cells.numbers(block, column.name, mark)  # which names the value
-        if (gaps := np.isnan(values)).any():
-            values[gaps] = column.fill
-            is_new |= gaps & (column.name not in indicated)
+            cells.numbers(block, column.name, decimal)  # which names the value
+        if (are_missing := np.isnan(values)).any():
+            values[are_missing] = column.fill
+            is_new |= are_missing & (column.name not in indicated)
     return unseen
 
 
@@ -179,8 +191,10 @@ def _name_keys(*names: str) -> Keys:
 
 def row_keys(x: NDArray[Any], columns: Sequence[Column]) -> Keys:
     """A hash of each row's inputs. It is the same in any pack, however that numbers its categories."""
-    gaps = {
-        own.name: values == 1 for own, values in zip(columns, x.T, strict=True) if own.part == "gap"
+    are_missing = {
+        column.name: values == 1
+        for column, values in zip(columns, x.T, strict=True)
+        if column.part == "gap"
     }
     total = np.zeros(len(x), np.uint64)
     for column, values in zip(columns, x.T, strict=True):
@@ -189,7 +203,9 @@ def row_keys(x: NDArray[Any], columns: Sequence[Column]) -> Keys:
         if column.categories:
             keys = _name_keys(*column.categories, "")[values.astype(int)]  # the last is for -1
         else:
-            keys = np.where(gaps.get(column.name, False), np.inf, values + 0.0).view(np.uint64)
+            keys = np.where(are_missing.get(column.name, False), np.inf, values + 0.0).view(
+                np.uint64
+            )
         title = column.name + (column.word or "") + "#" * column.position
         total += scrambled(scrambled(keys) ^ _name_keys(title))
     return total

@@ -15,7 +15,7 @@ from swag_dist.automl.tables.features import Feature
 from swag_dist.automl.tables.holding_out import id_keys, time_reader
 from swag_dist.automl.tables.names import is_named_as_calendar
 from swag_dist.automl.tables.order import order_helps
-from swag_dist.automl.tables.packing import Copies, TableReader
+from swag_dist.automl.tables.packing import Duplicates, TableReader
 from swag_dist.automl.tables.relations import drifts_steadily, one_of_each, trend
 from swag_dist.automl.tables.targets import encode_target
 from swag_dist.errors import UsageError, listing
@@ -23,7 +23,7 @@ from swag_dist.training.data import evidence
 from swag_dist.training.data.duplicates import scrambled
 from swag_dist.training.data.evidence import Probe
 from swag_dist.training.data.examples import Keys
-from swag_dist.training.data.labels import fold
+from swag_dist.training.data.labels import normalize_label
 from swag_dist.training.data.replicates import are_replicates
 from swag_dist.training.data.rounding import coarse
 from swag_dist.training.data.spec import Source
@@ -42,12 +42,12 @@ class FeatureReader(TableReader):
 
     def _is_time(self, name: str) -> bool:
         return name == self.options.time or guesses.may_be_time(
-            self.train.sample, name, self.marks["train"]
+            self.train.sample, name, self.decimals["train"]
         )
 
     def _numbers(self, rows: TableRows, name: str) -> NDArray[np.float64]:
-        unit = features.unit_of(self.train.sample, name, self.marks["train"])
-        return cells.numbers_and_words(rows, name, self.marks["train"], unit)[0]
+        unit = features.unit_of(self.train.sample, name, self.decimals["train"])
+        return cells.numbers_and_words(rows, name, self.decimals["train"], unit)[0]
 
     @cached_property
     def _counters(self) -> list[str]:
@@ -74,9 +74,9 @@ class FeatureReader(TableReader):
 
     def plain_features(self, rows: TableRows, *, keeps_rare: bool = False) -> dict[str, Feature]:
         """What each input becomes without a look at the target."""
-        options, mark, found = self.options, self.marks["train"], {}
+        options, decimal, found = self.options, self.decimals["train"], {}
         # Sorted, so that the file's order changes nothing.
-        for name in sorted(self.inputs, key=lambda name: (fold(name), name)):
+        for name in sorted(self.inputs, key=lambda name: (normalize_label(name), name)):
             forced = name in options.categorical
             if name in self._counters:
                 found[name] = Feature([], "left out: it counts the rows (--numeric keeps it)")
@@ -84,7 +84,7 @@ class FeatureReader(TableReader):
                 found[name] = Feature([], "text")
             elif self.types[name] == "number":
                 is_time = is_named_as_calendar(name) or self._is_time(name)
-                found[name] = features.numeric(rows, name, mark, is_time=is_time)
+                found[name] = features.numeric(rows, name, decimal, is_time=is_time)
             elif self.types[name] == "date":
                 order = features.date_order(self.train.sample, name, options.date_order)
                 found[name] = features.dated(rows, name, order)
@@ -95,10 +95,10 @@ class FeatureReader(TableReader):
         return found
 
     def _inputs_of(self, rows: TableRows, columns: list[Column]) -> NDArray[np.float64]:
-        return encode(rows, columns, self.marks["train"])[0]
+        return encode(rows, columns, self.decimals["train"])[0]
 
     def _targets_of(self, rows: TableRows) -> NDArray[Any]:
-        return encode_target(rows, self.target, self.marks["train"])
+        return encode_target(rows, self.target, self.decimals["train"])
 
     def order_helps(self, rows: TableRows, y: NDArray[Any]) -> bool:
         rows, y = rows.select(chosen := evidence.probed_rows(len(rows))), y[chosen]
@@ -116,12 +116,14 @@ class FeatureReader(TableReader):
         for name in leaks.recoded_targets(Probe(x[rows], columns, y[rows]), columns):
             if name not in (*self.options.numeric, *self.options.categorical, self.options.time):
                 flag = "--numeric" if self.types[name] == "number" else "--categorical"
-                self.notes[name] = f"left out: it is the target in another form ({flag} keeps it)"
+                self.column_uses[name] = (
+                    f"left out: it is the target in another form ({flag} keeps it)"
+                )
                 self.inputs.remove(name)
         kept = [index for index, column in enumerate(columns) if column.name in self.inputs]
         self._columns, self._x, self._y = [columns[index] for index in kept], x[:, kept], y
 
-    def copies(self) -> Copies:
+    def duplicates(self) -> Duplicates:
         """Whole numbers that never repeat don't count, as a duplicate may have got a new id."""
         unique = {
             column.name
@@ -135,13 +137,13 @@ class FeatureReader(TableReader):
         if not kept or are_replicates(self._x[:, kept], [self._columns[i] for i in kept], self._y):
             kept = list(range(len(self._columns)))
             if not kept or are_replicates(self._x, self._columns, self._y):
-                return Copies(self.used_names, None)
+                return Duplicates(self.used_names, None)
         columns = [self._columns[index] for index in kept]
 
-        def keys(block: TableRows, mark: str) -> Keys:
-            return row_keys(encode(block, columns, mark)[0], columns)
+        def keys(block: TableRows, decimal: str) -> Keys:
+            return row_keys(encode(block, columns, decimal)[0], columns)
 
-        return Copies(self.used_names, keys)
+        return Duplicates(self.used_names, keys)
 
     @property
     def used_names(self) -> list[str]:
@@ -150,9 +152,9 @@ class FeatureReader(TableReader):
     def checked_guesses(
         self, ids: list[str], times: list[str]
     ) -> tuple[list[str], dict[str, float]]:
-        sample, mark, read = (
+        sample, decimal, read = (
             self.train.sample,
-            self.marks["train"],
+            self.decimals["train"],
             (self._x, self._columns, self._y),
         )
         ids, followed = [name for name in ids if name not in self._counters], {}
@@ -164,7 +166,7 @@ class FeatureReader(TableReader):
                 ids.append(name)
         for name in times:
             with suppress(UsageError):  # a dropped column may hold anything
-                moments = time_reader(sample, name, mark, self.options.date_order)(sample)
+                moments = time_reader(sample, name, decimal, self.options.date_order)(sample)
                 if not np.isnan(moments).all() and guesses.time_can_be_followed(
                     name, moments, *read
                 ):
@@ -177,7 +179,9 @@ class FeatureReader(TableReader):
         columns = _columns_of(found)
         probe = Probe(self._inputs_of(rows, columns), columns, self._targets_of(rows))
         for name, feature in found.items():
-            if name == self.options.text or any(own.part == "word" for own in feature.columns):
+            if name == self.options.text or any(
+                column.part == "word" for column in feature.columns
+            ):
                 continue
             if self.types[name] == "text":
                 found[name] = self._rare_text(name, feature, training, rows, probe)
@@ -217,12 +221,12 @@ class FeatureReader(TableReader):
         training = self.train.sample_of(is_training)
         found = self._with_rare_values(training, self._independent_rows(is_training))
         for name, feature in found.items():
-            self.notes[name] = feature.description
+            self.column_uses[name] = feature.description
             self.warnings += feature.warnings
         if not (columns := _columns_of(found)):
             if self.options.backbone:
                 return []
-            reasons = listing(f"{name} is {own.description}" for name, own in found.items())
+            reasons = listing(f"{name} is {feature.description}" for name, feature in found.items())
             raise UsageError(f"No column is left to predict from: {reasons}.")
         x, y = self._inputs_of(training, columns), self._targets_of(training)
         if not self.target.target_shape:

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from swag_dist.automl.tables import cells, dates
 from swag_dist.automl.tables.cells import TableRows
-from swag_dist.automl.tables.encoding import GAP, OTHER, Column
+from swag_dist.automl.tables.encoding import MISSING_CATEGORY, OTHER, Column
 from swag_dist.errors import UsageError, listing
 from swag_dist.keys import digest
-from swag_dist.training.data.labels import category_key, fold, loose_key
+from swag_dist.training.data.labels import category_key, loose_key, normalize_label
 from swag_dist.training.data.rounding import coarse, without_rare_digits
 
 ColumnType = Literal["number", "date", "text"]
@@ -37,7 +37,7 @@ def common_from(rows: int) -> float:
 def _typical_cells(block: TableRows, name: str) -> list[str]:
     """An even sample of the cells that aren't gaps, which doesn't depend on the order of the rows."""
     values, rows = cells.distinct(block[name])
-    filled = [i for i, cell in enumerate(values) if cell.casefold() not in cells.NUMBER_GAPS]
+    filled = [i for i, cell in enumerate(values) if cell.casefold() not in cells.MISSING_NUMBERS]
     filled.sort(key=values.__getitem__)
     each = np.repeat(np.array(filled, int), np.bincount(rows)[filled])
     return [values[index] for index in each[:: 1 + len(each) // _KINDS_FROM]]
@@ -81,12 +81,12 @@ def type_of(block: TableRows, name: str) -> ColumnType:
     )
 
 
-def unit_of(block: TableRows, name: str, mark: str) -> str:
+def unit_of(block: TableRows, name: str, decimal: str) -> str:
     """The commonest unit of a column of numbers."""
-    if cells.plain_numbers(block[name], mark) is not None:
+    if cells.plain_numbers(block[name], decimal) is not None:
         return ""
-    found = (cells.quantity(cell, mark) for cell in _typical_cells(block, name))
-    units = Counter(own[1] for own in found if own and own[1])
+    found = (cells.quantity(cell, decimal) for cell in _typical_cells(block, name))
+    units = Counter(quantity[1] for quantity in found if quantity and quantity[1])
     return units.most_common(1)[0][0] if units else ""
 
 
@@ -111,9 +111,9 @@ class Spellings:
     def merged(self, name: str) -> list[str]:
         """A warning if spellings were taken for one."""
         groups = [
-            " = ".join(own)
-            for key, own in self.written.items()
-            if own[1:] and not key[-1:].isdigit()
+            " = ".join(spellings)
+            for key, spellings in self.written.items()
+            if spellings[1:] and not key[-1:].isdigit()
         ]
         return [f"In column {name!r} these count as one: {listing(groups, 5)}"] if groups else []
 
@@ -127,9 +127,9 @@ class Feature:
     warnings: list[str] = field(default_factory=list)
 
 
-def _gaps_in_words(block: TableRows, name: str, gaps: NDArray[np.bool_]) -> str:
-    spelled = cells.distinct(block.select(gaps)[name])[0]
-    return f"{gaps.mean():.1%} gaps ({listing(sorted(cell or 'empty' for cell in spelled))})"
+def _describe_missing(block: TableRows, name: str, are_missing: NDArray[np.bool_]) -> str:
+    spelled = cells.distinct(block.select(are_missing)[name])[0]
+    return f"{are_missing.mean():.1%} gaps ({listing(sorted(cell or 'empty' for cell in spelled))})"
 
 
 def _digests(keys: Collection[str]) -> list[str]:
@@ -145,15 +145,23 @@ def categorical(
     category like any other.
     """
     (values, rows), spellings = cells.distinct(block[name]), Spellings()
-    is_gap = np.array([not v or (not forced and v.casefold() in cells.GAPS) for v in values])
-    for cell, count, gap in zip(values, np.bincount(rows).tolist(), is_gap, strict=True):
-        if not gap:
+    is_missing = np.array(
+        [not v or (not forced and v.casefold() in cells.MISSING_VALUES) for v in values]
+    )
+    for cell, count, missing_cell in zip(
+        values, np.bincount(rows).tolist(), is_missing, strict=True
+    ):
+        if not missing_cell:
             spellings.add(cell, count)
-    counts, gaps = spellings.counts, is_gap[rows]
+    counts, are_missing = spellings.counts, is_missing[rows]
     least = 2 if keeps_rare else common_from(len(block))
     kept = {key for key, count in counts.most_common(MAX_CATEGORIES) if count >= least}
     pooled = [key for key, _ in counts.most_common() if key not in kept]
-    categories = spellings.names(kept) + [OTHER] * bool(pooled) + [GAP] * bool(gaps.any())
+    categories = (
+        spellings.names(kept)
+        + [OTHER] * bool(pooled)
+        + [MISSING_CATEGORY] * bool(are_missing.any())
+    )
     singles = sum(count == 1 for count in counts.values())
     if len(categories) < 2:
         why = "its values are rare, and say nothing of the target" if pooled else "constant"
@@ -161,7 +169,7 @@ def categorical(
     words = [f"{len(kept)} categor{'y' if len(kept) == 1 else 'ies'}"]
     words[0] += f" ({listing(spellings.names(kept), 3)})" if kept else ""
     words += [f"{len(pooled):,} rare pooled"] if pooled else []
-    words += [_gaps_in_words(block, name, gaps)] if gaps.any() else []
+    words += [_describe_missing(block, name, are_missing)] if are_missing.any() else []
     column = Column(
         name=name,
         categories=categories,
@@ -173,7 +181,9 @@ def categorical(
 
 def with_all_pooled(columns: Sequence[Column], blocks: Iterable[TableRows]) -> list[Column]:
     """Add the rare categories of these rows, which a sample has missed, so that none is taken for new."""
-    seen = {own.name: set[str]() for own in columns if own.categories and not own.is_open}
+    seen = {
+        column.name: set[str]() for column in columns if column.categories and not column.is_open
+    }
     for block in blocks:
         for name, keys in seen.items():
             if len(keys) < MAX_POOLED:
@@ -191,7 +201,7 @@ def with_all_pooled(columns: Sequence[Column], blocks: Iterable[TableRows]) -> l
 def filled(column: Column, values: NDArray[Any]) -> Column:
     """With its median, and knots: quantiles of the rows, and of the values if a few are common."""
     known, shares = values[~np.isnan(values)], np.linspace(0, 1, _KNOTS + 1)
-    knots = [np.quantile(own, shares, method="nearest") for own in (known, np.unique(known))]
+    knots = [np.quantile(sample, shares, method="nearest") for sample in (known, np.unique(known))]
     median = float(np.median(known))
     if (known == median).sum() == 1:
         median = coarse(median, float(np.ptp(known)))
@@ -200,17 +210,17 @@ def filled(column: Column, values: NDArray[Any]) -> Column:
     )
 
 
-def _with_gaps(
+def _with_missing_values(
     block: TableRows, column: Column, values: NDArray[Any], parts: list[str], description: str
 ) -> Feature:
-    gaps = np.isnan(values)
-    if gaps.all() or (not gaps.any() and np.ptp(values) == 0):
-        return Feature([], f"left out: {'empty' if gaps.all() else 'constant'}")
+    are_missing = np.isnan(values)
+    if are_missing.all() or (not are_missing.any() and np.ptp(values) == 0):
+        return Feature([], f"left out: {'empty' if are_missing.all() else 'constant'}")
     columns = [filled(column, values)]
     columns += [filled(column.model_copy(update={"part": p}), dates.turn(values, p)) for p in parts]
-    if gaps.any():
+    if are_missing.any():
         columns.append(column.model_copy(update={"part": "gap"}))
-        description += f"; {_gaps_in_words(block, column.name, gaps)}"
+        description += f"; {_describe_missing(block, column.name, are_missing)}"
     return Feature(columns, description)
 
 
@@ -220,7 +230,7 @@ def _with_words(feature: Feature, block: TableRows, are_words: NDArray[np.bool_]
         return feature
     name = feature.columns[0].name
     written = cells.texts(block.select(are_words)[name])
-    counts = Counter(map(fold, written))
+    counts = Counter(map(normalize_label, written))
     common = sorted(word for word, rows in counts.items() if rows >= RARE_ROWS)
     indicators = [Column(name=name, part="equals", word=word) for word in common]
     named = listing(f"{word[:40]!r} ({rows:,})" for word, rows in Counter(written).most_common())
@@ -228,13 +238,15 @@ def _with_words(feature: Feature, block: TableRows, are_words: NDArray[np.bool_]
     return Feature([*feature.columns, *indicators], feature.description + remark)
 
 
-def numeric(block: TableRows, name: str, mark: str, *, is_time: bool) -> Feature:
-    unit = unit_of(block, name, mark)
-    values, are_words = cells.numbers_and_words(block, name, mark, unit)
+def numeric(block: TableRows, name: str, decimal: str, *, is_time: bool) -> Feature:
+    unit = unit_of(block, name, decimal)
+    values, are_words = cells.numbers_and_words(block, name, decimal, unit)
     known = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
     description = f"numbers from {known.min():g} to {known.max():g} {unit}".strip()
     column = Column(name=name, unit=unit, is_time=is_time)
-    return _with_words(_with_gaps(block, column, values, [], description), block, are_words)
+    return _with_words(
+        _with_missing_values(block, column, values, [], description), block, are_words
+    )
 
 
 def date_order(block: TableRows, name: str, given: str | None) -> str | None:
@@ -259,4 +271,6 @@ def dated(block: TableRows, name: str, order: str | None) -> Feature:
     parts = [f"{period}_{wave}" for period in periods for wave in ("sin", "cos")]
     zone = dates.zone_shown(cells.distinct(block[name])[0], name)
     column = Column(name=name, is_date=True, date_order=order, zone=zone)
-    return _with_words(_with_gaps(block, column, values, parts, description), block, are_words)
+    return _with_words(
+        _with_missing_values(block, column, values, parts, description), block, are_words
+    )

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from swag_dist.automl.tables import cells
 from swag_dist.automl.tables.cells import Cells, TableRows, name_columns
-from swag_dist.automl.tables.csv_file import TextTable
+from swag_dist.automl.tables.csv_file import DelimitedTable
 from swag_dist.automl.tables.workbook import Workbook
 from swag_dist.errors import UsageError
 from swag_dist.training.data.decoding import encoding_of, plain_lines
@@ -36,7 +36,9 @@ def _cells(values: Any) -> Cells:
         numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         if not (np.abs(numbers) >= _EXACT_BELOW).any():
             return numbers
-        return np.array([math.nan if own is None else own for own in values.to_pylist()], object)
+        return np.array(
+            [math.nan if value is None else value for value in values.to_pylist()], object
+        )
     if pa.types.is_boolean(kind):
         values = pc.if_else(values, "True", "False")
     elif pa.types.is_list(kind):  # of labels
@@ -51,16 +53,18 @@ class TypedTable:
 
     delimiter = ""
 
-    def __init__(self, path: Path, wanted: Collection[str], encoding: str, mark: str = ".") -> None:
-        self.path, self.encoding, self._mark = path, encoding, mark
+    def __init__(
+        self, path: Path, wanted: Collection[str], encoding: str, decimal: str = "."
+    ) -> None:
+        self.path, self.encoding, self._decimal = path, encoding, decimal
         self._is_parquet = path.suffix.lower() in _PARQUET
-        self.typed_mark = None if self._is_parquet else mark  # JSON can mix numbers and text
+        self.typed_decimal = None if self._is_parquet else decimal  # JSON can mix numbers and text
         try:
             self.schema = pq.read_schema(path) if self._is_parquet else schema_of(path, encoding)
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from None
-        own = [name for name in self.schema.names if not name.startswith("__index_level_")]
-        self.names = name_columns(own, wanted, path)
+        stored_names = [name for name in self.schema.names if not name.startswith("__index_level_")]
+        self.names = name_columns(stored_names, wanted, path)
 
     def _damaged(self, error: Exception) -> UsageError:
         kind = "Parquet" if self._is_parquet else "JSON Lines"
@@ -70,7 +74,7 @@ class TypedTable:
         """Arrow record batches, with the values as the file has them."""
         try:
             if not self._is_parquet:
-                yield from batches(self.path, self.encoding, self.schema, self._mark)
+                yield from batches(self.path, self.encoding, self.schema, self._decimal)
                 return
             with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
                 size = max(1, _BLOCK_CELLS // len(self.names))
@@ -89,7 +93,7 @@ class TypedTable:
             yield TableRows(f"{self.path}, row", rows, columns)
 
 
-TableFile = TextTable | TypedTable
+TableFile = DelimitedTable | TypedTable
 
 
 def open_table(
@@ -99,23 +103,23 @@ def open_table(
     *,
     learned_encoding: str | None = None,
     header: bool = True,
-    mark: str | None = None,
+    decimal: str | None = None,
 ) -> TableFile:
     """Open a table of any format.
 
-    `encoding_of` describes the two encodings. `mark` is the decimal mark that it will be read with.
+    `encoding_of` describes the two encodings. `decimal` is the decimal mark that it will be read with.
     """
-    mark = cells.checked_mark(mark) or "."
+    decimal = cells.checked_decimal(decimal) or "."
     if not path.is_file():
         raise UsageError(f"{path} should be a table, but isn't a file.")
     if path.suffix.lower() in _PARQUET:
         return TypedTable(path, wanted, "utf-8")
     if path.suffix.lower() == ".xlsx":
-        return Workbook(path, wanted, mark, header=header)
+        return Workbook(path, wanted, decimal, header=header)
     encoding = encoding_of(path, encoding, learned_encoding)
     if path.suffix.lower() in _JSONL:
-        return TypedTable(path, wanted, encoding, mark)
-    return TextTable(path, wanted, encoding, header=header)
+        return TypedTable(path, wanted, encoding, decimal)
+    return DelimitedTable(path, wanted, encoding, header=header)
 
 
 def _rows(path: Path, encoding: str) -> Iterator[list[dict[str, Any]]]:
@@ -136,11 +140,11 @@ def _rows(path: Path, encoding: str) -> Iterator[list[dict[str, Any]]]:
             yield rows
 
 
-def _text(value: Any, mark: str = ".") -> str | None:
+def _text(value: Any, decimal: str = ".") -> str | None:
     if value is None:
         return None
     if isinstance(value, float):
-        return json.dumps(value).replace(".", mark)
+        return json.dumps(value).replace(".", decimal)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return text.encode(errors="replace").decode()  # JSON can hold half an emoji
 
@@ -169,19 +173,22 @@ def schema_of(path: Path, encoding: str) -> Any:
     if not kinds:
         raise UsageError(f"{path} is empty.")
     return pa.schema(
-        {key: _arrow_type(own - {type(None)}, largest.get(key, 0)) for key, own in kinds.items()}
+        {
+            key: _arrow_type(types - {type(None)}, largest.get(key, 0))
+            for key, types in kinds.items()
+        }
     )
 
 
-def batches(path: Path, encoding: str, schema: Any, mark: str) -> Iterator[Any]:
+def batches(path: Path, encoding: str, schema: Any, decimal: str) -> Iterator[Any]:
     for rows in _rows(path, encoding):
         columns = []
         for field in schema:
             values = [row.get(field.name) for row in rows]
             if pa.types.is_string(field.type):
-                values = [_text(value, mark) for value in values]
+                values = [_text(value, decimal) for value in values]
             elif pa.types.is_list(field.type):
-                values = [own and list(map(_text, own)) for own in values]
+                values = [labels and list(map(_text, labels)) for labels in values]
             columns.append(pa.array(values, field.type))
         yield pa.record_batch(columns, schema=schema)
 
@@ -193,4 +200,4 @@ def table_columns(path: Path, name: str, encoding: str | None) -> Iterator[dict[
         yield from (batch.to_pydict() for batch in table.batches())
     else:
         for block in table.blocks():
-            yield {own: cells.texts(block[own]) for own in table.names.values()}
+            yield {title: cells.texts(block[title]) for title in table.names.values()}

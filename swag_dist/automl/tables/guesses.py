@@ -40,7 +40,7 @@ def may_be_id(sample: TableRows, name: str, *, was_dropped: bool) -> bool:
         return False
     if features.type_of(sample, name) == "number":
         return features.are_codes(sample, name, typed=False)
-    return not was_dropped or 2 * sum(any(map(str.isdigit, own)) for own in values) > len(values)
+    return not was_dropped or 2 * sum(any(map(str.isdigit, cell)) for cell in values) > len(values)
 
 
 def holds_new_subjects(
@@ -85,11 +85,11 @@ def _is_a_calendar(values: NDArray[Any]) -> bool:
     )
 
 
-def may_be_time(sample: TableRows, name: str, mark: str) -> bool:
+def may_be_time(sample: TableRows, name: str, decimal: str) -> bool:
     """Whether it holds dates, timestamps, years, or the periods of a series."""
     if names.is_named_as_birth(name):
         return False
-    if (numbers := cells.plain_numbers(sample[name], mark)) is None:
+    if (numbers := cells.plain_numbers(sample[name], decimal)) is None:
         return features.type_of(sample, name) == "date"
     if not len(known := numbers[~np.isnan(numbers)]):
         return False

@@ -8,29 +8,29 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from swag_dist.automl.tables.encoding import GAP, Column
+from swag_dist.automl.tables.encoding import MISSING_CATEGORY, Column
 from swag_dist.training.data.examples import NEW, Examples
 from swag_dist.training.data.spec import Histogram
 
 
 def _counted(columns: Sequence[Column]) -> list[tuple[int, Column]]:
     return [
-        (index, own)
-        for index, own in enumerate(columns)
-        if own.part == "value"
-        and (own.categories or own.knots)
-        and not (own.is_date or own.is_time)
+        (index, column)
+        for index, column in enumerate(columns)
+        if column.part == "value"
+        and (column.categories or column.knots)
+        and not (column.is_date or column.is_time)
     ]
 
 
 def described(columns: Sequence[Column]) -> list[Histogram]:
     found = []
-    for _, own in _counted(columns):
-        labels = [*(own.categories or ()), "(new)"]
-        if not own.categories:
-            labels = [label for knot in own.knots for label in (f"under {knot:g}", f"{knot:g}")]
-            labels += [f"over {own.knots[-1]:g}", GAP]
-        found.append(Histogram(own.name, labels, is_ordered=not own.categories))
+    for _, column in _counted(columns):
+        labels = [*(column.categories or ()), "(new)"]
+        if not column.categories:
+            labels = [label for knot in column.knots for label in (f"under {knot:g}", f"{knot:g}")]
+            labels += [f"over {column.knots[-1]:g}", MISSING_CATEGORY]
+        found.append(Histogram(column.name, labels, is_ordered=not column.categories))
     return found
 
 
@@ -46,17 +46,21 @@ def _on_knots(values: NDArray[np.float64], knots: NDArray[np.float64]) -> NDArra
 def bins(examples: Examples, columns: Sequence[Column]) -> list[NDArray[np.intp]]:
     x, found = examples["x"], []
     are_new = examples.get(NEW, np.zeros(x.shape, bool))
-    gaps = {own.name: x[:, index] == 1 for index, own in enumerate(columns) if own.part == "gap"}
-    for index, own in _counted(columns):
-        values, is_last = x[:, index], are_new[:, index] | gaps.get(own.name, False)
-        if own.categories:
+    are_missing = {
+        column.name: x[:, index] == 1
+        for index, column in enumerate(columns)
+        if column.part == "gap"
+    }
+    for index, counted in _counted(columns):
+        values, is_last = x[:, index], are_new[:, index] | are_missing.get(counted.name, False)
+        if counted.categories:
             found.append(
-                np.where(is_last | (values < 0), len(own.categories), values).astype(np.intp)
+                np.where(is_last | (values < 0), len(counted.categories), values).astype(np.intp)
             )
         else:
-            values = _on_knots(values, np.array(own.knots))
-            places = np.searchsorted(own.knots, values) + np.searchsorted(
-                own.knots, values, "right"
+            values = _on_knots(values, np.array(counted.knots))
+            places = np.searchsorted(counted.knots, values) + np.searchsorted(
+                counted.knots, values, "right"
             )
-            found.append(np.where(is_last, 2 * len(own.knots) + 1, places))
+            found.append(np.where(is_last, 2 * len(counted.knots) + 1, places))
     return found

@@ -25,22 +25,24 @@ from swag_dist.training.data.splitting import LEFT_OUT, NO_GROUP, Assignment, Ma
 def id_keys(block: TableRows, name: str) -> Keys:
     values, rows = cells.distinct(block[name])
     names = list(map(category_key, values))
-    keys = keys_of(f"id:{loose_key(own)}".encode() for own in names)
-    each: Keys = np.where([own in cells.GAPS for own in names], np.uint64(NO_GROUP), keys)[rows]
+    keys = keys_of(f"id:{loose_key(value)}".encode() for value in names)
+    each: Keys = np.where(
+        [value in cells.MISSING_VALUES for value in names], np.uint64(NO_GROUP), keys
+    )[rows]
     return each
 
 
 def time_reader(
-    sample: TableRows, name: str, mark: str, order: str | None
+    sample: TableRows, name: str, decimal: str, order: str | None
 ) -> Callable[[TableRows], NDArray[Any]]:
     if features.type_of(sample, name) == "number":
-        return lambda block: cells.numbers_and_words(block, name, mark)[0]
+        return lambda block: cells.numbers_and_words(block, name, decimal)[0]
     found = cache(lambda: features.date_order(sample, name, order))  # which may raise
     return lambda block: dates.days_and_words(block, name, found())[0]
 
 
 @dataclass(frozen=True)
-class Part:
+class SourceRows:
     """The rows of one file that have a target."""
 
     examples: int
@@ -60,12 +62,15 @@ class HoldingOut:
 
     def __init__(
         self,
-        parts: Mapping[str, Part],
+        parts: Mapping[str, SourceRows],
         ids: Sequence[str],
         times: Mapping[str, Callable[[TableRows], NDArray[Any]]],
         options: SourceOptions,
     ) -> None:
-        self._examples, self._options = {name: own.examples for name, own in parts.items()}, options
+        self._examples, self._options = (
+            {name: part.examples for name, part in parts.items()},
+            options,
+        )
         self._train_only = parts["train"].train_only
         read: dict[tuple[str, str], dict[str, list[NDArray[Any]]]] = {}
         for split, part in parts.items():
@@ -75,17 +80,17 @@ class HoldingOut:
                 ):
                     read.setdefault(column, {}).setdefault(split, []).append(values)
         whole = {
-            column: {split: np.concatenate(own) for split, own in by_split.items()}
+            column: {split: np.concatenate(blocks) for split, blocks in by_split.items()}
             for column, by_split in read.items()
         }
-        self._copies = whole.get(("copies", ""))
+        self._duplicates = whole.get(("copies", ""))
         self._ids = {name: whole["id", name] for name in ids}
         self._times = {name: whole["time", name]["train"] for name in times}
 
     def _read(
         self,
         block: TableRows,
-        part: Part,
+        part: SourceRows,
         ids: Sequence[str],
         times: Mapping[str, Callable[[TableRows], NDArray[Any]]],
     ) -> Iterator[tuple[tuple[str, str], NDArray[Any]]]:
@@ -112,19 +117,21 @@ class HoldingOut:
         if self._options.group or self._options.time:
             found = Relations(list(self._ids), next(iter(self._times), None))
             return self._assigned(found, y, generator), found
-        copies = (
-            self._copies["train"] if self._copies else np.arange(1, len(y) + 1, dtype=np.uint64)
+        duplicates = (
+            self._duplicates["train"]
+            if self._duplicates
+            else np.arange(1, len(y) + 1, dtype=np.uint64)
         )
-        ids = {name: own["train"] for name, own in self._ids.items()}
+        ids = {name: id_values["train"] for name, id_values in self._ids.items()}
         found = (
-            find_relations(ids, self._times, copies, y)
+            find_relations(ids, self._times, duplicates, y)
             if ids or self._times
             else Relations([], None)
         )
         if not (found.groups or found.time) and any(hidden.values()):
             found = Relations([], max(hidden, key=hidden.__getitem__))
         chosen = self._assigned(found, y, generator)
-        times = chosen.notes["times"].get("train")
+        times = chosen.metadata["times"].get("train")
         if (
             times is not None
             and are_classes(y)
@@ -140,9 +147,11 @@ class HoldingOut:
         options, strata = self._options, y[:, 0] if y.ndim > 1 else y
         times = {}
         if found.time:
-            times["train"] = np.nan_to_num(own := self._times[found.time], nan=np.nanmin(own))
+            times["train"] = np.nan_to_num(
+                moments := self._times[found.time], nan=np.nanmin(moments)
+            )
 
-        def deal(free: Mask, groups: Keys | None, sizes: Sizes) -> Owners:
+        def split_rows(free: Mask, groups: Keys | None, sizes: Sizes) -> Owners:
             if times:
                 return splitting.by_time(times["train"][free], groups, sizes)
             if groups is None:
@@ -151,7 +160,9 @@ class HoldingOut:
 
         asked = {"validation": options.validation_size, "test": options.test_size}
         ids = [self._ids[name] for name in found.groups]
-        chosen = splitting.assign(self._examples, self._copies, asked, deal, ids, self._train_only)
+        chosen = splitting.assign(
+            self._examples, self._duplicates, asked, split_rows, ids, self._train_only
+        )
         remarks, warnings = list(chosen.remarks), list(chosen.warnings)
         for name in found.groups:
             why = "" if options.group else ", as they share their target"
@@ -170,7 +181,7 @@ class HoldingOut:
                 "Check new data with `evaluate --data`."
             )
         return replace(
-            chosen, remarks=remarks, warnings=warnings, notes=chosen.notes | {"times": times}
+            chosen, remarks=remarks, warnings=warnings, metadata=chosen.metadata | {"times": times}
         )
 
     def _leave_out_known(self, name: str, chosen: Assignment) -> list[str]:
@@ -195,7 +206,7 @@ def _leave_out_later(chosen: Assignment, times: NDArray[Any]) -> list[str]:
     """The rows that only train, if they would show the model the time that it is tested on."""
     owners, train_only = (
         chosen.owners["train"],
-        chosen.notes.get("train_only", {}).get("train", False),
+        chosen.metadata.get("train_only", {}).get("train", False),
     )
     later = train_only & (times >= times[owners > 0].min(initial=np.inf))
     owners[later] = LEFT_OUT

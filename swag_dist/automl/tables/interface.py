@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from swag_dist.automl.tables import dates
-from swag_dist.automl.tables.cells import GAPS, TableRows, name_columns
-from swag_dist.automl.tables.encoding import GAP, OTHER, Column, category_codes
+from swag_dist.automl.tables.cells import MISSING_VALUES, TableRows, name_columns
+from swag_dist.automl.tables.encoding import MISSING_CATEGORY, OTHER, Column, category_codes
 from swag_dist.errors import UsageError, listing
 from swag_dist.training.data.examples import Examples
-from swag_dist.training.data.labels import column_key, fold
+from swag_dist.training.data.labels import column_key, normalize_label
 from swag_dist.training.data.spec import GraphInput
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def _given(columns: Sequence[Column]) -> list[Column]:
     """One for each of the user's columns, but for free text."""
-    return [own for own in columns if own.part == "value"]
+    return [column for column in columns if column.part == "value"]
 
 
 def _date(day: float) -> str:
@@ -28,45 +28,57 @@ def _date(day: float) -> str:
 
 
 def _spelled(column: Column) -> list[str]:
-    return [own for own in column.categories or () if own not in (GAP, OTHER)]
+    return [
+        category
+        for category in column.categories or ()
+        if category not in (MISSING_CATEGORY, OTHER)
+    ]
 
 
 def row_schema(columns: Sequence[Column]) -> dict[str, dict[str, Any]]:
     schema = {}
-    for own in _given(columns):
+    for column in _given(columns):
         kind, description = "string", "a date, as YYYY-MM-DD"
-        if own.categories:
-            description = f"a category: {listing(_spelled(own), 20)}"
-        elif not own.is_date:
+        if column.categories:
+            description = f"a category: {listing(_spelled(column), 20)}"
+        elif not column.is_date:
             kind = "number"
             description = (
-                f"{own.knots[0]:g} to {own.knots[-1]:g} {own.unit} in training" if own.knots else ""
+                f"{column.knots[0]:g} to {column.knots[-1]:g} {column.unit} in training"
+                if column.knots
+                else ""
             )
-        schema[own.name] = {"type": [kind, "null"], "description": description}
+        schema[column.name] = {"type": [kind, "null"], "description": description}
     return schema
 
 
 def example_row(columns: Sequence[Column]) -> dict[str, Any]:
     """The medians, and each first category."""
     row: dict[str, Any] = {}
-    for own in _given(columns):
-        if own.categories:
-            row[own.name] = next(iter(_spelled(own)), None)
+    for column in _given(columns):
+        if column.categories:
+            row[column.name] = next(iter(_spelled(column)), None)
         else:
-            row[own.name] = _date(own.fill) if own.is_date else own.fill
+            row[column.name] = _date(column.fill) if column.is_date else column.fill
     return row
 
 
 def _codes(column: Column) -> dict[str, int]:
     """Of the usual ways to write each category, as a graph can't fold case."""
-    keys = [*(column.categories or ()), *GAPS]
+    keys = [*(column.categories or ()), *MISSING_VALUES]
     spellings = [
-        change(own) for own in keys for change in (str, fold, str.upper, str.title, str.capitalize)
+        change(spelling)
+        for spelling in keys
+        for change in (str, normalize_label, str.upper, str.title, str.capitalize)
     ]
     codes, are_new = category_codes(
         TableRows("", spellings, {column_key(column.name): spellings}), column
     )
-    return {own: int(codes[index]) for index, own in enumerate(spellings) if not are_new[index]}
+    return {
+        spelling: int(codes[index])
+        for index, spelling in enumerate(spellings)
+        if not are_new[index]
+    }
 
 
 def graph_inputs(columns: Sequence[Column]) -> dict[str, GraphInput]:
@@ -77,10 +89,10 @@ def graph_inputs(columns: Sequence[Column]) -> dict[str, GraphInput]:
             "Use swag-dist serve, or fit without that column."
         )
     return {
-        own.name: GraphInput("int64", codes=_codes(own))
-        if own.categories
+        column.name: GraphInput("int64", codes=_codes(column))
+        if column.categories
         else GraphInput("float64")
-        for own in _given(columns)
+        for column in _given(columns)
     }
 
 
@@ -90,7 +102,7 @@ def encode_in_graph(
     """`encoding.encode` in torch: the inputs (n, columns), and which rows have a new category or gap."""
     import torch
 
-    indicated, parts, are_new = {own.name for own in columns if own.part == "gap"}, [], []
+    indicated, parts, are_new = {column.name for column in columns if column.part == "gap"}, [], []
     for column in columns:
         values = given[column.name]
         if column.categories:
@@ -103,9 +115,9 @@ def encode_in_graph(
             parts.append(values.where(values >= 0, pooled).double())
             are_new.append((values < 0) & is_given)
             continue
-        gaps = values.isnan()
+        are_missing = values.isnan()
         if column.part == "gap":
-            parts.append(gaps.double())
+            parts.append(are_missing.double())
             continue
         if column.part != "value":
             period, _, wave = column.part.partition("_")
@@ -114,8 +126,8 @@ def encode_in_graph(
                 turns - turns.floor() + (0.25 if wave == "cos" else 0)
             )  # ONNX's cosine is float32
             values = (values.new_tensor(2 * math.pi) * turns).sin()
-        parts.append(values.where(~gaps, values.new_tensor(column.fill)))
-        are_new.append(gaps & (column.name not in indicated))
+        parts.append(values.where(~are_missing, values.new_tensor(column.fill)))
+        are_new.append(are_missing & (column.name not in indicated))
     return torch.stack(parts, 1), torch.stack(are_new, 1).any(1)
 
 
@@ -126,13 +138,26 @@ def made_up(
     given, cells = {}, dict[str, Any]()
     keys = name_columns([column.name for column in _given(columns)], (), "The table")
     labels = {column.name: _spelled(column) for column in columns if column.part == "label"}
-    for own in _given(columns):
-        if own.categories:
-            words = [*generator.choice(own.categories, count - 2).tolist(), "never seen before", ""]
-            given[own.name], cells[column_key(own.name, keys)] = np.array(words, object), words
+    for given_column in _given(columns):
+        if given_column.categories:
+            words = [
+                *generator.choice(given_column.categories, count - 2).tolist(),
+                "never seen before",
+                "",
+            ]
+            given[given_column.name], cells[column_key(given_column.name, keys)] = (
+                np.array(words, object),
+                words,
+            )
             continue
-        usual = list(map(float, labels.get(own.name, ()))) or own.knots or [own.fill]
+        usual = (
+            list(map(float, labels.get(given_column.name, ())))
+            or given_column.knots
+            or [given_column.fill]
+        )
         values = np.append(generator.choice(usual, count - 1), np.nan)
-        given[own.name] = values = values.round() if own.is_date else values
-        cells[column_key(own.name, keys)] = list(map(_date, values)) if own.is_date else values
+        given[given_column.name] = values = values.round() if given_column.is_date else values
+        cells[column_key(given_column.name, keys)] = (
+            list(map(_date, values)) if given_column.is_date else values
+        )
     return given, TableRows("Row", range(count), cells)

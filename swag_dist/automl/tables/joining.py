@@ -8,25 +8,31 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from swag_dist.automl.tables import cells
-from swag_dist.automl.tables.cells import Cells, TableForm, TableRows, decimal_mark, name_columns
+from swag_dist.automl.tables.cells import (
+    Cells,
+    TableForm,
+    TableRows,
+    decimal_separator,
+    name_columns,
+)
 from swag_dist.automl.tables.files import TableFile, open_table
 from swag_dist.errors import UsageError
 from swag_dist.training.data.labels import ESCAPED, column_key
 from swag_dist.training.data.options import SourceOptions
 
 POSITION, OWN_POSITION = "row", "input_row"  # the second is a `row` of the user's own
-_OTHER_MARK = str.maketrans(".,", ",.")
+_OTHER_DECIMAL = str.maketrans(".,", ",.")
 
 
 def open_joinable(path: Path, wanted: Collection[str], options: SourceOptions) -> TableFile:
     """What `select` writes has a header, also if the other tables have none."""
     table = open_table(
-        path, wanted, options.encoding, header=not options.no_header, mark=options.decimal
+        path, wanted, options.encoding, header=not options.no_header, decimal=options.decimal
     )
     if options.no_header and options.more:
         first = next(table.blocks(), None)
         if first and cells.texts(next(iter(first.columns.values()))[:1]) == [POSITION]:
-            return open_table(path, [POSITION, *wanted], options.encoding, mark=options.decimal)
+            return open_table(path, [POSITION, *wanted], options.encoding, decimal=options.decimal)
     return table
 
 
@@ -46,7 +52,9 @@ class JoinedTables:
             first.delimiter,
             first.names,
         )
-        self.are_chosen = [_signs_of_select(own) > _signs_of_select(first) for own in self._tables]
+        self.are_chosen = [
+            _signs_of_select(other) > _signs_of_select(first) for other in self._tables
+        ]
         self._rows = [0] * len(tables)
         self._numeric: set[str] = set()
         self._marks = ["."] * len(tables)
@@ -58,20 +66,22 @@ class JoinedTables:
     def unify_numbers(self, names: Sequence[str], given: str | None) -> str | None:
         """From now on these columns have the first table's decimal mark, which is returned if it has one."""
 
-        def mark_of(table: TableFile, given: str | None, form: TableForm | None) -> str | None:
-            own = [name for name in names if column_key(name, table.names) in table.names]
-            return decimal_mark(table.blocks(), own, table.delimiter, given, form, table.typed_mark)
+        def decimal_of(table: TableFile, given: str | None, form: TableForm | None) -> str | None:
+            present = [name for name in names if column_key(name, table.names) in table.names]
+            return decimal_separator(
+                table.blocks(), present, table.delimiter, given, form, table.typed_decimal
+            )
 
-        first = mark_of(self.first, given, None)
+        first = decimal_of(self.first, given, None)
         form = TableForm(
             encoding=self.encoding, delimiter=self.delimiter, decimal=first, headerless_columns=None
         )
         self._numeric, self._marks = set(names), [first or "."]
         for table in self._tables[1:]:
             try:
-                self._marks.append(mark_of(table, None, form) or first or ".")
+                self._marks.append(decimal_of(table, None, form) or first or ".")
             except UsageError:  # --decimal is for the files that leave it in doubt
-                self._marks.append(mark_of(table, given, form) or ".")
+                self._marks.append(decimal_of(table, given, form) or ".")
         return first
 
     def unused_columns(self) -> list[str]:
@@ -84,7 +94,9 @@ class JoinedTables:
     @property
     def files(self) -> list[tuple[str, int]]:
         """Each one's name and rows, once they have been read."""
-        return [(str(own.path), rows) for own, rows in zip(self._tables, self._rows, strict=True)]
+        return [
+            (str(table.path), rows) for table, rows in zip(self._tables, self._rows, strict=True)
+        ]
 
     def name_of(self, name: str) -> str | None:
         """How the header spells that column, if it has it."""
@@ -105,19 +117,20 @@ class JoinedTables:
     def _alike(self, block: TableRows, index: int) -> TableRows:
         """With the first table's columns, as text."""
         given, empty = (
-            {key: _as_text(own) for key, own in block.columns.items()},
+            {key: _as_text(column) for key, column in block.columns.items()},
             pa.repeat("", len(block)),
         )
         for key in {column_key(name, given) for name in self._numeric} & given.keys():
-            mark = "." if isinstance(block.columns[key], np.ndarray) else self._marks[index]
-            if mark != self._marks[0]:
+            decimal = "." if isinstance(block.columns[key], np.ndarray) else self._marks[index]
+            if decimal != self._marks[0]:
                 given[key] = pa.array(
-                    [own.translate(_OTHER_MARK) for own in given[key].to_pylist()], pa.string()
+                    [cell.translate(_OTHER_DECIMAL) for cell in given[key].to_pylist()], pa.string()
                 )
         if self.are_chosen[index]:
             given[POSITION] = given.get(OWN_POSITION, empty)
             given = {
-                key: pc.replace_substring_regex(own, ESCAPED, r"\1") for key, own in given.items()
+                key: pc.replace_substring_regex(column, ESCAPED, r"\1")
+                for key, column in given.items()
             }
         places = (
             np.array(list(map(block.where, range(len(block)))), object)

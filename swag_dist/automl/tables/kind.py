@@ -18,7 +18,7 @@ from swag_dist.automl.tables.targets import is_row_of_units
 from swag_dist.errors import listing
 from swag_dist.training.config.sections.data import AugmentConfig
 from swag_dist.training.data.examples import NEW, Examples, Keys
-from swag_dist.training.data.labels import fold
+from swag_dist.training.data.labels import normalize_label
 from swag_dist.training.data.options import ProgressCallback, SourceOptions
 from swag_dist.training.data.spec import Category, Field, GraphInput, Histogram, Source, Spec
 
@@ -42,12 +42,12 @@ class Table(FromTable):
     def source(cls, path: Path, options: SourceOptions, progress: ProgressCallback) -> Source:
         return _TableReader(path, options).source()
 
-    def encode(self, block: TableRows, mark: str) -> Examples:
-        x, new = encode(block, self.columns, mark)
+    def encode(self, block: TableRows, decimal: str) -> Examples:
+        x, new = encode(block, self.columns, decimal)
         return {"x": x, NEW: new}
 
-    def for_packing(self, block: TableRows, mark: str) -> Iterator[Examples]:
-        yield {"x": encode(block, self.columns, mark)[0]}
+    def for_packing(self, block: TableRows, decimal: str) -> Iterator[Examples]:
+        yield {"x": encode(block, self.columns, decimal)[0]}
 
     def measured(self, examples: Examples) -> NDArray[Any]:
         return examples["x"]
@@ -66,8 +66,8 @@ class Table(FromTable):
 
     @property
     def numeric_names(self) -> list[str]:
-        values = [own for own in self.columns if own.part == "value"]
-        return [own.name for own in values if not (own.categories or own.is_date)]
+        values = [column for column in self.columns if column.part == "value"]
+        return [column.name for column in values if not (column.categories or column.is_date)]
 
     @property
     def date_names(self) -> list[str]:
@@ -75,12 +75,16 @@ class Table(FromTable):
 
     @property
     def percent_names(self) -> list[str]:
-        return super().percent_names + [own.name for own in self.columns if own.unit == "%"]
+        return super().percent_names + [
+            column.name for column in self.columns if column.unit == "%"
+        ]
 
     def begins_with_units(self, block: TableRows) -> bool:
         numeric = self.numeric_names + self.date_names
         categorical = {
-            own.name: own for own in self.columns if own.categories and own.name not in numeric
+            column.name: column
+            for column in self.columns
+            if column.categories and column.name not in numeric
         }
 
         def is_usual(name: str, cell: str) -> bool:
@@ -107,7 +111,8 @@ class Table(FromTable):
         """Each column with its positions among the model's inputs."""
         ends = accumulate(column.width for column in self.columns)
         return [
-            (own, range(end - own.width, end)) for own, end in zip(self.columns, ends, strict=True)
+            (column, range(end - column.width, end))
+            for column, end in zip(self.columns, ends, strict=True)
         ]
 
     def quantiles(self) -> dict[int, list[float]]:
@@ -119,21 +124,26 @@ class Table(FromTable):
 
     def categories(self) -> list[Category]:
         return [
-            Category(own.name, own.categories, span)
-            for own, span in self._spans()
-            if own.categories
+            Category(column.name, column.categories, span)
+            for column, span in self._spans()
+            if column.categories
         ]
 
     def time_inputs(self) -> list[int]:
         return [
             span[-1]
-            for own, span in self._spans()
-            if own.part == "value" and (own.is_date or own.is_time)
+            for column, span in self._spans()
+            if column.part == "value" and (column.is_date or column.is_time)
         ]
 
     def date_order(self, column: str) -> str | None:
         return next(
-            (own.date_order for own in self.columns if fold(own.name) == fold(column)), None
+            (
+                entry.date_order
+                for entry in self.columns
+                if normalize_label(entry.name) == normalize_label(column)
+            ),
+            None,
         )
 
     def column_inputs(self) -> dict[str, list[int]]:
@@ -195,7 +205,9 @@ class Table(FromTable):
 
     def from_packed(self, examples: Examples) -> Examples:
         """A new category was packed without a code."""
-        is_category = [bool(own.categories) and own.part == "value" for own in self.columns]
+        is_category = [
+            bool(column.categories) and column.part == "value" for column in self.columns
+        ]
         return examples | {NEW: (examples["x"] < 0) & is_category}
 
     def limits(self) -> tuple[NDArray[Any], NDArray[Any]] | None:

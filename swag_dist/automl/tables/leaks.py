@@ -59,7 +59,9 @@ def leak_warnings(x: NDArray[Any], y: NDArray[Any], columns: Sequence[Column]) -
     rows = np.random.default_rng(0).permutation(len(y))[: evidence.MOST_PROBED_ROWS]
     classes = evidence.are_classes(y)
     # Ranks, so that a few large values don't decide.
-    ranks = np.stack([np.unique(own, return_inverse=True)[1] for own in (*x[rows].T, y[rows])], 1)
+    ranks = np.stack(
+        [np.unique(values, return_inverse=True)[1] for values in (*x[rows].T, y[rows])], 1
+    )
     seen, new = ranks[::2], ranks[1::2]
 
     def error(guesses: Any) -> float:

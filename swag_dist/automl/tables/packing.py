@@ -15,10 +15,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from swag_dist.automl.tables import cells, features, targets
-from swag_dist.automl.tables.cells import TableForm, TableRows, decimal_mark, name_columns
+from swag_dist.automl.tables.cells import TableForm, TableRows, decimal_separator, name_columns
 from swag_dist.automl.tables.files import TypedTable, open_table
 from swag_dist.automl.tables.guesses import may_be_id, may_be_time
-from swag_dist.automl.tables.holding_out import HoldingOut, Part, time_reader
+from swag_dist.automl.tables.holding_out import HoldingOut, SourceRows, time_reader
 from swag_dist.automl.tables.joining import POSITION, JoinedTables, open_joinable
 from swag_dist.automl.tables.reading import FromTable
 from swag_dist.automl.tables.relations import Relations
@@ -118,11 +118,11 @@ class SampledTable:
                 yield block
 
 
-class Copies(NamedTuple):
+class Duplicates(NamedTuple):
     """How to tell the rows that the model can't tell apart."""
 
     columns: list[str]  # that the model uses
-    keys: Callable[..., Keys] | None  # of rows and their `mark`. None if they repeat by chance.
+    keys: Callable[..., Keys] | None  # of rows and their `decimal`. None if they repeat by chance.
 
 
 def _as_in_header(options: SourceOptions, table: JoinedTables) -> SourceOptions:
@@ -141,7 +141,7 @@ def _as_in_header(options: SourceOptions, table: JoinedTables) -> SourceOptions:
 class TableReader(ABC):
     """Works out a table's Source step by step. A subclass says what becomes of the `inputs`.
 
-    With `only`, that column is the one input. `notes` are what `pack` prints of each column.
+    With `only`, that column is the one input. `column_uses` are what `pack` prints of each column.
     """
 
     def __init__(self, path: Path, options: SourceOptions, only: str | None = None) -> None:
@@ -149,12 +149,12 @@ class TableReader(ABC):
             raise UsageError(
                 "--random-split holds out single rows, so it can't go with --group or --time."
             )
-        self.options, self.notes, self.warnings = options, dict[str, str](), list[str]()
+        self.options, self.column_uses, self.warnings = options, dict[str, str](), list[str]()
         self._generator = np.random.default_rng(derive_seed(options.seed, "split"))
         named = [*options.target, *options.drop, *options.categorical, *options.numeric]
         named += filter(None, (options.text, options.group, options.time, options.weight))
         files = [open_joinable(path, options.target if options.more else named, options)]
-        files += [open_joinable(own, options.target, options) for own in options.more_paths]
+        files += [open_joinable(other, options.target, options) for other in options.more_paths]
         tables = {"train": (train := JoinedTables(files))}
         name_columns(list(train.names.values()), named, train.path)
         self.names = list(train.names.values())
@@ -173,16 +173,16 @@ class TableReader(ABC):
                 f"{path} needs the target and at least one more column that isn't dropped."
             )
         if test := options.test_path:
-            own = open_table(
+            test_table = open_table(
                 test,
                 self.targets,
                 options.encoding,
                 learned_encoding=train.encoding,
                 header=not options.no_header,
-                mark=options.decimal,
+                decimal=options.decimal,
             )
-            tables["test"] = JoinedTables([own])
-        for table in (*files, *[own.first for own in tables.values() if own is not train]):
+            tables["test"] = JoinedTables([test_table])
+        for table in (*files, *[table.first for table in tables.values() if table is not train]):
             if not options.encoding and not is_unicode(table.encoding):
                 self.warnings.append(
                     f"{table.path.name} isn't UTF-8, and was read as {table.encoding}. If its words "
@@ -192,10 +192,10 @@ class TableReader(ABC):
             self.warnings.append(
                 f"{train.path.name} has no column {listing(map(repr, extra))}, so that is left out."
             )
-        self.parts = {name: self._sampled(own) for name, own in tables.items()}
+        self.parts = {name: self._sampled(table) for name, table in tables.items()}
         self.train = self.parts["train"]
         self.types: dict[str, features.ColumnType] = {}  # of the inputs that are features
-        self.marks: dict[str, str] = {}  # each part's decimal mark
+        self.decimals: dict[str, str] = {}  # each part's decimal mark
         self.remarks: list[str] = []
         self.groups: Keys | None = None  # of the training part's rows, once it has been split
 
@@ -221,7 +221,7 @@ class TableReader(ABC):
         return ids, dict.fromkeys(times, 0.0)
 
     @abstractmethod
-    def copies(self) -> Copies:
+    def duplicates(self) -> Duplicates:
         """Called once `target` is known, and before the splits are."""
 
     @abstractmethod
@@ -233,33 +233,33 @@ class TableReader(ABC):
         for split, part in self.parts.items():
             self._leave_out_units(part)
             first = part.targets[self.targets[0]]
-            is_total = totals(first, part.labelled_as_total, self.marks[split])
+            is_total = totals(first, part.labelled_as_total, self.decimals[split])
             self._leave_out(part, is_total, "are totals of others")
         self._choose_task()
         weights = self._weights()
         self.target = self._describe_target()
         self.settle_inputs()
-        copies = self.copies()
-        chosen, found = self._hold_out(copies)
+        duplicates = self.duplicates()
+        chosen, found = self._hold_out(duplicates)
         self.groups = chosen.groups.get("train")
         chosen = replace(
-            chosen, notes=chosen.notes | {"weights": weights, "rows": self._positions()}
+            chosen, metadata=chosen.metadata | {"weights": weights, "rows": self._positions()}
         )
         self.inputs = [name for name in self.inputs if name not in found.groups]
         form = form.model_copy(update={"groups": found.groups, "time": found.time})
-        fields = dict(self.target, table=form, repeats_by_chance=copies.keys is None)
+        fields = dict(self.target, table=form, repeats_by_chance=duplicates.keys is None)
         spec = self.fit(fields, chosen.owners["train"] == 0)
-        self.notes |= dict.fromkeys(found.groups, "the groups that stay together")
+        self.column_uses |= dict.fromkeys(found.groups, "the groups that stay together")
         streams = {
-            name: Stream(len(own), self._stream(name, spec)) for name, own in self.parts.items()
+            name: Stream(len(part), self._stream(name, spec)) for name, part in self.parts.items()
         }
-        notes = [(name, self.notes.get(name, "left out")) for name in self.names]
-        files = [own for part in self.parts.values() for own in part.table.files]
+        notes = [(name, self.column_uses.get(name, "left out")) for name in self.names]
+        files = [file for part in self.parts.values() for file in part.table.files]
         return Source(
             spec,
             streams,
             assignment=chosen,
-            notes=notes,
+            column_uses=notes,
             warnings=self.warnings,
             remarks=self.remarks,
             files=files,
@@ -295,20 +295,20 @@ class TableReader(ABC):
         form = None
         for split, part in self.parts.items():
             table = part.table
-            own = [name for name in numeric if table.name_of(name)]
+            present = [name for name in numeric if table.name_of(name)]
             if table.is_one:
-                typed = table.first.typed_mark
-                mark = decimal_mark(
-                    [part.sample], own, table.delimiter, self.options.decimal, form, typed
+                typed = table.first.typed_decimal
+                decimal = decimal_separator(
+                    [part.sample], present, table.delimiter, self.options.decimal, form, typed
                 )
             else:
-                mark = table.unify_numbers(own, self.options.decimal)
+                decimal = table.unify_numbers(present, self.options.decimal)
                 self.train = self.parts[split] = self._sampled(table)
-            self.marks[split] = mark or "."
+            self.decimals[split] = decimal or "."
             form = form or TableForm(
                 encoding=table.encoding,
                 delimiter=table.delimiter,
-                decimal=mark,
+                decimal=decimal,
                 headerless_columns=len(self.names) if self.options.no_header else None,
                 has_own_row=POSITION in table.names,
             )
@@ -362,9 +362,9 @@ class TableReader(ABC):
             raise UsageError(
                 f"--log-target needs --task regression, but this is taken for {self.task}."
             )
-        gaps, ignored = targets.target_gaps(self.task, len(self.targets)), set[str]()
+        are_missing, ignored = targets.missing_targets(self.task, len(self.targets)), set[str]()
         if first in options.categorical:
-            gaps = {""}
+            are_missing = {""}
         elif self.task == "classification":
             ignored = targets.ignored_class(self.train.sample, first, None)
         ignored = ignored if options.ignore is None else {str(options.ignore)}
@@ -378,7 +378,7 @@ class TableReader(ABC):
                 )
                 why = f"have a word for their target ({listing(repr(word[:40]) for word in words)})"
                 self._leave_out(part, ~present, why)
-            present = targets.has_target(part.targets, self.targets, gaps | ignored)
+            present = targets.has_target(part.targets, self.targets, are_missing | ignored)
             if not present.any():
                 raise UsageError(
                     f"No row of {part.table.path} has a value for {listing(self.targets)}."
@@ -390,7 +390,7 @@ class TableReader(ABC):
         sample = self.train.sample
         if targets.ignored_class(sample, name, self.options.ignore):
             return False
-        y, are_words = cells.numbers_and_words(sample, name, self.marks["train"])
+        y, are_words = cells.numbers_and_words(sample, name, self.decimals["train"])
         known = ~np.isnan(y)
         if are_words.sum() > 1 or len(np.unique(y[known])) < 3:
             return False
@@ -400,10 +400,10 @@ class TableReader(ABC):
         """Of each part that has the column. Rows whose weight is 0 are left out."""
         found = {}
         if name := self.options.weight:
-            self.notes[name] = "the weight of each row"
+            self.column_uses[name] = "the weight of each row"
             for split, part in self.parts.items():
                 if name in part.targets:
-                    values = cells.numbers(part.targets, name, self.marks[split])
+                    values = cells.numbers(part.targets, name, self.decimals[split])
                     if (are_lacking := part.were_chosen & np.isnan(values)).any():
                         values = np.where(are_lacking, np.median(values[~part.were_chosen]), values)
                     for row in np.flatnonzero(~(values >= 0))[:1].tolist():
@@ -427,9 +427,9 @@ class TableReader(ABC):
             self.warnings += self._only_chosen_classes()
         classes = spellings.names(spellings.counts)
         described = targets.describe_target(
-            self.task, self.targets, classes, self.train.sample, self.marks["train"]
+            self.task, self.targets, classes, self.train.sample, self.decimals["train"]
         )
-        self.notes |= dict.fromkeys(self.targets, "the target")
+        self.column_uses |= dict.fromkeys(self.targets, "the target")
         return Target(log_target=self.options.log_target, **described)
 
     def _only_chosen_classes(self) -> list[str]:
@@ -439,9 +439,9 @@ class TableReader(ABC):
             return []
         known = set(map(category_key, cells.distinct(rows.select(~chosen)[self.targets[0]])[0]))
         new = [
-            own
-            for own in cells.distinct(rows.select(chosen)[self.targets[0]])[0]
-            if category_key(own) not in known
+            cell
+            for cell in cells.distinct(rows.select(chosen)[self.targets[0]])[0]
+            if category_key(cell) not in known
         ]
         return (
             [f"Only chosen rows have these labels, which become new classes: {listing(new)}."]
@@ -449,28 +449,28 @@ class TableReader(ABC):
             else []
         )
 
-    def _hold_out(self, copies: Copies) -> tuple[Assignment, Relations]:
-        options, sample, mark = self.options, self.train.sample, self.marks["train"]
+    def _hold_out(self, duplicates: Duplicates) -> tuple[Assignment, Relations]:
+        options, sample, decimal = self.options, self.train.sample, self.decimals["train"]
         ids, times = ([name] if name else [] for name in (options.group, options.time))
         hidden: dict[str, float] = {}
         if not (ids or times or options.random_split):
             others = [name for name in self.names if name not in (*self.targets, options.weight)]
-            times = [name for name in others if may_be_time(sample, name, mark)]
-            unused = [name for name in others if name not in copies.columns]
+            times = [name for name in others if may_be_time(sample, name, decimal)]
+            unused = [name for name in others if name not in duplicates.columns]
             ids = [n for n in unused if may_be_id(sample, n, was_dropped=n not in self.inputs)]
             ids, hidden = self.checked_guesses(ids, times)
             times = list(hidden)
         parts = {}
         for split, part in self.parts.items():
             keys = None
-            if copies.keys and not options.random_split:
-                part.table.check_has(copies.columns)
-                keys = partial(copies.keys, mark=self.marks[split])
-            parts[split] = Part(len(part), part.blocks, keys, part.were_chosen)
-        readers = {name: time_reader(sample, name, mark, options.date_order) for name in times}
-        y = targets.encode_target(self.train.targets, self.target, mark)
+            if duplicates.keys and not options.random_split:
+                part.table.check_has(duplicates.columns)
+                keys = partial(duplicates.keys, decimal=self.decimals[split])
+            parts[split] = SourceRows(len(part), part.blocks, keys, part.were_chosen)
+        readers = {name: time_reader(sample, name, decimal, options.date_order) for name in times}
+        y = targets.encode_target(self.train.targets, self.target, decimal)
         chosen, found = HoldingOut(parts, ids, readers, options).assign(y, hidden, self._generator)
-        if copies.keys is None:
+        if duplicates.keys is None:
             remark = (
                 "Rows with equal inputs are replicates, so each counts as an example of its own."
             )
@@ -480,7 +480,7 @@ class TableReader(ABC):
     def _stream(self, split: str, spec: FromTable) -> Iterator[Examples]:
         self.parts[split].table.check_has(spec.input_names)
         for block in self.parts[split].blocks():
-            y = targets.encode_target(block, spec, self.marks[split])
-            for inputs in spec.for_packing(block, self.marks[split]):
+            y = targets.encode_target(block, spec, self.decimals[split])
+            for inputs in spec.for_packing(block, self.decimals[split]):
                 yield inputs | {"y": y[: count(inputs)]}
                 y = y[count(inputs) :]

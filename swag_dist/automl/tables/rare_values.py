@@ -20,7 +20,7 @@ from swag_dist.automl.tables.names import is_named_as_id
 from swag_dist.errors import listing
 from swag_dist.training.data import evidence
 from swag_dist.training.data.evidence import Probe
-from swag_dist.training.data.labels import fold
+from swag_dist.training.data.labels import normalize_label
 from swag_dist.training.data.splitting import NO_GROUP
 
 _MOST_WORDS, _MOST_CANDIDATES, _PROSE_SPACES, _NUMBERS_IN_A_CELL = 500, 2000, 2, 3
@@ -94,7 +94,7 @@ def from_text(rows: TableRows, name: str, probe: Probe) -> Feature:
             columns.append(features.filled(column, values))
     if columns:
         described.append(f"{len(columns)} of the numbers in it")
-    texts = list(map(fold, cells.texts(rows[name])))
+    texts = list(map(normalize_label, cells.texts(rows[name])))
     if common := _common(list(map(_substrings, texts)))[:_MOST_CANDIDATES]:
         found = np.array([[piece in text for text in texts] for piece in common])
         if (telling := evidence.correlated(found, residuals)).any():

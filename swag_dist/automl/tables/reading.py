@@ -15,8 +15,14 @@ import pandas as pd
 import pyarrow as pa
 
 from swag_dist.automl.tables import cells, dates
-from swag_dist.automl.tables.cells import Cells, TableForm, TableRows, decimal_mark, name_columns
-from swag_dist.automl.tables.csv_file import TextTable
+from swag_dist.automl.tables.cells import (
+    Cells,
+    TableForm,
+    TableRows,
+    decimal_separator,
+    name_columns,
+)
+from swag_dist.automl.tables.csv_file import DelimitedTable
 from swag_dist.automl.tables.files import TABLE_SUFFIXES, open_table
 from swag_dist.automl.tables.holding_out import id_keys
 from swag_dist.automl.tables.targets import (
@@ -77,11 +83,11 @@ class FromTable(Spec):
         return False
 
     @abstractmethod
-    def encode(self, block: TableRows, mark: str) -> Examples:
+    def encode(self, block: TableRows, decimal: str) -> Examples:
         """The rows' inputs, for a prediction."""
 
     @abstractmethod
-    def for_packing(self, block: TableRows, mark: str) -> Iterator[Examples]:
+    def for_packing(self, block: TableRows, decimal: str) -> Iterator[Examples]:
         """The rows' inputs as they are stored, in one part or several."""
 
     def read_path(self, path: Path, options: InputOptions) -> Iterator[Examples]:
@@ -95,15 +101,17 @@ class FromTable(Spec):
             options.encoding,
             learned_encoding=form.encoding,
             header=not width,
-            mark=options.decimal or form.decimal,
+            decimal=options.decimal or form.decimal,
         )
         numeric = self.numeric_names + (targets if self.task == "regression" else [])
-        if isinstance(table, TextTable):
+        if isinstance(table, DelimitedTable):
             table.keeps_empty_rows = options.keeps_rows
         if isinstance(table, Workbook) and not width:
             table.fractions = [name for name in numeric if name not in self.percent_names]
         names = (
-            self._numbered(table, width) if width and isinstance(table, TextTable) else table.names
+            self._numbered(table, width)
+            if width and isinstance(table, DelimitedTable)
+            else table.names
         )
         keys = name_columns(list(names.values()), wanted, path)
         _check_distinct([*self.input_names, *targets], keys, path)
@@ -115,11 +123,13 @@ class FromTable(Spec):
                 columns = [block.columns[key] for key in names]
                 yield replace(block, columns=dict(zip(keys, columns, strict=True)))
 
-        delimiter = table.delimiter if len(names) > 1 and not table.typed_mark else ""
-        mark = decimal_mark(blocks(), numeric, delimiter, options.decimal, form, table.typed_mark)
-        mark = mark or "."
+        delimiter = table.delimiter if len(names) > 1 and not table.typed_decimal else ""
+        decimal = decimal_separator(
+            blocks(), numeric, delimiter, options.decimal, form, table.typed_decimal
+        )
+        decimal = decimal or "."
         if targets:
-            _refuse_totals(blocks(), targets[0], mark)
+            _refuse_totals(blocks(), targets[0], decimal)
         for index, (block, following) in enumerate(pairwise(chain(blocks(), [None]))):
             assert block is not None
             if not index and not options.keeps_rows and self.begins_with_units(block):
@@ -131,7 +141,7 @@ class FromTable(Spec):
             if (
                 may_end_in_total
                 and labelled_as_total(block)[-1:].any()
-                and ends_in_a_total(blocks(), numeric, mark)
+                and ends_in_a_total(blocks(), numeric, decimal)
             ):
                 last = len(block) - 1
                 options.warn(
@@ -139,9 +149,9 @@ class FromTable(Spec):
                 )
                 block = block.select(np.arange(len(block)) < last)
             if len(block):
-                yield self._examples(block, options, mark)
+                yield self._examples(block, options, decimal)
 
-    def _numbered(self, table: TextTable, width: int) -> dict[str, str]:
+    def _numbered(self, table: DelimitedTable, width: int) -> dict[str, str]:
         """The names of a headerless file's columns, which may lack the targets of the packed file."""
         numbers = [str(number + 1) for number in range(width)]
         if len(table.names) != width:
@@ -156,7 +166,7 @@ class FromTable(Spec):
     def read_memory(self, inputs: Any, options: InputOptions) -> Iterator[Examples]:
         wanted, learned = (
             self.input_names,
-            cells.checked_mark(options.decimal) or self.table.decimal,
+            cells.checked_decimal(options.decimal) or self.table.decimal,
         )
         if isinstance(inputs, np.ndarray):
             raise UsageError(f"This run takes a table with named columns: {listing(wanted, 20)}.")
@@ -184,11 +194,11 @@ class FromTable(Spec):
                     dates.refuse_doubtful_order(block, name)
             yield self._examples(block, options, learned or ".")
 
-    def _examples(self, block: TableRows, options: InputOptions, mark: str) -> Examples:
+    def _examples(self, block: TableRows, options: InputOptions, decimal: str) -> Examples:
         examples = {COPIED + n: np.array(cells.texts(block[n]), dtype=object) for n in options.keep}
-        examples |= self.encode(block, mark)
+        examples |= self.encode(block, decimal)
         if options.labelled:
-            examples["y"] = encode_target(block, self, mark)
+            examples["y"] = encode_target(block, self, decimal)
         if self.table.groups and self.table.groups[0] in block:
             examples[GROUP] = id_keys(block, self.table.groups[0])
         return examples
@@ -204,14 +214,16 @@ def _check_distinct(wanted: Sequence[str], keys: Container[str], origin: object)
             )
 
 
-def _refuse_totals(blocks: Iterator[TableRows], target: str, mark: str) -> None:
+def _refuse_totals(blocks: Iterator[TableRows], target: str, decimal: str) -> None:
     parts, labels = [], []
     for block in blocks:
         parts.append(block.with_only(target, block[target]))
         labels.append(labelled_as_total(block))
     if parts:
         whole = TableRows.join(parts)
-        for row in np.flatnonzero(totals(whole[target], np.concatenate(labels), mark))[:1].tolist():
+        for row in np.flatnonzero(totals(whole[target], np.concatenate(labels), decimal))[
+            :1
+        ].tolist():
             raise UsageError(
                 f"{whole.where(row)} is a total of other rows, and no example. Remove it."
             )
@@ -251,8 +263,8 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, Real | Decimal) and not isinstance(value, bool)
 
 
-def _cells(values: Any, mark: str) -> Cells:
-    """Numbers stay numbers. Among texts they are written with the decimal `mark`, as those are."""
+def _cells(values: Any, decimal: str) -> Cells:
+    """Numbers stay numbers. Among texts they are written with the decimal `decimal`, as those are."""
     if isinstance(values, list):
         if (
             set(map(type, values)) in ({int}, {float})
@@ -265,6 +277,6 @@ def _cells(values: Any, mark: str) -> Cells:
     if all(map(_is_number, filled)):
         return np.array(filled, object)
     return [
-        cells.typed_text(value, mark) if _is_number(value) else str(value).strip()
+        cells.typed_text(value, decimal) if _is_number(value) else str(value).strip()
         for value in filled
     ]

@@ -59,7 +59,7 @@ def trend(times: NDArray[Any], y: NDArray[Any]) -> float:
     edges = np.quantile(times[rows], np.arange(1, _STRETCHES) / _STRETCHES)
     share = shared_variance(edges.searchsorted(times[rows]), columns := target_columns(y[rows]))
     if len(moments) >= _MANY_DAYS:  # the rows of one day may be alike for reasons of their own
-        means = np.array([np.bincount(moment, own) / sizes for own in columns])
+        means = np.array([np.bincount(moment, column) / sizes for column in columns])
         share *= shared_variance(edges.searchsorted(moments), means) > 0
     return share if share >= _LEAST_TREND else 0.0
 
@@ -82,17 +82,17 @@ def _are_long_lived(groups: Keys, times: NDArray[Any]) -> bool:
 
 
 def find_relations(
-    ids: Mapping[str, Keys], times: Mapping[str, NDArray[Any]], copies: Keys, y: NDArray[Any]
+    ids: Mapping[str, Keys], times: Mapping[str, NDArray[Any]], duplicates: Keys, y: NDArray[Any]
 ) -> Relations:
-    """Choose among candidate columns, each with a value for every row. `copies` are the rows' keys."""
-    originals, shares = one_of_each(copies), {}
+    """Choose among candidate columns, each with a value for every row. `duplicates` are the rows' keys."""
+    originals, shares = one_of_each(duplicates), {}
     classes = len(np.unique(y)) if are_classes(y) else 0
     for name, keys in ids.items():
         rows = originals[keys[originals] != NO_GROUP]
         # A column with about one value a class is another name for the target.
         if len(distinct(keys[rows])) >= max(_LEAST_GROUPS, _GROUPS_A_CLASS * classes):
             shares[name] = _kinship(keys[rows], y[rows])
-    chosen, groups = list[str](), copies
+    chosen, groups = list[str](), duplicates
     for name in sorted(filter(shares.get, shares), key=lambda name: -shares[name]):
         together = joined([ids[name], groups])
         # Two ids, such as those of users and of products, may link nearly all rows.
@@ -101,9 +101,9 @@ def find_relations(
             chosen, groups = [*chosen, name], together
 
     rows = one_of_each(groups)
-    trends = {name: trend(own[rows], y[rows]) for name, own in times.items()}
+    trends = {name: trend(moments[rows], y[rows]) for name, moments in times.items()}
     if chosen:  # few groups have too few rows to show a trend, but one within them is plain
-        spread = [name for name, own in times.items() if _are_long_lived(groups, own)]
+        spread = [name for name, moments in times.items() if _are_long_lived(groups, moments)]
         within = {name: trend(times[name][originals], y[originals]) for name in spread}
         if within and max(within.values()) > shares[chosen[0]]:
             return Relations([], max(within, key=within.__getitem__))

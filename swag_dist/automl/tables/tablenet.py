@@ -67,13 +67,21 @@ class TableNet(nn.Module):
     ) -> None:
         super().__init__()
         size, shares = math.prod(spec.input_shape), np.linspace(0, 1, bins + 1)
-        knots = {position: own for position, own in spec.quantiles().items() if len(own) > 2}
+        knots = {
+            position: quantiles
+            for position, quantiles in spec.quantiles().items()
+            if len(quantiles) > 2
+        }
         limits = np.array([[-np.inf], [np.inf], [0], [1.35]]).repeat(size, 1)
-        for position, own in knots.items():
-            low, median, high = np.quantile(own, [0.25, 0.5, 0.75])
-            limits[:, position] = own[0], own[-1], median, high - low
-        edges = np.array([np.quantile(own, shares) for own in knots.values()]).reshape(-1, bins + 1)
-        self._large = [own.span for own in spec.categories() if len(own.span) > _FEW_CATEGORIES]
+        for position, input_knots in knots.items():
+            low, median, high = np.quantile(input_knots, [0.25, 0.5, 0.75])
+            limits[:, position] = input_knots[0], input_knots[-1], median, high - low
+        edges = np.array([np.quantile(quantiles, shares) for quantiles in knots.values()]).reshape(
+            -1, bins + 1
+        )
+        self._large = [
+            category.span for category in spec.categories() if len(category.span) > _FEW_CATEGORIES
+        ]
         direct = sorted(set(range(size)).difference(*self._large))
         for name, values in (
             ("limits", torch.tensor(limits, dtype=torch.float32)),
@@ -106,7 +114,7 @@ class TableNet(nn.Module):
         parts = [(scaled + (x - inside) / spread).index_select(1, self.direct)]
         if self.embeddings:
             parts.append(
-                self.embeddings(*(own.index_select(1, self.numbers) for own in (x, scaled)))
+                self.embeddings(*(values.index_select(1, self.numbers) for values in (x, scaled)))
             )
         for span, embedding in zip(self._large, self.categories, strict=True):
             parts.append(embedding(x[:, span.start : span.stop]))

@@ -30,15 +30,17 @@ _ROUNDING = 2e-3  # of a sum or a mean, as a spreadsheet shows it
 _LEAST_ROWS, _FOOTER_ROWS = 5, 3
 
 
-def has_target(block: TableRows, names: Sequence[str], gaps: set[str]) -> NDArray[np.bool_]:
+def has_target(block: TableRows, names: Sequence[str], are_missing: set[str]) -> NDArray[np.bool_]:
     present = np.ones(len(block), bool)
     for name in names:
-        numbers = cells.plain_numbers(block[name], ".") if gaps == cells.NUMBER_GAPS else None
+        numbers = (
+            cells.plain_numbers(block[name], ".") if are_missing == cells.MISSING_NUMBERS else None
+        )
         if numbers is not None:
             present &= ~np.isnan(numbers)
         else:
             values, rows = cells.distinct(block[name])
-            is_filled = np.array([category_key(value) not in gaps for value in values], bool)
+            is_filled = np.array([category_key(value) not in are_missing for value in values], bool)
             present &= is_filled[rows]
     return present
 
@@ -46,14 +48,16 @@ def has_target(block: TableRows, names: Sequence[str], gaps: set[str]) -> NDArra
 def _keys(block: TableRows, name: str) -> set[str]:
     """Of its cells but the gaps: all of them, or more than classes could be."""
     values = cells.distinct(block[name])[0][: MAX_CATEGORIES + 1]
-    return {category_key(cell) for cell in values} - cells.NUMBER_GAPS
+    return {category_key(cell) for cell in values} - cells.MISSING_NUMBERS
 
 
 def guess_task(sample: TableRows, names: Sequence[str], *, categorical: bool) -> str:
     """From the targets alone. A few whole numbers are classes, until their order is found to help."""
     keys = [_keys(sample, name) for name in names]
     if len(names) > 1:
-        return "multilabel" if all(own <= _YES | _NO for own in keys) else "regression"
+        return (
+            "multilabel" if all(column_keys <= _YES | _NO for column_keys in keys) else "regression"
+        )
     if categorical or type_of(sample, names[0]) != "number":
         return "classification"
     are_few = 0 < len(keys[0]) <= min(_FEW_CLASSES, len(sample) / 2)
@@ -104,7 +108,7 @@ def count_classes(spellings: Spellings, block: TableRows, name: str, *, sets: bo
 
 
 def describe_target(
-    task: str, names: Sequence[str], classes: list[str], sample: TableRows, mark: str
+    task: str, names: Sequence[str], classes: list[str], sample: TableRows, decimal: str
 ) -> dict[str, Any]:
     """The fields of `Target` that describe it."""
     described: dict[str, Any] = {"target": ", ".join(names), "targets": list(names)}
@@ -117,7 +121,7 @@ def describe_target(
         if not labels:
             raise UsageError(f"The target {names[0]!r} holds no labels.")
         return described | {"labels": labels, "target_shape": [len(labels)]}
-    units = [unit_of(sample, name, mark) for name in names]
+    units = [unit_of(sample, name, decimal) for name in names]
     return described | {"target_units": units, "target_shape": [len(names)] * (len(names) > 1)}
 
 
@@ -154,7 +158,7 @@ def _label_sets(block: TableRows, name: str, labels: Sequence[str]) -> NDArray[A
     return each
 
 
-def encode_target(block: TableRows, spec: Target, mark: str) -> NDArray[Any]:
+def encode_target(block: TableRows, spec: Target, decimal: str) -> NDArray[Any]:
     """Every row must have one."""
     names = spec.target_names
     if spec.classes:
@@ -165,7 +169,7 @@ def encode_target(block: TableRows, spec: Target, mark: str) -> NDArray[Any]:
         return np.stack([_yes_or_no(block, name) for name in names], 1).astype(np.uint8)
     columns = []
     for name, unit in zip(names, spec.target_units or [""], strict=True):
-        values = cells.numbers(block, name, mark, unit)
+        values = cells.numbers(block, name, decimal, unit)
         for row in np.flatnonzero(np.isnan(values))[:1].tolist():
             raise cells.missing(block, row, name)
         for row in np.flatnonzero(spec.log_target & (values <= 0))[:1].tolist():
@@ -177,11 +181,11 @@ def encode_target(block: TableRows, spec: Target, mark: str) -> NDArray[Any]:
     return np.stack(columns, 1) if spec.target_shape else columns[0]
 
 
-def target_gaps(task: str, columns: int) -> set[str]:
+def missing_targets(task: str, columns: int) -> set[str]:
     """The cells that leave a row without a target. An empty list of labels is a target."""
     if task == "multilabel" and columns == 1:
-        return cells.GAPS - {""}
-    return cells.NUMBER_GAPS if task == "regression" else cells.GAPS
+        return cells.MISSING_VALUES - {""}
+    return cells.MISSING_NUMBERS if task == "regression" else cells.MISSING_VALUES
 
 
 def labelled_as_total(block: TableRows) -> NDArray[np.bool_]:
@@ -211,7 +215,7 @@ def is_row_of_units(
     """
     first = {name: cells.texts(block[name][:1])[0] for name in (*numeric, *others)}
     filled = {
-        name: cell for name, cell in first.items() if cell.casefold() not in cells.NUMBER_GAPS
+        name: cell for name, cell in first.items() if cell.casefold() not in cells.MISSING_NUMBERS
     }
     if len(block) < 2:
         return False
@@ -225,13 +229,15 @@ def is_row_of_units(
     return len(words) > 1 or len(filled) < len(first)
 
 
-def _numbers(column: Cells, mark: str) -> NDArray[np.float64]:
+def _numbers(column: Cells, decimal: str) -> NDArray[np.float64]:
     """With NaN for whatever is no number."""
-    if (plain := cells.plain_numbers(column, mark)) is not None:
+    if (plain := cells.plain_numbers(column, decimal)) is not None:
         return plain
     values, rows = cells.distinct(column)
-    found = [cells.quantity(cell, mark) for cell in values]
-    each: NDArray[np.float64] = np.array([own[0] if own else np.nan for own in found])[rows]
+    found = [cells.quantity(cell, decimal) for cell in values]
+    each: NDArray[np.float64] = np.array(
+        [quantity[0] if quantity else np.nan for quantity in found]
+    )[rows]
     return each
 
 
@@ -242,13 +248,13 @@ def _sums_up(value: float, others: NDArray[Any]) -> bool:
     return bool(np.isclose(value, [others.sum(), others.mean()], _ROUNDING).any())
 
 
-def totals(targets: Cells, labelled: NDArray[np.bool_], mark: str) -> NDArray[np.bool_]:
+def totals(targets: Cells, labelled: NDArray[np.bool_], decimal: str) -> NDArray[np.bool_]:
     """Mark the totals among all rows of a table, from a target's column and `labelled_as_total`.
 
     `Total` can be a category like any other. So the label counts only if it is in the last rows
     alone, or if most rows that have it hold the sum or mean of the rows before or after them.
     """
-    y, rows = _numbers(targets, mark), np.flatnonzero(labelled)
+    y, rows = _numbers(targets, decimal), np.flatnonzero(labelled)
     ordinary = np.where(labelled, np.nan, y)
     found = labelled.copy()
     last = labelled[len(y) - min(len(rows), _FOOTER_ROWS) :]
@@ -280,11 +286,11 @@ def _unknown_category(block: TableRows, row: int, name: str, known: Sequence[str
     )
 
 
-def ends_in_a_total(blocks: Iterable[TableRows], numeric: Sequence[str], mark: str) -> bool:
+def ends_in_a_total(blocks: Iterable[TableRows], numeric: Sequence[str], decimal: str) -> bool:
     """Whether the last row has, in one of the `numeric` columns, the sum or the mean of all the others."""
     sums, counts, last = np.zeros((3, len(numeric)))
     for block in blocks:
-        values = np.array([_numbers(block[name], mark) for name in numeric])
+        values = np.array([_numbers(block[name], decimal) for name in numeric])
         sums, counts = sums + np.nansum(values, 1), counts + np.isfinite(values).sum(1)
         last = values[:, -1]
     others = np.array([sums - last, (sums - last) / (counts - 1).clip(1)])

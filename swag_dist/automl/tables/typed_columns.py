@@ -18,7 +18,8 @@ def _with_types(tables: Iterable[Any], source: TypedTable, keep: Sequence[str]) 
     names = list(dict.fromkeys(source.names[column_key(name, source.names)] for name in keep))
     batches, held = source.batches(), source.schema.empty_table().select(names)
     described = {
-        own["name"]: own for own in (source.schema.pandas_metadata or {}).get("columns", ())
+        column["name"]: column
+        for column in (source.schema.pandas_metadata or {}).get("columns", ())
     }
     for table in tables:
         while len(held) < len(table):
@@ -28,8 +29,8 @@ def _with_types(tables: Iterable[Any], source: TypedTable, keep: Sequence[str]) 
             table = table.set_column(
                 index, title := table.column_names[index], held[name][: len(table)]
             )
-            own = described.get(name, metadata["columns"][index] | {"numpy_type": "object"})
-            metadata["columns"][index] = own | {"name": title, "field_name": title}
+            description = described.get(name, metadata["columns"][index] | {"numpy_type": "object"})
+            metadata["columns"][index] = description | {"name": title, "field_name": title}
         held = held[len(table) :]
         yield table.replace_schema_metadata({"pandas": json.dumps(metadata)})
 

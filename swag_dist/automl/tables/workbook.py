@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from swag_dist.automl.tables import cells
 from swag_dist.automl.tables.cells import TableRows
-from swag_dist.automl.tables.csv_file import TextTable
+from swag_dist.automl.tables.csv_file import DelimitedTable
 from swag_dist.errors import UsageError
 from swag_dist.training.data.labels import column_key
 
@@ -25,7 +25,7 @@ _MOST_BYTES, _MOST_CELLS = 512 << 20, 50_000_000
 _LITERALS = re.compile(r'"[^"]*"|\\.')  # in a number format, where a % doesn't multiply by 100
 
 
-def _shown(cell: Any, mark: str) -> str:
+def _shown(cell: Any, decimal: str) -> str:
     """The cell as text, with all its digits."""
     value = cell.value
     if value is None:
@@ -36,13 +36,13 @@ def _shown(cell: Any, mark: str) -> str:
         return str(value).strip()
     form = cell.number_format or ""
     if "%" in _LITERALS.sub("", form):
-        return cells.typed_text(float(Decimal(repr(value)) * 100), mark) + "%"
+        return cells.typed_text(float(Decimal(repr(value)) * 100), decimal) + "%"
     if set(form) == {"0"} and value == int(value) >= 0:  # as postal codes are padded
         return str(int(value)).zfill(len(form))
-    return cells.typed_text(value, mark)
+    return cells.typed_text(value, decimal)
 
 
-def _rows(path: Path, mark: str) -> dict[int, list[str]]:
+def _rows(path: Path, decimal: str) -> dict[int, list[str]]:
     """The first visible sheet's rows that aren't empty, by their number from 0."""
     import openpyxl
 
@@ -55,7 +55,7 @@ def _rows(path: Path, mark: str) -> dict[int, list[str]]:
         sheet.reset_dimensions()  # or each row is padded as far as the furthest cell
         rows = {}
         for number, row in enumerate(sheet.iter_rows()):
-            shown = [_shown(cell, mark) for cell in row]
+            shown = [_shown(cell, decimal) for cell in row]
             while shown and not shown[-1]:
                 shown.pop()
             if shown:
@@ -63,10 +63,10 @@ def _rows(path: Path, mark: str) -> dict[int, list[str]]:
     return rows
 
 
-class Workbook(TextTable):
+class Workbook(DelimitedTable):
     """The first visible sheet. It is read as CSV, so that titles and totals are found alike.
 
-    Its numbers are written with the decimal `mark` with which they will be read.
+    Its numbers are written with the decimal `decimal` with which they will be read.
 
     Attributes:
         fractions: the columns in which a cell such as 7.5% is taken as it is stored, as 0.075.
@@ -74,9 +74,9 @@ class Workbook(TextTable):
 
     fractions: Collection[str] = ()
 
-    def __init__(self, path: Path, wanted: Collection[str], mark: str, *, header: bool) -> None:
+    def __init__(self, path: Path, wanted: Collection[str], decimal: str, *, header: bool) -> None:
         try:
-            rows = _rows(path, mark)
+            rows = _rows(path, decimal)
         except UsageError:
             raise
         except Exception as error:  # openpyxl passes on those of zipfile and of its XML parser
@@ -92,7 +92,7 @@ class Workbook(TextTable):
                 row = rows.get(number)
                 writer.writerow(row + [""] * (width - len(row)) if row else [])
         super().__init__(path, wanted, "utf-8", header=header, content=copy)
-        self.typed_mark: str = mark
+        self.typed_decimal: str = decimal
 
     def blocks(self) -> Iterator[TableRows]:
         for block in super().blocks():
@@ -102,7 +102,7 @@ class Workbook(TextTable):
             yield block
 
     def _as_stored(self, cell: str) -> str:
-        found = cells.quantity(cell, self.typed_mark) if cell.endswith("%") else None
+        found = cells.quantity(cell, self.typed_decimal) if cell.endswith("%") else None
         if found is None:
             return cell
-        return cells.typed_text(float(Decimal(repr(found[0])) / 100), self.typed_mark)
+        return cells.typed_text(float(Decimal(repr(found[0])) / 100), self.typed_decimal)

@@ -20,8 +20,12 @@ from swag_dist.training.models.pretrained import SelfLoadingModel
 def _parameters_on_meta() -> Iterator[None]:
     """Unlike `torch.device("meta")`, it leaves buffers their values, which no checkpoint has."""
 
-    def move(module: nn.Module, name: str, own: nn.Parameter) -> Any:
-        return own if own.is_meta else nn.Parameter(own.detach().to("meta"), own.requires_grad)
+    def move(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return (
+            parameter
+            if parameter.is_meta
+            else nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+        )
 
     with register_module_parameter_registration_hook(move):
         yield
@@ -72,7 +76,7 @@ class HubModel(SelfLoadingModel):
             r=lora_rank,
             lora_alpha=lora_rank,
             target_modules=list(linear),
-            fan_in_fan_out=any(isinstance(own, transposed) for own in linear.values()),
+            fan_in_fan_out=any(isinstance(layer, transposed) for layer in linear.values()),
         )
         peft.inject_adapter_in_model(adapters, network)
         for layer in map(network.get_submodule, linear):  # peft puts them where the base is
@@ -93,7 +97,9 @@ class HubModel(SelfLoadingModel):
         tensors = dict(network.named_parameters(remove_duplicate=False)) | dict(
             network.named_buffers()
         )
-        experts = [name for name, own in tensors.items() if ".experts." in name and own.ndim == 3]
+        experts = [
+            name for name, tensor in tensors.items() if ".experts." in name and tensor.ndim == 3
+        ]
         places = {
             name.rpartition(".")[0].removesuffix(".base_layer"): "cpu"
             for name in tensors
@@ -122,9 +128,13 @@ class HubModel(SelfLoadingModel):
 
 def _last_layers(network: nn.Module, count: int | None) -> dict[str, nn.Module]:
     """The layers are the entries of the model's longest module list, embeddings aside."""
-    lists = {name: own for name, own in network.named_modules() if isinstance(own, nn.ModuleList)}
+    lists = {
+        name: module
+        for name, module in network.named_modules()
+        if isinstance(module, nn.ModuleList)
+    }
     prefix = max(
-        lists, key=lambda name: sum(not isinstance(own, nn.Embedding) for own in lists[name])
+        lists, key=lambda name: sum(not isinstance(layer, nn.Embedding) for layer in lists[name])
     )
     layers = [(f"{prefix}.{index}", layer) for index, layer in enumerate(lists[prefix])]
     return dict(layers if count is None else layers[max(0, len(layers) - count) :])

@@ -14,13 +14,13 @@ from swag_dist.automl.tables import cells
 from swag_dist.automl.tables.cells import TableRows
 from swag_dist.automl.tables.feature_reader import FeatureReader
 from swag_dist.automl.tables.kind import Table
-from swag_dist.automl.tables.packing import Copies, TableReader
+from swag_dist.automl.tables.packing import Duplicates, TableReader
 from swag_dist.automl.tables.reading import FromTable, texts_as_table
 from swag_dist.automl.text.tokens import TextInput, Tokenised, load_from_hub, stored_tokenizer
 from swag_dist.errors import UsageError
 from swag_dist.training.data.duplicates import keys_of
 from swag_dist.training.data.examples import CUT, Examples, Keys, count, select
-from swag_dist.training.data.labels import fold
+from swag_dist.training.data.labels import normalize_label
 from swag_dist.training.data.options import InputOptions, ProgressCallback, SourceOptions
 from swag_dist.training.data.spec import Field, GraphInput, Source, Spec
 
@@ -67,21 +67,21 @@ class Text(Tokenised, FromTable):
 
     def tokenised(self, texts: Sequence[str], length: int) -> Examples:
         """Cut or padded to `length`. The model leaves the padding out again."""
-        ids, mask = (np.zeros((len(texts), length), own) for own in (np.int32, np.uint8))
+        ids, mask = (np.zeros((len(texts), length), dtype) for dtype in (np.int32, np.uint8))
         encodings = stored_tokenizer(self.text.tokenizer, length).encode_batch(texts)
-        for row, own in enumerate(encodings):
-            ids[row, : len(own.ids)], mask[row, : max(1, len(own.ids))] = own.ids, 1
-        are_cut = np.array([bool(own.overflowing) for own in encodings], bool)
+        for row, encoding in enumerate(encodings):
+            ids[row, : len(encoding.ids)], mask[row, : max(1, len(encoding.ids))] = encoding.ids, 1
+        are_cut = np.array([bool(encoded.overflowing) for encoded in encodings], bool)
         return {"input_ids": ids, "attention_mask": mask, CUT: are_cut}
 
-    def encode(self, block: TableRows, mark: str) -> Examples:
+    def encode(self, block: TableRows, decimal: str) -> Examples:
         return self.tokenised(cells.texts(block[self.text.column]), self.text.max_tokens)
 
-    def for_packing(self, block: TableRows, mark: str) -> Iterator[Examples]:
+    def for_packing(self, block: TableRows, decimal: str) -> Iterator[Examples]:
         texts, (length,) = cells.texts(block[self.text.column]), self.inputs["input_ids"].shape
         for start in range(0, len(texts), _TEXTS_AT_A_TIME):
             examples = self.tokenised(texts[start : start + _TEXTS_AT_A_TIME], length)
-            yield {name: own for name, own in examples.items() if name != CUT}
+            yield {name: values for name, values in examples.items() if name != CUT}
 
     def read_memory(self, inputs: Any, options: InputOptions) -> Iterator[Examples]:
         return super().read_memory(texts_as_table(inputs, self.text.column), options)
@@ -132,12 +132,12 @@ class TextTable(Text, Table):
     def input_shape(self) -> tuple[int, ...]:
         return ()
 
-    def encode(self, block: TableRows, mark: str) -> Examples:
-        return Text.encode(self, block, mark) | Table.encode(self, block, mark)
+    def encode(self, block: TableRows, decimal: str) -> Examples:
+        return Text.encode(self, block, decimal) | Table.encode(self, block, decimal)
 
-    def for_packing(self, block: TableRows, mark: str) -> Iterator[Examples]:
-        (others,) = Table.for_packing(self, block, mark)
-        for tokens in Text.for_packing(self, block, mark):
+    def for_packing(self, block: TableRows, decimal: str) -> Iterator[Examples]:
+        (others,) = Table.for_packing(self, block, decimal)
+        for tokens in Text.for_packing(self, block, decimal):
             yield tokens | select(others, slice(count(tokens)))
             others = select(others, slice(count(tokens), None))
 
@@ -156,13 +156,13 @@ class TextTable(Text, Table):
         return text[0] | table[0], text[1] | table[1]
 
 
-def _copies(column: str) -> Copies:
+def _duplicates(column: str) -> Duplicates:
     """Rows with the same text count as copies, whatever else they hold."""
 
-    def keys(block: TableRows, mark: str) -> Keys:
-        return keys_of(fold(text).encode() for text in cells.texts(block[column]))
+    def keys(block: TableRows, decimal: str) -> Keys:
+        return keys_of(normalize_label(text).encode() for text in cells.texts(block[column]))
 
-    return Copies([column], keys)
+    return Duplicates([column], keys)
 
 
 def _text_fields(
@@ -178,7 +178,7 @@ def _text_fields(
                 len, loaded.backend_tokenizer.encode_batch(texts[start : start + _TEXTS_AT_A_TIME])
             )
     lengths = np.array(measured)
-    reader.notes[column] = (
+    reader.column_uses[column] = (
         f"text of {lengths.mean():.0f} tokens on average, and at most {lengths.max():,}"
     )
     if cut := (lengths > limit).sum():
@@ -198,8 +198,8 @@ def _text_fields(
 
 
 class _TextReader(TableReader):
-    def copies(self) -> Copies:
-        return _copies(self.inputs[0])
+    def duplicates(self) -> Duplicates:
+        return _duplicates(self.inputs[0])
 
     def fit(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> Text:
         return Text(
@@ -213,19 +213,19 @@ class _TextTableReader(FeatureReader):
     def _column(self) -> str:
         return self.options.text or ""
 
-    def copies(self) -> Copies:
-        return _copies(self._column)._replace(columns=[self._column, *self.used_names])
+    def duplicates(self) -> Duplicates:
+        return _duplicates(self._column)._replace(columns=[self._column, *self.used_names])
 
     def order_helps(self, rows: TableRows, y: NDArray[Any]) -> bool:
         return False  # the probe doesn't see the text
 
     def fit(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> Text:
         columns = self.fit_columns(fields, is_training)
-        own = _text_fields(self, self._column, self.options.backbone or "", is_training)
+        text_fields = _text_fields(self, self._column, self.options.backbone or "", is_training)
         if not columns:
-            return Text(**fields, **own)
-        own["inputs"]["x"] = Field(dtype="float64", shape=[len(columns)])
-        return TextTable(columns=columns, **fields, **own)
+            return Text(**fields, **text_fields)
+        text_fields["inputs"]["x"] = Field(dtype="float64", shape=[len(columns)])
+        return TextTable(columns=columns, **fields, **text_fields)
 
 
 def _encoder_positions(name: str, config: Any, tokenizer: Any) -> int:
@@ -258,7 +258,9 @@ def _encoder_positions(name: str, config: Any, tokenizer: Any) -> int:
         raise UsageError(f"{problem} that runs on tokens alone: {error}") from None
     positions = getattr(config, "max_position_embeddings", None) or 0
     # XLNet's -1 means that there is no limit.
-    limit: int = min(own for own in (MAX_TOKENS, positions, tokenizer.model_max_length) if own > 0)
+    limit: int = min(
+        limit for limit in (MAX_TOKENS, positions, tokenizer.model_max_length) if limit > 0
+    )
     for path, module in model.named_modules():
         # RoBERTa and its kin count positions from after the index of the padding.
         padding = getattr(module, "padding_idx", None)

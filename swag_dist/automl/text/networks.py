@@ -41,7 +41,10 @@ def mean_token(
         longest = int(lengths[rows].max())
         parts.append(
             pooled(
-                *(own[rows.to(own.device), :longest].long() for own in (input_ids, attention_mask))
+                *(
+                    tensor[rows.to(tensor.device), :longest].long()
+                    for tensor in (input_ids, attention_mask)
+                )
             )
         )
     return torch.cat(parts)[order.argsort().to(input_ids.device)]

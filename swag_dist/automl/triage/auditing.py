@@ -51,10 +51,10 @@ def _of_classes(task: Task, averaged: Tensor, targets: Tensor) -> dict[str, Any]
 
 def _of_numbers(task: Task, averaged: Tensor, targets: Tensor) -> dict[str, Any]:
     """The score is in standard deviations, as the 95% interval's end on that side gives them."""
-    own = task.columns(averaged, None)
-    middle, y = own.get("median", own["mean"]), targets.numpy()
-    reach = np.abs(np.where(y > middle, own["upper_95"], own["lower_95"]) - middle)
-    reach = np.maximum(reach, (own["upper_95"] - own["lower_95"]) / 20)
+    predicted = task.columns(averaged, None)
+    middle, y = predicted.get("median", predicted["mean"]), targets.numpy()
+    reach = np.abs(np.where(y > middle, predicted["upper_95"], predicted["lower_95"]) - middle)
+    reach = np.maximum(reach, (predicted["upper_95"] - predicted["lower_95"]) / 20)
     return {
         "label": y,
         "suggested": middle,
@@ -103,25 +103,25 @@ def _scored(run: StoredModel, data: RunData, progress: Progress | None) -> pd.Da
     task, method = run.task, run.record.default
     scorer = Scorer(task, partial(data.refresh_batchnorm, forward=task.forward))
     judge, parts = _of_classes if task.spec.classes else _of_numbers, []
-    for name in (own for own in ("validation", "test") if own in data.dataset.splits):
+    for name in (split for split in ("validation", "test") if split in data.dataset.splits):
         split = data.ordered(name)
         for start, stop in chunks(0, split.examples, _BLOCK_EXAMPLES):
             block = Block(partial(split.batches, start, stop), keep_bytes=2**28)
-            if "folds" in split.notes:
-                block.folds = torch.from_numpy(split.notes["folds"][start:stop])
+            if "folds" in split.metadata:
+                block.folds = torch.from_numpy(split.metadata["folds"][start:stop])
             averaged = task.temper(
                 scorer.average(run.ensemble(method), [block])[0], run.method(method).temperature
             )
-            own = {
+            findings = {
                 key: np.asarray(values)
                 for key, values in judge(task, averaged, block.targets).items()
             }
             places = {
                 "split": name,
                 "index": np.arange(start, stop),
-                "row": split.notes["rows"][start:stop],
+                "row": split.metadata["rows"][start:stop],
             }
-            parts.append(pd.DataFrame(own | places))
+            parts.append(pd.DataFrame(findings | places))
             if progress:
                 progress(sum(map(len, parts)))
     return pd.concat(parts, ignore_index=True)
@@ -176,7 +176,7 @@ def audit(
     raw, held_out = dataset.raw or dataset, dataset.splits.keys() & {"validation", "test"}
     if not held_out:
         raise UsageError("Every example has trained this run. Train it with swag.mode=folds.")
-    if any("rows" not in dataset.splits[name].notes for name in held_out):
+    if any("rows" not in dataset.splits[name].metadata for name in held_out):
         raise UsageError(
             "This run's data doesn't record where each example came from. Pack it and train again."
         )
@@ -188,7 +188,9 @@ def audit(
     )
     found, places = _in_files(found, raw)
     total = len(
-        np.unique(np.concatenate([own.notes.get("rows", []) for own in dataset.splits.values()]))
+        np.unique(
+            np.concatenate([split.metadata.get("rows", []) for split in dataset.splits.values()])
+        )
     )
     notes = []
     if len(found) < total:
@@ -222,8 +224,8 @@ def _write_page(
     notes: list[str],
 ) -> None:
     examples = found[:SHOWN].to_dict("records")
-    for name in {own["split"] for own in examples}:
-        of_split = {own["index"]: own for own in examples if own["split"] == name}
+    for name in {example["split"] for example in examples}:
+        of_split = {example["index"]: example for example in examples if example["split"] == name}
         for index, example in examples_at(raw.splits[name], list(of_split), raw.spec).items():
             of_split[index] |= shown(raw.spec, example)
     suspects, tables = found[found["suspect"]], {}

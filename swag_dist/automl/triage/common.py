@@ -31,12 +31,12 @@ def predicted(
     if predictor.spec.vocabulary:
         raise UsageError("This works for tables, texts and images, and not for a language model.")
     for block in read_ahead(predictor.blocks(inputs, options)):
-        own = {
+        described = {
             name: values
             for name, values in block.items()
             if not name.startswith(COPIED) or name == f"{COPIED}file"
         }
-        yield block, predictor.predict_block(own)
+        yield block, predictor.predict_block(described)
         if progress:
             progress(int(block[ROW][-1]))
 
@@ -62,7 +62,7 @@ class Page:
 
     def _has(self, mark: str) -> bool:
         return self.file.exists() and f'content="{mark}'.encode() in self.file.stream(
-            lambda own: own.read(1024)
+            lambda opened: opened.read(1024)
         )
 
     def _mark(self, file: Location) -> str:

@@ -19,7 +19,7 @@ _PLOTTED, _CATEGORIES, _TICKS, _LISTED = 3, 8, 6, 30
 
 def _label_ticks(axis: Axes, places: Sequence[int], labels: Sequence[str]) -> None:
     axis.set_xticks(
-        places, [short(own) for own in labels], rotation=30, ha="right", parse_math=False
+        places, [short(label) for label in labels], rotation=30, ha="right", parse_math=False
     )
 
 
@@ -29,18 +29,20 @@ def _plot_change(axis: Axes, change: Change) -> None:
         {"reference": change.before.shares, "now": change.now.shares},
     )
     if change.histogram.is_ordered:
-        for name, own in shares.items():
-            axis.step(range(len(own) - 1), own.cumsum()[:-1], where="post", label=name)
+        for name, bin_shares in shares.items():
+            axis.step(
+                range(len(bin_shares) - 1), bin_shares.cumsum()[:-1], where="post", label=name
+            )
         places = [*range(1, len(labels) - 2, 2 * max(1, len(labels) // 2 // _TICKS))]
-        _label_ticks(axis, places, [labels[own] for own in places])
+        _label_ticks(axis, places, [labels[place] for place in places])
         axis.set_ylabel("share up to this value")
     else:
         largest = np.abs(shares["now"] - shares["reference"]).argsort()[::-1]
         bins = sorted(largest[: None if change.histogram is RANK else _CATEGORIES].tolist())
-        for offset, (name, own) in zip((-0.2, 0.2), shares.items(), strict=True):
-            axis.bar(np.arange(len(bins)) + offset, own[bins], 0.4, label=name)
+        for offset, (name, bin_shares) in zip((-0.2, 0.2), shares.items(), strict=True):
+            axis.bar(np.arange(len(bins)) + offset, bin_shares[bins], 0.4, label=name)
         step = -(-len(bins) // _CATEGORIES)
-        _label_ticks(axis, range(0, len(bins), step), [labels[own] for own in bins[::step]])
+        _label_ticks(axis, range(0, len(bins), step), [labels[index] for index in bins[::step]])
     axis.set_title(short(change.histogram.name), parse_math=False)
     axis.yaxis.set_major_formatter(PercentFormatter(1))
     axis.legend()
@@ -52,21 +54,21 @@ def _by_period(periods: Sequence[Mapping[str, Any]]) -> bytes:
     places = range(len(periods))
     drift.bar(
         places,
-        [own["moved"] for own in periods],
-        color=["C3" if own["drift"] else "0.7" for own in periods],
+        [period["moved"] for period in periods],
+        color=["C3" if period["drift"] else "0.7" for period in periods],
     )
     drift.set(ylabel="the largest share that moved", title="Red periods have drifted")
     drift.yaxis.set_major_formatter(PercentFormatter(1))
     measure = "accuracy" if "accuracy" in periods[0]["estimated"] else "rmse"
-    for place, own in enumerate(own["estimated"] for own in periods):
-        if own["withheld"]:
+    for place, estimate in enumerate(period["estimated"] for period in periods):
+        if estimate["withheld"]:
             error.axvspan(place - 0.5, place + 0.5, color="0.9", linewidth=0)
         else:
-            error.plot([place, place], own["interval"], "C0", place, own[measure], "C0o")
+            error.plot([place, place], estimate["interval"], "C0", place, estimate[measure], "C0o")
     error.set(ylabel=f"estimated {measure}", title="In grey periods it is withheld")
     for axis in (drift, error):
         ticks = places[:: -(-len(periods) // _TICKS)]
-        _label_ticks(axis, ticks, [periods[own]["period"] for own in ticks])
+        _label_ticks(axis, ticks, [periods[tick]["period"] for tick in ticks])
     return png(figure)
 
 
@@ -88,18 +90,18 @@ def write_drift_page(
         )
     rows = [
         [
-            own["name"],
-            "yes" if own["drift"] else "no",
-            f"{own['moved']:.0%}",
-            number(own.get("importance")),
-            own["change"],
+            test["name"],
+            "yes" if test["drift"] else "no",
+            f"{test['moved']:.0%}",
+            number(test.get("importance")),
+            test["change"],
         ]
-        for own, _ in ordered[:_LISTED]
+        for test, _ in ordered[:_LISTED]
     ]
     columns = [
-        own
-        for own in ("row", "unfamiliarity", "unfamiliar_column")
-        if least_familiar and own in least_familiar[0]
+        key
+        for key in ("row", "unfamiliarity", "unfamiliar_column")
+        if least_familiar and key in least_familiar[0]
     ]
     page.write(
         {"What moved": (["", "drift", "moved", "importance", "the largest change"], rows)},

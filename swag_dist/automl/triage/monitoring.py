@@ -35,14 +35,16 @@ def _ranked(changes: Sequence[Change], importance: dict[str, float], level: floa
     Columns move together. One that has lost far more of its values than the leader is the likelier cause.
     """
 
-    def effect(own: Change) -> tuple[bool, float]:
-        return own.is_drift(level), own.moved * max(importance.get(own.histogram.name, 0), 1e-6)
+    def effect(change: Change) -> tuple[bool, float]:
+        return change.is_drift(level), change.moved * max(
+            importance.get(change.histogram.name, 0), 1e-6
+        )
 
     ranked = sorted(changes, key=effect, reverse=True)
-    if drifted := [own for own in ranked if own.is_drift(level)]:
-        cause = max(drifted, key=lambda own: own.vanished)
+    if drifted := [change for change in ranked if change.is_drift(level)]:
+        cause = max(drifted, key=lambda change: change.vanished)
         if cause.vanished >= max(_CLEARLY_VANISHED, drifted[0].vanished + _CLEARLY_MORE):
-            ranked = [cause, *(own for own in ranked if own is not cause)]
+            ranked = [cause, *(change for change in ranked if change is not cause)]
     return ranked
 
 
@@ -52,23 +54,23 @@ def _judged(watch: Watch, tally: Tally, level: float) -> tuple[dict[str, Any], l
     level /= len(columns) + len(others)
     columns = _ranked(columns, watch.importance, level)
 
-    def described(own: Change) -> dict[str, Any]:
+    def described(change: Change) -> dict[str, Any]:
         return {
-            "name": own.histogram.name,
-            "drift": own.is_drift(level),
-            "moved": own.moved,
-            "p_value": own.p_value,
-            "change": own.in_words(),
+            "name": change.histogram.name,
+            "drift": change.is_drift(level),
+            "moved": change.moved,
+            "p_value": change.p_value,
+            "change": change.in_words(),
         }
 
     return {
         "examples": tally.examples,
-        "drift": any(own.is_drift(level) for own in (*columns, *others)),
+        "drift": any(change.is_drift(level) for change in (*columns, *others)),
         "can_tell": tally.independent >= LEAST_EXAMPLES
-        or any(own.is_drift(level) for own in (*columns, *others)),
+        or any(change.is_drift(level) for change in (*columns, *others)),
         "columns": [
-            described(own) | {"importance": watch.importance.get(own.histogram.name)}
-            for own in columns
+            described(change) | {"importance": watch.importance.get(change.histogram.name)}
+            for change in columns
         ],
         "signals": list(map(described, others)),
         "unfamiliar": tally.unfamiliar / tally.examples,
@@ -77,8 +79,8 @@ def _judged(watch: Watch, tally: Tally, level: float) -> tuple[dict[str, Any], l
 
 
 def _sentence(found: dict[str, Any]) -> str:
-    moved = [own for own in (*found["columns"], *found["signals"]) if own["drift"]]
-    periods = [own["period"] for own in found.get("periods", ()) if own["drift"]]
+    moved = [test for test in (*found["columns"], *found["signals"]) if test["drift"]]
+    periods = [period["period"] for period in found.get("periods", ()) if period["drift"]]
     words = [f"No drift was found in {found['examples']:,} examples."]
     if not found["can_tell"]:
         words = [
@@ -87,7 +89,7 @@ def _sentence(found: dict[str, Any]) -> str:
         ]
     if moved:
         words = [
-            f"The data has drifted: {listing(['{name} ({change})'.format(**own) for own in moved], 3)}."
+            f"The data has drifted: {listing(['{name} ({change})'.format(**test) for test in moved], 3)}."
         ]
     elif periods:
         words = ["The data has drifted in some periods, though not as a whole."]
@@ -96,7 +98,9 @@ def _sentence(found: dict[str, Any]) -> str:
     if (estimated := found["estimated"])["withheld"]:
         return " ".join([*words, f"There is no estimate of the error. {estimated['withheld']}"])
     measure, style = ("accuracy", ".1%") if "accuracy" in estimated else ("rmse", ",.4g")
-    middle, low, high = (format(own, style) for own in (estimated[measure], *estimated["interval"]))
+    middle, low, high = (
+        format(value, style) for value in (estimated[measure], *estimated["interval"])
+    )
     words.append(
         f"The {measure.replace('rmse', 'RMSE')} is likely to be {middle} (95% interval {low} to {high})."
     )
@@ -153,19 +157,19 @@ def monitor(
                     moment, watch.tally(select(block, moments == moment), frame[moments == moment])
                 )
         if file and "unfamiliarity" in frame:
-            for index, own in frame.nlargest(SHOWN // 2, "unfamiliarity").iterrows():
+            for index, example in frame.nlargest(SHOWN // 2, "unfamiliarity").iterrows():
                 least.append(
-                    shown_row(predictor, block, index) | own.filter(like="unfamiliar").to_dict()
+                    shown_row(predictor, block, index) | example.filter(like="unfamiliar").to_dict()
                 )
-            least = sorted(least, key=lambda own: -own["unfamiliarity"])[: SHOWN // 2]
+            least = sorted(least, key=lambda entry: -entry["unfamiliarity"])[: SHOWN // 2]
     found, changes = _judged(watch, whole, _LEVEL)
     if periods:
         tallies = periods.merged()
         found["periods"] = [
-            _of_period(name, _judged(watch, own, _LEVEL / len(tallies))[0])
-            for name, own in tallies.items()
+            _of_period(name, _judged(watch, period_tally, _LEVEL / len(tallies))[0])
+            for name, period_tally in tallies.items()
         ]
-        found["drift"] |= any(own["drift"] for own in found["periods"])
+        found["drift"] |= any(period["drift"] for period in found["periods"])
     source = redact(os.fspath(inputs)) if isinstance(inputs, str | os.PathLike) else None
     found = {
         "sentence": _sentence(found),
@@ -185,6 +189,6 @@ def _of_period(name: str, found: dict[str, Any]) -> dict[str, Any]:
     return {
         "period": name,
         **{key: found[key] for key in ("examples", "drift", "unfamiliar", "estimated")},
-        "moved": max(own["moved"] for own in tests),
-        "drifted": [own["name"] for own in tests if own["drift"]],
+        "moved": max(test["moved"] for test in tests),
+        "drifted": [test["name"] for test in tests if test["drift"]],
     }

@@ -29,7 +29,7 @@ class Periods:
 
     def moments(self, block: Examples) -> NDArray[np.float64]:
         """NaN where the time is missing."""
-        texts = [re.sub(_COMPACT_DATE, r"\1-\2-\3", own) for own in block[COPIED + self._column]]
+        texts = [re.sub(_COMPACT_DATE, r"\1-\2-\3", cell) for cell in block[COPIED + self._column]]
         rows = TableRows("Row", block[ROW] - 1, {column_key(self._column): texts})
         if any(map(dates.is_date, texts)):
             self._order = self._order or dates.order_shown(texts, self._column)
@@ -38,7 +38,7 @@ class Periods:
                     f"--time {self._column} could have the day or the month first. Write it as YYYY-MM-DD."
                 )
             return np.floor(dates.days(rows, self._column, self._order))
-        numbers: NDArray[np.float64] = np.array([self._number(own) for own in texts])
+        numbers: NDArray[np.float64] = np.array([self._number(text) for text in texts])
         if (largest := np.nanmax(numbers, initial=0)) > _LEAST_TIMESTAMP:
             in_a_day: float = 86_400 * 1000.0 ** int(math.log(largest / _LEAST_TIMESTAMP, 1000))
             return np.floor(numbers / in_a_day)
@@ -46,7 +46,7 @@ class Periods:
         return numbers
 
     def _number(self, text: str) -> float:
-        if text.casefold() in cells.NUMBER_GAPS:
+        if text.casefold() in cells.MISSING_NUMBERS:
             return math.nan
         found = cells.quantity(text, ".") or cells.quantity(text, ",")
         if found is None or not math.isfinite(found[0]):

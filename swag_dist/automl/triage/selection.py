@@ -18,7 +18,7 @@ from swag_dist.inference.prediction.predictor import Predictor
 from swag_dist.service.report.page import Gallery
 from swag_dist.training.data.duplicates import are_among
 from swag_dist.training.data.examples import COPIED, ROW, Examples
-from swag_dist.training.data.labels import fold
+from swag_dist.training.data.labels import normalize_label
 from swag_dist.training.data.lineage import stored_keys
 from swag_dist.training.data.options import InputOptions
 from swag_dist.training.data.spec import Spec
@@ -31,7 +31,7 @@ def _label_names(spec: Spec) -> list[str]:
 def _doubt(frame: pd.DataFrame, spec: Spec) -> NDArray[np.float64]:
     """For classes, 1 minus the margin between the two likeliest. Else the total uncertainty."""
     if spec.task == "classification":
-        second, first = np.sort(frame[[f"probability_{own}" for own in spec.classes or ()]], 1)[
+        second, first = np.sort(frame[[f"probability_{label}" for label in spec.classes or ()]], 1)[
             :, -2:
         ].T
         return np.asarray(1 - (first - second))
@@ -82,29 +82,31 @@ def select(
     options = InputOptions(decimal=decimal, encoding=encoding, keeps_all=True)
     best, doubts, known = pd.DataFrame(), [], 0
     for block, frame in predicted(predictor, inputs, options, progress):
-        own = pd.DataFrame(
+        candidates = pd.DataFrame(
             {"doubt": _doubt(frame, spec), "key": spec.keys_of_inputs(block), "row": block[ROW] - 1}
         )
-        own = own.assign(
+        candidates = candidates.assign(
             **{name: values for name, values in block.items() if name.startswith(COPIED)}
         )
-        own["has_label"] = _have_labels(block, spec)
-        doubts.append(own["doubt"].to_numpy(np.float32))
+        candidates["has_label"] = _have_labels(block, spec)
+        doubts.append(candidates["doubt"].to_numpy(np.float32))
         if seen is not None:
-            is_known = are_among(own["key"].to_numpy(), seen)
-            own, known = own[~is_known], known + int(is_known.sum())
-        own = _most_doubtful(own, count)
+            is_known = are_among(candidates["key"].to_numpy(), seen)
+            candidates, known = candidates[~is_known], known + int(is_known.sum())
+        candidates = _most_doubtful(candidates, count)
         guesses = frame.get("label", frame.get("mean"))
-        own["shown"] = pd.Series(
+        candidates["shown"] = pd.Series(
             {
                 index: shown_row(predictor, block, index)
                 | {"prediction": "" if guesses is None else guesses[index]}
-                for index in own.index[: 2 * SHOWN]
+                for index in candidates.index[: 2 * SHOWN]
             },
             dtype=object,
         )
         best = (
-            _most_doubtful(pd.concat([best, own], ignore_index=True), count) if len(best) else own
+            _most_doubtful(pd.concat([best, candidates], ignore_index=True), count)
+            if len(best)
+            else candidates
         )
     if best.empty:
         raise UsageError(
@@ -132,24 +134,24 @@ def _most_doubtful(candidates: pd.DataFrame, count: int) -> pd.DataFrame:
 
 
 def _is_label(name: str, labels: list[str], spec: Spec) -> bool:
-    return fold(name) in map(fold, labels) and name not in spec.input_names
+    return normalize_label(name) in map(normalize_label, labels) and name not in spec.input_names
 
 
 def _have_labels(block: Examples, spec: Spec) -> NDArray[np.bool_]:
     names = [title.removeprefix(COPIED) for title in block if title.startswith(COPIED)]
     found = [name for name in names if _is_label(name, _label_names(spec)[:1], spec)]
     given = block[COPIED + found[0]] if found else [""] * len(block[ROW])
-    return np.array([own.casefold() not in cells.GAPS for own in given])
+    return np.array([cell.casefold() not in cells.MISSING_VALUES for cell in given])
 
 
 def _to_label(best: pd.DataFrame, spec: Spec) -> pd.DataFrame:
     labels, columns = _label_names(spec), {POSITION: best["row"]}
     if spec.has_own_row:
         columns[OWN_POSITION] = ""
-    for title in (own for own in best if own.startswith(COPIED)):
+    for title in (title for title in best if title.startswith(COPIED)):
         name = title.removeprefix(COPIED)
         if not _is_label(name, labels, spec) and (spec.input_names or name == "file"):
-            columns[OWN_POSITION if fold(name) == POSITION else name] = best[title]
+            columns[OWN_POSITION if normalize_label(name) == POSITION else name] = best[title]
     return pd.DataFrame(columns | dict.fromkeys(labels, "")).reset_index(drop=True)
 
 
@@ -168,8 +170,8 @@ def _write_page(
     )
     first = best.dropna(subset="shown")[:SHOWN]
     examples = [
-        own | {"doubt": float(doubt)}
-        for own, doubt in zip(first["shown"], first["doubt"], strict=True)
+        example | {"doubt": float(doubt)}
+        for example, doubt in zip(first["shown"], first["doubt"], strict=True)
     ]
     picture = histogram(*np.histogram(doubts, 50), measure, best["doubt"].min())
     page.write(

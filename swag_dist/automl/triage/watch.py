@@ -13,7 +13,7 @@ from swag_dist.core.store.tensors import read_tensors
 from swag_dist.errors import UsageError
 from swag_dist.inference.prediction.predictor import Predictor
 from swag_dist.training.data.examples import GROUP, ROW, Examples, Keys, effective_count
-from swag_dist.training.data.labels import fold
+from swag_dist.training.data.labels import normalize_label
 from swag_dist.training.data.spec import Histogram
 from swag_dist.training.data.splitting import NO_GROUP
 from swag_dist.training.tasks.regression import Z_95
@@ -45,7 +45,7 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.counts = {
-            index: own + self.counts.get(index, 0) for index, own in other.counts.items()
+            index: added + self.counts.get(index, 0) for index, added in other.counts.items()
         }
         self.groups += other.groups
         self.examples += other.examples
@@ -74,17 +74,20 @@ class Watch:
             )
         file = run.method(predictor.method).outcomes
         self._outcomes = (
-            {name: own.double().numpy() for name, own in read_tensors(run.files, file).items()}
+            {
+                name: tensor.double().numpy()
+                for name, tensor in read_tensors(run.files, file).items()
+            }
             if file
             else {}
         )
         recipe = run.method(predictor.method).ensemble.recipe
         self._gain = _MIXING_GAIN if recipe and recipe.mixture else 0
         self.importance = columns.importance if columns else {}
-        self._columns, self._ignored = self._spec.histograms(), fold(ignored or "")
+        self._columns, self._ignored = self._spec.histograms(), normalize_label(ignored or "")
         self._references = [
-            (own, Sample(np.array(columns.counts[own.name]), columns.independent))
-            for own in self._columns
+            (histogram, Sample(np.array(columns.counts[histogram.name]), columns.independent))
+            for histogram in self._columns
             if columns
         ]
         if familiarity:
@@ -130,8 +133,8 @@ class Watch:
         expected = {"accuracy": lambda: 1 - frame["confidence"], "rmse": lambda: frame["std"] ** 2}
         return Tally(
             {
-                index: np.bincount(own, minlength=len(histogram.labels)).astype(np.int32)
-                for index, (own, (histogram, _)) in enumerate(
+                index: np.bincount(example_bins, minlength=len(histogram.labels)).astype(np.int32)
+                for index, (example_bins, (histogram, _)) in enumerate(
                     zip(bins, self._references, strict=True)
                 )
             },
@@ -151,7 +154,7 @@ class Watch:
                 change = (compare_rise if histogram is RANK else compare)(histogram, before, now)
                 is_fewer = histogram is _FLAG and now.shares[1] < before.shares[1]
                 others.append(replace(change, moved=0.0) if is_fewer else change)
-            elif fold(histogram.name) != self._ignored:
+            elif normalize_label(histogram.name) != self._ignored:
                 columns.append(compare(histogram, before, now))
         return columns, others
 

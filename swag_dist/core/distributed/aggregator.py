@@ -161,12 +161,12 @@ class ShardedMomentAggregator:
         finite = torch.stack(
             [_sum_of_squares(local(p)).to(device) for p in self.weights.parameters.values()]
         ).isfinite()
-        own = self.weights.read_segments(self.segments)
+        pieces = self.weights.read_segments(self.segments)
         if not self.defers_check:
             self._refuse_unless(finite)
-            self.moments.update(own)
+            self.moments.update(pieces)
             return
-        self.moments.update(own, accept=finite.all())
+        self.moments.update(pieces, accept=finite.all())
         verdict = finite.to("cpu", non_blocking=True)
         done = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
         self._unchecked = verdict, done
@@ -228,7 +228,7 @@ class ShardedMomentAggregator:
                     "splice different models. Replicas must start equal and average their "
                     "gradients (DDP); ranks that train on their own are separate chains."
                 )
-        return [own[0] for own in described[::size]]
+        return [described_rank[0] for described_rank in described[::size]]
 
     def all_reduce(self) -> PooledShare:
         """Pool the chains' moments and columns, leaving their state alone. Call on every rank."""
@@ -249,13 +249,13 @@ class ShardedMomentAggregator:
         return self._summarise(self.check_replicas(), lambda at, block: None)
 
     def _summarise(self, counts: list[int], visit: Callable[[int, GaussianSlice], None]) -> Summary:
-        own = None
+        summary = None
         for at, gaussian, block in self._pooled_blocks(counts):
-            own = own or Summary.zero(gaussian.columns, block.mean.device)
-            own.add(gaussian, block)
+            summary = summary or Summary.zero(gaussian.columns, block.mean.device)
+            summary.add(gaussian, block)
             visit(at, block)
-        assert own is not None
-        return own.summed(self.mesh.world.sum)
+        assert summary is not None
+        return summary.summed(self.mesh.world.sum)
 
     def factor_blocks(self) -> Iterator[tuple[int, Tensor]]:
         """Yield (position, Lᵀ block (m, n)) over this rank's pooled share.
@@ -276,7 +276,7 @@ class ShardedMomentAggregator:
         This is the reduce-scatter half of an all-reduce; the gather is left out so that no rank
         holds the whole factor. Every rank yields at least one block, which may be empty.
         """
-        across, own = self.mesh.chains, self.state().vectors
+        across, vectors = self.mesh.chains, self.state().vectors
         device = self.moments.mean.device
         heights = [2 + min(count, self.moments.max_rank) for count in counts]
         parts = [share(*self.span, chain, across.size) for chain in range(across.size)]
@@ -286,9 +286,9 @@ class ShardedMomentAggregator:
             spans = [(min(a + offset, b), min(a + offset + step, b)) for a, b in parts]
             start, stop = spans[across.rank]
             received = [height * (stop - start) for height in heights]
-            incoming = across.exchange(
-                torch.cat([vector.read(*span).to(device) for span in spans for vector in own]),
-                [len(own) * (b - a) for a, b in spans],
+            incoming = across.all_to_all(
+                torch.cat([vector.read(*span).to(device) for span in spans for vector in vectors]),
+                [len(vectors) * (b - a) for a, b in spans],
                 received,
             )
             gaussian = Gaussian(
@@ -306,18 +306,18 @@ class ShardedMomentAggregator:
         world, replicas = self.mesh.world, self.mesh.replicas.size
         if world.size == 1:
             return self.state()
-        own = self.state().vectors
+        vectors = self.state().vectors
         # With `offload` the ring is on the host, and so must the far larger whole be.
         rows = self.moments.ring.new_empty(
             (2 + min(count, self.moments.max_rank), self.layout.size)
         )
-        owned = world.gather(self.ownership.ranges)
+        owned = world.all_gather_object(self.ownership.ranges)
         for source in range(chain * replicas, (chain + 1) * replicas):
             sizes = [stop - start for start, stop in owned[source]]
             part = rows.new_empty(sum(sizes))
             for index, row in enumerate(rows):
                 if world.rank == source:
-                    part.copy_(own[index].read(*self.span))
+                    part.copy_(vectors[index].read(*self.span))
                 world.broadcast(part, source)
                 for (start, stop), piece in zip(
                     owned[source], torch.split(part, sizes or [0]), strict=False

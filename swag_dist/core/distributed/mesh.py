@@ -95,16 +95,20 @@ class Axis:
         """Return copies of the tensors of `source`, whose names and shapes the others needn't know."""
         if self.size == 1:
             return {name: tensor.detach().clone() for name, tensor in tensors.items()}
-        own = [(name, t.shape, str(t.dtype).removeprefix("torch.")) for name, t in tensors.items()]
+        described = [
+            (name, t.shape, str(t.dtype).removeprefix("torch.")) for name, t in tensors.items()
+        ]
         copies = {}
-        for name, shape, dtype in self.gather(own if self.rank == source else [])[source]:
+        for name, shape, dtype in self.all_gather_object(described if self.rank == source else [])[
+            source
+        ]:
             copies[name] = torch.empty(shape, dtype=getattr(torch, dtype))
             if self.rank == source:
                 copies[name].copy_(tensors[name].detach())
             self.broadcast(copies[name], source)
         return copies
 
-    def exchange(self, outgoing: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def all_to_all(self, outgoing: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send the next `sent[r]` entries of `outgoing` (n,) to each rank r; return what came."""
         if self.size == 1:
             return outgoing
@@ -119,18 +123,18 @@ class Axis:
         """Return all ranks' `rows` in rank order. Rank r has `counts[r]` of them."""
         width = math.prod(rows.shape[1:])
         sent, received = [rows.numel()] * self.size, [count * width for count in counts]
-        whole = self.exchange(rows.reshape(-1).repeat(self.size), sent, received)
+        whole = self.all_to_all(rows.reshape(-1).repeat(self.size), sent, received)
         return whole.view(sum(counts), *rows.shape[1:])
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Return every rank's value, which travels as JSON."""
         if self.size == 1:
             return [value]
-        own = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        encoded = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         lengths = torch.zeros(self.size, dtype=torch.int64)
-        lengths[self.rank] = len(own)
+        lengths[self.rank] = len(encoded)
         sizes = self.sum(lengths).tolist()
-        parts = self.exchange(own.repeat(self.size), [len(own)] * self.size, sizes)
+        parts = self.all_to_all(encoded.repeat(self.size), [len(encoded)] * self.size, sizes)
         return [json.loads(part.numpy().tobytes()) for part in torch.split(parts, sizes)]
 
     def each(self, action: Callable[[], T]) -> list[T]:
@@ -145,7 +149,7 @@ class Axis:
             outcome = {"value": action()}
         except SwagError as error:
             outcome = {"error": type(error).__name__, "message": str(error)}
-        outcomes = self.gather(outcome)
+        outcomes = self.all_gather_object(outcome)
         for failed in (outcome for outcome in outcomes if "error" in outcome):
             raise error_named(failed["error"], failed["message"])
         return [outcome["value"] for outcome in outcomes]
@@ -166,7 +170,7 @@ def checksum(tensors: Iterable[Tensor], start: str = "") -> int:
             sums = tensor.detach().contiguous().view(-1)[: whole // tensor.element_size()]
             # In pieces, since the sum makes an int64 copy of what it is given.
             pieces = sums.view(torch.int16).view(-1, 512).split(1 << 13)
-            sums = torch.cat([own.sum(1) for own in pieces])
+            sums = torch.cat([piece.sum(1) for piece in pieces])
             bits = torch.cat([sums.view(torch.uint8), bits[whole:]]).cpu()
         crc = zlib.crc32(bits.numpy().data, crc)
     return crc

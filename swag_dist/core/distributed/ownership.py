@@ -31,14 +31,14 @@ class Ownership:
         for name, tensor in (weights.parameters | weights.rest()).items():
             if not is_sharded(tensor):
                 continue
-            own, over = place_of(tensor, name), tensor.device_mesh.mesh.flatten().tolist()  # type: ignore[attr-defined]
+            tensor_place, over = place_of(tensor, name), tensor.device_mesh.mesh.flatten().tolist()  # type: ignore[attr-defined]
             if sorted(over) != members:
                 raise UsageError(
                     f"{name} is sharded over the ranks {over}, but this rank's chain has {members}. "
                     "Shard each chain's model over that chain's ranks. Pipeline and expert "
                     "parallelism aren't supported."
                 )
-            if own != (place := place or own):
+            if tensor_place != (place := place or tensor_place):
                 raise UsageError(f"{name} is on another DeviceMesh than the parameters before it.")
         return cls(weights.layout, ranks, place)
 
@@ -78,7 +78,7 @@ class Ownership:
 
     def packed(self, vector: Vector) -> Vector:
         """The reverse: view this rank's ranges of a vector at the positions of `span`."""
-        views = [view for own in self.ranges for _, view in vector.views(*own)]
+        views = [view for owned in self.ranges for _, view in vector.views(*owned)]
         return Vector(self.span[0], views or [vector.read(0, 0)])
 
     def assemble(self, parts: Tensor) -> Tensor | None:
@@ -90,5 +90,5 @@ class Ownership:
         receives = self.ranks.rank < vectors
         sent = [self.length if rank < vectors else 0 for rank in ranks]
         received = [stop - start if receives else 0 for start, stop in map(self.span_of, ranks)]
-        whole = self.ranks.exchange(parts.reshape(-1), sent, received)
+        whole = self.ranks.all_to_all(parts.reshape(-1), sent, received)
         return whole if receives else None

@@ -21,7 +21,7 @@ from swag_dist.core.store.tensors import (
     dtype_name,
     files_in,
     join_records,
-    own_part,
+    local_part,
     write_tensors,
     write_vector,
 )
@@ -56,7 +56,7 @@ class FrozenWriter:
         self, frozen: Mapping[str, Tensor], place: Place, *, durable: bool = True
     ) -> Callable[[], TensorsRecord | None]:
         """Return the function that writes. Training may go on meanwhile, as they don't change."""
-        part = own_part(frozen, place)
+        part = local_part(frozen, place)
 
         def write() -> TensorsRecord | None:
             if not frozen:
@@ -120,7 +120,7 @@ class SnapshotWriter:
         rest, write_frozen, place = None, None, aggregator.ownership.place
         if (place.copy if place else mesh.replicas.rank) == 0:
             changing, frozen = split_frozen(aggregator.rest())
-            rest = {name: held(t) for name, t in own_part(changing, place or Place()).items()}
+            rest = {name: held(t) for name, t in local_part(changing, place or Place()).items()}
             write_frozen = self._frozen.stage(frozen, place or Place(), durable=durable)
 
         def path(kind: str, index: int) -> str:
@@ -213,7 +213,9 @@ class SnapshotWriter:
                 if any((self.folder / s["path"]).size() != s["bytes"] for s in shards)
             ]
 
-        for index in (index for own in self.aggregator.mesh.world.each(missing) for index in own):
+        for index in (
+            index for indices in self.aggregator.mesh.world.each(missing) for index in indices
+        ):
             self._columns.pop(index, None)
 
     def restore(self, snapshot: Snapshot) -> None:

@@ -40,7 +40,7 @@ def state_dict(aggregator: ShardedMomentAggregator) -> dict[str, Tensor]:
         f"{prefix}/columns": torch.tensor(len(state.columns)),
     }
     tensors |= {f"{prefix}/frozen/{n}": torch.tensor(n in frozen) for n in tracking_layers(model)}
-    owned, at = {own.parameter: own for own in aggregator.segments}, aggregator.span[0]
+    owned, at = {segment.parameter: segment for segment in aggregator.segments}, aggregator.span[0]
     dtype = aggregator.moments.mean.dtype
     for name, parameter in aggregator.weights.parameters.items():
         # Of what several ranks have alike, each owns a part. Adding zeros to those joins them.
@@ -86,18 +86,18 @@ def load_state_dict(aggregator: ShardedMomentAggregator, tensors: Mapping[str, T
         )
     aggregator.follow_model()
     means = {
-        key.split("/", 2)[2]: own
-        for key, own in tensors.items()
+        key.split("/", 2)[2]: tensor
+        for key, tensor in tensors.items()
         if key.startswith(f"{prefix}/mean/")
     }
     shapes, parameters = aggregator.layout.shapes, aggregator.weights.parameters
-    stored = {name: tuple(own.shape) for name, own in means.items()}
+    stored = {name: tuple(mean.shape) for name, mean in means.items()}
     if differing := [name for name in shapes | stored if shapes.get(name) != stored.get(name)]:
         raise UsageError(
             f"This SWAG state covers other parameters, or shapes: {listing(differing)}."
         )
-    for name, own in means.items():
-        if is_sharded(own) and place_of(own) != place_of(parameters[name]):
+    for name, stored_mean in means.items():
+        if is_sharded(stored_mean) and place_of(stored_mean) != place_of(parameters[name]):
             raise UsageError(
                 f"This SWAG state has only some rows of {name}, and not this rank's. To change the "
                 "sharding, use torch.distributed.checkpoint, or SWAG's save and load."
@@ -111,11 +111,11 @@ def load_state_dict(aggregator: ShardedMomentAggregator, tensors: Mapping[str, T
         )
 
     def vector(kind: str) -> Vector:
-        own = [tensors[f"{prefix}/{kind}/{name}"] for name in shapes]
+        parts = [tensors[f"{prefix}/{kind}/{name}"] for name in shapes]
         starts = [
-            aggregator.layout.starts[n] + first_entry(t) for n, t in zip(shapes, own, strict=True)
+            aggregator.layout.starts[n] + first_entry(t) for n, t in zip(shapes, parts, strict=True)
         ]
-        return Vector(0, [local(tensor).reshape(-1) for tensor in own], starts)
+        return Vector(0, [local(tensor).reshape(-1) for tensor in parts], starts)
 
     mean, m2, *columns = map(vector, _kinds(held))
     aggregator.restore(

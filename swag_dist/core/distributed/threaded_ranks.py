@@ -59,7 +59,7 @@ class _Turns:
             if self._processes.size > 1 and not here:
                 parts: list[Any] = [None] * self._processes.size
                 dist.all_gather_object(parts, self._shared, self._processes.group)
-                self._shared = [own for part in parts for own in part]
+                self._shared = [tensor for part in parts for tensor in part]
         self.hand_over(turn)
         self.wait(turn)
         return self._shared
@@ -77,8 +77,8 @@ class ThreadAxis(Axis):
         return values
 
     def _shared(self, tensor: Tensor | None) -> list[Tensor]:
-        own = None if tensor is None else tensor.detach().to("cpu", copy=True)
-        tensors: list[Tensor] = self.group.share(self.turn, own)
+        copied = None if tensor is None else tensor.detach().to("cpu", copy=True)
+        tensors: list[Tensor] = self.group.share(self.turn, copied)
         return tensors
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -87,12 +87,12 @@ class ThreadAxis(Axis):
     def broadcast(self, tensor: Tensor, source: int) -> None:
         tensor.detach().copy_(self._shared(tensor if self.rank == source else None)[source])
 
-    def exchange(self, outgoing: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def all_to_all(self, outgoing: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         parts = self.group.share(self.turn, torch.split(outgoing.to("cpu", copy=True), list(sent)))
-        return torch.cat([own[self.rank] for own in parts]).to(outgoing.device)
+        return torch.cat([sent[self.rank] for sent in parts]).to(outgoing.device)
 
-    def gather(self, value: T) -> list[T]:
-        return [json.loads(own) for own in self.group.share(self.turn, json.dumps(value))]
+    def all_gather_object(self, value: T) -> list[T]:
+        return [json.loads(text) for text in self.group.share(self.turn, json.dumps(value))]
 
 
 def in_turn(ranks: int, work: Callable[[ThreadAxis], T], processes: Axis | None = None) -> T:

@@ -50,8 +50,12 @@ def _layers_to_refresh(model: nn.Module) -> list[_NormBase]:
 
 def batchnorm_statistics(model: nn.Module) -> dict[str, Tensor]:
     """The live statistics that a refresh replaces, by name. Empty for a model that needs none."""
-    own = {id(buffer) for layer in _layers_to_refresh(unwrap(model)) for buffer in layer.buffers()}
-    return {name: tensor for name, tensor in named_tensors(model).items() if id(tensor) in own}
+    buffer_ids = {
+        id(buffer) for layer in _layers_to_refresh(unwrap(model)) for buffer in layer.buffers()
+    }
+    return {
+        name: tensor for name, tensor in named_tensors(model).items() if id(tensor) in buffer_ids
+    }
 
 
 class FrozenLayers:

@@ -81,7 +81,7 @@ def draw_into(
     noise = Noise(width, device)
     scratch = torch.empty(min(len(draws), _GROUP) * width, dtype=dtype, device=device)
     with torch.autocast(device.type, enabled=False):
-        for start, stop in (chunk for own in ranges for chunk in chunks(*own, size)):
+        for start, stop in (chunk for owned in ranges for chunk in chunks(*owned, size)):
             block = gaussian.block(start, stop, device)
             if scale == 0:
                 for target in targets:

@@ -211,5 +211,5 @@ class FlatWeights:
         """Copy `flat` (d,), or a vector that has what is `held`, into the model."""
         source = flat if isinstance(flat, Vector) else Vector(0, [flat])
         with self.writable() as vector:
-            for at, view in (own for span in self.held for own in source.views(*span)):
+            for at, view in (view for span in self.held for view in source.views(*span)):
                 vector.write(at, view)

@@ -155,9 +155,9 @@ class RunningMoments:
         self._recall()
         self.count = state.count
         stored = [state.mean, state.m2, *state.columns[len(state.columns) - needed :]]
-        for own, vector in zip(self.state(state.chain).vectors, stored, strict=True):
+        for held, vector in zip(self.state(state.chain).vectors, stored, strict=True):
             for at, view in vector.views(self.start, self.stop):
-                own.write(at, view)
+                held.write(at, view)
 
     def _column(self, collection: int) -> Tensor:
         return self.ring[(collection - 1) % len(self.ring)]

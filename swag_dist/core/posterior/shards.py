@@ -36,8 +36,8 @@ def is_sharded(tensor: object) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """This rank's rows, sharing their memory."""
-    own: Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
-    return own.detach()
+    shard: Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+    return shard.detach()
 
 
 def place_of(tensor: Any, name: str = "A parameter") -> Place:
@@ -48,7 +48,7 @@ def place_of(tensor: Any, name: str = "A parameter") -> Place:
         return Place()
     *across, last = placements = tensor.placements
     by_rows = type(last).__name__ == "Shard" and last.dim == 0
-    if not by_rows or len(across) > 1 or not all(own.is_replicate() for own in across):
+    if not by_rows or len(across) > 1 or not all(placement.is_replicate() for placement in across):
         raise UsageError(
             f"{name} is placed as {placements}, as by tensor parallelism or a shard_placement_fn, "
             "which isn't supported. SWAG takes what fully_shard makes by default: Shard(0), with "
@@ -112,15 +112,15 @@ Stored = Tensor | StoredRows
 
 def copy_into(target: Tensor, source: Stored) -> None:
     """Fill this rank's rows of `target`, with no traffic. A sharded `source` must be cut alike."""
-    own, start = local(target), first_row(target)
-    if not own.numel() or own.is_meta:
+    shard, start = local(target), first_row(target)
+    if not shard.numel() or shard.is_meta:
         return
     if isinstance(source, StoredRows):
-        source.copy_rows(own, start)
+        source.copy_rows(shard, start)
     elif is_sharded(target) and not is_sharded(source):
-        own.copy_(source.detach()[start : start + len(own)])
+        shard.copy_(source.detach()[start : start + len(shard)])
     else:
-        own.copy_(local(source))
+        shard.copy_(local(source))
 
 
 def joined(source: Stored) -> Tensor:

@@ -87,13 +87,13 @@ _WRITTEN: MutableMapping[Tensor, _Written] = WeakIdKeyDictionary()
 
 def stamp(tensor: Tensor) -> tuple[int, int]:
     """It changes when the tensor is written to."""
-    own = local(tensor)
-    return own.data_ptr(), own._version
+    shard = local(tensor)
+    return shard.data_ptr(), shard._version
 
 
 def _probe(tensor: Tensor) -> Tensor:
-    size = min(_PROBED, (own := local(tensor)).numel())
-    return own.as_strided((size,), (own.numel() // max(1, size),))
+    size = min(_PROBED, (shard := local(tensor)).numel())
+    return shard.as_strided((size,), (shard.numel() // max(1, size),))
 
 
 def load_changed(model: nn.Module, tensors: Mapping[str, Stored]) -> None:
@@ -102,27 +102,31 @@ def load_changed(model: nn.Module, tensors: Mapping[str, Stored]) -> None:
     Under adapters, those would be nearly all the work of a draw.
     """
     parameters = {
-        name: own
-        for name, own in named_tensors(model).items()
+        name: tensor
+        for name, tensor in named_tensors(model).items()
         if name in tensors
-        and isinstance(own, nn.Parameter)
-        and is_writable(own)
-        and not own.is_inference()
+        and isinstance(tensor, nn.Parameter)
+        and is_writable(tensor)
+        and not tensor.is_inference()
     }
 
     def holds(name: str) -> bool:
-        if name not in parameters or (last := _WRITTEN.get(own := parameters[name])) is None:
+        if name not in parameters or (last := _WRITTEN.get(parameter := parameters[name])) is None:
             return False
         return (
             last.source() is tensors[name]
-            and last.stamp == stamp(own)
-            and torch.equal(last.probe, _probe(own))
+            and last.stamp == stamp(parameter)
+            and torch.equal(last.probe, _probe(parameter))
         )
 
-    load_tensors(model, due := {name: own for name, own in tensors.items() if not holds(name)})
+    load_tensors(
+        model, due := {name: tensor for name, tensor in tensors.items() if not holds(name)}
+    )
     for name in due.keys() & parameters.keys():
-        own = parameters[name]
-        _WRITTEN[own] = _Written(weakref.ref(tensors[name]), stamp(own), _probe(own).clone())
+        target = parameters[name]
+        _WRITTEN[target] = _Written(
+            weakref.ref(tensors[name]), stamp(target), _probe(target).clone()
+        )
 
 
 def _load_unusual(model: nn.Module, key: str, value: Tensor) -> None:
@@ -147,26 +151,26 @@ def check_fit(model: nn.Module, shapes: Mapping[str, Sequence[int]], source: str
 
     A buffer may be unset or have another shape, as models fill and grow buffers while they train.
     """
-    own, modules = named_tensors(model), named_modules(model)
+    live, modules = named_tensors(model), named_modules(model)
     stored = {key.removesuffix(PACKED): shape for key, shape in shapes.items()}
 
     def has_place(key: str) -> bool:
         if key.endswith((EXTRA, FROZEN)):
             return key.partition("#")[0] in modules
         owner, _, leaf = key.rpartition(".")
-        return key in own or (owner in modules and modules[owner]._buffers.get(leaf, 0) is None)
+        return key in live or (owner in modules and modules[owner]._buffers.get(leaf, 0) is None)
 
     problem = f"The model doesn't fit {source}:"
-    if lazy := [name for name, tensor in own.items() if nn.parameter.is_lazy(tensor)]:
+    if lazy := [name for name, tensor in live.items() if nn.parameter.is_lazy(tensor)]:
         raise UsageError(
             f"{problem} its {lazy[0]} is lazy, and has no shape yet. Run one batch through it."
         )
     if missing := [key for key in stored if not has_place(key)]:
         raise UsageError(f"{problem} it has no {listing(missing)} (or ties them to others).")
-    if extra := [name for name in own if name not in stored]:
+    if extra := [name for name in live if name not in stored]:
         raise UsageError(f"{problem} nothing is stored for its {listing(extra)}.")
     for name, shape in shapes.items():
-        if isinstance(own.get(name), nn.Parameter) and tuple(own[name].shape) != tuple(shape):
+        if isinstance(live.get(name), nn.Parameter) and tuple(live[name].shape) != tuple(shape):
             raise UsageError(
-                f"{problem} its {name} has shape {tuple(own[name].shape)}, not {tuple(shape)}."
+                f"{problem} its {name} has shape {tuple(live[name].shape)}, not {tuple(shape)}."
             )

@@ -74,12 +74,12 @@ class Summary:
         walk, and the number of steps for a straight line. Both follow from the Gram matrix, since
         μ_i − μ_{i−1} = D_i / (i − 1) and θ_i = μ_i + D_i.
         """
-        own = [i for i, c in enumerate(self.columns) if c.chain == chain and c.collection]
-        if len(own) < 3:
+        positions = [i for i, c in enumerate(self.columns) if c.chain == chain and c.collection]
+        if len(positions) < 3:
             return None
-        gram = self.gram.cpu()[own][:, own] / self.columns[own[0]].weight ** 2
-        collections = gram.new_tensor([self.columns[i].collection for i in own[1:]])
-        unit = torch.eye(len(own), dtype=torch.float64)
+        gram = self.gram.cpu()[positions][:, positions] / self.columns[positions[0]].weight ** 2
+        collections = gram.new_tensor([self.columns[i].collection for i in positions[1:]])
+        unit = torch.eye(len(positions), dtype=torch.float64)
         mean_steps = unit[1:] / (collections[:, None] - 1)
         steps = mean_steps + unit[1:] - unit[:-1]
 
@@ -95,10 +95,10 @@ class Summary:
 def health_figures(summary: Summary, chains: int, independent: bool) -> dict[str, Any]:
     spectrum = summary.spectrum
     if independent:  # nothing is pooled, so describe the first chain's columns
-        own = [
+        chain_columns = [
             i for i, column in enumerate(summary.columns) if column.chain == 0 and column.collection
         ]
-        gram = summary.gram.cpu()[own][:, own] * chains
+        gram = summary.gram.cpu()[chain_columns][:, chain_columns] * chains
         spectrum = torch.linalg.eigvalsh(gram).flip(0).clamp_min(0)
     figures = {
         "spectrum": spectrum.tolist(),

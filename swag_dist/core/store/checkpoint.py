@@ -93,7 +93,7 @@ def read_state(
         state["model"] = read_parts(RunFolder(folder.parent).posterior, frozen)
     lists = (checkpoint["states"], checkpoint.get("frozen"))
     for path, tensor in read_parts(
-        folder, *(own[chain % len(own)] for own in lists if own)
+        folder, *(records[chain % len(records)] for records in lists if records)
     ).items():
         kind, _, name = path.partition("/")
         state[kind][name] = tensor
@@ -113,8 +113,8 @@ def with_best(checkpoint: Checkpoint, before: Checkpoint | None) -> Checkpoint:
     if not best:
         return checkpoint
     files = {
-        key: own
-        for key, own in best.items()
+        key: value
+        for key, value in best.items()
         if key in ("states", "frozen", "snapshot", "diagnostics")
     }
     is_last = checkpoint["step"] == checkpoint["steps"]
@@ -136,15 +136,18 @@ def publish(run: RunFolder, checkpoint: Checkpoint) -> None:
 
 
 def _with_best(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    return [*checkpoints, *(own["best"] for own in checkpoints if "best" in own)]
+    return [
+        *checkpoints,
+        *(checkpoint["best"] for checkpoint in checkpoints if "best" in checkpoint),
+    ]
 
 
 def _named(run: RunFolder, checkpoints: Sequence[Checkpoint]) -> list[Location]:
     """Their files, the JSON ones first."""
-    files = [run.checkpoints / file_name(own["step"]) for own in checkpoints]
-    for own in _with_best(checkpoints):
-        files += [locate(run.checkpoints, file["path"]) for file in state_files(own)]
-        if manifest := own["snapshot"]:
+    files = [run.checkpoints / file_name(checkpoint["step"]) for checkpoint in checkpoints]
+    for kept_checkpoint in _with_best(checkpoints):
+        files += [locate(run.checkpoints, file["path"]) for file in state_files(kept_checkpoint)]
+        if manifest := kept_checkpoint["snapshot"]:
             files += [locate(run.posterior, file["path"]) for file in snapshot.files_of(manifest)]
     return files
 
@@ -160,7 +163,11 @@ def delete_dropped(
             list(
                 pool.map(
                     Location.delete,
-                    [own for own in dropped if own.name.endswith(".json") == are_json],
+                    [
+                        step_file
+                        for step_file in dropped
+                        if step_file.name.endswith(".json") == are_json
+                    ],
                 )
             )
 
@@ -172,5 +179,6 @@ def delete_unnamed(run: RunFolder, kept: Sequence[Checkpoint]) -> None:
         if name.startswith(("step-", "state-", "frozen-")) and run.checkpoints / name not in needed:
             (run.checkpoints / name).delete()
     snapshot.delete_unnamed(
-        run.posterior, [own["snapshot"] for own in _with_best(kept) if own["snapshot"]]
+        run.posterior,
+        [checkpoint["snapshot"] for checkpoint in _with_best(kept) if checkpoint["snapshot"]],
     )

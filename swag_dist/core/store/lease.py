@@ -76,12 +76,12 @@ def check_held(folder: Location, token: str) -> None:
 def lease(folder: Location) -> Iterator[str]:
     """Hold the folder, and give the token that `check_held` takes."""
     token, released = uuid.uuid4().hex, threading.Event()
-    own = {"token": token, "machine": _machine(), "pid": os.getpid()}
-    own["started"] = psutil.Process().create_time()
+    our_lease = {"token": token, "machine": _machine(), "pid": os.getpid()}
+    our_lease["started"] = psutil.Process().create_time()
 
     def write() -> None:
         # Always of one length, so that a read that meets a renewal still gets a whole file.
-        write_json(folder / _FILE, own | {"renewed": f"{time.time():.6f}"}, durable=False)
+        write_json(folder / _FILE, our_lease | {"renewed": f"{time.time():.6f}"}, durable=False)
 
     def renew() -> None:
         while not released.wait(RENEW_SECONDS):

@@ -38,7 +38,9 @@ def _complete_table(spec: Document) -> None:
         column["fill"] = column.get("fill", mean) or 0
     if any(column.get("knots") for column in spec["columns"]):  # their ends are the range
         knots = [column["knots"] or [0.0] for column in spec["columns"]]
-        spec.update(low=[own[0] for own in knots], high=[own[-1] for own in knots])
+        spec.update(
+            low=[quantiles[0] for quantiles in knots], high=[quantiles[-1] for quantiles in knots]
+        )
 
 
 def _data_2(index: Document) -> None:

@@ -121,8 +121,8 @@ class PredictorRecord(Record):
     @property
     def files(self) -> list[File]:
         files = [file for method in self.methods.values() for file in method.files]
-        if own := self.familiarity:
-            files += [own.file, *(own.network.files if own.network else ())]
+        if familiarity := self.familiarity:
+            files += [familiarity.file, *(familiarity.network.files if familiarity.network else ())]
         return files + ([self.backbone] if self.backbone else [])
 
 

@@ -105,7 +105,7 @@ def _download(files: str, folder: Path) -> None:
         repository = get_artifact_repository(
             files, tracking_uri=tracking_store(), registry_uri=registry_store(tracking_store())
         )
-        if not any(own.path == "data/run" for own in repository.list_artifacts("data")):
+        if not any(artifact.path == "data/run" for artifact in repository.list_artifacts("data")):
             raise UsageError(f"The model at {redact(files)} wasn't logged by swag-dist.")
         downloaded = Path(repository.download_artifacts("data/run", staging))
         try:

@@ -106,7 +106,7 @@ def _covers(shards: Sequence[VectorShardRecord], size: int) -> bool:
 def _overlap(ours: Sequence[Range], theirs: Sequence[Range]) -> bool:
     """Both must be in order."""
     for start, stop in ours:
-        after = bisect_right(theirs, start, key=lambda own: own[1])
+        after = bisect_right(theirs, start, key=lambda span: span[1])
         if start < stop and after < len(theirs) and theirs[after][0] < stop:
             return True
     return False
@@ -148,7 +148,7 @@ class Snapshot:
         if not 0 <= index < len(self.counts):
             raise UsageError(f"{self.folder} has chains 0 to {len(self.counts) - 1}, not {index}.")
         wanted = [
-            [own for own in shards if ranges is None or _overlap(self._ranges(own), ranges)]
+            [shard for shard in shards if ranges is None or _overlap(self._ranges(shard), ranges)]
             for shards in _vectors(self.manifest["chains"][index])
         ]
         files = [shard for shards in wanted for shard in shards]
@@ -178,7 +178,7 @@ class Snapshot:
         Chains with the same frozen weights get the same tensors, which then needn't be loaded again.
         """
         chain = self.manifest["chains"][index]
-        key = tuple((own["bytes"], own["crc32"]) for own in files_in(chain.get("frozen")))
+        key = tuple((file["bytes"], file["crc32"]) for file in files_in(chain.get("frozen")))
         if key not in self._frozen:
             self._frozen[key] = read_parts(self.folder, chain.get("frozen"))
         return read_parts(self.folder, chain["rest"]) | self._frozen[key]

@@ -160,7 +160,7 @@ class TensorsRecord(FileRecord):
     values: NotRequired[int]  # a checksum, by which a writer sees that they haven't changed
 
 
-def own_part(tensors: Mapping[str, Tensor], place: Place) -> dict[str, Tensor]:
+def local_part(tensors: Mapping[str, Tensor], place: Place) -> dict[str, Tensor]:
     """What goes into the file of this shard."""
     part = {}
     for name, tensor in tensors.items():
@@ -184,7 +184,7 @@ def join_records(shards: Iterable[tuple[int, TensorsRecord]]) -> list[TensorsRec
 
 
 def files_in(*records: TensorsRecord | None) -> list[TensorsRecord]:
-    return [file for own in records if own for file in (own, *own.get("more", ()))]
+    return [file for record in records if record for file in (record, *record.get("more", ()))]
 
 
 def read_parts(folder: Location, *records: TensorsRecord | None) -> dict[str, Stored]:

@@ -128,8 +128,10 @@ class Conformal:
             return cls(kind, [conformal_threshold(scores[spare:], level)])
         if kind == "labels":
             of_all = conformal_threshold(scores[spare:].amax(1).clamp_min(0), level)
-            each = _each_or_pooled([(own, own >= 0) for own in scores.T], level, spare)
-            return cls(kind, [max(of_all, own) for own in each])
+            each = _each_or_pooled(
+                [(label_scores, label_scores >= 0) for label_scores in scores.T], level, spare
+            )
+            return cls(kind, [max(of_all, threshold) for threshold in each])
         classes = [(scores, targets == label) for label in range(len(task.spec.classes or ()))]
         if kind == "classes":
             return cls(kind, _each_or_pooled(classes, level, spare))

@@ -61,17 +61,17 @@ def safe_threshold(guide: Outcomes, held_out: Outcomes, rate: float) -> float | 
     return float(thresholds[start + passed - 1]) if passed else None
 
 
-def class_threshold(own: Outcomes, overall: float, rate: float) -> float:
+def class_threshold(of_class: Outcomes, overall: float, rate: float) -> float:
     """The threshold of one predicted class. `own` are all validation examples predicted to be in it.
 
     A rare class has too few of them for its mistakes to show much. Their doubt, which is calibrated as
     the chance of a mistake, then says what to expect.
     """
-    thresholds = np.unique(own.doubt[own.doubt <= overall])
+    thresholds = np.unique(of_class.doubt[of_class.doubt <= overall])
     if not len(thresholds):
         return min(overall, rate)
-    accepted, wrong = own.counts(thresholds)
-    expected = np.sort(own.doubt).cumsum()[accepted - 1]
+    accepted, wrong = of_class.counts(thresholds)
+    expected = np.sort(of_class.doubt).cumsum()[accepted - 1]
     is_within = expected <= rate * accepted
     if bdtrc(wrong[-1] - 1, accepted[-1], rate) <= 1 - CONFIDENCE:
         is_within &= (wrong <= rate * accepted) & (accepted >= 1 / rate)
@@ -119,13 +119,13 @@ def review_rule(
         )
     doubt, error, held_out = (validation[name].numpy() for name in ("doubt", "error", "held_out"))
 
-    def rate_for(limit: float) -> float:
+    def learning_rate_for(limit: float) -> float:
         return limit if share_within is None else 1 - share_within
 
     def threshold_for(limit: float) -> float | None:
         wrong = error > (0 if share_within is None else limit)
         guide, tested = (Outcomes(doubt[rows], wrong[rows]) for rows in (~held_out, held_out))
-        return safe_threshold(guide, tested, rate_for(limit))
+        return safe_threshold(guide, tested, learning_rate_for(limit))
 
     claim = f"at most {100 * max_error:g}% are wrong"
     if share_within is not None:
@@ -144,7 +144,9 @@ def review_rule(
             f"That holds for data like the {held_out.sum():,} held-out validation examples, of which "
             f"{flagged[held_out].mean():.0%} are flagged."
         ]
-        if strict := [classes[label] for label, own in enumerate(by_class) if own < threshold]:
+        if strict := [
+            classes[label] for label, class_limit in enumerate(by_class) if class_limit < threshold
+        ]:
             promise.append(
                 f"Predictions of {listing(strict)} would exceed that, so more of them are."
             )
@@ -155,7 +157,7 @@ def review_rule(
         return ReviewRule(threshold, " ".join(promise), by_class)
 
     advice = ["Use more validation data."]
-    if (needed := least_examples(rate_for(max_error))) > held_out.sum():
+    if (needed := least_examples(learning_rate_for(max_error))) > held_out.sum():
         advice = [f"Even without a mistake among them, that takes {needed:,}."]
     top = 1.0 if share_within is None else 1.1 * float(error.max())
     limit = max_error

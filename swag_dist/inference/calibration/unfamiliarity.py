@@ -90,7 +90,7 @@ class Reference:
             sums = sums + x.new_zeros(classes, x.shape[1]).index_add_(0, labels, x)
             squares = squares + x.T @ x
         counts, sums, squares = map(world.sum, (counts, sums, squares))
-        bank, labels = (joined(torch.cat(own), world) for own in zip(*kept, strict=True))
+        bank, labels = (joined(torch.cat(parts), world) for parts in zip(*kept, strict=True))
         present, total = counts.nonzero()[:, 0], counts.sum()
         means = sums[present] / counts[present, None]
         first, second = sums.sum(0) / total, squares.diag() / total
@@ -154,13 +154,15 @@ class Reference:
         centre, means, _, _ = self._prepared
         whitened = (features.float() - centre) / self.scale @ self.whitening
         residuals = whitened - means[torch.cdist(whitened, means).argmin(1)]
-        directions = (torch.linalg.qr(self.whitening[own].T).Q for own in groups)
-        return torch.stack([(residuals @ own).norm(dim=1) for own in directions], 1).argmax(1)
+        directions = (torch.linalg.qr(self.whitening[group].T).Q for group in groups)
+        return torch.stack(
+            [(residuals @ direction).norm(dim=1) for direction in directions], 1
+        ).argmax(1)
 
 
-def joined(own: Tensor, world: Axis) -> Tensor:
+def joined(local_rows: Tensor, world: Axis) -> Tensor:
     """All ranks' rows, in rank order. Call on every rank."""
-    return world.concatenate(own, world.gather(len(own)))
+    return world.concatenate(local_rows, world.all_gather_object(len(local_rows)))
 
 
 def _whitening(covariance: Tensor, examples: float, least: float) -> Tensor:
@@ -178,9 +180,11 @@ class Ranking:
 
     def __init__(self, held_out: Tensor, weights: Sequence[float]) -> None:
         self._weights, self._knots = torch.tensor(weights, dtype=torch.float64), []
-        for own in _rounded(held_out).T:
-            values, counts = own.unique(return_counts=True)
-            self._knots.append((values, ndtri((counts.cumsum(0) - counts.double() / 2) / len(own))))
+        for column in _rounded(held_out).T:
+            values, counts = column.unique(return_counts=True)
+            self._knots.append(
+                (values, ndtri((counts.cumsum(0) - counts.double() / 2) / len(column)))
+            )
         self._spread = (
             float((self.normal_scores(held_out) @ self._weights).std(correction=0)) or 1.0
         )
@@ -189,11 +193,11 @@ class Ranking:
     def normal_scores(self, scores: Tensor) -> Tensor:
         """Beyond the held-out examples, they go on with the slope of the upper half."""
         columns = []
-        for own, (values, normal) in zip(_rounded(scores).T, self._knots, strict=True):
+        for column, (values, normal) in zip(_rounded(scores).T, self._knots, strict=True):
             middle = (len(values) - 1) // 2
             slope = ((normal[-1] - normal[middle]) / (values[-1] - values[middle])).nan_to_num(1e5)
-            inside = torch.from_numpy(np.interp(own, values, normal))
-            columns.append(inside + slope * (own - values[-1]).clamp_min(0))
+            inside = torch.from_numpy(np.interp(column, values, normal))
+            columns.append(inside + slope * (column - values[-1]).clamp_min(0))
         return torch.stack(columns, 1)
 
     def combined(self, scores: Tensor) -> Tensor:
@@ -219,11 +223,11 @@ def choose_weights(known: Tensor, hidden: Tensor) -> Sequence[float]:
     The head has learned the hidden class, which flatters its uncertainty. So they go only half way from equal.
     """
     ranking, steps = Ranking(known, EQUAL_WEIGHTS), range(1, _WEIGHT_STEPS)
-    normal = [ranking.normal_scores(own).numpy() for own in (known, hidden)]
+    normal = [ranking.normal_scores(scores).numpy() for scores in (known, hidden)]
     grid = [
-        np.array(own) / _WEIGHT_STEPS
-        for own in itertools.product(steps, repeat=3)
-        if sum(own) == _WEIGHT_STEPS
+        np.array(counts) / _WEIGHT_STEPS
+        for counts in itertools.product(steps, repeat=3)
+        if sum(counts) == _WEIGHT_STEPS
     ]
-    best = max(grid, key=lambda own: auroc(normal[0] @ own, normal[1] @ own))
-    return [float(own) for own in (best + EQUAL_WEIGHTS) / 2]
+    best = max(grid, key=lambda weights: auroc(normal[0] @ weights, normal[1] @ weights))
+    return [float(weight) for weight in (best + EQUAL_WEIGHTS) / 2]

@@ -60,9 +60,9 @@ class Cascade(SelfAveraging):
         return self._passes[split] / self._examples[split]
 
     def of_fold(self, fold: int) -> Ensemble:
-        own = Cascade(self.mean.of_fold(fold), self.draws.of_fold(fold), self.stages)
-        own._passes, own._examples = self._passes, self._examples
-        return own
+        cascade = Cascade(self.mean.of_fold(fold), self.draws.of_fold(fold), self.stages)
+        cascade._passes, cascade._examples = self._passes, self._examples
+        return cascade
 
     def average(self, scorer: Scorer, block: Block) -> Tensor:
         task, split = scorer.task, block.key[0] if block.key else None
@@ -98,8 +98,8 @@ def fit_stages(
     that an example has had after it.
     """
     averages = [added[0]]
-    for (before, after), own in zip(pairwise(counts), added[1:], strict=True):
-        averages.append(_joined(averages[-1], 1 + before, own, after - before))
+    for (before, after), sums in zip(pairwise(counts), added[1:], strict=True):
+        averages.append(_joined(averages[-1], 1 + before, sums, after - before))
     plans = {_within_budget(share, counts, len(targets), max_passes) for share in _SHARES}
     fits = [_fit_plan(task, averages, counts, targets, plan) for plan in sorted(plans)]
     return min(fits, key=lambda fit: fit[0])[1]
@@ -113,8 +113,8 @@ def _within_budget(
     def fits(reaching: Sequence[int]) -> bool:
         shares = [reached / examples for reached in reaching]
         pairs = list(zip(shares[1:], pairwise(counts), strict=False))
-        mean = sum(own * (after - before) for own, (before, after) in pairs)
-        square = sum(own * (after**2 - before**2) for own, (before, after) in pairs)
+        mean = sum(share * (after - before) for share, (before, after) in pairs)
+        square = sum(share * (after**2 - before**2) for share, (before, after) in pairs)
         standard_error = math.sqrt(max(0, square - mean**2) / examples)
         return 1 + mean + _STANDARD_ERRORS * standard_error <= max_passes
 

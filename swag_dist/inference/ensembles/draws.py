@@ -51,15 +51,15 @@ class ShardedPosterior:
 
     def summary(self, gaussian: Gaussian) -> Summary:
         """Call on every rank."""
-        own = Summary.zero(gaussian.columns, gaussian.device)
+        summary = Summary.zero(gaussian.columns, gaussian.device)
         for start, stop in self.spans:
-            own.add(gaussian, gaussian.block(start, stop))
-        return own.summed(self.owners.sum)
+            summary.add(gaussian, gaussian.block(start, stop))
+        return summary.summed(self.owners.sum)
 
     @property
     def spans(self) -> list[Range]:
         """This rank's part, in pieces that fit a cache."""
-        return [span for own in self.ownership.ranges for span in chunks(*own, 1 << 15)]
+        return [span for owned in self.ownership.ranges for span in chunks(*owned, 1 << 15)]
 
     def gaussian(self, rank: int | None = None, chain: int | None = None) -> Gaussian:
         """That of one chain if named, else of all forked chains or the first independent one."""
@@ -88,9 +88,9 @@ class PosteriorEnsemble(Ensemble):
         parts = torch.empty(shape, dtype=posterior.snapshot.dtype, device=posterior.weights.device)
         self.fill(members, parts)
         ownership = posterior.ownership
-        own = ownership.spread(parts[0]) if posterior.sharded else ownership.assemble(parts)
-        if own is not None:
-            posterior.weights.write(own)
+        vector = ownership.spread(parts[0]) if posterior.sharded else ownership.assemble(parts)
+        if vector is not None:
+            posterior.weights.write(vector)
             load_changed(self.model, posterior.rest(self.chain_of(members[self.world.rank])))
 
 

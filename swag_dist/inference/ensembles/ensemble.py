@@ -50,7 +50,7 @@ class Ensemble(ABC):
     def write_weights(self, members: Sequence[int]) -> None:
         """Put `members[r]` into the model on each rank r that has one. Call on every rank."""
 
-    def own_member(self, members: Sequence[int]) -> int | None:
+    def local_member(self, members: Sequence[int]) -> int | None:
         return members[self.world.rank] if self.world.rank < len(members) else None
 
     def load(self, members: Sequence[int], refresh: Refresh | None) -> None:
@@ -58,7 +58,7 @@ class Ensemble(ABC):
         with replacing_weights(self.model):
             self.write_weights(members)
         self.model.eval()
-        member = self.own_member(members)
+        member = self.local_member(members)
         if member in self.batchnorm:
             load_tensors(self.model, self.batchnorm[member])
         elif member is not None and refresh and self.needs_batchnorm_refresh:
@@ -95,7 +95,7 @@ class TrainedNetworks(Ensemble):
         self._readers = readers
 
     def write_weights(self, members: Sequence[int]) -> None:
-        if (member := self.own_member(members)) is not None:
+        if (member := self.local_member(members)) is not None:
             load_tensors(self.model, self._readers[member]())
 
     def of_fold(self, fold: int) -> Ensemble:

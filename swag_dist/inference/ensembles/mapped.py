@@ -37,13 +37,13 @@ class MappedModel:
         self._model, self._varying, self._stacks = model, varying, stacks
         self._places = _places_of(model, varying)
         self._weights = sum(tensor.numel() for tensor in varying)
-        with warnings.catch_warnings(), _recording_activations(model) as (shared, own):
+        with warnings.catch_warnings(), _recording_activations(model) as (shared, per_member):
             # torch warns of an operation that it can only map by a slow loop of its own.
             warnings.filterwarnings("error", "There is a performance drop")
             self.sum(scorer, probe, range(2))
-        self._shared_share = sum(shared) / (sum(shared) + sum(own))
-        self._activations = (sum(shared) + sum(own)) // batch_length(probe)  # of one example
-        self._headroom = max(shared + own) / max(own)
+        self._shared_share = sum(shared) / (sum(shared) + sum(per_member))
+        self._activations = (sum(shared) + sum(per_member)) // batch_length(probe)  # of one example
+        self._headroom = max(shared + per_member) / max(per_member)
 
     def examples_at_once(self, examples: int, members: int, batch_size: int) -> int:
         """How many examples to give each call, or 0 if a plain loop would be as fast.

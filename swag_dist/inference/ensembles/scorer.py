@@ -110,23 +110,25 @@ class Scorer:
 
     def predict(self, model: nn.Module, batch: Batch) -> Tensor:
         """One model's prediction for a batch, as an ensemble of it alone would give: (n, m)."""
-        own = self.own_rows(model, batch)
-        return self.all_rows(model, self.task.condense(self.statistics(model, own), own), batch)
+        local_batch = self.local_rows_of(model, batch)
+        return self.all_rows(
+            model, self.task.condense(self.statistics(model, local_batch), local_batch), batch
+        )
 
-    def own_rows(self, model: nn.Module, batch: Batch) -> Batch:
+    def local_rows_of(self, model: nn.Module, batch: Batch) -> Batch:
         """This shard's. A rank with none takes one anyway, as each forward pass is a collective."""
         if (shards := self.shards_of(model)).size == 1:
             return batch
         start, stop = share(0, batch_length(batch), shards.rank, shards.size)
         return select_rows(batch, slice(start, max(stop, start + 1)))
 
-    def all_rows(self, model: nn.Module, own: Tensor, batch: Batch) -> Tensor:
-        """Join what the shards made of their `own_rows`."""
+    def all_rows(self, model: nn.Module, local_outputs: Tensor, batch: Batch) -> Tensor:
+        """Join what the shards made of their `local_rows_of`."""
         if (shards := self.shards_of(model)).size == 1:
-            return own
+            return local_outputs
         spans = [share(0, batch_length(batch), rank, shards.size) for rank in range(shards.size)]
         counts = [stop - start for start, stop in spans]
-        return shards.concatenate(own[: counts[shards.rank]], counts)
+        return shards.concatenate(local_outputs[: counts[shards.rank]], counts)
 
     def small_batches(self, model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Cut them so that the few copies that a pass makes of a wide prediction fit the memory."""
@@ -156,8 +158,8 @@ class Scorer:
             others = [block for block in blocks if block.folds is None]
             plain = iter(self.average(ensemble, others) if others else ())
             return [
-                next(plain) if own.folds is None else self._out_of_fold(ensemble, own)
-                for own in blocks
+                next(plain) if block.folds is None else self._out_of_fold(ensemble, block)
+                for block in blocks
             ]
         if isinstance(ensemble, SelfAveraging):
             return [ensemble.average(self, block) for block in blocks]
@@ -167,7 +169,7 @@ class Scorer:
             ]
             for count in sorted(wide[0].keys() & set(counts)):
                 on_count(count, wide[0][count])
-            return [own[ensemble.size] for own in wide]
+            return [sums[ensemble.size] for sums in wide]
         world = ensemble.world
         sums: list[Tensor] = []  # over this rank's members
         for first, end in chunks(0, ensemble.size, world.size):
@@ -180,11 +182,11 @@ class Scorer:
                 device = next(ensemble.model.parameters()).device  # which decides the backend
                 sums = [torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes]
             for count in due:
-                own = sums[0]
+                local_sum = sums[0]
                 if count <= first + world.rank < end:  # this rank's newest member doesn't count
-                    own = torch.zeros_like(own) if earlier is None else earlier
-                on_count(count, world.sum_to_host(own).div_(count))
-        return [world.sum_to_host(own).div_(ensemble.size) for own in sums]
+                    local_sum = torch.zeros_like(local_sum) if earlier is None else earlier
+                on_count(count, world.sum_to_host(local_sum).div_(count))
+        return [world.sum_to_host(batch_sum).div_(ensemble.size) for batch_sum in sums]
 
     def _out_of_fold(self, ensemble: Ensemble, block: Block) -> Tensor:
         assert block.folds is not None
@@ -199,7 +201,7 @@ class Scorer:
     ) -> list[Sequence[int]]:
         """Add this rank's member of the round to `sums`, and return their shapes."""
         ensemble.load(members, self.refresh)
-        member = ensemble.own_member(members)
+        member = ensemble.local_member(members)
         if member is None:
             return []
         for index, block in enumerate(blocks):
@@ -212,7 +214,7 @@ class Scorer:
                 for part in parts:
                     sums[index][start : start + len(part)] += part
                     start += len(part)
-        return [own.shape for own in sums]
+        return [batch_sums.shape for batch_sums in sums]
 
 
 def _stretches(batches: Iterable[Batch], examples: float) -> Iterator[list[Batch]]:
@@ -239,26 +241,26 @@ def average_wide(
     def add_member(members: range, batches: list[Batch], sums: list[Tensor]) -> list[list[int]]:
         if not (is_loaded and ensemble.size <= world.size):
             ensemble.load(members, scorer.refresh)
-        if (member := ensemble.own_member(members)) is not None:
+        if (member := ensemble.local_member(members)) is not None:
             with wrap_user_errors("The model"), ensemble.predicting(member, block.key):
                 for index, batch in enumerate(batches):
                     if index == len(sums):
                         sums.append(scorer.statistics(model, batch))
                     else:
                         sums[index] += scorer.statistics(model, batch)
-        return [list(own.shape) for own in sums]
+        return [list(local_sum.shape) for local_sum in sums]
 
     examples = shards.size * scorer.memory_bytes / 2 / task.wide_bytes
     stretches = list(_stretches(scorer.small_batches(model, block), examples))
     for done, stretch in enumerate(stretches):
-        batches, sums = [scorer.own_rows(model, batch) for batch in stretch], list[Tensor]()
+        batches, sums = [scorer.local_rows_of(model, batch) for batch in stretch], list[Tensor]()
         for first, end in chunks(0, ensemble.size, world.size):
             scorer.progress((done + first / ensemble.size) / len(stretches))
             shapes = world.each(partial(add_member, range(first, end), batches, sums))[0]
             is_loaded, device = True, next(model.parameters()).device
             sums = sums or [torch.zeros(shape, device=device) for shape in shapes]
             if end in counts or end == ensemble.size:
-                for batch, own, total in zip(stretch, batches, sums, strict=True):
-                    rows = task.condense(world.sum(total).div_(end), own)
+                for batch, batch_sums, total in zip(stretch, batches, sums, strict=True):
+                    rows = task.condense(world.sum(total).div_(end), batch_sums)
                     condensed.setdefault(end, []).append(scorer.all_rows(model, rows, batch).cpu())
     return {count: torch.cat(parts) for count, parts in condensed.items()}

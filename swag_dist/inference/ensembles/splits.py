@@ -96,7 +96,7 @@ class Split(Protocol):
     def examples(self) -> int: ...
 
     @property
-    def notes(self) -> Mapping[str, NDArray[Any]]:
+    def metadata(self) -> Mapping[str, NDArray[Any]]:
         """Each example's `groups`, `weights` and `folds`, where it has any."""
 
     @property
@@ -166,9 +166,9 @@ class SplitScorer:
     def categories(self) -> dict[str, Tensor]:
         """Which judged examples have each common value of the main categories, by `column = value`."""
         split, found = self.splits[self.judged], dict[str, list[Tensor]]()
-        main = sorted(self.scorer.task.spec.categories(), key=lambda own: len(own.values))[
-            :_MAIN_CATEGORIES
-        ]
+        main = sorted(
+            self.scorer.task.spec.categories(), key=lambda category: len(category.values)
+        )[:_MAIN_CATEGORIES]
         for batch in split.batches(0, split.examples) if main else ():
             for column in main:
                 for value, position in islice(
@@ -178,12 +178,12 @@ class SplitScorer:
                         batch["x"][:, position].cpu() > 0
                     )
         marks = {name: torch.cat(parts) for name, parts in found.items()}
-        return {name: own for name, own in marks.items() if own.sum() >= _LEAST_IN_CATEGORY}
+        return {name: mask for name, mask in marks.items() if mask.sum() >= _LEAST_IN_CATEGORY}
 
     def _note(self, name: str, note: str) -> NDArray[Any] | None:
         if name != _SAMPLE:
-            return self.splits[name].notes.get(note)
-        values = self.splits[self._first].notes.get(note)
+            return self.splits[name].metadata.get(note)
+        values = self.splits[self._first].metadata.get(note)
         return None if values is None else values[self._rows().sort().values.numpy()]
 
     @cached_property
@@ -191,11 +191,11 @@ class SplitScorer:
         """Of the `fitting_examples`, with a mean of 1."""
         if (weights := self._note(self._sample_name, "weights")) is None:
             return 1.0
-        own = torch.from_numpy(weights)[self.fit_rows]
-        return own / own.mean()
+        fitting_weights = torch.from_numpy(weights)[self.fit_rows]
+        return fitting_weights / fitting_weights.mean()
 
     def _key(self, ensemble: Ensemble, name: str) -> tuple[object, str]:
-        is_crossed = "folds" in self.splits[self._first if name == _SAMPLE else name].notes
+        is_crossed = "folds" in self.splits[self._first if name == _SAMPLE else name].metadata
         return (is_crossed and ensemble.alike_out_of_fold) or ensemble, name
 
     def _block(self, name: str, start: int, stop: int, share: float = 1.0) -> Block:
@@ -253,7 +253,9 @@ class SplitScorer:
             self._cache.popitem(last=False)
 
     def _cached_bytes(self) -> int:
-        return sum(own.statistics.nbytes + own.targets.nbytes for own in self._cache.values())
+        return sum(
+            cached.statistics.nbytes + cached.targets.nbytes for cached in self._cache.values()
+        )
 
     def sample(self, ensemble: Ensemble, *, final: bool = False) -> Averaged:
         """Whole predictions for the first split or, if that is large, for a seeded part of it.

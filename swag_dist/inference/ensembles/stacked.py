@@ -62,16 +62,18 @@ class KeptMembers(SelfAveraging):
     def varying(self) -> dict[str, Tensor]:
         """The model's tensors that differ between the members, each as (members, …)."""
         return {
-            name: own[self._rows.start : self._rows.stop]
-            for name, own in self._stacks.tensors.items()
+            name: stack[self._rows.start : self._rows.stop]
+            for name, stack in self._stacks.tensors.items()
         }
 
     def average(self, scorer: Scorer, block: Block) -> Tensor:
         with wrap_user_errors("The model"):
             if self._stacks.check(scorer, block):
                 means = [
-                    scorer.task.condense(self._stacks.sum(scorer, own, self._rows) / self.size, own)
-                    for own in scorer.small_batches(self.model, block)
+                    scorer.task.condense(
+                        self._stacks.sum(scorer, batch, self._rows) / self.size, batch
+                    )
+                    for batch in scorer.small_batches(self.model, block)
                 ]
                 return (torch.cat(means) if len(means) > 1 else means[0]).cpu()
         return scorer.average(self._source, [block])[0]
@@ -116,10 +118,10 @@ class _Stacks:
         forms, other_state = {name: t.shape for name, t in first.items()}, _other_state(model)
         # A module that overrides `train` may write through `.data`, as merging an adapter does.
         stamps = {
-            name: stamp(own)
+            name: stamp(parameter)
             for prefix, module in model.named_modules()
-            for name, own in module.named_parameters(prefix, recurse=False)
-            if type(module).train is nn.Module.train and not own.is_inference()
+            for name, parameter in module.named_parameters(prefix, recurse=False)
+            if type(module).train is nn.Module.train and not parameter.is_inference()
         }
         for row in range(1, count):
             self._load(row)
@@ -180,7 +182,7 @@ class _Stacks:
         return self._loop(scorer, batch, rows)
 
     def _loop(self, scorer: Scorer, batch: Batch, rows: range) -> Tensor:
-        own, total = [target.data for target in self._targets], None
+        originals, total = [target.data for target in self._targets], None
         try:
             for row in rows:
                 for target, values in zip(self._targets, self._rows[row], strict=True):
@@ -188,7 +190,7 @@ class _Stacks:
                 statistics = scorer.statistics(self._model, batch)
                 total = statistics if total is None else total + statistics
         finally:
-            for target, values in zip(self._targets, own, strict=True):
+            for target, values in zip(self._targets, originals, strict=True):
                 target.data = values
         assert total is not None
         return total

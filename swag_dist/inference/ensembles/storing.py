@@ -21,7 +21,7 @@ from swag_dist.core.store.predictor import EnsembleRecord
 from swag_dist.core.store.tensors import (
     TensorsRecord,
     join_records,
-    own_part,
+    local_part,
     read_parts,
     read_tensors,
     write_tensors,
@@ -38,23 +38,25 @@ def store_ensemble(ensemble: Ensemble, folder: Location, refresh: Refresh | None
 
     def write(kind: str, tensors: Mapping[str, Tensor]) -> list[TensorsRecord]:
         """One record for each rank that has tensors, or one for all shards together."""
-        path, own = f"{kind}-{uuid.uuid4().hex[:12]}.arrow", own_part(tensors, place)
-        files: Any = ranks.each(lambda: (place.shard, own and write_tensors(folder, path, own)))
+        path, part = f"{kind}-{uuid.uuid4().hex[:12]}.arrow", local_part(tensors, place)
+        files: Any = ranks.each(lambda: (place.shard, part and write_tensors(folder, path, part)))
         return join_records((shard, file) for shard, file in files if file)
 
     if isinstance(ensemble, Cascade):
         parts = [store_ensemble(part, folder, refresh) for part in (ensemble.mean, ensemble.draws)]
         return EnsembleRecord(stages=list(ensemble.stages), parts=parts)
     if ensemble.recipe is not None:
-        if batchnorm_statistics(ensemble.model) and not any(world.gather(bool(ensemble.batchnorm))):
+        if batchnorm_statistics(ensemble.model) and not any(
+            world.all_gather_object(bool(ensemble.batchnorm))
+        ):
             for first, end in chunks(
                 0, ensemble.size, world.size
             ):  # it has only predicted out of fold
                 ensemble.load(range(first, end), refresh)
         statistics = {
             f"{member}/{name}": tensor
-            for member, own in ensemble.batchnorm.items()
-            for name, tensor in own.items()
+            for member, statistics in ensemble.batchnorm.items()
+            for name, tensor in statistics.items()
         }
         return EnsembleRecord(recipe=ensemble.recipe, batchnorm=write("batchnorm", statistics))
     weights: list[TensorsRecord] = []

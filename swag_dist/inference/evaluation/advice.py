@@ -75,7 +75,7 @@ def training_advice(history: Sequence[Mapping[str, float]]) -> list[str]:
     quarters = np.array_split(
         [[row["epoch"], row["validation_nll"], row["train_loss"]] for row in rows], 4
     )
-    epochs, nll, loss = np.array([own.mean(0) for own in quarters]).T
+    epochs, nll, loss = np.array([quarter.mean(0) for quarter in quarters]).T
     noise = np.diff([row["validation_nll"] for row in rows[len(rows) // 2 :]]).std()
     margin = max(
         _LEAST_CHANGE,

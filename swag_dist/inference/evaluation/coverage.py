@@ -84,10 +84,12 @@ def uncovered_classes_warning(
 ) -> list[str]:
     """Name the classes that fall far short of the level, beyond what chance explains."""
     short = []
-    for name, own in sorted(by_class.items(), key=lambda item: item[1]["coverage"]):
-        chance = binom.cdf(round(own["coverage"] * own["examples"]), own["examples"], level)
-        if own["coverage"] < level - _SHORTFALL and chance < 0.01 / len(by_class):
-            short.append(f"{name} ({own['coverage']:.1%} of {own['examples']:,})")
+    for name, of_class in sorted(by_class.items(), key=lambda item: item[1]["coverage"]):
+        chance = binom.cdf(
+            round(of_class["coverage"] * of_class["examples"]), of_class["examples"], level
+        )
+        if of_class["coverage"] < level - _SHORTFALL and chance < 0.01 / len(by_class):
+            short.append(f"{name} ({of_class['coverage']:.1%} of {of_class['examples']:,})")
     if not short:
         return []
     return [
@@ -101,7 +103,7 @@ def validation_size_warning(
 ) -> list[str]:
     """Say if the validation examples, or their groups, are too few for any conformal threshold."""
     examples, groups = (
-        (validation.examples, validation.notes.get("groups")) if validation else (0, None)
+        (validation.examples, validation.metadata.get("groups")) if validation else (0, None)
     )
     level, independent = (
         conformal_level(settings, task),
@@ -124,7 +126,11 @@ def validation_size_warning(
 
 def rare_classes_warning(conformal: Conformal, level: float, classes: Sequence[str]) -> list[str]:
     """Name the classes that are too rare for any threshold."""
-    rare = [name for name, own in zip(classes, conformal.thresholds, strict=True) if own >= 1]
+    rare = [
+        name
+        for name, threshold in zip(classes, conformal.thresholds, strict=True)
+        if threshold >= 1
+    ]
     if not rare:
         return []
     return [

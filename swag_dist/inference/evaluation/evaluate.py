@@ -82,7 +82,10 @@ def evaluate_run(context: FitContext, methods: Sequence[Method], task: str | Non
 
 
 def _failed_training(context: FitContext, method: Method) -> str | None:
-    found = (read_if_present(context.run.pending.failure(own.name)) for own in method.trainings())
+    found = (
+        read_if_present(context.run.pending.failure(training.name))
+        for training in method.trainings()
+    )
     return next((failure["message"] for failure in found if failure), None)
 
 
@@ -153,7 +156,7 @@ def _training_cost(context: FitContext, method: Method, fitted: Fitted) -> dict[
     own_epochs = len(read_last(context.run.checkpoints)["history"])
     shared_epochs = 0 if config.independent else config.start_epoch
     of_other_chains = (fitted.ensemble.chains - 1) * (own_epochs - shared_epochs)
-    epochs = (sum(own.train.epochs for own in trainings) or own_epochs) + of_other_chains
+    epochs = (sum(training.train.epochs for training in trainings) or own_epochs) + of_other_chains
     seconds = sum(read_last(run.checkpoints)["seconds"] for run in runs)
     return {
         "epochs": epochs + fitted.extra_epochs,
@@ -178,11 +181,16 @@ def _write_predictor(
     familiarity: FamiliarityRecord | None,
     columns: ColumnsRecord | None,
 ) -> None:
-    records = {own.name: read_result(context.run, own.name)[0].predictor for own in methods}
+    records = {
+        method.name: read_result(context.run, method.name)[0].predictor for method in methods
+    }
     building: dict[str, Any] = {"model": {}, "seed": 0, "needs_model": True}
     if context.job:
         config, snapshot = context.job.config, context.posterior.snapshot
-        values = sum(own.numel() for own in context.model.parameters()) + snapshot.layout.size
+        values = (
+            sum(parameter.numel() for parameter in context.model.parameters())
+            + snapshot.layout.size
+        )
         building = {
             "model": redact_tree(config.model.model_dump()) | {"weights": None},
             "seed": initial_seed(config),
@@ -201,7 +209,7 @@ def _write_predictor(
         batch_size=context.settings.batch_size,
         posterior=posterior_tag(context.posterior.snapshot.manifest),
         default=default,
-        methods={name: own for name, own in records.items() if own},
+        methods={name: record for name, record in records.items() if record},
         code=context.run.code.files(),
         familiarity=familiarity,
         columns=columns,
@@ -236,7 +244,9 @@ def _write_results(
         results,
         losses,
         default=default,
-        sizes={name: own.examples for name, own in (dataset.splits if dataset else splits).items()},
+        sizes={
+            name: split.examples for name, split in (dataset.splits if dataset else splits).items()
+        },
         remedies=remedies,
         warnings=[
             *(dataset.warnings if dataset else ()),

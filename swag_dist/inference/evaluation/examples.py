@@ -59,10 +59,10 @@ def segmented_examples(context: FitContext) -> list[dict[str, str]]:
 
 def shown(spec: Spec, example: Examples) -> dict[str, str]:
     """One example for a page: its `text`, or its `image` in base64."""
-    if isinstance(own := spec.shown(example), str):
-        return {"text": own}
-    own.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    return {"image": _png(np.asarray(own), Image.Resampling.BILINEAR)}
+    if isinstance(shown := spec.shown(example), str):
+        return {"text": shown}
+    shown.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    return {"image": _png(np.asarray(shown), Image.Resampling.BILINEAR)}
 
 
 def examples_at(split: Shards, rows: Sequence[int], spec: Spec) -> dict[int, Examples]:
@@ -99,7 +99,7 @@ def sure_and_unsure(context: FitContext, count: int) -> list[dict[str, Any]]:
             by_doubt[float(doubt[index]), row] = {
                 "row": row,
                 "target": classes[int(targets[index])],
-                "labels": [classes[own] for own in likeliest.tolist()],
+                "labels": [classes[label] for label in likeliest.tolist()],
                 "probabilities": probabilities.tolist(),
                 "model_uncertainty": float(parts[1][index]) if parts else None,
             }

@@ -35,7 +35,7 @@ from swag_dist.inference.ensembles.splits import Split
 from swag_dist.inference.evaluation.examples import shown_examples
 from swag_dist.inference.methods.context import FitContext
 from swag_dist.training.data.batch import Batch, batch_length, select_rows
-from swag_dist.training.data.folds import deal
+from swag_dist.training.data.folds import assign_folds
 from swag_dist.training.tasks.classification import Classification, entropy
 from swag_dist.training.tasks.metrics import auroc
 
@@ -69,14 +69,16 @@ def _parts(context: FitContext) -> list[_Part]:
         context.job is None
     ):  # without training examples, each fifth of the others is held out in turn
         rows = np.arange(validation.examples, dtype=np.uint64)
-        folds = torch.from_numpy(deal(np.zeros(len(rows)), rows, _FOLDS, context.settings.seed))
+        folds = torch.from_numpy(
+            assign_folds(np.zeros(len(rows)), rows, _FOLDS, context.settings.seed)
+        )
         return [
             _Part(
                 context.draws(0),
-                _Examples(validation, folds != own),
-                _Examples(validation, folds == own),
+                _Examples(validation, folds != fold),
+                _Examples(validation, folds == fold),
             )
-            for own in range(_FOLDS)
+            for fold in range(_FOLDS)
         ]
     if not context.out_of_fold:
         return [
@@ -86,7 +88,7 @@ def _parts(context: FitContext) -> list[_Part]:
                 _Examples(validation),
             )
         ]
-    parts, folds = [], torch.from_numpy(validation.notes["folds"])
+    parts, folds = [], torch.from_numpy(validation.metadata["folds"])
     for chain in range(context.posterior.chains):
         network = PosteriorDraws(context.posterior, context.recipe(0), chain)
         known = _Examples(context.job.data.of_chain(chain).ordered("train"))
@@ -168,15 +170,17 @@ class _Fitting:
             statistics, features = self._predicted(batch, needs_statistics=self.is_learned)
             scores = [scores_of(self._context.scorer, reference, features, statistics)]
             if hiding and statistics is not None:
-                own = batch["y"].cpu()
-                for hidden in ((own + 1 + rows % (self._classes - 1)) % self._classes, own):
+                targets = batch["y"].cpu()
+                for hidden in ((targets + 1 + rows % (self._classes - 1)) % self._classes, targets):
                     others = statistics[:, :-1].clamp_min(1e-300).scatter(1, hidden[:, None], 0)
                     uncertainty = entropy(others / others.sum(1, keepdim=True))[:, None]
                     scores.append(
                         torch.cat([reference.distances(features, hidden), uncertainty], 1)
                     )
             found.append((rows, torch.stack(scores, 1)))
-        rows, all_scores = (joined(torch.cat(own), self._world) for own in zip(*found, strict=True))
+        rows, all_scores = (
+            joined(torch.cat(parts), self._world) for parts in zip(*found, strict=True)
+        )
         return rows, all_scores
 
 
@@ -226,8 +230,8 @@ def fit_familiarity(context: FitContext) -> tuple[FamiliarityRecord | None, Unfa
         share=float((shares > level).double().mean()),
         weights=dict(zip(SCORES, weights, strict=True)),
         examples=[
-            own | {"unfamiliarity": value}
-            for own, value in zip(shown, shares[least].tolist(), strict=True)
+            example | {"unfamiliarity": value}
+            for example, value in zip(shown, shares[least].tolist(), strict=True)
         ],
         ood=None if outside is None else _separation(ranking, judged, outside, level),
     )
@@ -236,7 +240,7 @@ def fit_familiarity(context: FitContext) -> tuple[FamiliarityRecord | None, Unfa
 def _separation(
     ranking: Ranking, inside: Tensor, outside: Tensor, level: float
 ) -> dict[str, float]:
-    shares = [ranking.unfamiliarity(own).numpy() for own in (inside, outside)]
+    shares = [ranking.unfamiliarity(scores).numpy() for scores in (inside, outside)]
     alone = {
         f"auroc_{name}": auroc(inside[:, i].numpy(), outside[:, i].numpy())
         for i, name in enumerate(SCORES)

@@ -56,7 +56,7 @@ def _losses(context: FitContext, line: _Line) -> list[float]:
     for first, end in chunks(0, line.size, line.world.size):
         context.reporter.progress("geometry", first, line.size)
         line.load(range(first, end), scorer.refresh)
-        if (member := line.own_member(range(first, end))) is not None:
+        if (member := line.local_member(range(first, end))) is not None:
             per_batch = [
                 context.task.nll(scorer.predict(line.model, batch).cpu(), batch["y"].cpu())
                 for batch in scorer.small_batches(line.model, job.data.batchnorm_batches)

@@ -46,7 +46,7 @@ def _importance(context: FitContext) -> dict[str, float]:
     batches = list(split.only(chosen)())
     if not has_flat_inputs(batches[0]):
         return {}
-    sample = {name: torch.cat([own[name] for own in batches]) for name in batches[0]}
+    sample = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
     order, losses = torch.from_numpy(generator.permutation(batch_length(sample))), list[float]()
     cases = [[], *columns.values()]
     for start, stop in chunks(0, len(cases), _COLUMNS_AT_A_TIME):
@@ -54,16 +54,16 @@ def _importance(context: FitContext) -> dict[str, float]:
             partial(_shuffled, sample, order, cases[start:stop], context.settings.batch_size),
             keep_bytes=0,
         )
-        if "folds" in split.notes:
-            block.folds = torch.from_numpy(split.notes["folds"])[chosen].repeat(stop - start)
+        if "folds" in split.metadata:
+            block.folds = torch.from_numpy(split.metadata["folds"])[chosen].repeat(stop - start)
         averaged = context.scorer.average(context.draws(0), [block])[0]
         for predicted in averaged.chunk(stop - start):
             scores = context.task.example_scores(predicted, sample["y"].cpu())
             losses.append(float(scores.get("crps", scores["nll"]).mean()))
     rises = {
-        name: own - losses[0]
-        for name, own in zip(columns, losses[1:], strict=True)
-        if math.isfinite(own - losses[0])
+        name: shuffled - losses[0]
+        for name, shuffled in zip(columns, losses[1:], strict=True)
+        if math.isfinite(shuffled - losses[0])
     }
     return dict(sorted(rises.items(), key=lambda item: -item[1]))
 
@@ -71,18 +71,20 @@ def _importance(context: FitContext) -> dict[str, float]:
 def _counts(dataset: Dataset) -> tuple[dict[str, list[int]], float]:
     """And as how many independent rows they count. Rows that `select` chose don't count."""
     spec, train = dataset.spec, dataset.splits["train"]
-    sizes = [own["examples"] for own in train.records]
+    sizes = [record["examples"] for record in train.records]
     step = math.ceil(len(sizes) / _COUNTED_SHARDS)
     counted = np.repeat(np.arange(len(sizes)) % step == 0, sizes)
-    train = train.only(counted & ~train.notes.get("train_only", np.zeros(len(counted), bool)))
-    counts = {own.name: np.zeros(len(own.labels), int) for own in spec.histograms()}
+    train = train.only(counted & ~train.metadata.get("train_only", np.zeros(len(counted), bool)))
+    counts = {
+        histogram.name: np.zeros(len(histogram.labels), int) for histogram in spec.histograms()
+    }
     for record in train.records:
-        for own, bins in zip(
+        for column_counts, bins in zip(
             counts.values(), spec.bins(read_shard(train, record, spec)), strict=True
         ):
-            own += np.bincount(bins, minlength=len(own))
+            column_counts += np.bincount(bins, minlength=len(column_counts))
     independent = train.examples if train.groups is None else effective_count(train.groups)
-    return {name: own.tolist() for name, own in counts.items()}, independent
+    return {name: bin_counts.tolist() for name, bin_counts in counts.items()}, independent
 
 
 def describe_columns(context: FitContext) -> ColumnsRecord | None:

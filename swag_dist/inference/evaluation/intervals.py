@@ -78,8 +78,8 @@ def error_interval(
     if weights is not None:  # they count for as many equal examples as would vary as much
         weights = weights * weights.sum() / np.square(weights).sum()
         sums, sizes = (
-            group_sums(own, groups)[0]
-            for own in (weights * np.square(errors, dtype=float), weights)
+            group_sums(values, groups)[0]
+            for values in (weights * np.square(errors, dtype=float), weights)
         )
     mean, interval = float(sums.sum() / sizes.sum()), _rate_interval if is_rate else _rmse_interval
     return {

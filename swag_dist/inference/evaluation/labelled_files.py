@@ -57,7 +57,7 @@ class TemporarySplit:
         self.examples += count(block)
 
     @property
-    def notes(self) -> dict[str, NDArray[Any]]:
+    def metadata(self) -> dict[str, NDArray[Any]]:
         keys = np.concatenate(self._groups)
         return {"groups": keys} if len(distinct(keys)) < len(keys) else {}
 
@@ -84,15 +84,15 @@ class _Halves:
 
     def __init__(self, sides: int, seed: int) -> None:
         self._sides, self._generator = sides, np.random.default_rng(derive_seed(seed, "halves"))
-        self._dealt: dict[int, int] = {}
+        self._assigned: dict[int, int] = {}
 
     def of(self, groups: Keys) -> NDArray[np.intp]:
         if self._sides == 1:
             return np.zeros(len(groups), np.intp)
-        new = [key for key in dict.fromkeys(groups.tolist()) if key not in self._dealt]
+        new = [key for key in dict.fromkeys(groups.tolist()) if key not in self._assigned]
         sides = self._generator.permutation(len(new)) % self._sides
-        self._dealt.update(zip(new, sides.tolist(), strict=True))
-        return np.array([self._dealt[key] for key in groups.tolist()], np.intp)
+        self._assigned.update(zip(new, sides.tolist(), strict=True))
+        return np.array([self._assigned[key] for key in groups.tolist()], np.intp)
 
 
 def read_labelled(

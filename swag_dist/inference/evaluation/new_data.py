@@ -46,7 +46,7 @@ class Rescoring:
         for name in record.methods:
             self._announce(f"evaluating {name}")
             results[name], losses[name] = self._score(name)
-        methods = {name: own.predictor for name, own in results.items() if own.predictor}
+        methods = {name: result.predictor for name, result in results.items() if result.predictor}
         record = record.model_copy(update={"methods": methods})
         for file in record.files:
             if not (self._out.predictor / file["path"]).exists():

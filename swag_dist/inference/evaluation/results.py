@@ -98,9 +98,9 @@ def _method_tables(results: Mapping[str, MethodResult]) -> dict[str, Any]:
 
 def _write_losses(out: RunFolder, losses: Tensor, split: Split, spec: Spec) -> Losses:
     tensors = {"nll": losses}
-    if "groups" in split.notes:
+    if "groups" in split.metadata:
         tensors["group"] = torch.from_numpy(
-            np.unique(split.notes["groups"], return_inverse=True)[1]
+            np.unique(split.metadata["groups"], return_inverse=True)[1]
         )
     file = write_tensors(out.root, out.losses.name, tensors)
     return Losses(examples=tag(*split.identity, spec.classes), file=file)
@@ -140,17 +140,19 @@ def write_results(
     task, judged, tables = splits.scorer.task, splits.splits[splits.judged], _method_tables(results)
     kinds, validation = kinds_named(results), tables["validation"] or chosen_by or {}
     # With no validation data to choose by, the verdict takes the first: one that can predict.
-    cheap = sorted((own for own in kinds if own.cheap_baseline), key=lambda own: not own.predicts)
+    cheap = sorted(
+        (kind for kind in kinds if kind.cheap_baseline), key=lambda kind: not kind.predicts
+    )
     classes, is_binary = (
         task.spec.classes,
         len(task.spec.classes or ()) == 2 and task.spec.places == 1,
     )
-    is_crossed = "folds" in judged.notes
+    is_crossed = "folds" in judged.metadata
     # Each number that is fitted on n examples lowers their NLL by about 1 / n (Akaike 1974).
     allowances = {
-        own.name: len(tables["fitted"].get(own.name, ())) / judged.examples
-        + (0 if own.rival else optimism)
-        for own in kinds
+        kind.name: len(tables["fitted"].get(kind.name, ())) / judged.examples
+        + (0 if kind.rival else optimism)
+        for kind in kinds
         if is_crossed
     }
     document = Results(
@@ -158,25 +160,25 @@ def write_results(
         default_method=default,
         out_of_fold=splits.rows.overlap,
         verdict=verdict(
-            {name: own.numpy() for name, own in losses.items()},
+            {name: values.numpy() for name, values in losses.items()},
             {
-                name: own["nll"]
-                for name, own in validation.items()
-                if name in results and own["nll"] is not None
+                name: metrics["nll"]
+                for name, metrics in validation.items()
+                if name in results and metrics["nll"] is not None
             },
             default=default,
-            cheap=[own.name for own in cheap],
-            annealed=any(own.annealed for own in kinds),
+            cheap=[kind.name for kind in cheap],
+            annealed=any(kind.annealed for kind in kinds),
             split="out-of-fold" if is_crossed else splits.judged,
             allowances=allowances,
-            rival=next((own.name for own in kinds if own.rival), None),
+            rival=next((kind.name for kind in kinds if kind.rival), None),
             epochs={name: cost.get("epochs") for name, cost in tables["cost"].items()},
-            groups=judged.notes.get("groups"),
+            groups=judged.metadata.get("groups"),
             is_density=task.spec.task == "regression",
             how_to_anneal=remedies.no_annealing,
         ),
         losses=_write_losses(out, losses[default], judged, task.spec),
-        plotted=[own.name for own in kinds if own.plotted],
+        plotted=[kind.name for kind in kinds if kind.plotted],
         reliability_axes=task.reliability_axes,
         data=DataFigures(
             examples=dict(sizes),

@@ -96,7 +96,7 @@ class MethodScoring:
                 self._fit_conformal(scores["validation"])
                 outcomes = self._outcomes(scores["validation"])
         judged = scores[splits.judged] = self._score(splits.judged, self._judging_columns)
-        metrics = {name: own.metrics() for name, own in scores.items()}
+        metrics = {name: split_scores.metrics() for name, split_scores in scores.items()}
         for name in splits.splits:
             if name not in scores and name != "ood":
                 metrics[name] = self._score(name, lambda *_: {}).metrics()
@@ -123,10 +123,10 @@ class MethodScoring:
         if isinstance(splits.fitting_weights, Tensor):
             scores = scores[resampled(torch.arange(len(scores)), splits.fitting_weights)]
         validation = splits.splits["validation"]
-        groups = validation.notes.get("groups")
+        groups = validation.metadata.get("groups")
         share = 1 if groups is None else effective_count(groups) / len(groups)
         self._task = task.with_knots(knots := fit_knots(scores.numpy(), share * len(scores)))
-        if "folds" in validation.notes and (recipe := self._ensemble.recipe) and recipe.mixture:
+        if "folds" in validation.metadata and (recipe := self._ensemble.recipe) and recipe.mixture:
             return for_a_mixture(knots, *self._in_sample_scores(task, validation))
         return knots
 
@@ -138,7 +138,7 @@ class MethodScoring:
         batches, chains = list(validation.only(chosen)()), self._ensemble.chains
         block, folds = (
             Block(lambda: batches),
-            torch.from_numpy(validation.notes["folds"])[chosen].long(),
+            torch.from_numpy(validation.metadata["folds"])[chosen].long(),
         )
         each = torch.stack(  # (chains, n, m)
             [
@@ -159,7 +159,7 @@ class MethodScoring:
     def _score(self, split: str, extra: _Extra) -> Scores:
         splits, temperature = self._splits, self._temperature
         scores = Scores(
-            self._task, splits.splits[split].examples, splits.splits[split].notes.get("weights")
+            self._task, splits.splits[split].examples, splits.splits[split].metadata.get("weights")
         )
         for rows, averaged, targets in splits.blocks(self._ensemble, split):
             if temperature != 1:
@@ -182,9 +182,9 @@ class MethodScoring:
         uniform = tie_breakers(examples, self._settings.seed)[rows]
         found = conformal_scores(self._kind, self._task, averaged, targets, uniform)
         columns = {"conformal_score": found, "predicted": self._task.predicted_class(averaged)}
-        return {name: own for name, own in columns.items() if own is not None} | self._labels(
-            targets
-        )
+        return {
+            name: values for name, values in columns.items() if values is not None
+        } | self._labels(targets)
 
     def _fit_conformal(self, validation: Scores) -> None:
         level, used = self._settings.conformal_level, self._splits.rows
@@ -192,7 +192,7 @@ class MethodScoring:
             return
         parts = [used.spare, used.held_out]
         if validation.weights is not None:
-            parts = [resampled(own, validation.weights[own]) for own in parts]
+            parts = [resampled(part, validation.weights[part]) for part in parts]
         rows = torch.cat(parts)
         scores = validation.columns["conformal_score"][rows]
         labels = (
@@ -239,7 +239,7 @@ class MethodScoring:
         entries: dict[str, dict[str, Any]] = {}
         classes, level = self._task.spec.classes, self._settings.conformal_level
         if "error" in scores.columns and scores.columns["error"].ndim == 1:
-            notes = self._splits.splits[self._splits.judged].notes
+            notes = self._splits.splits[self._splits.judged].metadata
             entries["error"] = error_interval(
                 scores.columns["error"].numpy(), notes.get("groups"), notes.get("weights")
             )
@@ -276,7 +276,7 @@ class MethodScoring:
         if "uncertainty" in scores.columns:
             both = scores.columns, self._score("ood", self._uncertainty_column).columns
             total, model = (
-                [own[n].numpy() for own in both] for n in ("uncertainty", "model_uncertainty")
+                [scores[n].numpy() for scores in both] for n in ("uncertainty", "model_uncertainty")
             )
             entries["ood"] = separation(
                 total[0], total[1], math.log(len(classes)) if classes else None

@@ -26,16 +26,14 @@ def difference_in_words(gain: float, interval: tuple[float, float] | None, other
     return f"{words} (95% interval {low:z.{digits}f} to {high:z.{digits}f})"
 
 
-def _against_rival(own: Gain, default: str) -> str:
+def _against_rival(over_rival: Gain, default: str) -> str:
     outcome = "is about as good"
-    if own.interval is None:
+    if over_rival.interval is None:
         outcome = "can't be told apart"
-    elif not own.interval[0] <= 0 <= own.interval[1]:
-        outcome = "is worse" if own.gain > 0 else "wins"
-    interval = own.interval and (-own.interval[1], -own.interval[0])
-    return (
-        f"{own.method} {outcome}: its NLL is {difference_in_words(-own.gain, interval, default)}."
-    )
+    elif not over_rival.interval[0] <= 0 <= over_rival.interval[1]:
+        outcome = "is worse" if over_rival.gain > 0 else "wins"
+    interval = over_rival.interval and (-over_rival.interval[1], -over_rival.interval[0])
+    return f"{over_rival.method} {outcome}: its NLL is {difference_in_words(-over_rival.gain, interval, default)}."
 
 
 def verdict(
@@ -73,7 +71,7 @@ def verdict(
     for name in cheap if allowances else ():  # equal predictions get one allowance
         if np.array_equal(losses[name], losses[default]):
             allowances[name] = allowances[default]
-    losses = {name: own + allowances.get(name, 0) for name, own in losses.items()}
+    losses = {name: values + allowances.get(name, 0) for name, values in losses.items()}
     ranked = {name: nll for name, nll in validation_nll.items() if math.isfinite(nll)}
     baseline = min(cheap, key=lambda name: ranked.get(name, math.inf))
     best = min(ranked, key=lambda name: (ranked[name], name != default), default=default)
@@ -84,15 +82,15 @@ def verdict(
         gains = losses[baseline] - losses[name]
         return Gain(method=name, gain=float(gains.mean()), interval=paired_interval(gains, groups))
 
-    own = against_baseline(default)
-    interval, examples = own.interval, len(losses[default])
+    over_baseline = against_baseline(default)
+    interval, examples = over_baseline.interval, len(losses[default])
     size = max(abs(float(losses[baseline].mean())), float(is_density))
     outcome: Outcome
     if default in cheap:
         outcome, opening = "did_not_help", "SWAG did not help"
     elif interval is None:
         outcome, opening = "unknown", "There are too few examples to tell whether SWAG helped"
-    elif interval[0] > 0 and own.gain < LEAST_GAIN * size:
+    elif interval[0] > 0 and over_baseline.gain < LEAST_GAIN * size:
         outcome, opening = "unclear", "SWAG made no clear difference, as it gained under 0.5%"
     elif interval[0] > 0:
         outcome, opening = "helped", "SWAG helped"
@@ -100,7 +98,7 @@ def verdict(
         outcome, opening = "did_not_help", "SWAG did not help"
     else:
         outcome, opening = "unclear", "SWAG made no clear difference"
-    difference = difference_in_words(own.gain, interval, baseline)
+    difference = difference_in_words(over_baseline.gain, interval, baseline)
     if np.array_equal(losses[default], losses[baseline]):
         difference = f"the same as {baseline}"
     if default == baseline:
@@ -150,8 +148,8 @@ def verdict(
         outcome=outcome,
         cheap_baseline=baseline,
         annealed_baseline=annealed,
-        best=own if best == default else against_baseline(best),
-        default=own,
+        best=over_baseline if best == default else against_baseline(best),
+        default=over_baseline,
         over_rival=over_rival,
         allowance=allowances.get(default, 0),
     )

@@ -28,7 +28,7 @@ from swag_dist.training.data.run_data import RunData
 from swag_dist.training.hooks import ReportProgress
 from swag_dist.training.optimizers import build_optimizer
 from swag_dist.training.reporter import Reporter
-from swag_dist.training.resuming import Checkpoint
+from swag_dist.training.resuming import SaveCheckpoints
 from swag_dist.training.trainer import Hook, Trainer
 
 # Making a draw costs more than a step, so a member teaches for up to this many, as long as each
@@ -43,7 +43,7 @@ class _CosineToZero(Schedule):
     def burn_in(self) -> int:
         return self.steps
 
-    def rate(self, step: int) -> float:
+    def learning_rate(self, step: int) -> float:
         return self.config.train.lr * (1 + math.cos(math.pi * step / self.steps)) / 2
 
 
@@ -105,7 +105,7 @@ def build_distiller(
     hooks = [
         _ChangeTeacher(teacher, scorer, schedule.steps),
         ReportProgress(reporter),
-        Checkpoint(files, fingerprint(data.dataset), config.checkpoint.every_steps),
+        SaveCheckpoints(files, fingerprint(data.dataset), config.checkpoint.every_steps),
     ]
     optimizer = build_optimizer(student, config.train, loader.examples)
     return Trainer(

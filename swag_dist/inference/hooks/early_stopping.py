@@ -13,7 +13,7 @@ from swag_dist.inference.hooks.validation import HeldOut
 from swag_dist.training.checkpoints import Checkpointer
 from swag_dist.training.config.load import change
 from swag_dist.training.config.schema import Config
-from swag_dist.training.resuming import Checkpoint
+from swag_dist.training.resuming import SaveCheckpoints
 from swag_dist.training.tasks.metrics import mean_of
 from swag_dist.training.trainer import Trainer
 
@@ -26,7 +26,7 @@ _LEAST_STEPS = 400  # for a network that is slow to start
 _SAVING_SECONDS = 30
 
 
-class CheckpointAndStop(Checkpoint):
+class CheckpointAndStop(SaveCheckpoints):
     """Takes the place of `Checkpoint`. The initial weights compete as a window of their own."""
 
     def __init__(
@@ -76,14 +76,19 @@ class CheckpointAndStop(Checkpoint):
         task = self._held_out.task
 
         def add(scores: Scores, averaged: Tensor, targets: Tensor) -> None:
-            losses = [task.nll(task.temper(averaged, own), targets) for own in _TEMPERATURES]
+            losses = [
+                task.nll(task.temper(averaged, temperature), targets)
+                for temperature in _TEMPERATURES
+            ]
             scores.add(averaged, None, nll=torch.stack(losses, 1))
 
         trainer.parallel.share_buffers()
         with self._held_out.at_mean(trainer, self._aggregator):
             scores = self._held_out.scores(trainer, add)
-        own = scores and [mean_of(column, scores.weights) for column in scores.columns["nll"].T]
-        ranks = trainer.mesh.world.gather(own)[:: trainer.mesh.replicas.size]
+        by_temperature = scores and [
+            mean_of(column, scores.weights) for column in scores.columns["nll"].T
+        ]
+        ranks = trainer.mesh.world.all_gather_object(by_temperature)[:: trainer.mesh.replicas.size]
         scored = [chain for chain in ranks if chain]  # (chains, temperatures)
         losses = np.nan_to_num(scored, nan=1e30, posinf=1e30)
         by_chain = losses[:, losses.mean(0).argmin()]
@@ -109,7 +114,7 @@ def as_trained(config: Config, windows: Sequence[Window]) -> Config:
 
 def optimism(windows: Sequence[Window]) -> float:
     """By how much choosing the best window flatters its NLL: what it costs to let the other folds choose."""
-    losses = np.array([own["by_chain"] for own in windows])  # (windows, folds)
+    losses = np.array([window["by_chain"] for window in windows])  # (windows, folds)
     if len(windows) < 2 or losses.shape[1] < 2:
         return 0.0
     chosen = (losses.sum(1, keepdims=True) - losses).argmin(0)

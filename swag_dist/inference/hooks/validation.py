@@ -39,7 +39,7 @@ class HeldOut:
         start, stop = share(0, split.examples, sharers.rank, sharers.size)
         scorer = Scorer(self.task, memory_bytes=data.config.evaluate.memory_mb * 2**20)
         scores, model = (
-            Scores(self.task, stop - start, split.notes.get("weights")),
+            Scores(self.task, stop - start, split.metadata.get("weights")),
             trainer.model.eval(),
         )
         dtype = data.autocast_dtype if parallel.sharded else None  # FSDP2 gathers the weights in it
@@ -88,7 +88,7 @@ class Validate(Hook):
     def _metrics(self, trainer: Trainer, prefix: str) -> dict[str, float]:
         """The mean over the chains."""
         scores = self._held_out.scores(trainer)
-        ranks = trainer.mesh.world.gather(scores and scores.metrics())
-        chains = [own for own in ranks[:: trainer.parallel.replicas.size] if own]
+        ranks = trainer.mesh.world.all_gather_object(scores and scores.metrics())
+        chains = [metrics for metrics in ranks[:: trainer.parallel.replicas.size] if metrics]
         means = {name: sum(chain[name] for chain in chains) / len(chains) for name in chains[0]}
         return {f"{prefix}_{name}": value for name, value in means.items() if math.isfinite(value)}

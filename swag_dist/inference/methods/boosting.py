@@ -45,7 +45,7 @@ class _Trees(SelfAveraging):
 
     def average(self, scorer: Scorer, block: Block) -> Tensor:
         x = np.concatenate(
-            [_coded(scorer.task.spec, own["x"].flatten(1).cpu().numpy()) for own in block]
+            [_coded(scorer.task.spec, batch["x"].flatten(1).cpu().numpy()) for batch in block]
         )
         each = (scorer.task.statistics(torch.from_numpy(model(x))) for model in self._models)
         return reduce(torch.add, each) / self.size
@@ -53,9 +53,9 @@ class _Trees(SelfAveraging):
 
 def _coded(spec: Spec, x: NDArray[Any]) -> NDArray[Any]:
     """The numbers, and then a code for each category, as a mark for each value would make trees slow."""
-    spans = [own.span for own in spec.categories()]
+    spans = [category.span for category in spec.categories()]
     marks = [x[:, span.start : span.stop] for span in spans]
-    codes = [np.where(own.any(1), own.argmax(1), np.nan) for own in marks]
+    codes = [np.where(one_hot.any(1), one_hot.argmax(1), np.nan) for one_hot in marks]
     return np.column_stack([np.delete(x, [i for span in spans for i in span], 1), *codes])
 
 
@@ -66,7 +66,7 @@ def _arrays(data: RunData, split: str) -> tuple[NDArray[Any], NDArray[Any], NDAr
         for batch in ordered.batches(0, ordered.examples)
     ]
     x, y = map(np.concatenate, zip(*parts, strict=True))
-    return x, y, ordered.notes.get("weights")
+    return x, y, ordered.metadata.get("weights")
 
 
 def _fit(task: Task, data: RunData) -> Outputs:
@@ -90,7 +90,8 @@ def _fit(task: Task, data: RunData) -> Outputs:
         max_iter=500,
         max_features=0.5,
         early_stopping=True,
-        categorical_features=numbers + [len(own.span) <= _MOST_VALUES for own in categories],
+        categorical_features=numbers
+        + [len(category.span) <= _MOST_VALUES for category in categories],
         random_state=0,
     )
     if spec.classes:
@@ -113,7 +114,7 @@ def _fit(task: Task, data: RunData) -> Outputs:
 
     model.fit(x, scaled(y), weights, X_val=new, y_val=scaled(truth))
     std = max(1e-3, float(np.sqrt(np.mean((model.predict(new) - scaled(truth)) ** 2))))
-    spreads = np.log(np.expm1([std * own for own in _SPREADS] if spec.grid else [std**2]))
+    spreads = np.log(np.expm1([std * spread for spread in _SPREADS] if spec.grid else [std**2]))
 
     def outputs(inputs: NDArray[Any]) -> NDArray[Any]:
         centres = model.predict(inputs)[:, None].repeat(len(spreads), 1)

@@ -38,7 +38,8 @@ class SwagCascade(Method):
         counts = stage_draws(max_passes, draws.size if calibrated.keeps_draws else 0)
         context.announce(f"fitting {self.name}")
         fitting = [
-            context.splits.fitting_examples(own) for own in stage_members(mean, draws, counts)
+            context.splits.fitting_examples(members)
+            for members in stage_members(mean, draws, counts)
         ]
         added, targets = [averaged for averaged, _ in fitting], fitting[0][1]
         own_stages = fit_stages(context.task, added, counts, targets, max_passes)

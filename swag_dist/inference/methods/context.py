@@ -81,8 +81,8 @@ def split_scorer(
     first, budget = next(iter(splits.values())), settings.memory_mb * 2**20
     level = conformal_level(settings, task) if "validation" in splits else None
     least = least_examples(level) if level else None
-    rows = split_validation(first.examples, least, settings.seed, first.notes.get("groups"))
-    if "folds" in first.notes:
+    rows = split_validation(first.examples, least, settings.seed, first.metadata.get("groups"))
+    if "folds" in first.metadata:
         rows = rows.crossed(first.examples)
     return SplitScorer(Scorer(task, refresh, budget), splits, rows, model, budget)
 
@@ -174,7 +174,7 @@ class FitContext:
 
     def agree(self, value: T) -> T:
         """The first rank's value. Machines round differently, and ranks must choose alike."""
-        return self.world.gather(value)[0]
+        return self.world.all_gather_object(value)[0]
 
     def recipe(self, scale: float, *, mixture: bool = False, rank: int | None = None) -> Recipe:
         """The run's draws at this scale. At scale 0 all are the mean, so one a chain is enough."""

@@ -62,10 +62,12 @@ class SwagDistilled(JobMethod):
         student = job.last_weights([folder])
         if context.out_of_fold:  # for its calibration, each chain teaches a student of its own
             folders = [RunFolder(folder.root / f"fold-{fold}") for fold in range(self.chains)]
-            for fold, own in enumerate(folders):
+            for fold, student_folder in enumerate(folders):
                 start = context.draws(scale=0).of_fold(fold)
-                self._train(context, teacher.of_fold(fold), start, job.data.of_chain(fold), own)
-            student = _CrossedStudent(student, [job.last_weights([own]) for own in folders])
+                self._train(
+                    context, teacher.of_fold(fold), start, job.data.of_chain(fold), student_folder
+                )
+            student = _CrossedStudent(student, [job.last_weights([folder]) for folder in folders])
         student.chains = teacher.chains
         caveat = (
             f"{self.name} is a single network, so it can't split its uncertainty into data and "

@@ -32,7 +32,7 @@ class _StartingWeights(Ensemble):
 
     @torch.no_grad()
     def write_weights(self, members: Sequence[int]) -> None:
-        if self.own_member(members) is None:
+        if self.local_member(members) is None:
             return
         load_pretrained(self.model, self._settings)
         for name, parameter in self.model.named_parameters():

@@ -25,7 +25,7 @@ def _defined_in(name: str) -> list[type[Method]]:
 
 
 def _kinds_in(package: str = "") -> set[type[Method]]:
-    files = pkgutil.iter_modules([str(Path(own, package)) for own in methods.__path__])
+    files = pkgutil.iter_modules([str(Path(folder, package)) for folder in methods.__path__])
     names = [f"{package}.{file.name}".lstrip(".") for file in files if not file.ispkg]
     return {kind for name in names for kind in _defined_in(name)}
 
@@ -39,7 +39,9 @@ def kinds_named(names: Collection[str]) -> list[type[Method]]:
 def _applying(found: Iterable[Method], has_validation: bool) -> list[Method]:
     ordered = sorted(found, key=lambda method: (method.position, method.name))
     return [
-        own for own in ordered if own.applies() and (has_validation or not own.needs_validation)
+        method
+        for method in ordered
+        if method.applies() and (has_validation or not method.needs_validation)
     ]
 
 
@@ -71,14 +73,16 @@ def preferred(context: FitContext) -> dict[str, Method]:
     if context.out_of_fold:  # where one chain and their mixture score alike
         found = [method for method in found if method.mixture]
     highest = max(method.preference for method in found if method.predicts)
-    return {own.name: own for own in found if own.predicts and own.preference == highest}
+    return {
+        method.name: method for method in found if method.predicts and method.preference == highest
+    }
 
 
 def default_method(context: FitContext) -> Method:
     """The preferred form of SWAG. Among several, it is the best on validation data."""
     rivals = preferred(context)
-    fitted = {name: own.fitted(context) for name, own in rivals.items() if len(rivals) > 1}
-    if not (fits := {name: own.calibration for name, own in fitted.items() if own.calibration}):
+    fitted = {name: method.fitted(context) for name, method in rivals.items() if len(rivals) > 1}
+    if not (fits := {name: fit.calibration for name, fit in fitted.items() if fit.calibration}):
         return next(iter(rivals.values()))
     with_draws = {name: fit for name, fit in fits.items() if fitted[name].keeps_draws}
     without_draws = {name: fit for name, fit in fits.items() if name not in with_draws}

@@ -26,7 +26,9 @@ class Familiarity:
     """It holds a network of its own, if the scores need one."""
 
     def __init__(self, run: StoredModel, record: FamiliarityRecord) -> None:
-        tensors = {name: own.clone() for name, own in read_tensors(run.files, record.file).items()}
+        tensors = {
+            name: tensor.clone() for name, tensor in read_tensors(run.files, record.file).items()
+        }
         self._ranking = Ranking(tensors.pop("held_out"), record.weights)
         self._reference, self._scorer, self._model = Reference(**tensors), Scorer(run.task), None
         self.record = record
@@ -57,7 +59,7 @@ class Familiarity:
             and sum(map(len, columns.values())) == self._reference.width
         ):
             features = torch.cat(
-                [input_features(self._scorer, own) for own in chosen_rows(batches, chosen)]
+                [input_features(self._scorer, batch) for batch in chosen_rows(batches, chosen)]
             )
             oddest = self._reference.oddest(features, list(columns.values()))
             names[chosen.numpy()] = np.array(list(columns), object)[oddest.numpy()]

@@ -71,8 +71,8 @@ def _holds_predictions(file: Location, outputs: Collection[str]) -> bool:
     """Whether it ends in a column of `predict`'s. One that a person has added to doesn't."""
     header = _header_of(file)
     return any(
-        set(own) <= set(header) and header[-1] in (*own, *_LAST_COLUMNS)
-        for own in (outputs, ["total_uncertainty"])
+        set(expected) <= set(header) and header[-1] in (*expected, *_LAST_COLUMNS)
+        for expected in (outputs, ["total_uncertainty"])
     )
 
 
@@ -109,7 +109,9 @@ def write_predictions(
     def write(sink: IO[bytes]) -> int:
         if not _is_parquet(out):
             return _write_csv(frames, sink)
-        tables: Iterable[Any] = (pa.Table.from_pandas(own, preserve_index=False) for own in frames)
+        tables: Iterable[Any] = (
+            pa.Table.from_pandas(frame, preserve_index=False) for frame in frames
+        )
         return _write_parquet(restore_types(tables) if restore_types else tables, sink)
 
     out.clear_partial_writes()

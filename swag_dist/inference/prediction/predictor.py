@@ -56,7 +56,9 @@ def default_memory_mb(device: str | torch.device) -> float:
 
 def _frame(columns: Examples) -> pd.DataFrame:
     """A column of arrays, such as masks, gets one in each cell."""
-    cells = {name: list(own) if np.ndim(own) > 1 else own for name, own in columns.items()}
+    cells = {
+        name: list(values) if np.ndim(values) > 1 else values for name, values in columns.items()
+    }
     return pd.DataFrame(cells, copy=False)
 
 
@@ -89,7 +91,7 @@ class Predictor:
     ) -> None:
         if memory_mb is not None and not memory_mb >= 0:
             raise UsageError(f"The memory for the draws can't be {memory_mb} MB.")
-        for level in (own for own in quantiles if not 0 < own < 1):
+        for level in (level for level in quantiles if not 0 < level < 1):
             raise UsageError(f"A quantile lies between 0 and 1, such as 0.9, and can't be {level}.")
         self._quantiles = list(map(float, quantiles))
         self.stored = opened = StoredModel(
@@ -215,7 +217,7 @@ class Predictor:
     def _columns_in_blocks(self, examples: Examples, rule: ReviewRule | None) -> Examples:
         if count(examples) <= self._block_examples:
             return self._columns(examples, rule)
-        parts = [self._columns(own, rule) for own in rebatch([examples], self._block_examples)]
+        parts = [self._columns(part, rule) for part in rebatch([examples], self._block_examples)]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _columns(self, block: Examples, rule: ReviewRule | None) -> Examples:
@@ -246,14 +248,14 @@ class Predictor:
         """The averaged statistics, and the columns of unfamiliarity."""
         block, columns = Block(lambda: batches), {}
         if self._familiarity:
-            (shares, statistics), own = self._familiarity(batches), self._familiarity.record
-            block.urgent = shares > own.level
+            (shares, statistics), familiarity = self._familiarity(batches), self._familiarity.record
+            block.urgent = shares > familiarity.level
             columns = {"unfamiliarity": shares.numpy(), "unfamiliar": block.urgent.numpy()}
             if self._names_columns:
                 columns["unfamiliar_column"] = self._familiarity.columns_to_blame(
                     batches, block.urgent
                 )
-            if statistics is not None and own.network == self._record.ensemble:
+            if statistics is not None and familiarity.network == self._record.ensemble:
                 return statistics, columns  # a method of one pass needs no second
         return self._scorer.average(self._ensemble, [block])[0], columns
 

@@ -94,9 +94,9 @@ class StoredModel:
             )
         self._given = model
         names = [self._settings.name if model is None else "", record.task or ""]
-        own_code = [name for name in names if ":" in name]
-        require_trust(own_code, trust_code)
-        use_code(self.folder.code, [name.split(":")[0].split(".")[0] for name in own_code])
+        user_code_of = [name for name in names if ":" in name]
+        require_trust(user_code_of, trust_code)
+        use_code(self.folder.code, [name.split(":")[0].split(".")[0] for name in user_code_of])
         self.task = build_task(record.task, taken)
         with wrap_user_errors(f"The device {device}"):
             self.preprocess = Preprocessor(taken, torch.device(device))

@@ -66,14 +66,14 @@ def _set_aside(run: RunFolder, epochs: int) -> None:
                 file.copy_to(earlier.root / file.name, durable=True)
     stale = (run.results, run.report, run.figures, run.losses, run.predictor, run.pending.root)
     # MLflow can't change a run's results, so the longer training becomes another run there.
-    for own in (
+    for outdated in (
         *stale,
         evaluations,
         run.first_config,
         run.root / "baselines",
         run.mlflow,
     ):
-        own.delete()
+        outdated.delete()
 
 
 def _is_ours(file: Location) -> bool:
@@ -82,7 +82,7 @@ def _is_ours(file: Location) -> bool:
     return (
         b"checkpoint:" in lines
         and b"baselines:" in lines
-        and not any(own.startswith(b"#") for own in lines)
+        and not any(line.startswith(b"#") for line in lines)
     )
 
 

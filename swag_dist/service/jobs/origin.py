@@ -13,7 +13,7 @@ from swag_dist.core.store.run import RunFolder
 from swag_dist.core.store.snapshot import MANIFEST, Snapshot
 from swag_dist.errors import FormatError, UsageError
 from swag_dist.keys import tag
-from swag_dist.training.config.load import own_modules
+from swag_dist.training.config.load import user_modules_of
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import open_run
 from swag_dist.training.data.index import Dataset, fingerprint
@@ -59,15 +59,15 @@ def _changed(
     config: Config, dataset: Dataset, run: RunFolder, trainings: list[RunFolder]
 ) -> str | None:
     if stored := stored_origin(run):
-        for key, own in origin_of(config, dataset).items():
-            if stored[key] != own:
+        for key, current in origin_of(config, dataset).items():
+            if stored[key] != current:
                 return _NAMES[key]
     for training in () if stored else trainings:  # without a lineage, the checkpoints say
         with suppress(FormatError):  # the workers deal with damaged checkpoints
             if read_last(training.checkpoints)["data"] != fingerprint(dataset):
                 return _NAMES["data.source"]
     if config.run.code and run.report.exists():  # before the end, a mended file should be taken up
-        modules = own_modules(config.model_copy(update={"tracking": type(config.tracking)()}))
+        modules = user_modules_of(config.model_copy(update={"tracking": type(config.tracking)()}))
         for file in code_files(Path(config.run.code), modules):
             copy = run.code / file.relative_to(config.run.code).as_posix()
             if copy.exists() and copy.read_bytes() != file.read_bytes():
@@ -79,7 +79,7 @@ def check_origin(
     config: Config, dataset: Dataset, run: RunFolder, trainings: list[RunFolder]
 ) -> None:
     """`trainings` are the run itself, or a sweep's trials on this data."""
-    begun = [own for own in trainings if newest_first(own.checkpoints)]
+    begun = [training for training in trainings if newest_first(training.checkpoints)]
     if (begun or run.report.exists()) and (what := _changed(config, dataset, run, begun)):
         raise UsageError(
             f"{what} has changed since {run.root} was trained. To train anew, set another "
@@ -95,7 +95,7 @@ def check_same_order(config: Config, dataset: Dataset, run: RunFolder) -> None:
     preprocess = Preprocessor(dataset.spec, torch.device("cpu"), config.data.augment)
     splits = dataset.chains or [dataset.splits["train"]]
     if before != now and any(
-        Loader(own, preprocess, min(before, now) * 2**20).streams for own in splits
+        Loader(split, preprocess, min(before, now) * 2**20).streams for split in splits
     ):
         raise UsageError(
             f"The training data streams, so data.memory_mb decides the order of its batches. {run.root} "

@@ -57,8 +57,10 @@ class Plan:
         """The weights, their gradients and the optimiser's state on one worker."""
         shards = self.shards(workers)
         chains = math.ceil(self.config.swag.chains / workers)
-        own = 4 * chains * (self.parameters + self.trainable + self._optimizer_values()) // shards
-        return own + (2 * 4 * self.gathered if shards > 1 else 0)  # with their gradients
+        model_bytes = (
+            4 * chains * (self.parameters + self.trainable + self._optimizer_values()) // shards
+        )
+        return model_bytes + (2 * 4 * self.gathered if shards > 1 else 0)  # with their gradients
 
     @property
     def warnings(self) -> list[str]:

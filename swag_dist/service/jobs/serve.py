@@ -63,7 +63,7 @@ def serve_run(
 
             terminal.progress("starting the replicas")
             name = f"swag-dist-{socket.gethostname()}-{port}"
-            with deployed(options, stores, name, terminal.say) as front:
+            with deployed(options, stores, name, terminal.say) as ingress:
                 listener.listen(2 * MOST_WAITING)
                 terminal.end_progress()
                 url = f"http://{f'[{host}]' if ':' in host else host}:{port}/"
@@ -76,7 +76,7 @@ def serve_run(
                 ):
                     terminal.say(curl)
                 settings = uvicorn.Config(
-                    front,
+                    ingress,
                     http=ImpatientProtocol,
                     lifespan="off",
                     ws="none",

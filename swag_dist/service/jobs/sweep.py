@@ -33,7 +33,7 @@ from swag_dist.service.sweeps.trials import (
 )
 from swag_dist.service.sweeps.winner import SWEEP_FORMAT, adopt, choose, edge_advice, ranking
 from swag_dist.service.workers.job import Job
-from swag_dist.training.config.load import change, config_text, own_modules
+from swag_dist.training.config.load import change, config_text, user_modules_of
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import folder_of
 from swag_dist.user_code import store_code
@@ -65,7 +65,9 @@ def _plan(space: Space, folder: RunFolder, launcher: Launcher) -> list[Plan]:
         f"{folder.root.name}: {len(space.combinations)} combinations{' (estimated)' * optuna}"
     )
     for key in space.varied if space.settings.recipes else ():
-        values = dict.fromkeys(describe(own, [key]).partition("=")[2] for own in space.combinations)
+        values = dict.fromkeys(
+            describe(combination, [key]).partition("=")[2] for combination in space.combinations
+        )
         terminal.say(f"  {key:20} {listing(values, 8)}")
     terminal.say(
         f"  trainings    {len(trials)} at K = {space.max_rank}, from {len(burn_ins)} burn-in(s): "
@@ -89,9 +91,9 @@ def sweep(launcher: Launcher, space: Space, *, dry_run: bool) -> None:
     best = RunFolder(folder.root / "best")
     with lease(folder.root):
         alike = [
-            own.run
-            for own in Trial.stored(folder.root)
-            if own.config(space).data == plans[0].config.data
+            trial.run
+            for trial in Trial.stored(folder.root)
+            if trial.config(space).data == plans[0].config.data
         ]
         check_origin(plans[0].config, plans[0].dataset, folder, alike)
         claim(folder, config)
@@ -99,7 +101,9 @@ def sweep(launcher: Launcher, space: Space, *, dry_run: bool) -> None:
             if not folder.report.exists():
                 record_origin(plans[0].config, plans[0].dataset, folder)
                 store_code(
-                    config.run.code, [m for p in plans for m in own_modules(p.config)], folder.code
+                    config.run.code,
+                    [m for p in plans for m in user_modules_of(p.config)],
+                    folder.code,
                 )
                 with launcher.cluster(plans[0], [folder.config]) as cuda:
                     tracker.start()
@@ -134,7 +138,7 @@ def _train(launcher: Launcher, space: Space, folder: RunFolder, cuda: bool) -> l
         _train_here(launcher, space, folder.root, cuda, announce)
     if optuna:
         return Trial.stored(folder.root)
-    return [Trial(folder.root, own) for own in space.trainings()]
+    return [Trial(folder.root, training) for training in space.trainings()]
 
 
 def _score(

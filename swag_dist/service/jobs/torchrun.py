@@ -59,7 +59,9 @@ def _end_process(status: int) -> None:
 def _work(job: Job, terminal: Terminal) -> None:
     """There is no driver to watch for stalls, so the first two ranks do. One may be the stalled one."""
     world, seconds = Mesh.create().world, job.config.scaling.stall_seconds
-    world.gather(None)  # each has prepared its data, which takes a while with many shards
+    world.all_gather_object(
+        None
+    )  # each has prepared its data, which takes a while with many shards
     say = terminal.say if world.rank == 0 else lambda message: None
     watch = StallWatch(job.run, job.attempt, world.size, seconds, say)
 
@@ -93,14 +95,14 @@ def lead(job: Job, terminal: Terminal) -> None:
     job.run.error.delete()
     job.run.pause.delete()
     job.run.halt.delete()
-    Mesh.create().world.gather(orders)
+    Mesh.create().world.all_gather_object(orders)
     _work(job, terminal)
 
 
 def follow(terminal: Terminal) -> None:
     """Wait for rank 0 to check the plan and prepare the data. Rank 0 reports what goes wrong there."""
     try:
-        orders: dict[str, Any] = Mesh.create().world.gather({})[0]
+        orders: dict[str, Any] = Mesh.create().world.all_gather_object({})[0]
     except RuntimeError:
         raise SwagError("Rank 0 ended before the job started.") from None
     if orders:
@@ -110,4 +112,4 @@ def follow(terminal: Terminal) -> None:
 
 def dismiss() -> None:
     """Tell the other ranks that there is nothing to do."""
-    Mesh.create().world.gather({})
+    Mesh.create().world.all_gather_object({})

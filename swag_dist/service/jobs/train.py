@@ -21,7 +21,7 @@ from swag_dist.service.report.page import write_report
 from swag_dist.service.report.summary import show_results
 from swag_dist.service.workers.job import Job
 from swag_dist.terminal import Terminal
-from swag_dist.training.config.load import own_modules
+from swag_dist.training.config.load import user_modules_of
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import folder_of
 from swag_dist.training.data.index import fingerprint
@@ -33,7 +33,7 @@ def prepare(config: Config, launcher: Launcher, *, evaluated: RunFolder | None =
     """For a training, unless a run is named that is only to be `evaluated`."""
     trains = evaluated is None
     if trains and config.run.code:
-        use_code(Location.of(config.run.code), own_modules(config))
+        use_code(Location.of(config.run.code), user_modules_of(config))
     progress = partial(launcher.terminal.progress, "preparing the data")
     embedding = launcher.backbone_spread, partial(launcher.terminal.progress, "computing features")
     dataset = prepare_data(config, progress, launcher.spread, evaluated, embedding)
@@ -72,7 +72,7 @@ def train(launcher: Launcher, *, just_packed: bool = False) -> None:
                     if settings != config:
                         plan = prepare(settings, launcher)
                     record_origin(settings, plan.dataset, run)
-                    store_code(config.run.code, own_modules(config), run.code)
+                    store_code(config.run.code, user_modules_of(config), run.code)
                     _announce(plan, launcher, run, was_shown=just_packed)
                     job = Job(settings, plan.dataset, run, token, False, evaluates=True)
                     with (
@@ -131,7 +131,7 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
             raise UsageError(
                 f"{run.root} hasn't finished training. Its `train` command resumes it."
             )
-        use_code(run.code, own_modules(config))
+        use_code(run.code, user_modules_of(config))
         plan = prepare(config, launcher, evaluated=run)
         if fingerprint(plan.dataset) != last["data"]:
             raise UsageError(f"{config.data.source} isn't the data that {run.root} was trained on.")

@@ -51,7 +51,7 @@ class Store:
         found = self.client.get_experiment_by_name(name)
         try:
             kind = {"mlflow.experimentKind": "custom_model_development"}
-            own = (
+            experiment_id = (
                 found.experiment_id
                 if found
                 else self.client.create_experiment(name, artifacts, kind)
@@ -59,8 +59,8 @@ class Store:
         except MlflowException:
             if (found := self.client.get_experiment_by_name(name)) is None:
                 raise
-            own = found.experiment_id  # another job was quicker
-        self.experiment: str = own
+            experiment_id = found.experiment_id  # another job was quicker
+        self.experiment: str = experiment_id
 
     def run(self, key: str, name: str, parent: "TrackedRun | None" = None) -> "TrackedRun":
         """Find the run by its key, which also finds one whose creation went unanswered."""
@@ -103,9 +103,11 @@ class TrackedRun:
         texts = {_name(key): str(value)[:6000] for key, value in params.items()}
         new = [Param(key, text) for key, text in texts.items() if key not in self._params]
         changed = {f"now.{k}": t for k, t in texts.items() if self._params.setdefault(k, t) != t}
-        own = {key: str(value)[:5000] for key, value in {**tags, **changed}.items()}
-        self.client.log_batch(self.id, params=new, tags=[RunTag(*pair) for pair in own.items()])
-        self.tags |= own
+        tag_texts = {key: str(value)[:5000] for key, value in {**tags, **changed}.items()}
+        self.client.log_batch(
+            self.id, params=new, tags=[RunTag(*pair) for pair in tag_texts.items()]
+        )
+        self.tags |= tag_texts
 
     def log(self, points: Iterable[tuple[str, float | None, int]]) -> None:
         """Send each (name, value, step) that the run doesn't have yet."""
@@ -133,7 +135,9 @@ class TrackedRun:
     def register(self, name: str, tags: Mapping[str, Any]) -> str:
         """Make its model a version of `name`, unless it is one already, and return that version's URI."""
         versions = self.client.search_model_versions(f"run_id = '{self.id}'")
-        if (version := next((own for own in versions if own.name == name), None)) is None:
+        if (
+            version := next((candidate for candidate in versions if candidate.name == name), None)
+        ) is None:
             if not (models := self.client.get_run(self.id).outputs.model_outputs):
                 raise UsageError(
                     "the run was made with tracking.log_model=false, so it has no model to register"

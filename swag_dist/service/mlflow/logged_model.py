@@ -59,10 +59,10 @@ def _tracking_at(uri: str) -> Iterator[None]:
 
 def _input_schema(spec: Spec) -> Any:
     inputs = [
-        ColSpec("binary", own.name)
-        if own.dtype == "binary"
-        else TensorSpec(np.dtype(own.dtype), (-1, *own.shape), own.name)
-        for own in spec.signature()
+        ColSpec("binary", served.name)
+        if served.dtype == "binary"
+        else TensorSpec(np.dtype(served.dtype), (-1, *served.shape), served.name)
+        for served in spec.signature()
     ]
     return Schema(inputs) if inputs else None
 
@@ -110,8 +110,8 @@ def _modules(record: PredictorRecord, code: Path) -> set[str]:
     modules |= set(MODELS[name].packages) if (name := record.model["name"]) in MODELS else set()
     for file in code.rglob("*.py"):
         modules |= set(imported_modules(file))
-    own = {path.stem for path in code.glob("*")}
-    return modules - own - set(sys.stdlib_module_names) - {"swag_dist"}
+    user_modules = {path.stem for path in code.glob("*")}
+    return modules - user_modules - set(sys.stdlib_module_names) - {"swag_dist"}
 
 
 def _pinned(distributions: Iterable[str]) -> list[str]:
@@ -122,5 +122,7 @@ def _pinned(distributions: Iterable[str]) -> list[str]:
 def pip_requirements(record: PredictorRecord, code: Path) -> list[str]:
     """At the versions that are installed here. `code` is the run's own, as a local folder."""
     providers = packages_distributions()
-    own = {name.lower() for module in _modules(record, code) for name in providers.get(module, ())}
-    return _pinned([*_DISTRIBUTIONS, *sorted(own - set(_DISTRIBUTIONS))])
+    needed = {
+        name.lower() for module in _modules(record, code) for name in providers.get(module, ())
+    }
+    return _pinned([*_DISTRIBUTIONS, *sorted(needed - set(_DISTRIBUTIONS))])

@@ -142,7 +142,11 @@ class SweepMirror:
         # The parent has no one value of these.
         swept = (
             "sweep.recipes",
-            *(k for own in (config.sweep.space, *config.sweep.recipes) for k in flatten(own)),
+            *(
+                k
+                for settings in (config.sweep.space, *config.sweep.recipes)
+                for k in flatten(settings)
+            ),
         )
         self._parent.describe(
             settings_of(config, swept), versions() | {"swag_dist.run": str(folder.root)}

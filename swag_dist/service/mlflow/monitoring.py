@@ -31,9 +31,9 @@ def log_findings(run: RunFolder, found: Mapping[str, Any], files: Sequence[Locat
         return f"set MLFLOW_TRACKING_URI to its store, which was {note['uri']}"
     metrics = {name: found[name] for name in ("drift", "examples", "unfamiliar")}
     metrics |= {
-        f"estimated_{name}": own
-        for name, own in found["estimated"].items()
-        if isinstance(own, float)
+        f"estimated_{name}": value
+        for name, value in found["estimated"].items()
+        if isinstance(value, float)
     }
     from mlflow import MlflowClient
 

@@ -66,7 +66,9 @@ class Needs:
 
     def places_on(self, node: dict[str, Any]) -> int:
         resources = node["Resources"]
-        return min(int(resources.get(name, 0) / own + 1e-9) for name, own in self.bundle.items())
+        return min(
+            int(resources.get(name, 0) / needed + 1e-9) for name, needed in self.bundle.items()
+        )
 
     def capacity(self) -> int:
         """How many workers the living nodes have room for, whether or not others use it now."""

@@ -144,10 +144,13 @@ def predict_sharded(
         try:
             store = ray.get(ranks[0].host.remote())
             ray.get(
-                [own.open.remote(store, i, workers, run, options) for i, own in enumerate(ranks)]
+                [
+                    actor.open.remote(store, i, workers, run, options)
+                    for i, actor in enumerate(ranks)
+                ]
             )
             for block in map(ray.put, blocks):
-                yield ray.get([own.predict.remote(block, max_error) for own in ranks])[0]
+                yield ray.get([actor.predict.remote(block, max_error) for actor in ranks])[0]
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
             raise (cause if isinstance(cause, SwagError) else worker_failure(error)) from None

@@ -21,8 +21,13 @@ from swag_dist.errors import LostWorkerError, SwagError, UsageError
 from swag_dist.service.ray.capacity import is_embedded, room_for
 from swag_dist.service.ray.cluster import restore_home
 from swag_dist.service.ray.prediction import needs_of
-from swag_dist.service.serving.ingress import MOST_WAITING, TOKEN, Front
-from swag_dist.service.serving.replica import Answer, Question, ServedRun, ServeOptions
+from swag_dist.service.serving.ingress import MOST_WAITING, TOKEN, Ingress
+from swag_dist.service.serving.replica import (
+    PredictRequest,
+    PredictResponse,
+    ServedRun,
+    ServeOptions,
+)
 from swag_dist.training.config.machine import cpu_count
 
 _ATTEMPTS = 4  # for a batch whose replica dies, as it may be what kills them
@@ -39,9 +44,9 @@ class Model:
         self._run = ServedRun(options)
         threading.Thread(target=self._run.follow_alias, daemon=True).start()
 
-    async def answer(self, questions: Sequence[Question]) -> list[Answer]:
+    async def answer(self, predict_requests: Sequence[PredictRequest]) -> list[PredictResponse]:
         """In a thread, so that Ray's health checks are answered meanwhile."""
-        return await asyncio.to_thread(self._run.version.answer, questions)
+        return await asyncio.to_thread(self._run.version.answer, predict_requests)
 
     async def describe(self) -> dict[str, Any]:
         return self._run.version.description() | {"problem": self._run.problem}
@@ -71,8 +76,8 @@ async def _called(method: Any, seconds: float, *arguments: Any) -> Any:
     raise LostWorkerError("No replica answers. Try again in a moment.")
 
 
-def _front(model: Any, replicas: int) -> Front:
-    return Front(
+def _ingress(model: Any, replicas: int) -> Ingress:
+    return Ingress(
         partial(_called, model.answer, _ANSWER_SECONDS),
         partial(_called, model.describe, _HEALTH_SECONDS),
         replicas,
@@ -82,7 +87,7 @@ def _front(model: Any, replicas: int) -> Front:
 @contextmanager
 def deployed(
     options: ServeOptions, stores: Mapping[str, str], name: str, say: Callable[[str], None]
-) -> Iterator[Front]:
+) -> Iterator[Ingress]:
     """The replicas last as long as the context. `stores` are MLflow's variables, for a run kept there."""
     with room_for(
         needs_of(options.device, options.replicas), 0 if is_embedded() else _ROOM_SECONDS, say
@@ -99,7 +104,7 @@ def deployed(
             raise SwagError(
                 f"A replica failed to start: {str(error).strip().splitlines()[-1]}"
             ) from None
-        yield _front(model, options.replicas)
+        yield _ingress(model, options.replicas)
     finally:
         if not is_embedded():
             serve.delete(name)
@@ -107,23 +112,23 @@ def deployed(
                 serve.shutdown()  # or a later application would get no HTTP proxy
 
 
-class Ingress:
+class IngressDeployment:
     """The front, as a deployment."""
 
     def __init__(self, model: Any, replicas: int) -> None:
         if not os.environ.get(TOKEN):
             raise UsageError(f"A service in a cluster needs a token in {TOKEN}.")
-        self._front = _front(model, replicas)
+        self._ingress = _ingress(model, replicas)
 
     async def __call__(self, request: Request) -> Response:
-        return await self._front.respond(request)
+        return await self._ingress.respond(request)
 
 
 def application(args: Mapping[str, Any]) -> Any:
     """The `import_path` of a RayService, or of `serve run`. Its `args` are the `ServeOptions`."""
     options = ServeOptions.model_validate(args)
     return serve.deployment(
-        Ingress,
+        IngressDeployment,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=2 * MOST_WAITING,  # so that it is the front that refuses
         logging_config=_QUIET,

@@ -17,7 +17,7 @@ from swag_dist.errors import SwagError, UsageError, listing, suggest
 from swag_dist.plugins import PACKAGE
 from swag_dist.redaction import redact, redact_tree
 from swag_dist.terminal import Terminal
-from swag_dist.training.config.load import change, config_text, own_modules
+from swag_dist.training.config.load import change, config_text, user_modules_of
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import folder_of
 from swag_dist.user_code import store_code
@@ -52,7 +52,7 @@ class JobsClient:
 
     def __init__(self, address: str | None) -> None:
         urls = (os.environ.get(name, "") for name in _ADDRESS_VARIABLES)
-        address = address or next((own for own in urls if own.startswith("http")), None)
+        address = address or next((url for url in urls if url.startswith("http")), None)
         if not address:
             raise UsageError(
                 "Name the Ray dashboard with --address http://HEAD:8265, or in RAY_API_SERVER_ADDRESS."
@@ -99,35 +99,35 @@ class JobsClient:
     def jobs(self) -> list[SubmittedJob]:
         """Those that are going on come first, and then the newest."""
         ours = [
-            own
-            for own in self._ask(self._client.list_jobs)
-            if own.submission_id and _RUN in (own.metadata or {})
+            job
+            for job in self._ask(self._client.list_jobs)
+            if job.submission_id and _RUN in (job.metadata or {})
         ]
         return [
             SubmittedJob(
-                own.submission_id,
-                RunFolder(Location.of(own.metadata[_RUN])),
-                own.metadata[_EPOCHS],
-                own.status.value.lower(),
-                own.status.is_terminal(),
+                job.submission_id,
+                RunFolder(Location.of(job.metadata[_RUN])),
+                job.metadata[_EPOCHS],
+                job.status.value.lower(),
+                job.status.is_terminal(),
             )
-            for own in sorted(
-                ours, key=lambda own: (own.status.is_terminal(), -(own.start_time or 0))
+            for job in sorted(
+                ours, key=lambda job: (job.status.is_terminal(), -(job.start_time or 0))
             )
         ]
 
     def find(self, name: str) -> SubmittedJob:
         """By its id, or by its run's name."""
         jobs = self.jobs()
-        found = [own for own in jobs if own.id == name] or [
-            own for own in jobs if own.run.root.name == name
+        found = [job for job in jobs if job.id == name] or [
+            job for job in jobs if job.run.root.name == name
         ]
         if not found:
-            known = dict.fromkeys(own.run.root.name for own in jobs)
+            known = dict.fromkeys(job.run.root.name for job in jobs)
             raise UsageError(
                 f"The cluster at {self.address} has no job or run named {name!r}.{suggest(name, known)}"
             )
-        if len(going := [own.id for own in found if not own.is_over]) > 1:
+        if len(going := [job.id for job in found if not job.is_over]) > 1:
             raise UsageError(
                 f"Several jobs of {name} are running. Name one by its id: {listing(going)}."
             )
@@ -189,7 +189,7 @@ def submit(
         shutil.copytree(
             package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__")
         )
-        store_code(config.run.code, own_modules(config), Location(name))
+        store_code(config.run.code, user_modules_of(config), Location(name))
         (folder / "job.yaml").write_text(config_text(shipped), "utf-8")
         job = client.submit(config, f"python -m swag_dist {command} job.yaml", folder)
     terminal.say(f"Submitted {job}. It goes on if this command ends.")

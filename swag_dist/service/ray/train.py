@@ -226,11 +226,11 @@ def _cause(error: Exception, attempt: Attempt, run: RunFolder, started_on: set[s
         return LostWorkerError(f"The job has stalled. {attempt.stall}")
     last_line = redact(str(error)).strip().rpartition("\n")[2].strip()
     raised = [*_chain(error), *getattr(error, "worker_failures", {}).values()]
-    cause = next((own for own in raised if isinstance(own, SwagError)), None)
+    cause = next((cause for cause in raised if isinstance(cause, SwagError)), None)
     with suppress(SwagError):
         if recorded := read_if_present(run.error):
             cause = error_named(recorded["kind"], recorded["message"])
-    if cause is None and any(isinstance(own, ray.exceptions.RayTaskError) for own in raised):
+    if cause is None and any(isinstance(cause, ray.exceptions.RayTaskError) for cause in raised):
         cause = ConnectError.because(last_line)  # the only task before ours is torch's rendezvous
     if isinstance(cause, ConnectError):
         nodes.wait_for_node_status()

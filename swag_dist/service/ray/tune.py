@@ -231,8 +231,12 @@ def run_trainings(
         options |= {"search_alg": _optuna(space, known), "num_samples": count}
         grid = None
     else:
-        due = [{"settings": own} for own in space.trainings() if Trial(folder, own).is_due()]
-        count, grid = len(due), {"settings": tune.grid_search([own["settings"] for own in due])}
+        due = [
+            {"settings": training}
+            for training in space.trainings()
+            if Trial(folder, training).is_due()
+        ]
+        count, grid = len(due), {"settings": tune.grid_search([trial["settings"] for trial in due])}
     if count <= 0:
         return
     if settings.asha:

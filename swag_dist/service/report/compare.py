@@ -63,7 +63,7 @@ class _Run:
         """Each example's `nll`, and its `group` if any are related."""
         assert self.results.losses is not None
         tensors = read_tensors(self.evaluation.root, self.results.losses.file)
-        return {name: own.numpy() for name, own in tensors.items()}
+        return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
 def _short_names(uris: Sequence[str]) -> list[str]:
@@ -81,13 +81,11 @@ def _short_names(uris: Sequence[str]) -> list[str]:
 
 def _against(run: _Run, first: _Run) -> str:
     if run.results.losses is None or first.results.losses is None:
-        own = first if first.results.losses is None else run
-        cause = (
-            f"{run.name} has no interval against {first.name}, as {own.name} has stored no losses."
-        )
-        if not own.evaluation.trained.posterior.exists():  # its run has trained on since
+        shown = first if first.results.losses is None else run
+        cause = f"{run.name} has no interval against {first.name}, as {shown.name} has stored no losses."
+        if not shown.evaluation.trained.posterior.exists():  # its run has trained on since
             return cause
-        return f"{cause} To get one, run: swag-dist evaluate {own.evaluation.root} --replace"
+        return f"{cause} To get one, run: swag-dist evaluate {shown.evaluation.root} --replace"
     if run.results.losses.examples != first.results.losses.examples:
         return (
             f"{run.name} and {first.name} were scored on different examples, so their metrics can't "
@@ -124,9 +122,10 @@ def show_comparison(terminal: Terminal, uris: Sequence[str]) -> None:
         terminal.say("The runs have the same settings.")
     terminal.say("")
     figures = [run.figures() for run in runs]
-    labels = dict.fromkeys(label for own in figures for label in own)
+    labels = dict.fromkeys(label for run_figures in figures for label in run_figures)
     terminal.table(
-        ["result", *names], [[label, *(own.get(label, "") for own in figures)] for label in labels]
+        ["result", *names],
+        [[label, *(run_figures.get(label, "") for run_figures in figures)] for label in labels],
     )
     terminal.say("")
     for run in runs[1:]:

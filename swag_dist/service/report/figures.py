@@ -107,18 +107,24 @@ def _reliability(results: Results) -> Figure | None:
 
 
 def _pit(results: Results) -> Figure | None:
-    if not (own := results.pit.get(results.default_method)):
+    if not (histogram := results.pit.get(results.default_method)):
         return None
     figure, (axis,) = panels(1)
-    axis.stairs(own["shares"], np.linspace(0, 1, len(own["shares"]) + 1), fill=True, alpha=0.6)
-    axis.axhline(1 / len(own["shares"]), color="0.5", linestyle=":")
+    axis.stairs(
+        histogram["shares"], np.linspace(0, 1, len(histogram["shares"]) + 1), fill=True, alpha=0.6
+    )
+    axis.axhline(1 / len(histogram["shares"]), color="0.5", linestyle=":")
     axis.set(xlabel="predicted probability below the target", ylabel="share of examples")
     return figure
 
 
 def _cost(results: Results) -> Figure | None:
     split = results.split
-    scored = {name: own["nll"] for name, own in results.scores.items() if own["nll"] is not None}
+    scored = {
+        name: metrics["nll"]
+        for name, metrics in results.scores.items()
+        if metrics["nll"] is not None
+    }
     if not scored:
         return None
     figure, (axis,) = panels(1)
@@ -233,8 +239,8 @@ def _examples(results: Results) -> Figure | None:
         return None
     pictures = [
         {
-            name: np.asarray(Image.open(io.BytesIO(base64.b64decode(own))))
-            for name, own in row.items()
+            name: np.asarray(Image.open(io.BytesIO(base64.b64decode(encoded))))
+            for name, encoded in row.items()
         }
         for row in examples
     ]

@@ -49,13 +49,15 @@ def _error(value: float, is_rate: bool) -> str:
 def error_in_words(results: Results) -> list[str]:
     """Sentences on the default method's error, and on what precision and recall refer to."""
     sentences, method = [], results.default_method
-    if (own := results.error.get(method)) and own["interval"]:
-        is_rate = own["metric"] == "error_rate"
-        value, low, high = (_error(figure, is_rate) for figure in (own["value"], *own["interval"]))
-        groups = f" in {own['groups']:,} groups" if own["groups"] < own["examples"] else ""
+    if (error := results.error.get(method)) and error["interval"]:
+        is_rate = error["metric"] == "error_rate"
+        value, low, high = (
+            _error(figure, is_rate) for figure in (error["value"], *error["interval"])
+        )
+        groups = f" in {error['groups']:,} groups" if error["groups"] < error["examples"] else ""
         sentences.append(
             f"The {results.split_name} {'error' if is_rate else 'RMSE'} of {method} is {value} (95% "
-            f"interval {low} to {high}, from {own['examples']:,} examples{groups})."
+            f"interval {low} to {high}, from {error['examples']:,} examples{groups})."
         )
     if results.kept_epochs and results.kept_epochs[1]:
         first, last = results.kept_epochs
@@ -69,7 +71,8 @@ def error_in_words(results: Results) -> list[str]:
 def metrics_table(scores: dict[str, dict[str, Any]], skip: tuple[str, ...] = ()) -> DisplayTable:
     metrics = [metric for metric in next(iter(scores.values())) if metric not in skip]
     rows = [
-        [name, *(number(own[metric], metric) for metric in metrics)] for name, own in scores.items()
+        [name, *(number(method_scores[metric], metric) for metric in metrics)]
+        for name, method_scores in scores.items()
     ]
     return ["method", *metrics], rows
 
@@ -98,11 +101,19 @@ def cost_table(results: Results) -> DisplayTable:
 def predictions_table(results: Results) -> DisplayTable:
     """The surest examples first."""
     rows = []
-    for own in results.predictions:
+    for prediction in results.predictions:
         likeliest = [
-            f"{n} ({p:.1%})" for n, p in zip(own["labels"], own["probabilities"], strict=True)
+            f"{n} ({p:.1%})"
+            for n, p in zip(prediction["labels"], prediction["probabilities"], strict=True)
         ]
-        rows.append([str(own["row"]), own["target"], *likeliest, number(own["model_uncertainty"])])
+        rows.append(
+            [
+                str(prediction["row"]),
+                prediction["target"],
+                *likeliest,
+                number(prediction["model_uncertainty"]),
+            ]
+        )
     return [
         f"{results.split} example",
         "truth",

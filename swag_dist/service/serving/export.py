@@ -30,7 +30,7 @@ def as_columns(outputs: Examples, spec: Spec) -> dict[str, NDArray[Any]]:
     for title, values in outputs.items():
         name = title.removeprefix("output_")
         if name == "probabilities":
-            columns |= {f"probability_{own}": p for own, p in zip(names, values.T, strict=True)}
+            columns |= {f"probability_{label}": p for label, p in zip(names, values.T, strict=True)}
         else:
             columns[name] = set_column(names, values) if values.ndim == 2 else values
     return columns
@@ -68,7 +68,7 @@ def _checked(content: bytes, predictor: Predictor) -> float:
             f"onnxruntime can't run the graph, so nothing was written: {error}"
         ) from None
     for rows, result in zip(batches, results, strict=True):
-        outputs = dict(zip((own.name for own in session.get_outputs()), result, strict=True))
+        outputs = dict(zip((output.name for output in session.get_outputs()), result, strict=True))
         differences.append(_largest_difference(as_columns(outputs, predictor.spec), expected[rows]))
     return max(differences)
 
@@ -108,5 +108,5 @@ def export_run(
 
 def _described(value: Any) -> str:
     tensor = value.type.tensor_type
-    shape = ", ".join(own.dim_param or str(own.dim_value) for own in tensor.shape.dim)
+    shape = ", ".join(axis.dim_param or str(axis.dim_value) for axis in tensor.shape.dim)
     return f"{value.name} {TensorProto.DataType.Name(tensor.elem_type).lower()}[{shape}]"

@@ -55,7 +55,7 @@ def _exported(module: nn.Module, inputs: list[Tensor], axes: list[Any], prefix: 
     """`axes` are those of each input that may have any length."""
     for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    shapes = [dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in axes]
+    shapes = [dict.fromkeys(free_axes, torch.export.Dim.DYNAMIC) for free_axes in axes]
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.onnx.export(
@@ -92,7 +92,7 @@ def _member(run: StoredModel, varying: Sequence[str]) -> _Traced:
         weights = dict(zip(map("model.{}".format, varying), tensors[len(names) :], strict=True))
         batch, unseen = spec.from_graph(dict(zip(names, tensors, strict=False)))
         if limits is not None and batch["x"].ndim == 2:
-            low, high = (torch.tensor(own.tolist(), dtype=torch.float64) for own in limits)
+            low, high = (torch.tensor(limit.tolist(), dtype=torch.float64) for limit in limits)
             is_far = ((batch["x"] < low) | (batch["x"] > high)).any(1)
             unseen = is_far if unseen is None else unseen | is_far
         for encoder in encoders:
@@ -136,7 +136,7 @@ def _varying(run: StoredModel, method: str, probe: Batch) -> tuple[dict[str, Ten
 
 def _repeated(graph: Any, stacks: Mapping[str, Tensor]) -> tuple[list[Any], list[Any], str]:
     """The nodes and the new constants of all members, and the name of their mean statistics."""
-    statistics, varies, shared, own = graph.output[0].name, set(stacks), [], []
+    statistics, varies, shared, per_member = graph.output[0].name, set(stacks), [], []
     for node in graph.node:
         if any(attribute.HasField("g") for attribute in node.attribute):
             raise UsageError(
@@ -145,7 +145,7 @@ def _repeated(graph: Any, stacks: Mapping[str, Tensor]) -> tuple[list[Any], list
         if varies.isdisjoint(node.input):
             shared.append(node)
         else:
-            own.append(node)
+            per_member.append(node)
             varies.update(node.output)
     if statistics not in varies:
         return shared, [], statistics
@@ -155,14 +155,16 @@ def _repeated(graph: Any, stacks: Mapping[str, Tensor]) -> tuple[list[Any], list
             numpy_helper.from_array(stack[member].numpy(), f"{name}/{member}")
             for name, stack in stacks.items()
         ]
-        for node in own:
+        for node in per_member:
             shared.append(copy := helper.make_node(node.op_type, [], [], domain=node.domain))
             copy.attribute.extend(node.attribute)
             copy.input.extend(f"{name}/{member}" if name in varies else name for name in node.input)
             copy.output.extend(name and f"{name}/{member}" for name in node.output)
     constants.append(numpy_helper.from_array(np.array(len(members), np.float64), "members/count"))
     shared.append(
-        helper.make_node("Sum", [f"{statistics}/{own}" for own in members], ["members/sum"])
+        helper.make_node(
+            "Sum", [f"{statistics}/{member_index}" for member_index in members], ["members/sum"]
+        )
     )
     shared.append(helper.make_node("Div", ["members/sum", "members/count"], ["members/mean"]))
     return shared, constants, "members/mean"
@@ -171,14 +173,23 @@ def _repeated(graph: Any, stacks: Mapping[str, Tensor]) -> tuple[list[Any], list
 def _entries(run: StoredModel, graph: Any) -> tuple[list[Any], list[Any]]:
     """The inputs under their own names, and the nodes that hand them to the member's `graph`."""
     inputs, nodes = [], []
-    for (name, own), inner in zip(run.spec.graph_inputs().items(), graph.input, strict=False):
-        shape = ["batch", *("tokens" if size < 0 else size for size in own.shape)]
-        kind = TensorProto.STRING if own.codes is not None else inner.type.tensor_type.elem_type
+    for (name, graph_input), inner in zip(
+        run.spec.graph_inputs().items(), graph.input, strict=False
+    ):
+        shape = ["batch", *("tokens" if size < 0 else size for size in graph_input.shape)]
+        kind = (
+            TensorProto.STRING
+            if graph_input.codes is not None
+            else inner.type.tensor_type.elem_type
+        )
         inputs.append(helper.make_tensor_value_info(name, kind, shape))
-        if own.codes is None:
+        if graph_input.codes is None:
             nodes.append(helper.make_node("Identity", [name], [inner.name]))
         else:
-            codes = {"keys_strings": list(own.codes), "values_int64s": list(own.codes.values())}
+            codes = {
+                "keys_strings": list(graph_input.codes),
+                "values_int64s": list(graph_input.codes.values()),
+            }
             nodes.append(
                 helper.make_node("LabelEncoder", [name], [inner.name], domain="ai.onnx.ml", **codes)
             )
@@ -187,12 +198,12 @@ def _entries(run: StoredModel, graph: Any) -> tuple[list[Any], list[Any]]:
 
 def _traced_inputs(run: StoredModel, given: Examples) -> tuple[list[Tensor], list[list[int]]]:
     tensors, axes = [], []
-    for name, own in run.spec.graph_inputs().items():
+    for name, graph_input in run.spec.graph_inputs().items():
         values = given[name]
-        if own.codes is not None:
-            values = np.array([own.codes.get(word, -1) for word in values])
+        if graph_input.codes is not None:
+            values = np.array([graph_input.codes.get(word, -1) for word in values])
         tensors.append(torch.tensor(values))
-        axes.append([0, *(axis for axis, size in enumerate(own.shape, 1) if size < 0)])
+        axes.append([0, *(axis for axis, size in enumerate(graph_input.shape, 1) if size < 0)])
     return tensors, axes
 
 
@@ -203,15 +214,15 @@ def build_graph(run: StoredModel, method: str) -> Any:
     stacks, averaged = _varying(run, method, run.batch(run.taken(examples, list(run.spec.inputs))))
     names = list(_calibrated(run, method, averaged))
     tensors, axes = _traced_inputs(run, given)
-    weights = [own[0].clone() for own in stacks.values()]
+    weights = [stack[0].clone() for stack in stacks.values()]
     member = _exported(
         _member(run, list(stacks)), tensors + weights, axes + [[]] * len(weights), _MEMBER
     )
-    calibrating = _Traced(lambda own: list(_calibrated(run, method, own).values()))
+    calibrating = _Traced(lambda averaged: list(_calibrated(run, method, averaged).values()))
     calibration = _exported(calibrating, [averaged], [[0]], _CALIBRATION).graph
 
     inputs, nodes = _entries(run, member.graph)
-    places = [own.name for own in member.graph.input[len(tensors) :]]
+    places = [weight.name for weight in member.graph.input[len(tensors) :]]
     repeated, constants, mean = _repeated(
         member.graph, dict(zip(places, stacks.values(), strict=True))
     )
@@ -227,7 +238,7 @@ def build_graph(run: StoredModel, method: str) -> Any:
     ):
         kind, shape = (
             inner.type.tensor_type.elem_type,
-            [own.dim_value for own in inner.type.tensor_type.shape.dim[1:]],
+            [axis.dim_value for axis in inner.type.tensor_type.shape.dim[1:]],
         )
         title = f"output_{name}" if name in given else name  # a column may be named `mean`
         if name == "label":
@@ -238,7 +249,7 @@ def build_graph(run: StoredModel, method: str) -> Any:
         else:
             nodes.append(helper.make_node("Identity", [inner.name], [title]))
         outputs.append(helper.make_tensor_value_info(title, kind, ["batch", *shape]))
-    if (size := sum(own.ByteSize() for own in constants)) > _MOST_BYTES:
+    if (size := sum(constant.ByteSize() for constant in constants)) > _MOST_BYTES:
         raise UsageError(
             f"{method} has {size / 1e9:.1f} GB of weights, and an ONNX file holds 2. Try --method swa."
         )

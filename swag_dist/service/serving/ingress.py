@@ -30,7 +30,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 
 from swag_dist.errors import LostWorkerError
-from swag_dist.service.serving.replica import Answer, Question
+from swag_dist.service.serving.replica import PredictRequest, PredictResponse
 
 TOKEN = "SWAG_DIST_TOKEN"
 MOST_BYTES = 16 << 20  # of one body
@@ -46,22 +46,24 @@ _PATHS = {
     "/metrics": "GET",
 }
 
-Ask = Callable[[Sequence[Question]], Awaitable[list[Answer]]]
+Ask = Callable[[Sequence[PredictRequest]], Awaitable[list[PredictResponse]]]
 
 
 class _Metrics:
     def __init__(self) -> None:
-        own: dict[str, Any] = {"namespace": "swag_dist", "registry": CollectorRegistry()}
-        self.registry = own["registry"]
-        self._requests = Counter("requests", "Requests to /predict.", ["status"], **own)
-        self._seconds = Histogram("request_seconds", "Their latency.", **own)
-        self._rows = Counter("rows", "Rows that were predicted.", **own)
-        self._checked = Counter("checked_rows", "Rows that had the flag's column.", ["flag"], **own)
-        self._flagged = Counter("flagged_rows", "Those in which it was true.", ["flag"], **own)
-        self._share = Gauge("flagged_share", "Their share since the start.", ["flag"], **own)
+        common: dict[str, Any] = {"namespace": "swag_dist", "registry": CollectorRegistry()}
+        self.registry = common["registry"]
+        self._requests = Counter("requests", "Requests to /predict.", ["status"], **common)
+        self._seconds = Histogram("request_seconds", "Their latency.", **common)
+        self._rows = Counter("rows", "Rows that were predicted.", **common)
+        self._checked = Counter(
+            "checked_rows", "Rows that had the flag's column.", ["flag"], **common
+        )
+        self._flagged = Counter("flagged_rows", "Those in which it was true.", ["flag"], **common)
+        self._share = Gauge("flagged_share", "Their share since the start.", ["flag"], **common)
         self._totals: Tally[tuple[str, str]] = Tally()
 
-    def add(self, answer: Answer, seconds: float) -> None:
+    def add(self, answer: PredictResponse, seconds: float) -> None:
         self._requests.labels(answer.status).inc()
         self._seconds.observe(seconds)
         self._rows.inc(answer.rows)
@@ -79,13 +81,13 @@ class _Queue:
 
     def __init__(self, ask: Ask, replicas: int, limits: tuple[int, int]) -> None:
         self._ask, self._replicas, (self._most_requests, self._most_bytes) = ask, replicas, limits
-        self._waiting: dict[asyncio.Future[Answer], Question] = {}
+        self._waiting: dict[asyncio.Future[PredictResponse], PredictRequest] = {}
         self._senders: set[asyncio.Task[None] | None] = set()
 
-    async def answer(self, question: Question) -> Answer:
+    async def answer(self, predict_request: PredictRequest) -> PredictResponse:
         """If this is cancelled, a request that is still waiting is dropped."""
-        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        self._waiting[future] = question
+        future: asyncio.Future[PredictResponse] = asyncio.get_running_loop().create_future()
+        self._waiting[future] = predict_request
         if len(self._senders) < self._replicas:
             self._senders.add(asyncio.create_task(self._send_batches()))
         try:
@@ -96,7 +98,7 @@ class _Queue:
     async def _send_batches(self) -> None:
         try:
             while self._waiting:
-                batch, size = dict[asyncio.Future[Answer], Question](), 0
+                batch, size = dict[asyncio.Future[PredictResponse], PredictRequest](), 0
                 while (
                     self._waiting and len(batch) < self._most_requests and size < self._most_bytes
                 ):
@@ -106,7 +108,7 @@ class _Queue:
                 try:
                     answers = await self._ask(list(batch.values()))
                 except LostWorkerError as error:
-                    answers = [Answer.error(503, str(error))] * len(batch)
+                    answers = [PredictResponse.error(503, str(error))] * len(batch)
                 for future, answer in zip(batch, answers, strict=True):
                     if not future.done():  # else its client has gone
                         future.set_result(answer)
@@ -114,7 +116,7 @@ class _Queue:
             self._senders.discard(asyncio.current_task())
 
 
-class Front:
+class Ingress:
     """`ask` and `describe` reach one of the `replicas`, or raise LostWorkerError."""
 
     def __init__(
@@ -126,7 +128,7 @@ class Front:
         self._describe = describe
         self._token, self._metrics = os.environ.get(TOKEN), _Metrics()
         self._small, self._large = (
-            _Queue(ask, replicas, own) for own in (_SMALL_BATCH, _LARGE_BATCH)
+            _Queue(ask, replicas, limits) for limits in (_SMALL_BATCH, _LARGE_BATCH)
         )
         self._admitted = self._admitted_bytes = 0
 
@@ -138,9 +140,9 @@ class Front:
     async def respond(self, request: Request) -> Response:
         path, started = request.scope["path"], time.perf_counter()
         if path not in _PATHS:
-            return _response(Answer.error(404, f"There are {', '.join(_PATHS)}."))
+            return _response(PredictResponse.error(404, f"There are {', '.join(_PATHS)}."))
         if request.method != _PATHS[path]:
-            return _response(Answer.error(405, f"{path} takes {_PATHS[path]}."))
+            return _response(PredictResponse.error(405, f"{path} takes {_PATHS[path]}."))
         given = request.headers.get("authorization", "").encode()
         is_known = not self._token or secrets.compare_digest(
             given, f"Bearer {self._token}".encode()
@@ -148,7 +150,9 @@ class Front:
         if path == "/health":
             return await self._health(detailed=is_known)
         if not is_known:
-            answer = Answer.error(401, "Send the service's token as `Authorization: Bearer TOKEN`.")
+            answer = PredictResponse.error(
+                401, "Send the service's token as `Authorization: Bearer TOKEN`."
+            )
         elif path == "/predict":
             answer = await self._predict(request)
         else:
@@ -170,7 +174,7 @@ class Front:
         try:
             described = await self._describe()
         except LostWorkerError as error:
-            return _response(Answer.error(503, str(error)))
+            return _response(PredictResponse.error(503, str(error)))
         if path == "/openapi.json":
             return JSONResponse(_openapi(described))
         source = files(__package__).joinpath("docs.html.jinja").read_text("utf-8")
@@ -184,55 +188,64 @@ class Front:
             )
         )
 
-    async def _predict(self, request: Request) -> Answer:
+    async def _predict(self, request: Request) -> PredictResponse:
         too_large = f"A body may have {MOST_BYTES >> 20} MiB. Send the rows in several requests."
         if int(request.headers.get("content-length", 0)) > MOST_BYTES:
-            return Answer.error(413, too_large)
-        body, full = bytearray(), Answer.error(503, "The queue is full. Try again in a moment.")
+            return PredictResponse.error(413, too_large)
+        body, full = (
+            bytearray(),
+            PredictResponse.error(503, "The queue is full. Try again in a moment."),
+        )
         try:
             async with asyncio.timeout(UPLOAD_SECONDS):
                 async for chunk in request.stream():
                     body += chunk
                     self._admitted_bytes += len(chunk)
                     if len(body) > MOST_BYTES:
-                        return Answer.error(413, too_large)
+                        return PredictResponse.error(413, too_large)
                     if len(body) > _SMALL_BYTES and self._admitted_bytes > _MOST_WAITING_BYTES:
                         return full
             return (
                 full if self._admitted >= MOST_WAITING else await self._answer(request, bytes(body))
             )
         except ClientDisconnect:
-            return Answer.error(400, "The body was cut off.")
+            return PredictResponse.error(400, "The body was cut off.")
         except TimeoutError:
-            return Answer.error(408, f"A body must arrive within {UPLOAD_SECONDS} seconds.")
+            return PredictResponse.error(
+                408, f"A body must arrive within {UPLOAD_SECONDS} seconds."
+            )
         finally:
             self._admitted_bytes -= len(body)
 
-    async def _answer(self, request: Request, body: bytes) -> Answer:
+    async def _answer(self, request: Request, body: bytes) -> PredictResponse:
         """Wait for the answer, unless the client leaves first."""
         (header := Message())["content-type"] = request.headers.get("content-type", "")
-        question = Question(
+        predict_request = PredictRequest(
             header.get_content_type(),
             body,
             dict(request.query_params),
             header.get_content_charset(),
         )
         queue = self._small if len(body) <= _SMALL_BYTES else self._large
-        answer = asyncio.ensure_future(queue.answer(question))
+        answer = asyncio.ensure_future(queue.answer(predict_request))
         left = asyncio.ensure_future(
             request.receive()
         )  # after the body, only a disconnection comes
         self._admitted += 1
         try:
             await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
-            return answer.result() if answer.done() else Answer.error(499, "The client has left.")
+            return (
+                answer.result()
+                if answer.done()
+                else PredictResponse.error(499, "The client has left.")
+            )
         finally:
             self._admitted -= 1
             answer.cancel()
             left.cancel()
 
 
-def _response(answer: Answer) -> Response:
+def _response(answer: PredictResponse) -> Response:
     headers = {"Retry-After": "1"} if answer.status == 503 else {}
     if answer.model:
         headers["X-Model"] = quote(answer.model, ":/")

@@ -46,7 +46,7 @@ class ServeOptions(BaseModel):
     trust_code: bool = False
 
 
-class Question(NamedTuple):
+class PredictRequest(NamedTuple):
     """A request to /predict."""
 
     content_type: str
@@ -55,7 +55,7 @@ class Question(NamedTuple):
     charset: str | None = None
 
 
-class Answer(NamedTuple):
+class PredictResponse(NamedTuple):
     """Its response, and what the metrics count of it."""
 
     status: int
@@ -65,7 +65,7 @@ class Answer(NamedTuple):
     flagged: dict[str, int] | None = None  # for those of FLAGS that the rows have
 
     @classmethod
-    def error(cls, status: int, message: str) -> "Answer":
+    def error(cls, status: int, message: str) -> "PredictResponse":
         if len(message) > 2 * _MESSAGE_END:
             message = f"{message[:_MESSAGE_END]}…{message[-_MESSAGE_END:]}"
         return cls(status, json.dumps({"error": redact(message)}).encode())
@@ -97,7 +97,9 @@ class _Read(NamedTuple):
     @property
     def form(self) -> object:
         """Equal for requests that can share a pass. One that fills a block shares none."""
-        shapes = tuple((name, own.shape[1:], own.dtype) for name, own in self.blocks[0].items())
+        shapes = tuple(
+            (name, values.shape[1:], values.dtype) for name, values in self.blocks[0].items()
+        )
         return (self.predictor, self.max_error, shapes) if len(self.blocks) == 1 else id(self)
 
 
@@ -120,8 +122,8 @@ class Version:
         self.default: Predictor = self._open(options.method)
         self.example = {"rows": [self.default.spec.example_row()]}
         # This also warms the model up.
-        question = Question("application/json", json.dumps(self.example).encode(), {})
-        self._example_answer = self.answer([question])[0]
+        predict_request = PredictRequest("application/json", json.dumps(self.example).encode(), {})
+        self._example_answer = self.answer([predict_request])[0]
         if self._example_answer.status == 500:
             raise SwagError(json.loads(self._example_answer.body)["error"])
         self.most_rows = max(1, min(MOST_ROWS, MOST_ANSWER_BYTES // len(self._example_answer.body)))
@@ -138,32 +140,34 @@ class Version:
             "answer": json.loads(self._example_answer.body),
         }
 
-    def answer(self, questions: Sequence[Question]) -> list[Answer]:
+    def answer(self, predict_requests: Sequence[PredictRequest]) -> list[PredictResponse]:
         answers, alike = {}, defaultdict[object, dict[int, _Read]](dict)
-        for index, question in enumerate(questions):
+        for index, predict_request in enumerate(predict_requests):
             try:
-                read = self._read(question)
+                read = self._read(predict_request)
                 alike[read.form][index] = read
             except Exception as error:  # whatever one request does, the others go on
                 answers[index] = _refusal(error)
         for requests in alike.values():
             answers |= zip(requests, self._predicted(list(requests.values())), strict=True)
-        return [answers[index] for index in range(len(questions))]
+        return [answers[index] for index in range(len(predict_requests))]
 
-    def _read(self, question: Question) -> _Read:
-        settings = _Settings.model_validate(question.query)
-        if question.content_type == "text/csv":
+    def _read(self, predict_request: PredictRequest) -> _Read:
+        settings = _Settings.model_validate(predict_request.query)
+        if predict_request.content_type == "text/csv":
             predictor = self._predictor(settings.method)
             return _Read(
-                predictor, settings.max_error, _csv_blocks(predictor, question, self.most_rows)
+                predictor,
+                settings.max_error,
+                _csv_blocks(predictor, predict_request, self.most_rows),
             )
-        if question.content_type.startswith("image/"):
+        if predict_request.content_type.startswith("image/"):
             if not self.default.spec.takes_image_files:
                 raise UsageError(f"This model takes {self.default.spec.title}, and no image.")
-            inputs: Any = [question.body]
+            inputs: Any = [predict_request.body]
         else:
             given = _Rows.model_validate_json(
-                _decoded(question) if question.charset else question.body
+                _decoded(predict_request) if predict_request.charset else predict_request.body
             )
             settings = settings.model_copy(
                 update=given.model_dump(include={"method", "max_error"}, exclude_none=True)
@@ -194,27 +198,33 @@ class Version:
                         f"Row {index}: column {name!r} should hold one text, or one number of a usual size."
                     )
 
-    def _predicted(self, requests: Sequence[_Read]) -> list[Answer]:
+    def _predicted(self, requests: Sequence[_Read]) -> list[PredictResponse]:
         predictor, max_error, blocks = requests[0]
         if len(requests) > 1:
-            blocks = [join([own.blocks[0] for own in requests])]
+            blocks = [join([request.blocks[0] for request in requests])]
         try:
-            frames = [predictor.predict_block(own, max_error=max_error) for own in blocks]
+            frames = [predictor.predict_block(block, max_error=max_error) for block in blocks]
         except Exception as error:
             if len(requests) == 1:
                 return [_refusal(error)]
-            return [self._predicted([own])[0] for own in requests]
+            return [self._predicted([request])[0] for request in requests]
         rows, answers, done = [], [], 0
         for frame in frames:  # `to_dict` takes ten times as long
             names = frame.columns.tolist()
-            rows += [dict(zip(names, own, strict=True)) for own in frame.to_numpy(object).tolist()]
+            rows += [dict(zip(names, row, strict=True)) for row in frame.to_numpy(object).tolist()]
         for request in requests:
-            own = rows[done : (done := done + sum(map(count, request.blocks)))]
+            request_rows = rows[done : (done := done + sum(map(count, request.blocks)))]
             body = pydantic_core.to_json(
-                {"predictions": own}, inf_nan_mode="null", fallback=lambda value: value.tolist()
+                {"predictions": request_rows},
+                inf_nan_mode="null",
+                fallback=lambda value: value.tolist(),
             )
-            flagged = {flag: sum(row[flag] for row in own) for flag in FLAGS if flag in own[0]}
-            answers.append(Answer(200, body, self.name, len(own), flagged))
+            flagged = {
+                flag: sum(row[flag] for row in request_rows)
+                for flag in FLAGS
+                if flag in request_rows[0]
+            }
+            answers.append(PredictResponse(200, body, self.name, len(request_rows), flagged))
         return answers
 
 
@@ -229,17 +239,21 @@ def _private_copy(run: str, folder: str) -> str:
     return folder
 
 
-def _decoded(question: Question) -> str:
+def _decoded(predict_request: PredictRequest) -> str:
     try:
-        return question.body.decode(str(question.charset))
+        return predict_request.body.decode(str(predict_request.charset))
     except (LookupError, ValueError):
-        raise UsageError(f"The body isn't text in its charset, {question.charset}.") from None
+        raise UsageError(
+            f"The body isn't text in its charset, {predict_request.charset}."
+        ) from None
 
 
-def _csv_blocks(predictor: Predictor, question: Question, most_rows: int) -> list[Examples]:
+def _csv_blocks(
+    predictor: Predictor, predict_request: PredictRequest, most_rows: int
+) -> list[Examples]:
     """As `predict` reads the same file, except that no row is left out."""
-    body = _decoded(question).encode() if question.charset else question.body
-    options = InputOptions(encoding="utf-8" if question.charset else None, keeps_rows=True)
+    body = _decoded(predict_request).encode() if predict_request.charset else predict_request.body
+    options = InputOptions(encoding="utf-8" if predict_request.charset else None, keeps_rows=True)
     if not predictor.spec.input_names:
         raise UsageError(f"This model takes {predictor.spec.title}, and no table.")
     blocks = []
@@ -256,17 +270,19 @@ def _csv_blocks(predictor: Predictor, question: Question, most_rows: int) -> lis
     return blocks
 
 
-def _refusal(error: Exception) -> Answer:
+def _refusal(error: Exception) -> PredictResponse:
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "The body"
-        return Answer.error(
+        return PredictResponse.error(
             422, f'{where}: {first["msg"]}. Send {{"rows": [{{…}}, …]}}; /docs has an example.'
         )
     if isinstance(error, UsageError):
-        return Answer.error(413 if isinstance(error, _TooManyRowsError) else 422, str(error))
+        return PredictResponse.error(
+            413 if isinstance(error, _TooManyRowsError) else 422, str(error)
+        )
     logging.getLogger(__name__).error("A request failed.", exc_info=error)
-    return Answer.error(
+    return PredictResponse.error(
         500, _without_folders(f"The model failed with {type(error).__name__}: {error}")
     )
 

@@ -12,7 +12,7 @@ from typing import Any
 from swag_dist.training.config.load import change
 from swag_dist.training.config.schema import Config
 
-_RATE_FACTORS = (0.5, 1, 2)  # of train.lr
+_LR_FACTORS = (0.5, 1, 2)  # of train.lr
 _DECAY_FACTORS = (0.25, 1, 4)
 _BURN_IN_SHARES = (0.3, 0.6)
 _CHAINS, _LEAST_CHAIN_EPOCHS = (2, 3, 4), 4
@@ -25,9 +25,9 @@ def with_default_sweep(config: Config, chain_counts: Sequence[int] = ()) -> Conf
         return config
     if config.train.stop_early or config.folds:  # which settle the start and the chains
         rates, decays = (
-            [factor * own for factor in factors]
-            for own, factors in (
-                (config.train.lr, _RATE_FACTORS),
+            [factor * value for factor in factors]
+            for value, factors in (
+                (config.train.lr, _LR_FACTORS),
                 (config.train.weight_decay, _DECAY_FACTORS),
             )
         )
@@ -37,11 +37,11 @@ def with_default_sweep(config: Config, chain_counts: Sequence[int] = ()) -> Conf
     recipes = [
         _recipe(config, chains, share, factor)
         for chains, share, factor in itertools.product(
-            chain_counts or _chain_counts(config), _BURN_IN_SHARES, _RATE_FACTORS
+            chain_counts or _chain_counts(config), _BURN_IN_SHARES, _LR_FACTORS
         )
     ]
     # The config's own is among them, so that the winner is never worse on validation data.
-    own = {
+    defaults = {
         "swag.chains": config.swag.chains,
         "train.epochs": config.train.epochs,
         "swag.start_epoch": config.start_epoch,
@@ -51,7 +51,7 @@ def with_default_sweep(config: Config, chain_counts: Sequence[int] = ()) -> Conf
         "train.schedule": config.train.schedule,
         "swag.mode": config.swag.mode if config.swag.chains > 1 else "independent",
     }
-    return change(config, {"sweep.recipes": [own, *recipes]})
+    return change(config, {"sweep.recipes": [defaults, *recipes]})
 
 
 def _chain_counts(config: Config) -> list[int]:

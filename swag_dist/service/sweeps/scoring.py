@@ -19,7 +19,7 @@ from swag_dist.inference.methods.registry import default_method
 from swag_dist.keys import tag
 from swag_dist.service.sweeps.space import Settings, Space
 from swag_dist.service.sweeps.trials import Trial
-from swag_dist.training.config.load import own_modules
+from swag_dist.training.config.load import user_modules_of
 from swag_dist.training.config.schema import Config
 from swag_dist.training.data.prepare import prepare_data
 from swag_dist.training.data.run_data import RunData
@@ -89,7 +89,7 @@ def score_together(scorings: Sequence[Scoring], cuda: bool) -> None:
 def score(scoring: Scoring, cuda: bool, world: Axis | None = None) -> list[dict[str, Any]]:
     """Store each combination's metrics, and return them. No test example is read."""
     config = scoring.configs[0]
-    use_code(RunFolder(scoring.trial.sweep).code, own_modules(config))
+    use_code(RunFolder(scoring.trial.sweep).code, user_modules_of(config))
     dataset = prepare_data(config)
     dataset = replace(
         dataset, splits={name: dataset.splits[name] for name in ("train", "validation")}
@@ -101,8 +101,8 @@ def score(scoring: Scoring, cuda: bool, world: Axis | None = None) -> list[dict[
     rank = config.swag.max_rank if config.evaluate.rank is None else config.evaluate.rank
     rank = min(rank, context.posterior.snapshot.held)
     scores = [
-        _row(context.with_settings(own.evaluate.model_copy(update={"rank": rank})))
-        for own in scoring.configs
+        _row(context.with_settings(variant.evaluate.model_copy(update={"rank": rank})))
+        for variant in scoring.configs
     ]
     context.world.first(lambda: write_json(scoring.file, scores))
     return scores
@@ -120,7 +120,7 @@ def _row(context: FitContext) -> dict[str, Any]:
 
 def _metrics(context: FitContext, draws: Ensemble, temperature: float = 1.0) -> dict[str, Any]:
     validation = context.splits.splits["validation"]
-    scores = Scores(context.task, validation.examples, validation.notes.get("weights"))
+    scores = Scores(context.task, validation.examples, validation.metadata.get("weights"))
     for _, averaged, targets in context.splits.blocks(draws, "validation"):
         if temperature != 1:
             averaged = context.task.temper(averaged, temperature)

@@ -87,7 +87,7 @@ def _check_key(key: str, where: str, values: Any) -> None:
 def _recipes(config: Config, entries: list[dict[str, Any]]) -> list[Settings]:
     """Each with the same keys: where one leaves a key out, it has the config's value."""
     recipes = [_entries(entry) for entry in entries]
-    keys, own = (
+    keys, base_settings = (
         list(dict.fromkeys(key for recipe in recipes for key in recipe)),
         config.model_dump(),
     )
@@ -96,7 +96,7 @@ def _recipes(config: Config, entries: list[dict[str, Any]]) -> list[Settings]:
 
     def value(recipe: Settings, key: str) -> Any:
         try:
-            return recipe[key] if key in recipe else reduce(getitem, key.split("."), own)
+            return recipe[key] if key in recipe else reduce(getitem, key.split("."), base_settings)
         except (KeyError, TypeError):
             raise UsageError(f"The config has no {key}, so all of sweep.recipes need it.") from None
 
@@ -190,7 +190,8 @@ class Space:
         for combination in (*ends, *self.combinations):
             self.config_of(combination)
         self.max_rank: int = max(
-            own.get("swag.max_rank", self.base.swag.max_rank) for own in (*ends, *drawn)
+            combination.get("swag.max_rank", self.base.swag.max_rank)
+            for combination in (*ends, *drawn)
         )
 
     def drawn(self, trial: int | str) -> list[Settings]:
@@ -221,7 +222,9 @@ class Space:
 
     def trainings(self) -> list[Settings]:
         """The distinct training settings."""
-        return list({tag(own): own for own in map(training_part, self.combinations)}.values())
+        return list(
+            {tag(training): training for training in map(training_part, self.combinations)}.values()
+        )
 
     def combinations_of(self, training: Settings) -> list[Settings]:
         if self.settings.search == "optuna":

@@ -41,7 +41,7 @@ def burn_in_key(schedule: Schedule) -> str | None:
     if not schedule.burn_in:
         return None
     settings = settings_of(schedule.config, (*OPERATIONAL, *AFTER_TRAINING, *_NOT_IN_BURN_IN))
-    return tag(settings, [schedule.rate(step) for step in range(schedule.burn_in)])
+    return tag(settings, [schedule.learning_rate(step) for step in range(schedule.burn_in)])
 
 
 def _mean_nll(last: Checkpoint) -> float | None:

@@ -27,7 +27,7 @@ def _cost(row: Row) -> tuple[int, int]:
 def ranking(rows: list[Row]) -> list[tuple[float, Row]]:
     """The rows that have a result, best first, each with the NLL of the method that `predict` would use."""
     scored = [(nll, row) for row in rows if (nll := row["calibrated_nll"]) is not None]
-    return sorted(scored, key=lambda own: (own[0], _cost(own[1]), own[1]["nll"] or 0))
+    return sorted(scored, key=lambda entry: (entry[0], _cost(entry[1]), entry[1]["nll"] or 0))
 
 
 def choose(rows: list[Row], tolerance: float) -> dict[str, Any]:
@@ -78,13 +78,13 @@ def edge_advice(space: Space, best: Row) -> list[str]:
 
 def _among_recipes(recipes: Sequence[Settings], best: Row, key: str) -> Dimension:
     """The values in the recipes that differ from the best in nothing else, or all numbers of chains."""
-    others = [] if key == "swag.chains" else [own for own in recipes[0] if own != key]
-    alike = [recipe for recipe in recipes if all(recipe[own] == best[own] for own in others)]
+    others = [] if key == "swag.chains" else [setting for setting in recipes[0] if setting != key]
+    alike = [recipe for recipe in recipes if all(recipe[other] == best[other] for other in others)]
     return Dimension("grid", [recipe[key] for recipe in alike])
 
 
 def _side(dimension: Dimension, value: float, least: int) -> str | None:
-    if any(type(own) not in (int, float) for own in dimension.values):
+    if any(type(value) not in (int, float) for value in dimension.values):
         return None
     low, high = min(dimension.values), max(dimension.values)
     if dimension.is_range:

@@ -15,25 +15,30 @@ from swag_dist.redaction import redact
 from swag_dist.training.data_parallel import DataParallel
 from swag_dist.user_code import describe
 
-_TALKING = ("torch.distributed.", "torch.nn.parallel.", "torch.cuda.streams", Axis.__module__)
+_COLLECTIVE_MODULES = (
+    "torch.distributed.",
+    "torch.nn.parallel.",
+    "torch.cuda.streams",
+    Axis.__module__,
+)
 
 
 def passes_through(frames: Sequence[FrameType], function: Callable[..., object]) -> bool:
     return any(frame.f_code is function.__code__ for frame in frames)
 
 
-def is_talking(frames: Sequence[FrameType]) -> bool:
+def is_in_collective(frames: Sequence[FrameType]) -> bool:
     """Whether a stack, from the outside in, ends in a collective. DDP's are inside autograd."""
     module = str(frames[-1].f_globals.get("__name__"))
     in_ddp = module.startswith("torch.autograd") and passes_through(frames, DataParallel.reduce)
-    return in_ddp or module.startswith(_TALKING)
+    return in_ddp or module.startswith(_COLLECTIVE_MODULES)
 
 
 def _is_lost_peer(error: Exception) -> bool:
     if isinstance(error, dist.DistError):
         return True
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return type(error) is RuntimeError and is_talking(frames)  # gloo has no type of its own
+    return type(error) is RuntimeError and is_in_collective(frames)  # gloo has no type of its own
 
 
 def _lost_touch(error: Exception, world: Axis) -> LostWorkerError:

@@ -24,7 +24,7 @@ from swag_dist.service.workers.connection import check_connection
 from swag_dist.service.workers.reporter import FolderReporter, Listener, RankLog
 from swag_dist.service.workers.stalls import Heart, interval, repeating, this_process
 from swag_dist.service.workers.trainings import branches_for, train_baselines, train_chains
-from swag_dist.training.config.load import flatten, own_modules
+from swag_dist.training.config.load import flatten, user_modules_of
 from swag_dist.training.config.schema import Config
 from swag_dist.training.data.index import Dataset
 from swag_dist.training.data.run_data import RunData
@@ -88,7 +88,7 @@ def work(job: Job, listener: Listener | None = None, group: str | None = None) -
 
 def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener | None) -> None:
     config, run = job.config, job.run
-    use_code(run.code, own_modules(config))
+    use_code(run.code, user_modules_of(config))
     data, task = RunData(config, job.dataset, device), build_task(config.task, job.dataset.spec)
     if job.trains:
         branches = branches_for(data, run) if job.evaluates and config.start_epoch else None

@@ -30,7 +30,7 @@ from swag_dist.core.store.run import RunFolder, read_if_present
 from swag_dist.errors import SwagError, listing
 from swag_dist.gc_pause import gc_paused
 from swag_dist.inference.ensembles.scorer import Scorer
-from swag_dist.service.workers.failures import is_talking, passes_through
+from swag_dist.service.workers.failures import is_in_collective, passes_through
 from swag_dist.training.trainer import Trainer
 from swag_dist.user_code import own_place
 
@@ -94,9 +94,9 @@ def _state_of(
     ]
     if any(frame.f_globals.get("__name__") in _COMPILERS for frame in everywhere):
         return "busy"
-    if is_talking(frames):
+    if is_in_collective(frames):
         return "waiting"
-    return "step" if any(passes_through(everywhere, own) for own in steps) else "busy"
+    return "step" if any(passes_through(everywhere, step) for step in steps) else "busy"
 
 
 class Heart:
@@ -168,8 +168,10 @@ class StallWatch:
         if silent := [rank for rank, seconds in self._silence.items() if seconds >= self._limit]:
             return f"{self._named(silent)} gave no sign of life for {self._limit:g} s."
 
-        working = {rank: own for rank, own in after.items() if own.state != "done"}
-        busy = [rank for rank, own in working.items() if own.state == "busy"]
+        working = {
+            rank: heartbeat for rank, heartbeat in after.items() if heartbeat.state != "done"
+        }
+        busy = [rank for rank, heartbeat in working.items() if heartbeat.state == "busy"]
         moved = _progress(before) != _progress(after) or not working
         waited, self._no_progress = self._no_progress, 0 if moved else self._no_progress + elapsed
         self._stuck = 0 if moved or busy else self._stuck + elapsed
@@ -181,7 +183,7 @@ class StallWatch:
         # The others wait for a silent rank, so give that a moment longer to be found and named.
         if self._stuck < self._limit or max(self._silence.values()) > self._limit / 2:
             return None
-        if stepping := [rank for rank, own in working.items() if own.state == "step"]:
+        if stepping := [rank for rank, heartbeat in working.items() if heartbeat.state == "step"]:
             return (
                 f"{self._named(stepping)} made no progress for {self._limit:g} s, in a training "
                 f"step or a forward pass at {working[stepping[0]].place}."
@@ -191,9 +193,9 @@ class StallWatch:
     def _read(self) -> dict[int, Heartbeat]:
         found = {rank: read_if_present(self._run.heartbeat(rank), {}) for rank in self._silence}
         return {
-            rank: Heartbeat.model_validate(own)
-            for rank, own in found.items()
-            if own.get("attempt") == self._attempt
+            rank: Heartbeat.model_validate(stored)
+            for rank, stored in found.items()
+            if stored.get("attempt") == self._attempt
         }
 
     def _named(self, ranks: list[int]) -> str:

@@ -43,7 +43,7 @@ class _TakeTurns(Hook):
 
 def _can_be_stacked(config: Config, model: nn.Module) -> bool:
     """Only our own small networks and tasks are known to work under `vmap`."""
-    train, weights = config.train, sum(own.numel() for own in model.parameters())
+    train, weights = config.train, sum(parameter.numel() for parameter in model.parameters())
     is_ours = (
         config.model.name in MODELS
         and MODELS[config.model.name].runs_under_vmap
@@ -69,8 +69,11 @@ def train_chains(
     def train_one(chains: ThreadAxis) -> bool:
         # Each thread has a current GPU of its own.
         with torch.cuda.device(data.device) if data.device.type == "cuda" else nullcontext():
-            mesh, own = Mesh(chains, Axis(), chains), Reporter() if chains.turn else reporter
-            trainer = build_trainer(config, data, task, mesh, run, own, **options)
+            mesh, chain_reporter = (
+                Mesh(chains, Axis(), chains),
+                Reporter() if chains.turn else reporter,
+            )
+            trainer = build_trainer(config, data, task, mesh, run, chain_reporter, **options)
             if _can_be_stacked(config, trainer.model):
                 trainer.parallel = StackedChains(
                     trainer.model, trainer.loss, config.train, chains.meet
@@ -88,7 +91,7 @@ def train_chains(
         group = dist.new_group(world.members[: config.swag.chains], COLLECTIVE_TIMEOUT)
         used = Axis(group, world.rank, config.swag.chains)
     finished = world.rank < used.size and in_turn(config.swag.chains, train_one, used)
-    return world.gather(finished)[0]
+    return world.all_gather_object(finished)[0]
 
 
 def _branch_epoch(data: RunData, training: Training) -> int:
@@ -119,10 +122,10 @@ def train_baselines(
         due and data.config.folds
     ):  # a baseline has the same chains, for its own held-out predictions
         training = trainings[due.pop(0)]
-        own = RunData(training.config(data.config), data.dataset, data.device)
+        baseline_data = RunData(training.config(data.config), data.dataset, data.device)
         try:
             options = {"stage": f"baseline {training.name}", "collects": training.collects}
-            train_chains(own, task, training.folder(run), reporter, **options)
+            train_chains(baseline_data, task, training.folder(run), reporter, **options)
         except Exception as error:
             _record_failure(error, training, run, has_peers=world.size > 1)
     while due:
@@ -151,7 +154,7 @@ def train_baselines(
         except Exception as error:
             _record_failure(error, training, run, has_peers=mesh.replicas.size > 1)
         gc.collect()  # FSDP2's hooks keep a model alive in cycles
-        world.gather(None)  # every group has finished
+        world.all_gather_object(None)  # every group has finished
         due = due[groups:]
     world.first(run.branches.delete)
 

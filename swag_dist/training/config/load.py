@@ -236,7 +236,7 @@ def resolve_paths(config: Config, beside: Path) -> Config:
     if config.model.backbone:
         changes["model.backbone"] = as_backbone(config.model.backbone)
     if config.run.code is None:
-        for module in own_modules(config):
+        for module in user_modules_of(config):
             for folder in (Path(), beside):
                 if (folder / f"{module}.py").is_file() or (folder / module).is_dir():
                     changes["run.code"] = os.path.abspath(folder)
@@ -246,7 +246,7 @@ def resolve_paths(config: Config, beside: Path) -> Config:
     return change(config, changes)
 
 
-def own_modules(config: Config) -> list[str]:
+def user_modules_of(config: Config) -> list[str]:
     """The top-level modules of the model, the task and the callbacks, where they aren't built in."""
     swept = flatten(config.sweep.space).items() if config.sweep else ()
     lists = [v for k, v in swept if k.startswith(("model.name", "task")) and isinstance(v, list)]

@@ -93,7 +93,7 @@ class Schedule:
             return done in self._collected_with(done)
         return done > self.burn_in and (done - self.burn_in) % self.interval == 0
 
-    def rate(self, step: int) -> float:
+    def learning_rate(self, step: int) -> float:
         """The rate of the step with this index, counted from 0."""
         train = self.config.train
         first, last = train.lr, self.config.swag_lr
@@ -119,7 +119,9 @@ def shared_epochs(first: Config, second: Config, epoch_steps: int = _EPOCH_STEPS
     """For how many whole epochs from the start the two have the same learning rates."""
     ours, theirs = Schedule(first, epoch_steps), Schedule(second, epoch_steps)
     steps = min(ours.steps, theirs.steps)
-    differing = (step for step in range(steps) if ours.rate(step) != theirs.rate(step))
+    differing = (
+        step for step in range(steps) if ours.learning_rate(step) != theirs.learning_rate(step)
+    )
     return next(differing, steps) // epoch_steps
 
 

@@ -72,8 +72,8 @@ def open_run(uri: str) -> tuple[RunFolder, Config]:
 
 def beside_any_run(sweep: Config) -> Config:
     """A sweep of a config that has been trained as it is takes the name NAME-sweep."""
-    own, other = folder_of(sweep), change(sweep, {"run.name": f"{sweep.run.name[:120]}-sweep"})
-    is_trained = own.config.exists() and read_config(own.config).sweep is None
+    named, other = folder_of(sweep), change(sweep, {"run.name": f"{sweep.run.name[:120]}-sweep"})
+    is_trained = named.config.exists() and read_config(named.config).sweep is None
     return other if is_trained else sweep
 
 
@@ -82,7 +82,7 @@ def swept_chains(sweep: Config) -> list[int]:
     file = folder_of(sweep).config
     begun = read_config(file).sweep if file.exists() else None
     # The first recipe of a default sweep is the config's own.
-    return sorted({own.get("swag.chains", 1) for own in begun.recipes[1:]}) if begun else []
+    return sorted({recipe.get("swag.chains", 1) for recipe in begun.recipes[1:]}) if begun else []
 
 
 def read_config(file: Location) -> Config:

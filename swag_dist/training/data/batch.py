@@ -29,10 +29,10 @@ def select_rows(batch: Batch, rows: slice | Tensor) -> Batch:
 def as_model_takes(batch: Batch, weight: Tensor) -> Batch:
     """On the device of a model's `weight`, with inputs that are floats in its precision."""
     return {
-        name: own.to(
-            weight.device, weight.dtype if own.is_floating_point() and name != "y" else None
+        name: tensor.to(
+            weight.device, weight.dtype if tensor.is_floating_point() and name != "y" else None
         )
-        for name, own in batch.items()
+        for name, tensor in batch.items()
     }
 
 
@@ -70,7 +70,9 @@ def standardiser(
     # Features may be far from zero, like a timestamp, so they are centred in float64.
     dtype = torch.float32 if spatial_axes else torch.float64
     # The model never learned what a change in a constant input means, so it sees none.
-    moments = torch.tensor([mean, [own or math.inf for own in std]], dtype=dtype, device=device)
+    moments = torch.tensor(
+        [mean, [spread or math.inf for spread in std]], dtype=dtype, device=device
+    )
     centre, divisor = moments.view(2, -1, *[1] * spatial_axes)
     return lambda x: x.to(dtype, copy=True).sub_(centre).div_(divisor).float()
 

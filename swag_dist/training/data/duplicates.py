@@ -12,7 +12,7 @@ from swag_dist.training.data.examples import Keys
 
 def keys_of(contents: Iterable[Any]) -> Keys:
     """One for each buffer, such as bytes."""
-    digests = b"".join(hashlib.blake2b(own, digest_size=8).digest() for own in contents)
+    digests = b"".join(hashlib.blake2b(content, digest_size=8).digest() for content in contents)
     return np.frombuffer(digests, "<u8")
 
 

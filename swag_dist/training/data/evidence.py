@@ -50,7 +50,9 @@ def shared_variance(groups: NDArray[Any], columns: NDArray[np.float64]) -> float
         return 0.0
 
     def between(order: NDArray[Any]) -> float:
-        return float(sum((np.bincount(order, own) ** 2 / sizes).sum() for own in columns) / total)
+        return float(
+            sum((np.bincount(order, column) ** 2 / sizes).sum() for column in columns) / total
+        )
 
     generator = np.random.default_rng(0)
     shuffled = np.array([between(generator.permutation(group)) for _ in range(_SHUFFLES)])

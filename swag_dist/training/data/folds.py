@@ -24,12 +24,12 @@ def _pooled(dataset: Dataset) -> Shards:
         return train
     if (train.root, train.labels) != (more.root, more.labels):
         raise UsageError("swag.mode=folds makes its own validation data. Set data.validation=null.")
-    notes = {
-        name: np.append(own, more.notes[name])
-        for name, own in train.notes.items()
-        if name in more.notes
+    metadata = {
+        name: np.append(values, more.metadata[name])
+        for name, values in train.metadata.items()
+        if name in more.metadata
     }
-    return replace(train, records=[*train.records, *more.records], notes=notes)
+    return replace(train, records=[*train.records, *more.records], metadata=metadata)
 
 
 def _strata_and_groups(pool: Shards, dataset: Dataset) -> tuple[NDArray[Any], Keys]:
@@ -44,7 +44,7 @@ def _strata_and_groups(pool: Shards, dataset: Dataset) -> tuple[NDArray[Any], Ke
     return np.concatenate(targets), groups if pool.groups is None else pool.groups
 
 
-def deal(strata: NDArray[Any], groups: Keys, folds: int, seed: int) -> NDArray[np.int8]:
+def assign_folds(strata: NDArray[Any], groups: Keys, folds: int, seed: int) -> NDArray[np.int8]:
     """Each example's fold. Groups are dealt in turn, in the order of their targets."""
     _, first, group, sizes = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True
@@ -56,9 +56,9 @@ def deal(strata: NDArray[Any], groups: Keys, folds: int, seed: int) -> NDArray[n
     shuffled = np.random.default_rng(derive_seed(seed, "folds")).permutation(len(first))
     # Groups of like size come together, so that the folds get like numbers of examples.
     order = shuffled[np.lexsort((strata[first][shuffled], np.log2(sizes[shuffled]) // 2))]
-    dealt = np.empty(len(first), np.int8)
-    dealt[order] = np.arange(len(first)) % folds
-    return dealt[group]
+    assigned = np.empty(len(first), np.int8)
+    assigned[order] = np.arange(len(first)) % folds
+    return assigned[group]
 
 
 def _late_blocks(times: NDArray[Any], groups: Keys, chains: int) -> NDArray[np.int8]:
@@ -77,9 +77,9 @@ def with_folds(dataset: Dataset, chains: int, seed: int) -> Dataset:
     pool = _pooled(dataset)
     strata, groups = _strata_and_groups(pool, dataset)
     folds = np.full(pool.examples, -1, np.int8)
-    free = ~pool.notes.get("train_only", np.zeros(pool.examples, bool))
-    if (times := pool.notes.get("times")) is None:
-        folds[free] = deal(strata[free], groups[free], chains, seed)
+    free = ~pool.metadata.get("train_only", np.zeros(pool.examples, bool))
+    if (times := pool.metadata.get("times")) is None:
+        folds[free] = assign_folds(strata[free], groups[free], chains, seed)
         trained = [folds != chain for chain in range(chains)]
     else:
         folds[free] = _late_blocks(times[free], groups[free], chains)
@@ -87,7 +87,7 @@ def with_folds(dataset: Dataset, chains: int, seed: int) -> Dataset:
         starts = [times[folds == chain].min(initial=np.inf) for chain in range(chains)]
         trained = [(folds < chain) & (free | (times < starts[chain])) for chain in range(chains)]
     related = {"groups": groups} if len(distinct(groups)) < len(groups) else {}
-    scored = replace(pool, notes={**pool.notes, **related, "folds": folds}).only(folds >= 0)
+    scored = replace(pool, metadata={**pool.metadata, **related, "folds": folds}).only(folds >= 0)
     splits = {"train": pool, "validation": scored}
-    splits |= {name: own for name, own in dataset.splits.items() if name not in splits}
-    return replace(dataset, splits=splits, chains=[pool.only(own) for own in trained])
+    splits |= {name: split for name, split in dataset.splits.items() if name not in splits}
+    return replace(dataset, splits=splits, chains=[pool.only(mask) for mask in trained])

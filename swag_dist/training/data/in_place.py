@@ -60,12 +60,12 @@ class Survey(BaseModel):
 def survey_shard(file: Location, *, fields: SampleFields, kept_in: Location) -> Survey:
     """The result is kept, so neither an interruption nor another split reads the shard again."""
     key = tag(_FORMAT.version, str(file), file.version(), fields.label, fields.input)
-    note = kept_in / f"{key}.json"
+    key = kept_in / f"{key}.json"
     try:
-        return Survey.model_validate(_FORMAT.read(note))
+        return Survey.model_validate(_FORMAT.read(key))
     except FormatError:
         survey = _survey(file, fields)
-    _FORMAT.write(note, survey.model_dump(), durable=False)
+    _FORMAT.write(key, survey.model_dump(), durable=False)
     return survey
 
 
@@ -96,8 +96,8 @@ def _describe(file: Location, x: Any, keys: Sequence[str]) -> Spec:
 
 def _refuse_copies(splits: Mapping[str, Listed], records: Mapping[str, list[ShardRecord]]) -> None:
     seen: dict[tuple[int, int], tuple[str, Location]] = {}
-    for name, own in records.items():
-        for record in own:
+    for name, split_records in records.items():
+        for record in split_records:
             file = splits[name][0] / record["path"]
             other, original = seen.setdefault((record["bytes"], record["crc32"]), (name, file))
             if other != name:
@@ -143,7 +143,9 @@ def _interpreted(
 def _normalised(train: Shards, spec: Spec) -> tuple[Spec, list[str]]:
     if spec.encoded:
         levels = Levels()
-        images = (image for own in train.records for image in read_shard(train, own, spec)["x"])
+        images = (
+            image for record in train.records for image in read_shard(train, record, spec)["x"]
+        )
         for image in islice(images, DECODED_FILES):
             levels.add(image)
         spec = spec.model_copy(update={"levels": levels.found()})
@@ -173,7 +175,7 @@ def scan(
         surveys[file] = survey
         progress(len(surveys), len(files))
     fields, classes = _interpreted(fields, surveys)
-    by_chance = 2 * sum(own.repeats_by_chance for own in surveys.values()) > len(surveys)
+    by_chance = 2 * sum(survey.repeats_by_chance for survey in surveys.values()) > len(surveys)
     spec = _common_spec(surveys).model_copy(
         update={"classes": classes, "repeats_by_chance": by_chance}
     )
@@ -182,14 +184,14 @@ def scan(
     counts = LabelCounts(spec)
     for name, (root, paths) in splits.items():
         for path in paths:
-            own = surveys[root / path]
-            counts.add(name, fields.targets(own.labels))
+            shard_survey = surveys[root / path]
+            counts.add(name, fields.targets(shard_survey.labels))
             records[name].append(
                 {
                     "path": path,
-                    "bytes": own.size,
-                    "crc32": own.checksum,
-                    "examples": len(own.labels),
+                    "bytes": shard_survey.size,
+                    "crc32": shard_survey.checksum,
+                    "examples": len(shard_survey.labels),
                 }
             )
     _refuse_copies(splits, records)
@@ -201,7 +203,7 @@ def scan(
         for name, (root, paths) in splits.items()
     }
     chosen = assign_at_random(
-        {name: len(own) for name, own in keys.items()},
+        {name: len(split_keys) for name, split_keys in keys.items()},
         keys if keep_apart and not by_chance else None,
         held_out,
         [record["examples"] for record in whole],
@@ -215,7 +217,7 @@ def scan(
                 splits[part][0],
                 kept,
                 fields=fields,
-                notes=chosen.notes_of(split),
+                metadata=chosen.metadata_of(split),
             )
         elif split in splits:
             raise UsageError(f"Every example of data.{split} is a copy of one in another split.")
@@ -262,7 +264,7 @@ def narrow(dataset: Dataset, chosen: Sequence[int | str]) -> Dataset:
             in_use.setdefault(name, []).append(inside[used])
             for split, rows in ((name, used & inside), ("ood", used & ~inside & (name == "test"))):
                 if rows.any():
-                    empty = replace(shards, records=[], labels=labels, notes={})
+                    empty = replace(shards, records=[], labels=labels, metadata={})
                     splits.setdefault(split, empty).records.append(keeping(record, rows))
                     if split == "train":
                         statistics.add(select(examples, rows))
@@ -270,11 +272,11 @@ def narrow(dataset: Dataset, chosen: Sequence[int | str]) -> Dataset:
         raise UsageError("No training example has one of data.classes.")
     for name, rows_used in in_use.items():
         if name in splits:
-            notes = {
-                note: own[np.concatenate(rows_used)]
-                for note, own in dataset.splits[name].notes.items()
+            metadata = {
+                key: values[np.concatenate(rows_used)]
+                for key, values in dataset.splits[name].metadata.items()
             }
-            splits[name] = replace(splits[name], notes=notes)
+            splits[name] = replace(splits[name], metadata=metadata)
     return Dataset(
         statistics.spec(),
         splits,

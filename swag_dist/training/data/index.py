@@ -26,7 +26,7 @@ from swag_dist.keys import tag
 from swag_dist.training.data.examples import Keys
 from swag_dist.training.data.kinds import read_spec
 from swag_dist.training.data.samples import SampleFields
-from swag_dist.training.data.shards import NOTES, Shards, fetch
+from swag_dist.training.data.shards import METADATA, Shards, fetch
 from swag_dist.training.data.spec import Spec
 
 FORMAT = Format("data", 4)
@@ -87,15 +87,15 @@ class Dataset:
     @property
     def epoch_examples(self) -> int:
         """All chains take the same steps, so the one with the fewest decides."""
-        return min(own.examples for own in self.chains or [self.splits["train"]])
+        return min(split.examples for split in self.chains or [self.splits["train"]])
 
     def of_chain(self, chain: int) -> "Dataset":
         """What a chain trains on, and the examples, if any, that it is scored on."""
         if not self.chains:
             return self
         splits, scored = {"train": self.chains[chain]}, self.splits["validation"]
-        if (own := scored.notes["folds"] == chain).any():
-            splits["validation"] = scored.only(own)
+        if (in_fold := scored.metadata["folds"] == chain).any():
+            splits["validation"] = scored.only(in_fold)
         return replace(self, splits=splits, chains=())
 
     @classmethod
@@ -112,7 +112,7 @@ class Dataset:
                         split["shards"],
                         split["labels"],
                         SampleFields.model_validate(split["fields"]),
-                        {note: read_keys(folder, split[note]) for note in NOTES if note in split},
+                        {key: read_keys(folder, split[key]) for key in METADATA if key in split},
                     )
                     for name, split in body["splits"].items()
                 },
@@ -128,8 +128,8 @@ class Dataset:
     def write_index(self, folder: Location) -> None:
         splits = {name: shards.described() for name, shards in self.splits.items()}
         for name, shards in self.splits.items():
-            for note, values in shards.notes.items():
-                splits[name][note] = write_keys(folder, f"{name}-{note}.npy", values)
+            for key, values in shards.metadata.items():
+                splits[name][key] = write_keys(folder, f"{name}-{key}.npy", values)
         body: dict[str, Any] = {"spec": self.spec.model_dump(), "splits": splits}
         body |= {"warnings": list(self.warnings), "remarks": list(self.remarks)}
         body |= {"finds_duplicates": self.finds_duplicates, "given": list(self.given)}

@@ -45,7 +45,9 @@ def _parts(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Examples]
     if isinstance(inputs, torch.utils.data.DataLoader):
         raise UsageError("predict takes a batch of inputs of any size, not a DataLoader.")
     if isinstance(inputs, Mapping):
-        return spec.read_memory({name: _from_tensor(own) for name, own in inputs.items()}, options)
+        return spec.read_memory(
+            {name: _from_tensor(values) for name, values in inputs.items()}, options
+        )
     if not isinstance(inputs, str | os.PathLike):
         return spec.read_memory(_from_tensor(inputs), options)
     location = Location.of(inputs)
@@ -77,7 +79,10 @@ def _from_packed(folder: Location, spec: Spec, options: InputOptions) -> Iterato
             "Give the raw file instead."
         )
     needs_targets = options.labelled or "y" in spec.predicted_from
-    forms = [(own.classes, own.labels, own.target_shape) for own in (spec, theirs)]
+    forms = [
+        (described.classes, described.labels, described.target_shape)
+        for described in (spec, theirs)
+    ]
     if needs_targets and theirs.target_shape and forms[0] != forms[1]:
         raise UsageError(f"{folder} was packed with other targets than this run's data.")
     shards, done = dataset.splits[split], 0

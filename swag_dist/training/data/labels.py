@@ -33,14 +33,14 @@ def _folded(text: str) -> str:
 _cached_folded = lru_cache(maxsize=4096)(_folded)  # a one-row request spends much of its time here
 
 
-def fold(text: str) -> str:
+def normalize_label(text: str) -> str:
     """Names and categories are the same whatever their case, spacing or Unicode form."""
     return _cached_folded(text) if len(text) <= _LONGEST_CACHED else _folded(text)
 
 
 def category_key(text: str) -> str:
     """3, 3.0 and 3,0 are one category."""
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", fold(text))
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", normalize_label(text))
 
 
 def loose_key(key: str) -> str:
@@ -112,4 +112,4 @@ def column_key(name: str, keys: Container[str] = ()) -> str:
     """The key of the column `name`. Case doesn't count, unless it tells two of these `keys` apart."""
     if EXACT + name in keys:
         return EXACT + name
-    return fold(re.sub(ESCAPED, r"\1", name) if name.startswith("'") else name)
+    return normalize_label(re.sub(ESCAPED, r"\1", name) if name.startswith("'") else name)

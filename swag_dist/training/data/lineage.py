@@ -21,13 +21,13 @@ def keys_trained_on(dataset: Dataset) -> Keys:
     """Sorted, with those that the starting weights had seen."""
     dataset = dataset.raw or dataset
     if dataset.seen and not dataset.chains:
-        own = dataset.seen()
+        keys = dataset.seen()
     else:
         train = dataset.splits["train"]
         shards = (read_shard(train, record, dataset.spec) for record in train.records)
-        own = np.concatenate([dataset.spec.training_keys(examples) for examples in shards])
-        own = own if train.groups is None else np.append(own, train.groups)
-    return distinct(own if dataset.inherited is None else np.append(own, dataset.inherited))
+        keys = np.concatenate([dataset.spec.training_keys(examples) for examples in shards])
+        keys = keys if train.groups is None else np.append(keys, train.groups)
+    return distinct(keys if dataset.inherited is None else np.append(keys, dataset.inherited))
 
 
 def write_lineage(run: RunFolder, dataset: Dataset, origin: dict[str, str]) -> None:

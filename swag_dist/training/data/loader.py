@@ -92,7 +92,7 @@ class Preprocessor:
         decoded = self._decode((examples, uniforms))[0].items()
         uniforms = None if uniforms is None else np.asarray(uniforms)
         return self._transform(
-            {name: to_device(own, self.device) for name, own in decoded}, uniforms
+            {name: to_device(values, self.device) for name, values in decoded}, uniforms
         )
 
 
@@ -101,7 +101,7 @@ class Loader:
 
     def __init__(self, shards: Shards, preprocess: Preprocessor, memory_bytes: float) -> None:
         self.shards, self.preprocess = shards, preprocess
-        self.examples, self._weights = shards.examples, shards.notes.get("weights")
+        self.examples, self._weights = shards.examples, shards.metadata.get("weights")
         spec = preprocess.spec
         self._starts = [0, *accumulate(record["examples"] for record in shards.records)]
         file_bytes = sum(record["bytes"] for record in shards.records) / self.examples
@@ -118,8 +118,8 @@ class Loader:
     def _decoded(self, parts: Iterable[Examples]) -> Iterator[Examples]:
         if not self.preprocess.spec.encoded:
             return iter(parts)
-        blocks = ((own, None) for own in rebatch(parts, _FILES_AT_A_TIME))
-        return (own for own, _ in self.preprocess.decoded(blocks, for_device=False))
+        blocks = ((block, None) for block in rebatch(parts, _FILES_AT_A_TIME))
+        return (examples for examples, _ in self.preprocess.decoded(blocks, for_device=False))
 
     @cached_property
     def _resident(self) -> Examples:
@@ -146,14 +146,14 @@ class Loader:
             for shard, first in enumerate(self._starts[:-1])
             if first < stop and start < self._starts[shard + 1]
         )
-        blocks = ((own, None) for own in rebatch(pieces, batch_size))
+        blocks = ((block, None) for block in rebatch(pieces, batch_size))
         return starmap(self.preprocess, self.preprocess.decoded(blocks))
 
     def only(self, chosen: NDArray[np.bool_]) -> "Loader":
         """A loader of the examples that the mask marks. They are copied to a temporary folder."""
         folder = tempfile.mkdtemp(prefix="swag-dist-sample-")
-        copies = copy_rows({"sample": self.shards.only(chosen)}, Location(folder))
-        loader = Loader(copies["sample"], self.preprocess, memory_bytes=0)
+        duplicates = copy_rows({"sample": self.shards.only(chosen)}, Location(folder))
+        loader = Loader(duplicates["sample"], self.preprocess, memory_bytes=0)
         weakref.finalize(loader, shutil.rmtree, folder, ignore_errors=True)
         return loader
 
@@ -196,7 +196,7 @@ class Loader:
 
     def batches(self, blocks: Iterable[Raw], size: int) -> Iterator[Batch]:
         for batch in starmap(self.preprocess, blocks):
-            for parts in zip(*(own.split(size) for own in batch.values()), strict=True):
+            for parts in zip(*(tensor.split(size) for tensor in batch.values()), strict=True):
                 yield dict(zip(batch, parts, strict=True))
 
     def blocks(

@@ -42,7 +42,7 @@ class SourceOptions:
 
     @property
     def more_paths(self) -> list[Path]:
-        return [Path(own).expanduser() for own in self.more]
+        return [Path(name).expanduser() for name in self.more]
 
     @property
     def test_path(self) -> Path | None:

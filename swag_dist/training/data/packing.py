@@ -68,7 +68,7 @@ def open_source(
         return built_in(name, options.folder)
     kind = kind_of(path := Path(name).expanduser(), options)
     _check_flags(options, kind.flags, kind.title)
-    sources = [own.resolve() for own in (path, *options.more_paths)]
+    sources = [file.resolve() for file in (path, *options.more_paths)]
     if len(set(sources)) < len(sources):
         raise UsageError("One of the sources is named twice.")
     if options.test_path and options.test_path.resolve() in sources:
@@ -76,7 +76,9 @@ def open_source(
             f"--test is {options.test_path} itself. Leave it out, and a part is held out for testing."
         )
     source = kind.source(path, options, progress)
-    return replace(source, copies=None, finds_duplicates=False) if options.random_split else source
+    return (
+        replace(source, duplicates=None, finds_duplicates=False) if options.random_split else source
+    )
 
 
 class _SplitWriter:
@@ -111,7 +113,7 @@ def _assignment(source: Source, asked: Mapping[str, int | float], seed: int) -> 
     whole, rest = divmod(examples["train"], size := block_size(source.spec))
     return assign_at_random(
         examples,
-        source.copies,
+        source.duplicates,
         asked,
         [size] * whole + [rest] * (rest > 0),
         seed,
@@ -152,7 +154,7 @@ def pack(
     chosen = source.assignment or _assignment(
         source, {"validation": validation, "test": test}, seed
     )
-    chosen = replace(chosen, notes={"rows": _positions(source)} | chosen.notes)
+    chosen = replace(chosen, metadata={"rows": _positions(source)} | chosen.metadata)
     staging = out.parent / f".{out.name}.{uuid.uuid4().hex[:8]}.partial" if out.is_local else out
     writers = {n: _SplitWriter(staging, n, shard_bytes) for n in SPLITS}
     statistics, labels = Statistics(source.spec), LabelCounts(source.spec)
@@ -180,7 +182,7 @@ def pack(
         for name, writer in writers.items():
             writer.flush()
             if writer.records:
-                splits[name] = Shards(out, writer.records, notes=chosen.notes_of(name))
+                splits[name] = Shards(out, writer.records, metadata=chosen.metadata_of(name))
         if (groups := splits["train"].groups) is not None:
             seen.append(groups)
         warnings = [*source.warnings, *chosen.warnings, *labels.check(given=source.streams)]
@@ -194,10 +196,12 @@ def pack(
             lambda: distinct(np.concatenate(seen)),
             finds_duplicates=source.finds_duplicates,
             given=[
-                name for name, own in chosen.owners.items() if (own > 0).any() and name != "train"
+                name
+                for name, owned_by in chosen.owners.items()
+                if (owned_by > 0).any() and name != "train"
             ],
             files=lambda: (
-                source.files or [(name, own.examples) for name, own in source.streams.items()]
+                source.files or [(name, stream.examples) for name, stream in source.streams.items()]
             ),
         )
         dataset.write_index(staging)
@@ -226,7 +230,7 @@ def pack_path(
     packed = pack(
         source, out, validation=sizes[0], test=sizes[1], seed=options.seed, progress=progress
     )
-    return packed, source.notes
+    return packed, source.column_uses
 
 
 def _publish(staging: Location, out: Location) -> None:

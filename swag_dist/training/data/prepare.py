@@ -170,11 +170,11 @@ def _open(
 
 
 def _with_ood(dataset: Dataset, other: Dataset) -> Dataset:
-    own, theirs = dataset.spec, other.spec
-    if not own.takes(theirs):
+    ours, theirs = dataset.spec, other.spec
+    if not ours.takes(theirs):
         raise UsageError(
             f"evaluate.ood has inputs of another form than the training data: "
-            f"{theirs.input_shape} and {own.input_shape}, or other columns or types."
+            f"{theirs.input_shape} and {ours.input_shape}, or other columns or types."
         )
     other.check_present()
     return replace(
@@ -197,11 +197,13 @@ def _with_held_out_copied(
     folder = cache / f"held-out-{key}"
     if not (folder / INDEX).exists():
         copied = copy_rows(scattered, folder, spread, progress)
-        Dataset(dataset.spec, {n: replace(own, notes={}) for n, own in copied.items()}).write_index(
-            folder
-        )
+        Dataset(
+            dataset.spec, {n: replace(split, metadata={}) for n, split in copied.items()}
+        ).write_index(folder)
     copies = Dataset.open(folder).splits
-    copies = {name: replace(own, notes=scattered[name].notes) for name, own in copies.items()}
+    copies = {
+        name: replace(split, metadata=scattered[name].metadata) for name, split in copies.items()
+    }
     return replace(dataset, splits=dataset.splits | copies)
 
 

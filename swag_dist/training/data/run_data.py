@@ -40,13 +40,13 @@ class OrderedSplit:
         return self.loader.examples
 
     @property
-    def notes(self) -> Mapping[str, NDArray[Any]]:
-        return self.loader.shards.notes
+    def metadata(self) -> Mapping[str, NDArray[Any]]:
+        return self.loader.shards.metadata
 
     @property
     def identity(self) -> list[Any]:
         shards = self.loader.shards
-        return [[(own["crc32"], own.get("keep")) for own in shards.records], shards.labels]
+        return [[(record["crc32"], record.get("keep")) for record in shards.records], shards.labels]
 
     def only(self, chosen: Tensor) -> Callable[[], Iterator[Batch]]:
         """A reader of the examples that the mask (n,) marks, which doesn't read all the others."""
@@ -143,7 +143,9 @@ class RunData:
             derive_seed(settings.seed, "batchnorm"), size, 0, size, 0
         ):
             np.save(file := f"{folder}/{len(kept)}.npy", np.asarray(examples["x"][:left]))
-            others = {name: np.array(own[:left]) for name, own in examples.items() if name != "x"}
+            others = {
+                name: np.array(values[:left]) for name, values in examples.items() if name != "x"
+            }
             with gc_paused():
                 mapped = np.load(file, "r")
             kept.append(

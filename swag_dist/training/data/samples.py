@@ -150,8 +150,11 @@ def parse_shard(file: Location, content: bytes, fields: SampleFields) -> tuple[E
     if "y.npy" not in extensions or has_labels:
         return _single_examples(file, _samples(file, files, fields), fields)
     blocks = [
-        {name.removesuffix(".npy"): _array(f"{key}.{name} in {file}", e) for name, e in own.items()}
-        for key, own in _grouped(file, files).items()
+        {
+            name.removesuffix(".npy"): _array(f"{key}.{name} in {file}", e)
+            for name, e in entries.items()
+        }
+        for key, entries in _grouped(file, files).items()
     ]
     return join(blocks), []
 

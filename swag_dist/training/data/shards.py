@@ -37,7 +37,7 @@ _THREADS = 4  # each holds a shard in memory
 # The stored notes: a key that related examples share, each one's time, and how much it counts.
 # `rows` is its position in the sources, and `train_only` marks those that are never held out.
 # A run adds `folds`: the chain whose prediction of the example is scored.
-NOTES = ("groups", "times", "weights", "rows", "train_only")
+METADATA = ("groups", "times", "weights", "rows", "train_only")
 
 
 class ShardRecord(FileRecord):
@@ -55,22 +55,24 @@ class Shards:
     records: list[ShardRecord]
     labels: list[int] | None = None  # each stored label's class, if they were renumbered
     fields: SampleFields = field(default_factory=SampleFields)
-    # What is known of each example besides, by the names of `NOTES`.
-    notes: Mapping[str, NDArray[Any]] = field(default_factory=dict, compare=False)
+    # What is known of each example besides, by the names of `METADATA`.
+    metadata: Mapping[str, NDArray[Any]] = field(default_factory=dict, compare=False)
 
     @property
     def groups(self) -> Keys | None:
-        return self.notes.get("groups")
+        return self.metadata.get("groups")
 
     @property
     def weights_tag(self) -> list[int]:
         """Empty if all examples count alike."""
-        return [zlib.crc32(self.notes["weights"].tobytes())] if "weights" in self.notes else []
+        return (
+            [zlib.crc32(self.metadata["weights"].tobytes())] if "weights" in self.metadata else []
+        )
 
     def only(self, chosen: NDArray[np.bool_]) -> "Shards":
         """The examples that the mask marks."""
-        notes = {name: own[chosen] for name, own in self.notes.items()}
-        return replace(self, records=only_rows(self.records, chosen), notes=notes)
+        metadata = {name: values[chosen] for name, values in self.metadata.items()}
+        return replace(self, records=only_rows(self.records, chosen), metadata=metadata)
 
     def described(self) -> dict[str, Any]:
         """Its entry in an index."""
@@ -194,11 +196,11 @@ _Source = tuple[Shards, dict[str, ShardRecord]]  # a shard, and each split's rec
 
 def _copy(source: _Source, folder: Location) -> dict[str, ShardRecord]:
     shards, records = source
-    examples, copies = read_whole(shards, next(iter(records.values()))), {}
+    examples, duplicates = read_whole(shards, next(iter(records.values()))), {}
     for name, record in records.items():
         rows = select(examples, kept_rows(record, count(examples)))
-        copies[name] = write_shard(folder, f"{name}-{tag(record)}.tar", [rows], 0)
-    return copies
+        duplicates[name] = write_shard(folder, f"{name}-{tag(record)}.tar", [rows], 0)
+    return duplicates
 
 
 def copy_rows(
@@ -213,18 +215,18 @@ def copy_rows(
         for record in shards.records:
             source: _Source = (replace(shards, records=[]), {})
             sources.setdefault(shards.root / record["path"], source)[1][name] = record
-    copies = {}
+    duplicates = {}
     results = spread(partial(_copy, folder=folder), list(sources.values()))
     for file, written in zip(sources, results, strict=True):
-        copies[file] = written
-        progress(len(copies), len(sources))
+        duplicates[file] = written
+        progress(len(duplicates), len(sources))
     return {
         name: Shards(
             folder,
-            [copies[shards.root / record["path"]][name] for record in shards.records],
+            [duplicates[shards.root / record["path"]][name] for record in shards.records],
             shards.labels,
             SampleFields(numeric=shards.fields.numeric),
-            shards.notes,
+            shards.metadata,
         )
         for name, shards in splits.items()
     }

@@ -290,7 +290,9 @@ class Spec(Target, ABC):
         """The memory of one stored example, once decoded."""
         target = self.places * {"segmentation": 2, "language_model": 4}.get(self.task, 8)
         fields = self.inputs.values()
-        return target + sum(np.dtype(own.dtype).itemsize * math.prod(own.shape) for own in fields)
+        return target + sum(
+            np.dtype(field.dtype).itemsize * math.prod(field.shape) for field in fields
+        )
 
     def quantiles(self) -> Mapping[int, Sequence[float]]:
         """Some quantiles of the model's normalised inputs, by position, where they are known."""
@@ -420,17 +422,19 @@ class Spec(Target, ABC):
             return {name: {"type": ["string"], "description": "text"} for name in self.input_names}
         return {
             name: {
-                "type": ["array" if own.shape else "number"],
-                "description": f"{own.dtype} of shape {own.shape}",
+                "type": ["array" if field.shape else "number"],
+                "description": f"{field.dtype} of shape {field.shape}",
             }
-            for name, own in self.inputs.items()
+            for name, field in self.inputs.items()
         }
 
     def example_row(self) -> dict[str, Any]:
         """Such a row, which is made up."""
         if self.input_names:
             return dict.fromkeys(self.input_names, "Some text.")
-        return {name: np.ones(own.shape, own.dtype).tolist() for name, own in self.inputs.items()}
+        return {
+            name: np.ones(field.shape, field.dtype).tolist() for name, field in self.inputs.items()
+        }
 
     def from_rows(self, rows: list[dict[str, Any]]) -> Any:
         """Turn such rows into what `read_memory` takes."""
@@ -456,7 +460,9 @@ class Spec(Target, ABC):
 
     def graph_inputs(self) -> dict[str, "GraphInput"]:
         """What an exported graph takes."""
-        return {name: GraphInput(own.dtype, tuple(own.shape)) for name, own in self.inputs.items()}
+        return {
+            name: GraphInput(field.dtype, tuple(field.shape)) for name, field in self.inputs.items()
+        }
 
     def from_graph(self, given: "Batch") -> tuple["Batch", "torch.Tensor | None"]:
         """The stored fields of those inputs, and which examples have a `NEW` value, if any can."""
@@ -465,11 +471,11 @@ class Spec(Target, ABC):
     def made_up(self, count: int, generator: np.random.Generator) -> tuple[Examples, Examples]:
         """Random inputs to check a graph with: as it takes them, and as `read_memory` would give them."""
         examples = {}
-        for name, own in self.inputs.items():
-            shape, dtype = (count, *own.shape), np.dtype(own.dtype)
+        for name, field in self.inputs.items():
+            shape, dtype = (count, *field.shape), np.dtype(field.dtype)
             if dtype.kind == "f":
                 values: NDArray[Any] = generator.normal(size=shape)
-                if len(own.shape) == 1 and self.mean:
+                if len(field.shape) == 1 and self.mean:
                     values = values * self.std + self.mean
             else:  # other whole numbers may be indices, of which 0 and 1 are safe
                 values = generator.integers(
@@ -493,9 +499,9 @@ class Source:
 
     spec: Spec
     streams: dict[str, Stream]
-    copies: dict[str, Keys] | None = None  # each stream's keys, by which copies stay together
+    duplicates: dict[str, Keys] | None = None  # each stream's keys, by which copies stay together
     assignment: Assignment | None = None  # if it has chosen the splits itself
-    notes: Sequence[tuple[str, str]] = ()  # what became of each column
+    column_uses: Sequence[tuple[str, str]] = ()  # what became of each column
     warnings: Sequence[str] = ()
     remarks: Sequence[str] = ()  # what else was decided for the user
     files: Sequence[

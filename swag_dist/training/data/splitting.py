@@ -31,17 +31,17 @@ class Assignment:
     groups: dict[str, Keys] = field(default_factory=dict)  # empty if no examples are related
     remarks: Sequence[str] = ()
     warnings: Sequence[str] = ()
-    notes: dict[str, dict[str, NDArray[Any]]] = field(
+    metadata: dict[str, dict[str, NDArray[Any]]] = field(
         default_factory=dict
     )  # more, by name and part
 
-    def notes_of(self, split: str) -> dict[str, NDArray[Any]]:
+    def metadata_of(self, split: str) -> dict[str, NDArray[Any]]:
         """Of the examples that go to this split, in their order. A note is left out unless all have it."""
-        chosen = {part: own == SPLITS.index(split) for part, own in self.owners.items()}
-        parts = [part for part, own in chosen.items() if own.any()]
+        chosen = {part: owned_by == SPLITS.index(split) for part, owned_by in self.owners.items()}
+        parts = [part for part, mask in chosen.items() if mask.any()]
         return {
             name: np.concatenate([values[part][chosen[part]] for part in parts])
-            for name, values in ({"groups": self.groups} | self.notes).items()
+            for name, values in ({"groups": self.groups} | self.metadata).items()
             if parts and set(parts) <= values.keys()
         }
 
@@ -163,9 +163,9 @@ def joined(links: Sequence[Keys]) -> Keys:
 
 def assign(
     examples: Mapping[str, int],
-    copies: Mapping[str, Keys] | None,
+    duplicates: Mapping[str, Keys] | None,
     asked: Mapping[str, int | float],
-    deal: Callable[[Mask, Keys | None, Sizes], Owners],
+    split_rows: Callable[[Mask, Keys | None, Sizes], Owners],
     ids: Sequence[Mapping[str, Keys]] = (),
     train_only: Mask | None = None,
 ) -> Assignment:
@@ -175,48 +175,50 @@ def assign(
         examples: how many each part of the source has, `train` first.
         copies: their keys, or None to take no notice of copies.
         asked: the size of each held-out split, should the source have none.
-        deal: splits those of the training part that a mask marks, given their groups if any are related.
+        split_rows: splits those of the training part that a mask marks, given their groups if any are related.
         ids: for each kind of group, its keys in the parts that have them.
         train_only: those of the training part that `select` chose. Their groups aren't held out.
     """
     owners = {name: np.full(size, SPLITS.index(name), np.int8) for name, size in examples.items()}
     remarks, warnings, earlier = [], [], np.empty(0, np.uint64)
-    for name in (name for name in SPLITS if copies and name in copies):
-        assert copies is not None
-        if (repeated := are_among(copies[name], earlier)).any():
+    for name in (name for name in SPLITS if duplicates and name in duplicates):
+        assert duplicates is not None
+        if (repeated := are_among(duplicates[name], earlier)).any():
             owners[name][repeated] = LEFT_OUT
             instead = " Others are held out from training instead." if repeated.all() else ""
             warnings.append(
                 f"{repeated.sum():,} of the {len(repeated):,} {name} examples are copies of those "
                 f"that train or calibrate, and are left out.{instead}"
             )
-        earlier = distinct(np.append(earlier, copies[name]))
-    groups = dict(copies or {})
+        earlier = distinct(np.append(earlier, duplicates[name]))
+    groups = dict(duplicates or {})
     if ids:
         for name, size in examples.items():
-            own = groups[name] if copies else np.arange(1, size + 1, dtype=np.uint64)
-            groups[name] = joined([*(keys[name] for keys in ids if name in keys), own])
-    if copies and (repeats := examples["train"] - len(distinct(copies["train"]))):
+            group_keys = groups[name] if duplicates else np.arange(1, size + 1, dtype=np.uint64)
+            groups[name] = joined([*(keys[name] for keys in ids if name in keys), group_keys])
+    if duplicates and (repeats := examples["train"] - len(distinct(duplicates["train"]))):
         remarks.append(
             f"{repeats:,} examples have the same inputs as others, and stay in one split with those."
         )
-    given = {name for name, own in owners.items() if (own != LEFT_OUT).any()}
+    given = {name for name, owned_by in owners.items() if (owned_by != LEFT_OUT).any()}
     related = {name for name, keys in groups.items() if len(distinct(keys)) < len(keys)}
-    free, notes = np.ones(examples["train"], bool), {}
+    free, metadata = np.ones(examples["train"], bool), {}
     if train_only is not None and train_only.any():
         free = ~np.isin(groups["train"], groups["train"][train_only]) if groups else ~train_only
-        notes["train_only"] = {"train": ~free}
+        metadata["train_only"] = {"train": ~free}
         remarks.append(
             f"{train_only.sum():,} examples were chosen by `select`. They are a biased sample, so they only train."
         )
     sizes = held_out_sizes(int(free.sum()), {n: s for n, s in asked.items() if n not in given})
-    owners["train"][free] = deal(free, groups["train"][free] if "train" in related else None, sizes)
-    return Assignment(owners, groups if related else {}, remarks, warnings, notes)
+    owners["train"][free] = split_rows(
+        free, groups["train"][free] if "train" in related else None, sizes
+    )
+    return Assignment(owners, groups if related else {}, remarks, warnings, metadata)
 
 
 def assign_at_random(
     examples: Mapping[str, int],
-    copies: Mapping[str, Keys] | None,
+    duplicates: Mapping[str, Keys] | None,
     asked: Mapping[str, int | float],
     blocks: Sequence[int],
     seed: int,
@@ -224,9 +226,9 @@ def assign_at_random(
 ) -> Assignment:
     """`assign`, without regard to targets or time. `blocks` are the sizes in which `train` comes."""
 
-    def deal(free: Mask, groups: Keys | None, sizes: Sizes) -> Owners:
+    def split_rows(free: Mask, groups: Keys | None, sizes: Sizes) -> Owners:
         if groups is None:
             return at_random(blocks if free.all() else [int(free.sum())], sizes, seed)
         return by_group(groups, None, sizes, np.random.default_rng(derive_seed(seed, "split")))
 
-    return assign(examples, copies, asked, deal, train_only=train_only)
+    return assign(examples, duplicates, asked, split_rows, train_only=train_only)

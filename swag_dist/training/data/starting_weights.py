@@ -153,9 +153,9 @@ def for_starting_weights(
     """
     if config.model.weights is None:
         return dataset
-    own = run or folder_of(config)
-    has_begun = run is not None or bool(newest_first(own.checkpoints))
-    inheritance = stored_inheritance(own) if has_begun else _decide(config, dataset)
+    folder = run or folder_of(config)
+    has_begun = run is not None or bool(newest_first(folder.checkpoints))
+    inheritance = stored_inheritance(folder) if has_begun else _decide(config, dataset)
     spec = read_spec(dataset.spec.model_dump() | inheritance.preparation)
     dataset = replace(dataset, spec=spec, inheritance=inheritance)
     if inheritance.validates_on_test:

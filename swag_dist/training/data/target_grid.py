@@ -50,14 +50,14 @@ def fit_grid(y: NDArray[Any]) -> TargetGrid | None:
         inner = values[0] + step * (np.unique(np.round((inner - values[0]) / step)) + 0.5)
         inner = np.append(values[0] - step / 2, inner)
     reach = _FURTHEST * (values[-1] - values[0])
-    below, above = (np.geomspace(own, reach, _TAIL_BINS) for own in np.diff(inner)[[0, -1]])
+    below, above = (np.geomspace(width, reach, _TAIL_BINS) for width in np.diff(inner)[[0, -1]])
     edges = np.concatenate([inner[0] - below[::-1], inner, inner[-1] + above])
 
     def positions_of(points: NDArray[Any]) -> NDArray[Any]:
         """Linear beyond the training range, so that a wide prediction has no absurd mean."""
         inside = points.clip(values[0], values[-1])
-        own = np.arcsinh(inside / knee) + (points - inside) / np.hypot(inside, knee)
-        standardised: NDArray[Any] = (own - warped.mean()) / warped.std()
+        stretched = np.arcsinh(inside / knee) + (points - inside) / np.hypot(inside, knee)
+        standardised: NDArray[Any] = (stretched - warped.mean()) / warped.std()
         return standardised
 
     positions = positions_of(edges)
@@ -70,6 +70,6 @@ def fit_grid(y: NDArray[Any]) -> TargetGrid | None:
     return TargetGrid(
         edges=edges.tolist(),
         positions=positions.tolist(),
-        centres=[float(own.mean()) for own in parts],
-        spreads=[max(0.1, float(own.std())) for own in parts],
+        centres=[float(part.mean()) for part in parts],
+        spreads=[max(0.1, float(part.std())) for part in parts],
     )

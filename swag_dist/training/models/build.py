@@ -146,7 +146,9 @@ def place_model(
 
     if sharding and parts:
         for module in model.modules():  # a buffer or a plain attribute may be a weight's copy
-            parts.gather({key: own for key, own in vars(module).items() if key != "_parameters"})
+            parts.gather(
+                {key: value for key, value in vars(module).items() if key != "_parameters"}
+            )
         shard(model, sharding, device, prepare)
     else:
         for parameter in model.parameters():
@@ -158,7 +160,7 @@ def place_model(
 
 
 def _check_filled(model: nn.Module, settings: ModelConfig) -> None:
-    empty = [name for name, own in model.named_parameters() if own.is_meta]
+    empty = [name for name, parameter in model.named_parameters() if parameter.is_meta]
     if settings.weights:
         empty = [n for n in empty if any(matches_pattern(n, p) for p in settings.reinitialize)]
     if empty and (settings.weights or not isinstance(model, SelfLoadingModel)):

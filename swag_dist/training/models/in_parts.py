@@ -26,8 +26,12 @@ _OVERWRITE = {getattr(torch.ops.aten, name) for name in ("normal_", "uniform_", 
 
 
 def _storages(values: Any) -> list[UntypedStorage]:
-    tensors = (own for own in tree_leaves(values) if type(own) in (Tensor, nn.Parameter))
-    return [own.untyped_storage() for own in tensors if own.is_cpu and own.layout == torch.strided]
+    tensors = (leaf for leaf in tree_leaves(values) if type(leaf) in (Tensor, nn.Parameter))
+    return [
+        tensor.untyped_storage()
+        for tensor in tensors
+        if tensor.is_cpu and tensor.layout == torch.strided
+    ]
 
 
 def _bytes_of(storage: UntypedStorage) -> Tensor:
@@ -64,7 +68,9 @@ class WeightsInParts(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         used = [
-            own for own in _storages((args, kwargs)) if own in self._whole or own in self._parts
+            storage
+            for storage in _storages((args, kwargs))
+            if storage in self._whole or storage in self._parts
         ]
         self._cut(but=used)
         for storage in used:
@@ -87,7 +93,7 @@ class WeightsInParts(TorchDispatchMode):
         return self._parts[storage][0] if storage in self._parts else storage.nbytes()
 
     def _cut(self, but: Iterable[UntypedStorage]) -> None:
-        for storage in [own for own in self._whole if own not in but]:
+        for storage in [storage for storage in self._whole if storage not in but]:
             del self._whole[storage]
             if storage.resizable():  # else it is a mapped file, or NumPy's memory
                 start, stop = share(0, storage.nbytes(), self._ranks.rank, self._ranks.size)

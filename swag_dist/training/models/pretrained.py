@@ -39,7 +39,7 @@ def _mean_of(snapshot: Snapshot) -> dict[str, Stored]:
     def read(start: int, shape: torch.Size) -> Tensor:
         return gaussian().block(start, start + shape.numel()).mean.view(shape)
 
-    state = {name: own for name, own in snapshot.rest(0).items() if not name.endswith(FROZEN)}
+    state = {name: tensor for name, tensor in snapshot.rest(0).items() if not name.endswith(FROZEN)}
     for name, sizes in snapshot.layout.shapes.items():
         reader = partial(read, snapshot.layout.starts[name], shape := torch.Size(sizes))
         state[name] = StoredRows(shape, snapshot.dtype, [reader]) if shape else reader()
@@ -54,7 +54,7 @@ def _read_weights(file: Location) -> Mapping[str, Stored]:
             raise UsageError(
                 f"model.weights names {file}, which isn't a file, a run or a folder of .safetensors files."
             )
-        return {key: own for name in names for key, own in _read_weights(file / name).items()}
+        return {key: tensor for name in names for key, tensor in _read_weights(file / name).items()}
     with file.local_copy() as path:
         try:
             if path.suffix == ".safetensors":
@@ -87,26 +87,26 @@ def load_pretrained(model: nn.Module, settings: ModelConfig) -> None:
             model.load_checkpoint()
     if settings.weights is None:
         return
-    file, own = Location.of(settings.weights), named_tensors(model)
+    file, live = Location.of(settings.weights), named_tensors(model)
     state = {name.replace("_orig_mod.", ""): t for name, t in _read_weights(file).items()}
-    if all(n.startswith("module.") for n in state) and not state.keys() & own.keys():
+    if all(n.startswith("module.") for n in state) and not state.keys() & live.keys():
         state = {name.removeprefix("module."): tensor for name, tensor in state.items()}
     for name, parameter in unwrap(model).named_parameters():
         # One byte holds a weight only with a scale, which the model has no place for.
         if name in state and state[name].dtype.itemsize == 1 < parameter.dtype.itemsize:
             raise UsageError(f"{file} {QUANTISED}")
-    first_names = {id(tensor): name for name, tensor in own.items()}
+    first_names = {id(tensor): name for name, tensor in live.items()}
     for alias, tensor in unwrap(model).named_parameters(remove_duplicate=False):
         if alias in state:  # a tied weight may be stored under any of its names
             state[first_names[id(tensor)]] = state.pop(alias)
-    fresh = {n for n in own if n.endswith("num_batches_tracked") and n not in state}
+    fresh = {n for n in live if n.endswith("num_batches_tracked") and n not in state}
     for pattern in settings.reinitialize:
-        matches = {name for name in (*own, *state) if matches_pattern(name, pattern)}
+        matches = {name for name in (*live, *state) if matches_pattern(name, pattern)}
         if not matches:
             raise UsageError(f"model.reinitialize names {pattern!r}, which matches no tensor.")
         fresh |= matches
     state = {name: tensor for name, tensor in state.items() if name not in fresh}
-    shapes = {n: t.shape for n, t in own.items() if n in fresh} | {
+    shapes = {n: t.shape for n, t in live.items() if n in fresh} | {
         n: t.shape for n, t in state.items()
     }
     try:

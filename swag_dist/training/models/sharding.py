@@ -27,28 +27,30 @@ _NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 def _entries(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
     """The entries of the outermost ModuleLists, and of the innermost Sequentials around a module."""
     for leaf, child in module.named_children():
-        own = f"{name}.{leaf}" if name else leaf
+        path = f"{name}.{leaf}" if name else leaf
         is_entry = isinstance(module, nn.ModuleList | nn.Sequential)
         holds_entries = isinstance(child, nn.ModuleList | nn.ModuleDict) or (
             isinstance(child, nn.Sequential) and isinstance(module, nn.Sequential)
         )
         if is_entry and not holds_entries and type(child).forward is not nn.Module.forward:
-            yield own, child
+            yield path, child
         else:
-            yield from _entries(child, own)
+            yield from _entries(child, path)
 
 
 def self_contained(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
     """Those that have parameters, none of which is tied to one outside them."""
 
     def uses(module: nn.Module) -> Counter[int]:
-        return Counter(id(own) for _, own in module.named_parameters(remove_duplicate=False))
+        return Counter(
+            id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False)
+        )
 
     in_all = uses(model)
     return {
         name: module
         for name, module in modules.items()
-        if (own := uses(module)) and all(in_all[key] == count for key, count in own.items())
+        if (used := uses(module)) and all(in_all[key] == count for key, count in used.items())
     }
 
 
@@ -132,8 +134,8 @@ def largest_gathered(model: nn.Module, patterns: Sequence[str] | None) -> int:
     """The most weights that are whole at once: the largest block, and those that are in none."""
     blocks = [set(block.parameters()) for block in find_blocks(model, patterns).values()]
     outside = set(model.parameters()).difference(*blocks)
-    sizes = [sum(own.numel() for own in block) for block in blocks]
-    return max(sizes, default=0) + sum(own.numel() for own in outside)
+    sizes = [sum(parameter.numel() for parameter in block) for block in blocks]
+    return max(sizes, default=0) + sum(parameter.numel() for parameter in outside)
 
 
 def _copy_view(module: nn.Module, inputs: Any, output: Any) -> Any:
@@ -155,12 +157,14 @@ def shard(
     units = {*find_blocks(model, sharding.blocks).values(), model}
     if sharding.bf16:
         norms: dict[str, nn.Module] = {
-            name: own for name, own in model.named_modules() if isinstance(own, _NORMS)
+            name: module for name, module in model.named_modules() if isinstance(module, _NORMS)
         }
         units |= set(self_contained(model, norms).values())
     mesh = sharding.mesh.device_mesh(device.type)["replica"]
     halved = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
-    for unit in [own for own in reversed(list(model.modules())) if own in units]:  # inner first
+    for unit in [
+        module for module in reversed(list(model.modules())) if module in units
+    ]:  # inner first
         for parameter in unit.parameters():
             if not is_sharded(parameter):
                 prepare(parameter)

@@ -88,7 +88,7 @@ class UNet(nn.Module):
             _convolutions(*pair) for pair in pairwise([input_shape[0], *channels])
         )
         self.up = nn.ModuleList(
-            _convolutions(deep + own, own) for deep, own in pairwise(channels[::-1])
+            _convolutions(deep + shallow, shallow) for deep, shallow in pairwise(channels[::-1])
         )
         self.head = nn.Conv2d(channels[0], num_outputs, 1)
 
@@ -100,7 +100,7 @@ class UNet(nn.Module):
             )
         x = levels.pop()
         for block in self.up:
-            own = levels.pop()
-            x = block(torch.cat([functional.interpolate(x, own.shape[2:]), own], 1))
+            skipped = levels.pop()
+            x = block(torch.cat([functional.interpolate(x, skipped.shape[2:]), skipped], 1))
         logits: Tensor = self.head(x)
         return logits

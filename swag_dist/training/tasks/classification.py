@@ -157,6 +157,14 @@ class Classification(Task):
         return columns
 
     def exported(self, averaged: Tensor, threshold: float | None) -> dict[str, Tensor]:
-        own = averaged[:, :-1]
-        outputs = {"label": own.argmax(1), "confidence": own.amax(1), "probabilities": own}
-        return outputs if threshold is None else outputs | {"conformal_set": 1 - own <= threshold}
+        probabilities = averaged[:, :-1]
+        outputs = {
+            "label": probabilities.argmax(1),
+            "confidence": probabilities.amax(1),
+            "probabilities": probabilities,
+        }
+        return (
+            outputs
+            if threshold is None
+            else outputs | {"conformal_set": 1 - probabilities <= threshold}
+        )

@@ -46,7 +46,9 @@ class Distribution(Regression):
         squares = middles.square() + (self._widths / self.spec.target_std).square() / 12
         self._powers = torch.stack([middles, squares], 1)
         self._on = cache(
-            lambda device: [own.to(device) for own in (self._edges, self._positions, self._powers)]
+            lambda device: [
+                tensor.to(device) for tensor in (self._edges, self._positions, self._powers)
+            ]
         )
 
     @property
@@ -55,7 +57,7 @@ class Distribution(Regression):
 
     @property
     def base_rate(self) -> list[float]:
-        scales = [math.log(math.expm1(0.8 * own)) for own in self._grid.spreads]
+        scales = [math.log(math.expm1(0.8 * spread)) for spread in self._grid.spreads]
         return [0.0] * len(scales) + self._grid.centres + scales
 
     def _mixture(self, output: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -87,7 +89,7 @@ class Distribution(Regression):
         return -(taught[:, 3:].float() * self._log_probabilities(output, bins)).sum(1).mean()
 
     def statistics(self, output: Any) -> Tensor:
-        weights, centres, scales = (own.double() for own in self._mixture(output))
+        weights, centres, scales = (tensor.double() for tensor in self._mixture(output))
         _, positions, powers = self._on(output.device)
         each = torch.addcmul(-centres / scales, positions[1:-1], 1 / scales).sigmoid_()
         weights = weights.softmax(1).transpose(1, 2)
@@ -133,7 +135,7 @@ class Distribution(Regression):
 
     def _at_scores(self, averaged: Tensor, scores: Sequence[float]) -> Tensor:
         below = self._below(averaged)
-        shares = below.new_tensor([NormalDist().cdf(own) for own in scores])
+        shares = below.new_tensor([NormalDist().cdf(score) for score in scores])
         bins = ((below[:, None] < shares[:, None]).sum(2) - 1).clamp(0, len(self._widths) - 1)
         low, high = below.gather(1, bins), below.gather(1, bins + 1)
         way = ((shares - low) / (high - low)).nan_to_num().clamp(0, 1)

@@ -55,7 +55,7 @@ def confidence_bins(confidence: Tensor, correct: Tensor, labelled: Tensor) -> Te
     """From (n, targets) each, to (n, 3, bins): the targets, their confidence, and the correct ones."""
     bins = ((confidence * WIDTH_BINS).ceil().nan_to_num() - 1).long().clamp(0, WIDTH_BINS - 1)
     sums = (labelled, confidence * labelled, correct)
-    return torch.stack([counted(WIDTH_BINS, bins, own) for own in sums], 1)
+    return torch.stack([counted(WIDTH_BINS, bins, values) for values in sums], 1)
 
 
 def accuracy_and_ece(bins: Tensor) -> tuple[float, float]:
@@ -81,6 +81,6 @@ def calibration_bins(
     bins = torch.bucketize(confidence, edges)
     counted = torch.ones_like(confidence) if weights is None else weights
     sizes, stated, observed = (
-        torch.bincount(bins, (counted * own).double()) for own in (1, confidence, correct)
+        torch.bincount(bins, (counted * values).double()) for values in (1, confidence, correct)
     )
     return torch.stack([sizes / len(bins), stated / sizes, observed / sizes])[:, sizes > 0]

@@ -110,6 +110,10 @@ class Multilabel(Task):
         return columns
 
     def exported(self, averaged: Tensor, threshold: float | None) -> dict[str, Tensor]:
-        own = averaged[:, :-1]
-        outputs = {"labels": own > 0.5, "probabilities": own}
-        return outputs if threshold is None else outputs | {"conformal_set": 1 - own <= threshold}
+        probabilities = averaged[:, :-1]
+        outputs = {"labels": probabilities > 0.5, "probabilities": probabilities}
+        return (
+            outputs
+            if threshold is None
+            else outputs | {"conformal_set": 1 - probabilities <= threshold}
+        )

@@ -190,7 +190,7 @@ class Regression(Task):
         mean, square, *scaled = averaged.unbind(1)
         spread = temperature * (square - mean.square())
         return torch.stack(
-            [mean, mean.square() + spread, *(temperature * own for own in scaled)], 1
+            [mean, mean.square() + spread, *(temperature * variance for variance in scaled)], 1
         )
 
     def region_size(self, averaged: Tensor, threshold: float) -> Tensor:
@@ -200,14 +200,15 @@ class Regression(Task):
         scores = self._recalibrated(ndtri(averaged.new_tensor(levels)).tolist())
         values = self._at_scores(averaged, scores)
         return {
-            f"quantile_{level}": own for level, own in zip(levels, values.numpy().T, strict=True)
+            f"quantile_{level}": column
+            for level, column in zip(levels, values.numpy().T, strict=True)
         }
 
     def reliability_from_scores(self, scores: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         return interval_reliability(scores["standardised_error"])
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
-        return {name: own.numpy() for name, own in self.exported(averaged, threshold).items()}
+        return {name: column.numpy() for name, column in self.exported(averaged, threshold).items()}
 
     def exported(self, averaged: Tensor, threshold: float | None) -> dict[str, Tensor]:
         mean, std = self._moments(averaged)
@@ -278,15 +279,18 @@ class MultiTargetRegression(Task):
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
         pairs = zip(self._outputs(output), batch["y"].unbind(1), strict=True)
-        return torch.stack([task.loss(own, {"y": y}) for (task, own), y in pairs]).sum()
+        return torch.stack([task.loss(part, {"y": y}) for (task, part), y in pairs]).sum()
 
     def statistics(self, output: Any) -> Tensor:
-        return torch.cat([task.statistics(own) for task, own in self._outputs(output)], 1)
+        return torch.cat([task.statistics(part) for task, part in self._outputs(output)], 1)
 
     def distillation_loss(self, output: Any, taught: Tensor) -> Tensor:
         pairs = zip(self._outputs(output), self._parts(taught), strict=True)
         return torch.stack(
-            [task.distillation_loss(own, part) for (task, own), (_, part) in pairs]
+            [
+                task.distillation_loss(target_output, part)
+                for (task, target_output), (_, part) in pairs
+            ]
         ).sum()
 
     def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
@@ -297,12 +301,16 @@ class MultiTargetRegression(Task):
         pairs = zip(self._parts(averaged), targets.unbind(1), strict=True)
         scores = [task.example_scores(part, y) for (task, part), y in pairs]
         return super().example_scores(averaged, targets) | {
-            "errors": torch.stack([own["error"] for own in scores], 1),
-            "standardised_error": torch.stack([own["standardised_error"] for own in scores], 1),
+            "errors": torch.stack([target_scores["error"] for target_scores in scores], 1),
+            "standardised_error": torch.stack(
+                [target_scores["standardised_error"] for target_scores in scores], 1
+            ),
         }
 
     def metrics_from_scores(self, scores: Mapping[str, Tensor]) -> dict[str, float]:
-        rmse = [mean_of(own.square(), scores.get("weight")) ** 0.5 for own in scores["errors"].T]
+        rmse = [
+            mean_of(errors.square(), scores.get("weight")) ** 0.5 for errors in scores["errors"].T
+        ]
         return (
             super().metrics_from_scores(scores)
             | {f"rmse_{name}": value for name, value in zip(self.names, rmse, strict=True)}
@@ -326,7 +334,7 @@ class MultiTargetRegression(Task):
         return self.example_scores(averaged, targets)["standardised_error"].amax(1)
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
-        return {name: own.numpy() for name, own in self.exported(averaged, threshold).items()}
+        return {name: column.numpy() for name, column in self.exported(averaged, threshold).items()}
 
     def exported(self, averaged: Tensor, threshold: float | None) -> dict[str, Tensor]:
         return {

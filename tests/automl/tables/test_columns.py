@@ -44,7 +44,7 @@ def test_every_fold_trains_on_every_category_of_replicates(tmp_path, rng, target
     folds = (
         with_folds(pack(source, Location.of(tmp_path / "p")), 5, 0)
         .splits["validation"]
-        .notes["folds"]
+        .metadata["folds"]
     )
     assert pd.crosstab(spray, folds).min().min() > 0
 
@@ -201,7 +201,9 @@ def test_a_stray_word_is_a_missing_value_and_a_common_one_is_an_input(tmp_path, 
     table = noise(rng, 300).astype(str)
     table.loc[7, "a"], table.loc[9, "y"], table.loc[20:60, "a"] = "broken", "ask", "T"
     source = source_of(tmp_path, table, target=["y"])
-    assert "'T' (41), 'broken' (1)" in dict(source.notes)["a"] and "'ask'" in source.warnings[0]
+    assert (
+        "'T' (41), 'broken' (1)" in dict(source.column_uses)["a"] and "'ask'" in source.warnings[0]
+    )
     assert source.streams["train"].examples == 299
     assert are_new(source.spec, {"a": ["1", "t", "unknown", None]}) == [False, False, True, False]
 

@@ -46,8 +46,8 @@ def split(tmp_path, table, **options):
     return source, table.assign(split=source.assignment.owners["train"])
 
 
-def stay_together(dealt, columns):
-    return dealt.groupby(columns)["split"].nunique().max() == 1
+def stay_together(assigned, columns):
+    return assigned.groupby(columns)["split"].nunique().max() == 1
 
 
 def inputs_by_split(dataset):
@@ -75,8 +75,8 @@ def test_copies_of_a_row_stay_together_whatever_their_ids_and_targets(
         monkeypatch.setattr(table_packing, "_SAMPLE_CELLS", 100)
     table = pd.concat([coin_flips(200)] * 4, ignore_index=True).assign(id=range(800))
     table.loc[::7, "y"] = "yes"
-    source, dealt = split(tmp_path, table)
-    assert stay_together(dealt, list("abc")) and np.bincount(dealt["split"]).tolist() == [
+    source, assigned = split(tmp_path, table)
+    assert stay_together(assigned, list("abc")) and np.bincount(assigned["split"]).tolist() == [
         640,
         80,
         80,
@@ -87,8 +87,12 @@ def test_copies_of_a_row_stay_together_whatever_their_ids_and_targets(
 
 def test_rows_that_repeat_by_chance_are_no_copies(tmp_path):
     table = coin_flips(1000).assign(a=lambda t: t["a"] > 0, b=lambda t: t["b"].round(), c=1)
-    source, dealt = split(tmp_path, table)
-    assert source.spec.repeats_by_chance and np.bincount(dealt["split"]).tolist() == [800, 100, 100]
+    source, assigned = split(tmp_path, table)
+    assert source.spec.repeats_by_chance and np.bincount(assigned["split"]).tolist() == [
+        800,
+        100,
+        100,
+    ]
     assert not split(tmp_path, pd.concat([coin_flips(100)[["a", "y"]]] * 4))[
         0
     ].spec.repeats_by_chance
@@ -176,9 +180,9 @@ def test_the_rows_of_an_id_that_share_their_target_stay_together(
 ):
     table = visits(150, each).rename(columns={"who": name})
     table[name] = table[name].map(write)
-    source, dealt = split(tmp_path, table, **options)
+    source, assigned = split(tmp_path, table, **options)
     assert source.spec.table.groups == [name] and name not in source.spec.input_names
-    assert stay_together(dealt, name) and f"Grouped by {name}" in source.assignment.remarks[-1]
+    assert stay_together(assigned, name) and f"Grouped by {name}" in source.assignment.remarks[-1]
 
 
 def test_nothing_is_grouped_or_ordered_without_cause(tmp_path):
@@ -214,10 +218,10 @@ def test_where_the_target_moves_with_time_the_latest_rows_are_tested(tmp_path, f
     table = coin_flips(500).assign(y=generator.normal(size=500).cumsum(), sold_at=days.astype(str))
     if form == "timestamp":
         table["sold_at"] = days.astype("datetime64[s]").astype(int)
-    source, dealt = split(
+    source, assigned = split(
         tmp_path, table.sample(frac=1, random_state=0), drop=["sold_at"] * (form == "dropped")
     )
-    assert dealt.sort_index()["split"].tolist() == [0] * 400 + [1] * 50 + [2] * 50
+    assert assigned.sort_index()["split"].tolist() == [0] * 400 + [1] * 50 + [2] * 50
     assert "latest rows by sold_at" in source.assignment.remarks[0]
     assert "are promises" in source.assignment.warnings[0]
 
@@ -243,9 +247,9 @@ def test_groups_stay_whole_in_a_split_by_time(tmp_path):
         np.datetime64("2020-01-01") + table["patient"].to_numpy() * 3 + np.arange(600) % 3 * 4
     ).astype(str)
     table["y"] = table["patient"] / 50 + table["b"]
-    source, dealt = split(tmp_path, table)
+    source, assigned = split(tmp_path, table)
     assert (source.spec.table.groups, source.spec.table.time) == (["patient"], "day")
-    assert stay_together(dealt, "patient") and dealt["split"].is_monotonic_increasing
+    assert stay_together(assigned, "patient") and assigned["split"].is_monotonic_increasing
     with pytest.raises(SwagError, match="can't go with --group"):
         split(tmp_path, table, group="patient", random_split=True)
 

@@ -153,7 +153,7 @@ def test_rows_of_any_width_keep_their_order_and_lines_across_blocks(tmp_path_fac
     (path := tmp_path_factory.getbasetemp() / "odd.csv").write_text("\n".join(lines))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(csv_file, "_BLOCK_BYTES", 40)
-        blocks = list(csv_file.TextTable(path, ["a", "b"], "utf-8", header=True).blocks())
+        blocks = list(csv_file.DelimitedTable(path, ["a", "b"], "utf-8", header=True).blocks())
     expected = [line for line, form in enumerate(forms, 2) if "{" in form]
     assert [line for block in blocks for line in block.positions] == expected
     assert [cell for block in blocks for cell in block["b"].to_pylist()] == [
@@ -184,7 +184,7 @@ def test_each_column_is_described_and_what_is_useless_is_left_out(tmp_path):
     table = messy()
     table.loc[[3, 7], "price"] = None
     source = source_of(tmp_path, table)
-    notes, warnings = dict(source.notes), " ".join(source.warnings)
+    notes, warnings = dict(source.column_uses), " ".join(source.warnings)
     assert list(notes) == list(table) and source.spec.input_names == ["day", "shop", "size", "unit"]
     assert "counts the rows" in notes["customer_id"] and "no word is common" in notes["note"]
     assert "10.1% gaps (?)" in notes["size"] and "2 rare pooled" in notes["unit"]

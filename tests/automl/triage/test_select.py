@@ -78,8 +78,8 @@ def test_chosen_rows_train_every_chain_and_are_never_scored(run, tmp_path):
     assert dataset.spec.input_names == Predictor(run).spec.input_names
     assert dataset.spec.high[dataset.spec.feature_names.index("income")] < 100
     assert dataset.spec.categories()[0].values == ["=Köln", "Oslo", "Rome"]
-    assert set(dataset.splits["validation"].notes["rows"]) == set(range(650)) - {2}
-    assert all(set(own.notes["rows"]) >= set(range(650, 690)) for own in dataset.chains)
+    assert set(dataset.splits["validation"].metadata["rows"]) == set(range(650)) - {2}
+    assert all(set(own.metadata["rows"]) >= set(range(650, 690)) for own in dataset.chains)
     with pytest.warns(UserWarning, match="649 of 689"):
         last = audit(second).groupby("file")["row"].max()
     assert {Path(name).name: row for name, row in last.items()} == {
@@ -94,7 +94,7 @@ def test_pack_holds_out_no_chosen_row_and_names_the_file_of_a_mistake(run, tmp_p
     pack = ["pack", run.parent / "loans.csv", file, "--target", "repaid", "--out"]
     command(*pack, tmp_path / "packed")
     splits = Dataset.open(Location.of(tmp_path / "packed")).splits
-    assert [int((own.notes["rows"] >= 600).sum()) for own in splits.values()] == [40, 0, 0]
+    assert [int((own.metadata["rows"] >= 600).sum()) for own in splits.values()] == [40, 0, 0]
     assert splits["test"].examples == 60
     for wrong, words in (
         (chosen.drop(columns="income"), "next.csv has no column 'income'"),
@@ -161,14 +161,14 @@ def test_beside_a_row_of_the_user_s_own_weights_and_time_chosen_rows_still_leak_
     dataset = prepare_data(
         open_run(str(fit(tmp_path, first, tmp_path / "next.csv", *options, name="second")))[1]
     )
-    scored = dataset.splits["validation"].notes
+    scored = dataset.splits["validation"].metadata
     assert "row" not in dataset.spec.input_names and scored["rows"].max() < 300
     for chain in set(scored["folds"]):
         assert (
-            dataset.chains[chain].notes["times"].max()
+            dataset.chains[chain].metadata["times"].max()
             < scored["times"][scored["folds"] == chain].min()
         )
-    assert dataset.chains[-1].examples == 340 and set(dataset.chains[-1].notes["weights"]) == {2}
+    assert dataset.chains[-1].examples == 340 and set(dataset.chains[-1].metadata["weights"]) == {2}
     command(
         "pack",
         first,
@@ -180,7 +180,7 @@ def test_beside_a_row_of_the_user_s_own_weights_and_time_chosen_rows_still_leak_
         tmp_path / "packed",
     )
     train, validation, _ = Dataset.open(Location.of(tmp_path / "packed")).splits.values()
-    assert train.notes["times"].max() < validation.notes["times"].min()
+    assert train.metadata["times"].max() < validation.metadata["times"].min()
 
 
 @pytest.mark.parametrize("suffix", [".html", ".csv"])

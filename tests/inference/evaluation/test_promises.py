@@ -44,7 +44,7 @@ def outcome(world, folder):
         }
         return averaged, labels, scores
 
-    used = split_validation(len(validation), 9, 0, chosen.notes_of("validation").get("groups"))
+    used = split_validation(len(validation), 9, 0, chosen.metadata_of("validation").get("groups"))
     averaged, labels, scores = scored(validation.iloc[torch.cat([used.spare, used.held_out])])
     conformal = Conformal.fit(
         "classes", 0.9, task, task.nonconformity(averaged, labels), labels, len(used.spare)
@@ -57,7 +57,7 @@ def outcome(world, folder):
         new["error"].numpy(),
     )
     low, high = error_interval(
-        scored(test)[2]["error"].numpy(), chosen.notes_of("test").get("groups")
+        scored(test)[2]["error"].numpy(), chosen.metadata_of("test").get("groups")
     )["interval"]
     try:
         passed = ~review_rule(scores, MAX_ERROR, None, source.spec).flags(

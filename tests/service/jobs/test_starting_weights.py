@@ -65,8 +65,8 @@ def test_the_starting_weights_ship_if_training_spoils_them_and_outlive_their_fil
 def test_calibration_never_rests_on_examples_that_the_weights_may_have_seen(config, tmp_path):
     given = prepare_data(change(config, {"data.validation_unseen": True})).splits
     taken = prepare_data(config).splits
-    assert not set(taken["validation"].notes["rows"]) & set(taken["test"].notes["rows"])
-    assert set(taken["validation"].notes["rows"]) < set(given["test"].notes["rows"])
+    assert not set(taken["validation"].metadata["rows"]) & set(taken["test"].metadata["rows"])
+    assert set(taken["validation"].metadata["rows"]) < set(given["test"].metadata["rows"])
     one_source = pack_arrays(tmp_path / "q", {"train": examples(500, 0)})
     for changes in ({"data.source": str(one_source)}, {"swag.mode": "folds", "swag.chains": 2}):
         with pytest.raises(SwagError, match="may have trained on the validation examples"):

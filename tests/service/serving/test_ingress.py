@@ -21,7 +21,7 @@ from PIL import Image
 from swag_dist import Predictor, SwagError
 from swag_dist.service.serving import ingress
 from swag_dist.service.serving.connections import ImpatientProtocol
-from swag_dist.service.serving.replica import Question, ServedRun, ServeOptions
+from swag_dist.service.serving.replica import PredictRequest, ServedRun, ServeOptions
 from tests.support.runs import ROOT, command
 from tests.support.servers import call, wait_for
 
@@ -37,17 +37,17 @@ def table():
 
 @contextmanager
 def service(run, gate=None, batches=None):
-    async def ask(questions):
+    async def ask(predict_requests):
         if batches is not None:
-            batches.append(len(questions))
+            batches.append(len(predict_requests))
         if gate:
             await asyncio.to_thread(gate.wait)
-        return await asyncio.to_thread(run.version.answer, questions)
+        return await asyncio.to_thread(run.version.answer, predict_requests)
 
     async def describe():
         return run.version.description() | {"problem": None}
 
-    app = ingress.Front(ask, describe, 1)
+    app = ingress.Ingress(ask, describe, 1)
     server = uvicorn.Server(
         uvicorn.Config(app, http=ImpatientProtocol, lifespan="off", ws="none", log_level="error")
     )
@@ -121,7 +121,7 @@ def test_waiting_requests_share_a_batch_in_which_a_bad_row_fails_only_its_own(ta
 )
 def test_a_bad_request_is_told_why(table, body, kind, words):
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
-    (answer,) = table.version.answer([Question(kind, body, {})])
+    (answer,) = table.version.answer([PredictRequest(kind, body, {})])
     assert answer.status == 422 and re.search(words, json.loads(answer.body)["error"])
 
 

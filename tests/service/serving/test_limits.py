@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from swag_dist.service.serving import connections, ingress, replica
-from swag_dist.service.serving.replica import Question, ServedRun, ServeOptions
+from swag_dist.service.serving.replica import PredictRequest, ServedRun, ServeOptions
 from tests.formats.test_v3 import WHOLE
 from tests.service.serving.test_ingress import service
 from tests.support.servers import call, wait_for
@@ -27,7 +27,7 @@ def run():
 
 
 def answer(run, body, kind="application/json", charset=None):
-    (found,) = run.version.answer([Question(kind, body, {}, charset)])
+    (found,) = run.version.answer([PredictRequest(kind, body, {}, charset)])
     return found.status, json.loads(found.body)
 
 
@@ -68,11 +68,11 @@ def test_stalled_clients_hold_up_nobody_and_are_cut_off(run, monkeypatch):
 def test_a_small_request_passes_large_ones_and_those_whose_clients_left_are_dropped(run):
     gate, large = threading.Event(), []
 
-    def slowly(questions):
-        if questions[0].body == LARGE:
-            large.extend(questions)
+    def slowly(predict_requests):
+        if predict_requests[0].body == LARGE:
+            large.extend(predict_requests)
             gate.wait()
-        return run.version.answer(questions)
+        return run.version.answer(predict_requests)
 
     slow = SimpleNamespace(version=SimpleNamespace(answer=slowly))
     with service(slow) as (port, app), ThreadPoolExecutor(1) as pool, ExitStack() as stack:

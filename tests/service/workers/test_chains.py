@@ -53,10 +53,10 @@ def test_forked_chains_still_need_a_worker_each(images, tmp_path):
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 def test_one_rank_s_error_ends_all(failing, error):
     def work(ranks):
-        assert ranks.gather(ranks.rank) == [0, 1, 2]
+        assert ranks.all_gather_object(ranks.rank) == [0, 1, 2]
         if ranks.rank == failing:
             raise error("the cause")
-        ranks.gather(None)
+        ranks.all_gather_object(None)
 
     threads = threading.active_count()
     with pytest.raises(error, match="the cause"):

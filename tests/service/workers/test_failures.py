@@ -79,7 +79,7 @@ def leave_or_go_on(folder):
     if dist.get_rank() == 0:
         actions = (
             lambda: parallel.backward(BATCH, 0),
-            lambda: world.gather(None),
+            lambda: world.all_gather_object(None),
             lambda: check_connection(world, torch.device("cpu")),
         )
         (folder / "kinds").write_text(" ".join(type(failure_of(own)).__name__ for own in actions))
@@ -100,7 +100,7 @@ def go_on_without_a_group(folder):
         with pytest.raises(RuntimeError) as in_flight:
             parallel.backward(BATCH, 0)
         dist.destroy_process_group()
-        later = (lambda: world.gather(None), dist.barrier, lambda: Mesh.create(chains=2))
+        later = (lambda: world.all_gather_object(None), dist.barrier, lambda: Mesh.create(chains=2))
         failures = [classified(in_flight.value, RUN, world)]
         failures += [failure_of(action, world) for action in later]
         (folder / "kinds").write_text(" ".join(type(own).__name__ for own in failures))

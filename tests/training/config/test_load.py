@@ -141,7 +141,7 @@ def schedule(name, *more):
     ],
 )
 def test_schedules_have_their_shapes(name, rates):
-    assert {step: schedule(name).rate(step) for step in rates} == pytest.approx(rates)
+    assert {step: schedule(name).learning_rate(step) for step in rates} == pytest.approx(rates)
 
 
 def test_collections_come_every_n_epochs_or_steps_and_at_the_low_end_of_a_cycle():
@@ -150,7 +150,7 @@ def test_collections_come_every_n_epochs_or_steps_and_at_the_low_end_of_a_cycle(
         schedule("paper", "swag.every=30", "swag.unit=step"),
     )
     assert [done for done in range(201) if by_epoch.collects(done)] == [140, 180]
-    assert by_epoch.rate(139) == by_epoch.rate(179) == 0.2
+    assert by_epoch.learning_rate(139) == by_epoch.learning_rate(179) == 0.2
     assert [done for done in range(201) if by_step.collects(done)] == [130, 160, 190]
     with pytest.raises(SwagError, match="at least 2 collections"):
         schedule("paper", "swag.every=60", "swag.unit=step")

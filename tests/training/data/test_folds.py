@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from swag_dist import SwagError
 from swag_dist.core.store.location import Location
-from swag_dist.training.data.folds import deal, with_folds
+from swag_dist.training.data.folds import assign_folds, with_folds
 from swag_dist.training.data.index import Dataset
 from swag_dist.training.data.shards import read_shard
 from tests.support.runs import command, houses
@@ -28,23 +28,23 @@ def targets(shards, spec):
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=6), st.integers(2, 7), st.integers(0, 9))
 def test_each_fold_gets_its_share_of_every_class(sizes, folds, seed):
     classes = np.repeat(np.arange(len(sizes) + 1), [7, *sizes])
-    dealt = deal(classes, np.arange(len(classes), dtype=np.uint64), folds, seed)
+    assigned = assign_folds(classes, np.arange(len(classes), dtype=np.uint64), folds, seed)
     for rows in (classes >= 0, *(classes == own for own in set(classes))):
-        assert np.ptp(np.bincount(dealt[rows], minlength=folds)) <= 1
+        assert np.ptp(np.bincount(assigned[rows], minlength=folds)) <= 1
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.lists(st.integers(1, 30), min_size=5, max_size=40), st.integers(0, 9))
 def test_a_group_stays_in_one_fold_and_no_fold_is_empty(sizes, seed):
     groups = np.repeat(np.arange(len(sizes), dtype=np.uint64), sizes)
-    dealt = deal(np.random.default_rng(seed).normal(size=len(groups)), groups, 5, seed)
-    assert (pd.Series(dealt).groupby(groups).nunique() == 1).all()
-    assert set(dealt) == set(range(5))
+    assigned = assign_folds(np.random.default_rng(seed).normal(size=len(groups)), groups, 5, seed)
+    assert (pd.Series(assigned).groupby(groups).nunique() == 1).all()
+    assert set(assigned) == set(range(5))
 
 
 def test_too_few_groups_are_refused():
     with pytest.raises(SwagError, match="3 different examples or groups, too few for 5 folds"):
-        deal(np.zeros(6), np.repeat(np.arange(3, dtype=np.uint64), 2), 5, 0)
+        assign_folds(np.zeros(6), np.repeat(np.arange(3, dtype=np.uint64), 2), 5, 0)
 
 
 def test_no_chain_trains_on_its_fold_or_on_a_copy_of_it_and_none_on_the_test_set(tmp_path):
@@ -52,7 +52,7 @@ def test_no_chain_trains_on_its_fold_or_on_a_copy_of_it_and_none_on_the_test_set
     data = folded(pd.concat([table, table[:60]]), tmp_path, "--drop", "id")
     scored, folds = (
         targets(data.splits["validation"], data.spec),
-        data.splits["validation"].notes["folds"],
+        data.splits["validation"].metadata["folds"],
     )
     tested = set(targets(data.splits["test"], data.spec))
     assert len(scored) == 210 - data.splits["test"].examples
@@ -69,7 +69,7 @@ def test_with_time_chains_are_scored_only_on_later_rows_and_some_learn_from_the_
     data = folded(table, tmp_path, "--drop", "id", "--test-size", "0")
     scored, folds = (
         targets(data.splits["validation"], data.spec),
-        data.splits["validation"].notes["folds"],
+        data.splits["validation"].metadata["folds"],
     )
     trained = [targets(own, data.spec) for own in data.chains]
     assert set(folds) == {0, 1}

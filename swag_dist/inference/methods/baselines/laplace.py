@@ -60,7 +60,7 @@ class LaplaceDraws(Ensemble):
         self._weights = FlatWeights(model, Layout.of(model))
 
     def write_weights(self, members: Sequence[int]) -> None:
-        if (member := self.own_member(members)) is not None:
+        if (member := self.local_member(members)) is not None:
             self._approximation.prior_precision = self._prior
             seed_global_generator(derive_seed(self._seed, "laplace", member), self._weights.device)
             with wrap_user_errors("Drawing from the Laplace approximation"):

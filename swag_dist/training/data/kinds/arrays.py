@@ -69,7 +69,7 @@ class Arrays(Spec):
     def source(cls, path: Path, options: SourceOptions, progress: ProgressCallback) -> Source:
         splits = array_splits(path, options)
         first, source = (array_source(cls, splits, options) for _ in range(2))
-        spec, copies = source.spec, dict[str, Keys]()
+        spec, duplicates = source.spec, dict[str, Keys]()
         may_repeat = len(spec.input_shape) == 1 and not options.as_is
         for name, stream in first.streams.items():
             parts: list[Keys] = []
@@ -78,8 +78,8 @@ class Arrays(Spec):
                     return replace(source, spec=spec.model_copy(update={"repeats_by_chance": True}))
                 may_repeat = False  # the first block decides
                 parts.append(spec.example_keys(block))
-            copies[name] = np.concatenate(parts)
-        return replace(source, copies=copies)
+            duplicates[name] = np.concatenate(parts)
+        return replace(source, duplicates=duplicates)
 
     def with_settings(self, settings: DataConfig) -> Self:
         """`data.normalize` replaces the measured statistics."""
@@ -110,7 +110,7 @@ class Arrays(Spec):
             if std
         }
         return {
-            position: [low, *(own for own in normal if low < own < high), high]
+            position: [low, *(axis for axis in normal if low < axis < high), high]
             for position, (low, high) in ranges.items()
         }
 
@@ -139,10 +139,10 @@ class Arrays(Spec):
     def read_memory(self, inputs: Any, options: InputOptions) -> Iterator[Examples]:
         named = inputs if isinstance(inputs, Mapping) else {"x": inputs}
         if isinstance(inputs, list | tuple) and any(
-            isinstance(own, str | bytes | os.PathLike) for own in inputs[:1]
+            isinstance(item, str | bytes | os.PathLike) for item in inputs[:1]
         ):
             raise UsageError("This run wasn't trained on images, so it takes arrays and no files.")
-        given = {name: StoredArray.of(name, np.asarray(own)) for name, own in named.items()}
+        given = {name: StoredArray.of(name, np.asarray(values)) for name, values in named.items()}
         return array_blocks(self.checked(given))
 
     def checked(self, given: Named) -> dict[str, StoredArray]:
@@ -168,8 +168,8 @@ class Arrays(Spec):
         if not self.as_is:
             return [Served(None, self.inputs["x"].dtype, (-1, *self.inputs["x"].shape))]
         return [
-            Served(name, own.dtype, (-1,) * (1 + len(own.shape)))
-            for name, own in self.inputs.items()
+            Served(name, field.dtype, (-1,) * (1 + len(field.shape)))
+            for name, field in self.inputs.items()
         ]
 
 
@@ -195,7 +195,9 @@ def array_splits(path: Path, options: SourceOptions) -> dict[str, Named]:
         field, _, suffix = name.rpartition("_")
         split = _SPLIT_NAMES.get(suffix.lower()) if field else None
         splits.setdefault(split or "train", {})[field if split else name] = array
-    named: dict[str, Named] = {name: _named(own, target, path) for name, own in splits.items()}
+    named: dict[str, Named] = {
+        name: _named(arrays, target, path) for name, arrays in splits.items()
+    }
     if test := options.test_path:
         named["test"] = _named(open_arrays(test), target, test)
     return named
@@ -206,7 +208,7 @@ def array_source(kind: type[Arrays], splits: Mapping[str, Named], options: Sourc
     task, ignore, log_target = options.task, options.ignore, options.log_target
     described = {
         split: kind.of(
-            {name: own for name, own in arrays.items() if name != "y"}, as_is=options.as_is
+            {name: array for name, array in arrays.items() if name != "y"}, as_is=options.as_is
         )
         for split, arrays in splits.items()
     }
@@ -242,7 +244,7 @@ def array_source(kind: type[Arrays], splits: Mapping[str, Named], options: Sourc
         labels = () if ignore is None else array_blocks({"y": arrays["y"]})
         total, unlabelled = (
             arrays["y"].shape[0],
-            sum(int((own["y"] == ignore).sum()) for own in labels),
+            sum(int((block["y"] == ignore).sum()) for block in labels),
         )
         sizes[split] = total - unlabelled
         if unlabelled:

@@ -11,7 +11,7 @@ import numpy as np
 from swag_dist.errors import UsageError, listing
 from swag_dist.keys import derive_seed
 from swag_dist.training.data.kinds.images.files import IMAGE_SUFFIXES
-from swag_dist.training.data.labels import fold
+from swag_dist.training.data.labels import normalize_label
 
 T = TypeVar("T")
 SPLIT_FOLDERS = (
@@ -85,8 +85,11 @@ def labelled_files(
         name: class_folders(path)
         for name, path in (folders | ({"test": test} if test else {})).items()
     }
-    for name, paths in (own for classes in more for own in classes.items()):
-        spelled = next((own for own in splits["train"] if fold(own) == fold(name)), name)
+    for name, paths in (entry for classes in more for entry in classes.items()):
+        spelled = next(
+            (known for known in splits["train"] if normalize_label(known) == normalize_label(name)),
+            name,
+        )
         splits["train"].setdefault(spelled, []).extend(paths)
     names = list(splits["train"])
     labels = {name.casefold(): label for label, name in enumerate(names)}

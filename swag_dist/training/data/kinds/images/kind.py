@@ -283,8 +283,8 @@ class Images(ImageArrays):
     @classmethod
     def source(cls, path: Path, options: SourceOptions, progress: ProgressCallback) -> Source:
         """Every image is decoded first, so that all broken ones are named at once."""
-        folders = [class_folders(own) for own in options.more_paths if own.is_dir()]
-        lists = [load(LISTED_IMAGES)(own) for own in options.more_paths if not own.is_dir()]
+        folders = [class_folders(other) for other in options.more_paths if other.is_dir()]
+        lists = [load(LISTED_IMAGES)(other) for other in options.more_paths if not other.is_dir()]
         classes, files = labelled_files(path, options.test_path, [*folders, *lists])
         chosen = {name for listed in lists for paths in listed.values() for name in paths}
         names = [name for pairs in files.values() for name, _ in pairs]
@@ -374,5 +374,6 @@ class Images(ImageArrays):
     def from_request(self, inputs: Any) -> list[bytes]:
         """Never as text, which would be taken for a path on the server."""
         return [
-            base64.b64decode(own) if isinstance(own, str) else bytes(own) for own in inputs["image"]
+            base64.b64decode(image) if isinstance(image, str) else bytes(image)
+            for image in inputs["image"]
         ]
