@@ -62,7 +62,10 @@ _CUDA_HARDWARE_CODES = (46, 100, 214, 220, 719, 802, 999)
 
 
 def hardware_fault(error: BaseException) -> HardwareError | None:
-    """Recognises `torch.AcceleratorError` by its name, as this module mustn't import torch."""
+    """Return a HardwareError if the error comes from a failed GPU.
+
+    It recognises `torch.AcceleratorError` by its name, as this module mustn't import torch.
+    """
     is_cuda = type(error).__name__ == "AcceleratorError"
     if is_cuda and getattr(error, "error_code", None) in _CUDA_HARDWARE_CODES:
         return HardwareError(

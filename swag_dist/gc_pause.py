@@ -18,7 +18,7 @@ os.register_at_fork(
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """For short calls only, as other threads wait for it."""
+    """Pause Python's garbage collection. Use it for short calls only, as other threads wait for it."""
     with _lock:
         was_enabled = gc.isenabled()
         gc.disable()

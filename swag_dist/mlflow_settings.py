@@ -26,7 +26,7 @@ _ours: set[str] = set()  # the variables that they have set
 
 
 def apply_defaults() -> None:
-    """Call before importing MLflow. The user's own settings stay."""
+    """Turn MLflow's telemetry off. Call it before importing MLflow. The user's own settings stay."""
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
 
@@ -59,11 +59,11 @@ def _setting(settings: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def calling(retries: int) -> Iterator[None]:
-    """Surrounds our use of MLflow. Its own number of retries would block for minutes."""
+    """Make MLflow quiet, and limit its retries, which would otherwise block for minutes."""
     with _setting(_QUIET | {_RETRIES: str(retries), _TIMEOUT: str(_ANSWER_SECONDS)}):
         yield
 
 
 def uploading() -> AbstractContextManager[None]:
-    """MLflow has one timeout, and a server answers an upload only once it has stored the file."""
+    """Give MLflow a long timeout, as a server answers an upload only once it has stored the file."""
     return _setting({_TIMEOUT: str(_UPLOAD_SECONDS)})

@@ -58,7 +58,7 @@ class Terminal:
         self._errors.print(_text(message, "red"), soft_wrap=True)
 
     def step(self, message: str) -> None:
-        """A line for logs. On a terminal the bar says the same."""
+        """Print a line for logs. On a terminal the progress bar says the same, so nothing is printed."""
         if not self._console.is_terminal:
             self._due = time.monotonic() + _PLAIN_SECONDS
             self.say(message)
@@ -98,7 +98,7 @@ class Terminal:
         self._bar, self._stage = None, ""
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]], bold: str = "") -> None:
-        """`bold` is the first cell of the row to stress."""
+        """Print a table. `bold` is the first cell of the row to stress."""
         self.end_progress()
         table = Table(box=box.SIMPLE_HEAD if self._console.is_terminal else None, pad_edge=False)
         for index, title in enumerate(header):

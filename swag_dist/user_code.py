@@ -43,6 +43,7 @@ def describe(error: BaseException) -> str:
 
 @contextmanager
 def wrap_user_errors(what: str) -> Iterator[None]:
+    """Turn an error in the user's code into a message that says where it was raised."""
     try:
         yield
     except SwagError:
@@ -173,6 +174,7 @@ def code_files(folder: Path, modules: Iterable[str]) -> list[Path]:
 
 
 def store_code(folder: str | None, modules: Iterable[str], target: Location) -> None:
+    """Copy the user's modules, and the files that they read, to `target`."""
     for file in code_files(Path(folder), modules) if folder else ():
         (target / file.relative_to(str(folder)).as_posix()).write_bytes(file.read_bytes())
 

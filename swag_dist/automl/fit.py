@@ -62,7 +62,10 @@ def fit_source(
     terminal: Terminal,
     unset: Sequence[str],
 ) -> None:
-    """`unset` are the sizes of held-out splits that the user has left to us."""
+    """Pack a file or folder, choose its recipe, and train it.
+
+    `unset` names the sizes of held-out splits that the user has left to us.
+    """
     name = "+".join(map(_run_name, [source, *options.more]))[:100]
     overrides = [f"run.name={name}", *overrides]
     given, path = parse_overrides(overrides), Path(source).expanduser()

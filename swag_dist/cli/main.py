@@ -58,6 +58,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the command line, and end any expected error with a message."""
     try:
         app(prog_name="swag-dist")
     except (SwagError, OSError) as error:

@@ -36,7 +36,7 @@ Address = Annotated[
     ),
 ]
 Decimal = Annotated[
-    str | None, typer.Option(help="A table's decimal mark, . or , where it is in doubt.")
+    str | None, typer.Option(help="A table's decimal separator, . or , where it is in doubt.")
 ]
 Encoding = Annotated[
     str | None, typer.Option(help="A table's encoding, such as cp1250, if it is guessed wrongly.")
@@ -60,11 +60,13 @@ TrustCode = Annotated[
 
 @cache
 def terminal() -> Terminal:
+    """Return the terminal that commands print to."""
     return Terminal()
 
 
 @contextmanager
 def resumable() -> Iterator[None]:
+    """On Ctrl-C, say that the same command resumes, and exit with status 130."""
     try:
         yield
     except (KeyboardInterrupt, SystemExit):  # Ray turns signals into SystemExit

@@ -76,7 +76,7 @@ def pack(
         bool,
         typer.Option(
             "--random-split",
-            help="Hold out single examples at random, without looking for copies, groups or a trend.",
+            help="Hold out single examples at random, without looking for duplicates, groups or a trend.",
         ),
     ] = False,
     task: Annotated[

@@ -16,7 +16,9 @@ def _groups(trainer: Trainer) -> list[dict[str, Any]]:
 
 
 class SWAGCallback(Collector, Callback):  # type: ignore[misc]
-    """Pass it in `Trainer(callbacks=...)`. Its state goes into Lightning's checkpoints.
+    """Adds SWAG to a Lightning training. Pass it in `Trainer(callbacks=...)`.
+
+    Its state goes into Lightning's checkpoints.
 
     To calibrate, the LightningModule needs a `forward` that takes the batches' inputs. Its
     batch hooks, or the DataModule's, are applied as in validation.
@@ -25,7 +27,7 @@ class SWAGCallback(Collector, Callback):  # type: ignore[misc]
     _resumed: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Lightning stores a callback's state from rank 0 alone, so that rank gets every shard."""
+        """Return the state for a checkpoint. Lightning stores it from rank 0 alone, so that rank gets every shard."""
         if self._resumed or self.swag is None:
             return self._resumed or {}
         tensors = self.swag.state_dict()

@@ -22,7 +22,9 @@ def _folders(output_dir: str, step: int) -> tuple[Path, Path]:
 
 
 class SWAGCallback(Collector, TrainerCallback):  # type: ignore[misc]
-    """Pass it in `Trainer(callbacks=...)`. Each of the trainer's checkpoints gets a folder `swag`.
+    """Adds SWAG to a transformers training. Pass it in `Trainer(callbacks=...)`.
+
+    Each of the trainer's checkpoints gets a folder `swag`.
 
     With several nodes, the trainer's `output_dir` must be one that they share. A checkpoint that
     you have moved must be in the new `output_dir` to be resumed from.

@@ -24,6 +24,7 @@ _LEAST_OVERLAP = 0.5  # of a rank's examples that the first rank has too, from w
 
 
 def check_reusable(name: str, batches: object) -> None:
+    """Raise for an iterator, which could be read only once."""
     # Ray Train's DataLoader is its own iterator, but starts again each time.
     if isinstance(batches, Iterator) and not isinstance(batches, torch.utils.data.DataLoader):
         raise UsageError(
@@ -211,7 +212,10 @@ def _distributed_sampler(batches: Any) -> Any:
 
 
 class Loaders:
-    """Call every method on every rank. `place` moves a batch to the model."""
+    """Reads a user's loaders into splits that can be scored.
+
+    Call every method on every rank. `place` moves a batch to the model.
+    """
 
     def __init__(self, reader: BatchReader, place: Callable[[Batch], Batch], world: Axis) -> None:
         self._reader, self._place, self._world = reader, place, world
@@ -262,7 +266,7 @@ class Loaders:
         return joined
 
     def split(self, name: str, batches: Iterable[Any]) -> StoredBatches:
-        """Each example once, whether the ranks were given all of them or a part each."""
+        """Read a loader so that each example comes once, whether the ranks were given all of them or a part each."""
         whole, sampler, most = _reordered(batches, range), _distributed_sampler(batches), np.inf
         if whole is not None and sampler is not None:
             stored = self._read(name, () if self._world.rank else whole, most, labelled=True)

@@ -35,7 +35,7 @@ _NOT_SETTINGS = ("test", "refresh", "task", "classes", "prepare")
 def try_first_batch(
     name: str, model: nn.Module, batches: Iterable[Any], prepare: Callable[[Any], Any] | None
 ) -> None:
-    """Run it as `calibrate` will. The model's modes and the generator stay as they are."""
+    """Run one batch as `calibrate` will, to fail early. The model's modes and the generator stay as they are."""
     weight = next(parameter for parameter in model.parameters() if parameter.is_floating_point())
     with restoring_modes(model), torch.random.fork_rng(devices=[]):
         for given in batches:
@@ -46,7 +46,7 @@ def try_first_batch(
 
 @contextmanager
 def first_inputs(model: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """Fills with the input of the first layer with weights that runs, under that layer's name."""
+    """Record the input of the first layer with weights that runs, under that layer's name."""
     found: dict[str, Tensor] = {}
     names = {
         module: n for n, module in model.named_modules() if list(module.parameters(recurse=False))
@@ -63,7 +63,9 @@ def first_inputs(model: nn.Module) -> Iterator[dict[str, Tensor]]:
 
 
 def refuse_other_inputs(scored: dict[str, Tensor], trained: dict[str, Tensor]) -> None:
-    """Each is from `first_inputs` on the same batch: in `forward`, and in the training step."""
+    """Raise if `forward` and the training step feed the model differently. Each argument is from `first_inputs` on
+    the same batch.
+    """
     for name in scored.keys() & trained.keys():
         if not (scored[name].is_floating_point() and trained[name].is_floating_point()):
             continue

@@ -70,13 +70,13 @@ def _is_stored_in(run: RunFolder, posterior: Posterior) -> bool:
 
 
 def drop_evaluation(run: RunFolder) -> None:
-    """Before its posterior is replaced, so that no one takes it for the new one's."""
+    """Delete a folder's evaluation before its posterior is replaced, so that no one takes it for the new one's."""
     for stale in (run.results, run.report, run.predictor, run.pending.root):
         stale.delete()
 
 
 def store_posterior(run: RunFolder, posterior: Posterior) -> None:
-    """Call on one rank."""
+    """Write the posterior into the folder of `calibrate`. Call on one rank."""
     if (run.posterior / MANIFEST).exists() and _is_stored_in(run, posterior):
         return
     drop_evaluation(run)

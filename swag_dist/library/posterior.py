@@ -21,7 +21,7 @@ from swag_dist.errors import UsageError
 
 
 class Posterior:
-    """N(mean, scale · (diag variance + Dᵀ D / (rank − 1))), where D is `deviations`.
+    """A fitted SWAG posterior: N(mean, scale · (diag variance + Dᵀ D / (rank − 1))), where D is `deviations`.
 
     It has `size` weights, and `rank` columns from `count` iterates. Its source has `chains` chains.
     Flat vectors hold the covered parameters in the order of `named_parameters()`, each in

@@ -27,6 +27,7 @@ def _field(values: Tensor) -> Field:
 
 @torch.no_grad()
 def model_output(model: nn.Module, batch: Batch) -> Tensor:
+    """Call a user's model on a batch, and return its output as a tensor."""
     with wrap_user_errors("The model"):
         output = call_model(model, batch)
     output = output.get("out", output) if isinstance(output, dict) else output  # torchvision's
@@ -73,7 +74,10 @@ def _refuse_sigmoid(model: nn.Module, validation: StoredBatches) -> None:
 def describe(
     model: nn.Module, validation: StoredBatches, task: str | None, classes: Sequence[str] | None
 ) -> Spec:
-    """The model must be in evaluation mode. A regression with one output has no `noise_std` yet."""
+    """Work out the task from the model's outputs and the targets.
+
+    The model must be in evaluation mode. A regression with one output has no `noise_std` yet.
+    """
     first = next(validation.batches(0, validation.examples))
     inputs = {name: _field(values) for name, values in first.items() if name != "y"}
     spec, y = Arrays(inputs=inputs, as_is=True), first["y"].cpu()

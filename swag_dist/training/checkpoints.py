@@ -40,7 +40,9 @@ class _Written(TypedDict):
 
 
 class Checkpointer:
-    """A checkpoint exists once its JSON file does, which is written after all that it names.
+    """Writes and restores checkpoints.
+
+    A checkpoint exists once its JSON file does, which is written after all that it names.
 
     Call every method on every rank. With an `aggregator`, checkpoints hold its posterior too.
     """
@@ -72,7 +74,9 @@ class Checkpointer:
         return self._kept[0]
 
     def save(self, progress: TrainingState, state: Mapping[str, Tensor] | None) -> None:
-        """`state` is given by one rank of each chain that has one of its own, or by each shard."""
+        """Begin a checkpoint. `state` is given by one rank of each chain that has one of its own, or by each
+        shard.
+        """
         self._start_commit()
         stage = None
         if self._writer and sum(self._writer.aggregator.check_replicas()):

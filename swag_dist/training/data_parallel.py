@@ -124,7 +124,7 @@ class DataParallel:
 
 
 class ShardedParallel(DataParallel):
-    """The model is already sharded over its chain, and FSDP2 averages the gradients there.
+    """`DataParallel` for a model that is already sharded over its chain, where FSDP2 averages the gradients.
 
     Each accumulated pass is reduced at once, since waiting would keep whole gradients.
     """
@@ -136,7 +136,7 @@ class ShardedParallel(DataParallel):
         self._mesh = mesh
 
     def wrap(self, batch: Batch, seed: int) -> None:
-        """There is nothing to wrap it in."""
+        """Do nothing, as a sharded model needs no wrapper."""
 
     def _passes(self, examples: int) -> int:
         """Every pass is a collective, so all ranks make as many as the one with the fewest examples."""

@@ -46,6 +46,7 @@ class SGLD(torch.optim.Optimizer):
 
 
 def build_optimizer(model: nn.Module, train: TrainConfig, examples: int) -> torch.optim.Optimizer:
+    """Make the optimizer that the config names, for the model's trainable parameters."""
     parameters = [p for p in model.parameters() if p.requires_grad]
     if train.optimizer == "sgld":
         return SGLD(parameters, train.lr, train.weight_decay, train.sgld_temperature, examples)
@@ -65,7 +66,7 @@ def build_optimizer(model: nn.Module, train: TrainConfig, examples: int) -> torc
 
 
 def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """The state, as `parameter/key`."""
+    """Return the optimizer's state as tensors, named `parameter/key`."""
     return {
         f"{name}/{key}": value
         for name, parameter in named_tensors(model).items()
@@ -76,6 +77,7 @@ def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dic
 def load_optimizer(
     model: nn.Module, optimizer: torch.optim.Optimizer, tensors: Mapping[str, Stored]
 ) -> None:
+    """Restore an optimizer's state from `optimizer_tensors`."""
     parameters = named_tensors(model)
     for path, value in tensors.items():
         name, _, key = path.rpartition("/")

@@ -10,13 +10,13 @@ class Reporter:
     """The interface, which by itself reports nothing."""
 
     def progress(self, stage: str, done: int, total: int) -> None:
-        """Called at every step, so it must be quick."""
+        """Report how far a stage is. It is called at every step, so it must be quick."""
 
     def warn(self, message: str) -> None:
-        """Something that the user should hear at once."""
+        """Report something that the user should hear at once."""
 
     def measured(self, speed: Mapping[str, float]) -> None:
-        """An `epoch` of the run's own training, and how fast it went."""
+        """Report how fast an `epoch` of the run's own training went."""
 
     def committed(self, run: RunFolder, state: TrainingState) -> None:
         """Called on every rank of a training, once a checkpoint of it is complete."""

@@ -17,6 +17,7 @@ from swag_dist.training.trainer import POLL_STEPS, Hook, Trainer
 
 
 def check_same_data(checkpoint: Mapping[str, Any], fingerprint: str, run: RunFolder) -> None:
+    """Raise if the training data has changed since the checkpoint was written."""
     if checkpoint["data"] != fingerprint:
         raise UsageError(
             f"The training data has changed since {run.root} was started. "
@@ -127,7 +128,7 @@ class ImportBurnIn(Hook):
 
 
 class ExportBurnIn(Hook):
-    """Copies the checkpoint after an `epoch` of the burn-in to `shared`. It must follow `Checkpoint`."""
+    """Copies the checkpoint after an `epoch` of the burn-in to `shared`. It must follow `SaveCheckpoints`."""
 
     def __init__(self, files: Checkpointer, shared: Location, epoch: int) -> None:
         self._files, self._shared, self._epoch = files, shared, epoch

@@ -47,7 +47,7 @@ _Source = tuple[Shards, ShardRecord, Location]  # a shard, and where to note the
 
 
 class Embedder:
-    """From stored examples to their features. Training and prediction share this one path."""
+    """Computes a frozen backbone's features of stored examples, in training and prediction alike."""
 
     def __init__(self, spec: Spec, folder: Location, device: torch.device) -> None:
         assert spec.backbone is not None
@@ -152,7 +152,10 @@ def with_backbone(
     spread: Spread | None,
     progress: ProgressCallback,
 ) -> Dataset:
-    """The features, with the data as their `raw`. For fine-tuning it is the data, with its `features`.
+    """Put the config's backbone before the data.
+
+    If it is frozen, the result is its features, with the data as their `raw`. For fine-tuning the result is the
+    data, with its `features`.
 
     Without a `spread` over a cluster, this process computes those that are missing.
     """

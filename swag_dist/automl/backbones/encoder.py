@@ -41,7 +41,10 @@ def _needing_extra(extra: str) -> Iterator[Any]:
 
 
 class Encoder(nn.Module):
-    """From a batch to its features, (n, width). It is built from the stored config, without the hub."""
+    """A pretrained backbone, which maps a batch to its features (n, width).
+
+    It is built from the stored config, without the hub.
+    """
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
@@ -60,7 +63,10 @@ class Encoder(nn.Module):
         load_under_adapters(self.network, read_tensors(folder, self.backbone.weights).__getitem__)
 
     def forward(self, x: Tensor | None = None, **tokens: Tensor) -> Tensor:
-        """With `tokens`, `x` holds a table's other inputs, which come first in the features."""
+        """Return the batch's features (n, width).
+
+        With `tokens`, `x` holds a table's other inputs, which come first in the features.
+        """
         if not tokens:
             return _pooled(self.network, x, self.backbone.pooling)
         # Under FSDP2, all ranks must make as many passes.
@@ -181,7 +187,7 @@ def _download(name: str, folder: Location, *, for_images: bool) -> Backbone:
 
 
 def fetch_backbone(name: str, folder: Location, *, for_images: bool) -> Backbone:
-    """Copy it to `folder` on first use, so that no worker needs the hub."""
+    """Download a backbone to `folder` on first use, so that no worker needs the hub."""
     files = sorted(Path(name).iterdir()) if Path(name).is_dir() else []
     versions = [Location.of(file).version() for file in files if file.is_file()]
     if not (

@@ -13,7 +13,10 @@ from swag_dist.training.data.spec import Category, Field, Source, Spec, Target
 
 
 class Features(Spec):
-    """`x` holds the inputs from a table's other columns, if there are any, and then the backbone's."""
+    """The kind of data that a frozen backbone produces.
+
+    `x` holds the inputs from a table's other columns, if there are any, and then the backbone's.
+    """
 
     title = "a backbone's features"
 

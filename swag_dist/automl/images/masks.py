@@ -45,7 +45,10 @@ _SPLIT_WORD = re.compile(
 
 
 def find_pairs(folder: Path) -> dict[str, list[Pair]]:
-    """By split. The folders' names say which split a file is in, and whether it is a mask."""
+    """Find each image's mask, by split.
+
+    The folders' names say which split a file is in, and whether it is a mask.
+    """
     if not folder.is_dir():
         raise UsageError(f"{folder} should be a folder with images/ and masks/ in it.")
     found: dict[tuple[str, str], dict[bool, Path]] = {}

@@ -27,7 +27,7 @@ _PHRASES_A_BLOCK, _SPARSEST = 32, 8  # about so many are kept, and at least one 
 
 
 def token_ids(texts: Iterable[str], text: TextInput) -> list[list[int]]:
-    """Whole, and without special tokens."""
+    """Tokenise texts whole, without special tokens."""
     valid = [
         text.encode(errors="replace").decode() for text in texts
     ]  # JSON can hold half an emoji
@@ -36,12 +36,15 @@ def token_ids(texts: Iterable[str], text: TextInput) -> list[list[int]]:
 
 
 def text_files(path: Path) -> list[Path]:
+    """List the text files and tables at a path, or below it."""
     suffixes = (*PLAIN_SUFFIXES, *TABLE_SUFFIXES)
     found = sorted(path.rglob("*")) if path.is_dir() else [path]
     found = [
-        ids for ids in found if not any(p.startswith(".") for p in ids.relative_to(path).parts)
+        file for file in found if not any(p.startswith(".") for p in file.relative_to(path).parts)
     ]
-    if not (files := [ids for ids in found if ids.is_file() and ids.suffix.lower() in suffixes]):
+    if not (
+        files := [file for file in found if file.is_file() and file.suffix.lower() in suffixes]
+    ):
         raise UsageError(
             f"{path} should be a .txt or .md file, a .jsonl, .parquet or .csv file with a column of "
             "texts, or a folder of those."
@@ -74,7 +77,7 @@ def _tokens(path: Path, text: TextInput, encoding: str | None) -> Iterator[list[
 
 
 def token_blocks(path: Path, text: TextInput, length: int, encoding: str | None) -> Stream:
-    """All documents end to end, in whole blocks. Fewer tokens than a block's are left over."""
+    """Join all documents end to end, and cut them into blocks of tokens. A last, short block is left out."""
     with tempfile.TemporaryFile() as file:
         for ids in _tokens(path, text, encoding):
             file.write(np.array(ids, np.int32).tobytes())

@@ -40,7 +40,7 @@ _CHOICE_COLUMN = re.compile(r"choices|choice[_ ]?([a-z]|\d+)")
 
 
 class Language(Tokenised):
-    """`input_ids` is a block of tokens, and `y` each one's next."""
+    """Text for a language model: `input_ids` is a block of tokens, and `y` the token after each."""
 
     title = "a language model's text"
     flags: ClassVar[set[str]] = {"test", "task", "text", "tokenizer", "block_size", "encoding"}
@@ -53,7 +53,9 @@ class Language(Tokenised):
 
     @classmethod
     def source(cls, path: Path, options: SourceOptions, progress: ProgressCallback) -> Source:
-        """The last blocks are held out, as neighbouring ones would give one another away."""
+        """Read the texts for packing. The last blocks are held out, as neighbouring ones would give one another
+        away.
+        """
         if not options.tokenizer:
             raise UsageError(
                 "A language model needs --tokenizer: the Hugging Face model to fine-tune."
@@ -93,7 +95,7 @@ class Language(Tokenised):
         return ["input_ids", "y"]
 
     def read_path(self, path: Path, options: InputOptions) -> Iterator[Examples]:
-        """A text file's lines, or a table with texts and perhaps their choices."""
+        """Read a text file's lines, or a table with texts and perhaps their choices."""
         name = self.text.column
         if options.labelled:
             yield from token_blocks(path, self.text, self.places, options.encoding).blocks
@@ -134,7 +136,7 @@ class Language(Tokenised):
         return block
 
     def predict(self, block: Examples, score: Callable[[Examples], Examples]) -> Examples:
-        """Texts are scored in windows of tokens, whose columns are put together here."""
+        """Score texts in windows of tokens, and put each text's columns together."""
         if TEXT not in block:  # packed data
             return score(block)
         rows = _sequences(block, self.text)
@@ -198,7 +200,7 @@ def _causal_text(column: str, name: str) -> tuple[TextInput, int]:
 def _text(value: Any) -> str:
     if pd.isna(value) is True:
         return ""
-    # In a column with gaps, whole numbers have become floats.
+    # In a column with missing values, whole numbers have become floats.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 

@@ -57,7 +57,9 @@ class _Tokens(NamedTuple):
 
 
 class LanguageModel(Task):
-    """The model takes `input_ids` (batch, tokens), and returns logits (batch, tokens, vocabulary).
+    """The task of predicting each next token.
+
+    The model takes `input_ids` (batch, tokens), and returns logits (batch, tokens, vocabulary).
 
     `y` holds each position's next token, or −1 where none is scored.
     """
@@ -75,7 +77,7 @@ class LanguageModel(Task):
         return self._vocabulary
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
-        """Padding after the last scored token is left out."""
+        """Return the logits, leaving out any padding after the last scored token."""
         used = (batch["y"] != IGNORED).any(0).nonzero()
         length = int(used[-1]) + 1 if len(used) else 1
         logits = super().forward(model, {"input_ids": batch["input_ids"][:, :length].long()})
@@ -91,7 +93,7 @@ class LanguageModel(Task):
         return functional.cross_entropy(output.flatten(0, 1).float(), targets, ignore_index=IGNORED)
 
     def statistics(self, output: Any) -> Tensor:
-        """(n, tokens, vocabulary + 1) in float32: the probabilities, then the entropy."""
+        """Return each token's probabilities and then their entropy: (n, tokens, vocabulary + 1), in float32."""
         logs = output.float().log_softmax(2).clamp_min_(-80)  # denormal numbers are slow
         probabilities = logs.exp()
         entropy = 0 - logs.mul_(probabilities).sum(2, keepdim=True)
@@ -124,7 +126,7 @@ class LanguageModel(Task):
         return functional.pad(flat, (0, 0, 0, self._length - len(flat))).view(1, -1)
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:
-        """As in `Classification`, for each token."""
+        """Apply a temperature to each token, as `Classification` does to an example."""
         before, power = _Tokens.of(averaged), 1 / temperature
         log_masses = before.masses.log() + (power - 1) * before.levels
         log_sum = log_masses.logsumexp(2).nan_to_num(torch.nan, neginf=0)  # padding has no mass
@@ -156,7 +158,7 @@ class LanguageModel(Task):
         return reliability_points(scores["bins"])
 
     def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
-        """The means over an example's tokens, in nats."""
+        """Return the data and the model uncertainty, as means over an example's tokens, in nats."""
         tokens = _Tokens.of(averaged)
         model = (tokens.entropy - tokens.data_entropy).clamp_min(0)
         return tokens.mean(tokens.data_entropy), tokens.mean(model)

@@ -1,4 +1,4 @@
-"""A block of a table's rows, and what its cells mean: gaps, numbers in either decimal style, categories."""
+"""A block of a table's rows, and what its cells mean: missing values, numbers in either decimal style, categories."""
 
 import math
 import re
@@ -19,7 +19,7 @@ from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.training.data.examples import LARGEST_VALUE, too_large
 from swag_dist.training.data.labels import EXACT, column_key
 
-# A column: stripped text in a list or an Arrow array, or numbers in a NumPy array with NaN for gaps.
+# A column: stripped text in a list or an Arrow array, or numbers in a NumPy array with NaN for missing values.
 # That array holds Python's own numbers where a float would lose digits.
 Cells = Any
 MISSING_VALUES = {"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>", "nat"}
@@ -58,7 +58,7 @@ _MISSING_SPELLINGS = pa.array(
         {f(missing_cell) for missing_cell in MISSING_NUMBERS for f in (str, str.upper, str.title)}
     )
 )
-_USUAL_WITH = {";": ",", ",": "."}  # the decimal mark that goes with a delimiter
+_USUAL_WITH = {";": ",", ",": "."}  # the decimal separator that goes with a delimiter
 _OTHER_DECIMAL = {".": ",", ",": "."}
 
 
@@ -76,7 +76,10 @@ class TableForm(BaseModel):
 
 @dataclass(frozen=True)
 class TableRows:
-    """Columns by their `column_key`. `positions` are the rows' numbers, for messages."""
+    """A block of a table's rows.
+
+    Its columns are keyed by `column_key`. `positions` are the rows' numbers in the file, for messages.
+    """
 
     origin: str  # such as "data.csv, line"
     positions: Any
@@ -136,6 +139,7 @@ def name_columns(header: Sequence[str], wanted: Collection[str], origin: object)
 
 
 def number_text(value: Any) -> str:
+    """Write a number as a cell would hold it. NaN is empty."""
     if value != value:
         return ""
     is_whole = (isinstance(value, Decimal) or abs(value) < 1e16) and value == int(value)
@@ -143,11 +147,12 @@ def number_text(value: Any) -> str:
 
 
 def typed_text(value: Any, decimal: str) -> str:
-    """A typed number as text that reads back as the same number, given the decimal `decimal`."""
+    """Write a typed number as text that reads back as the same number, given the `decimal` separator."""
     return number_text(value).replace(".", decimal)
 
 
 def texts(cells: Cells) -> list[str]:
+    """Return a column's cells as text."""
     if isinstance(cells, np.ndarray):
         return list(map(number_text, cells.tolist()))
     written: list[str] = cells if isinstance(cells, list) else cells.to_pylist()
@@ -180,7 +185,7 @@ def quantity(cell: str, decimal: str) -> tuple[float, str] | None:
 
 
 def plain_numbers(cells: Cells, decimal: str) -> NDArray[np.float64] | None:
-    """The quick way, for a column that holds nothing but bare numbers and the usual gaps."""
+    """Parse a column quickly, or return None unless it holds only bare numbers and the usual missing values."""
     if isinstance(cells, np.ndarray):
         return cells.astype(np.float64)
     if isinstance(cells, list):
@@ -201,13 +206,14 @@ def plain_numbers(cells: Cells, decimal: str) -> NDArray[np.float64] | None:
 
 
 def missing(block: TableRows, row: int, name: str) -> UsageError:
+    """The error for a missing value where one is needed."""
     return UsageError(
         f"{block.where(row)}: the value of column {name!r} is missing. Fill it in or remove the row."
     )
 
 
 def is_word(cell: str) -> bool:
-    """Whether the cell is neither a number, with either decimal mark, nor a missing value."""
+    """Whether the cell is neither a number, with either decimal separator, nor a missing value."""
     return not (cell.casefold() in MISSING_NUMBERS or quantity(cell, ".") or quantity(cell, ","))
 
 
@@ -261,6 +267,7 @@ def numbers(block: TableRows, name: str, decimal: str, unit: str = "") -> NDArra
 
 
 def checked_decimal(given: str | None) -> str | None:
+    """Return the value of --decimal, or raise if it is no decimal separator."""
     if given not in (None, *DIGITS):
         raise UsageError(f"--decimal is . or , and not {given!r}.")
     return given
@@ -274,7 +281,7 @@ def decimal_separator(
     packed: TableForm | None = None,
     typed: str | None = None,
 ) -> str | None:
-    """Return the decimal mark of a file's numeric columns, or None if nothing shows one.
+    """Return the decimal separator of a file's numeric columns, or None if nothing shows one.
 
     A value such as 1,234 is never guessed at. It has the mark that is `given`, or that of the table that
     was `packed`, unless another delimiter speaks for the other mark. If other cells contradict that, the
@@ -300,7 +307,7 @@ def decimal_separator(
     shown = next((decimal for decimal in ".," if decimal in seen), None)
     if given:
         if shown not in (None, given) and given not in seen:
-            raise UsageError(f"{seen[shown]} doesn't have the decimal mark {given!r}.")
+            raise UsageError(f"{seen[shown]} doesn't have the decimal separator {given!r}.")
         return given
     doubt = seen.get("doubt.") or seen.get("doubt,")
     if shown:
@@ -319,6 +326,7 @@ def decimal_separator(
 
 
 def in_doubt(place: str) -> UsageError:
+    """The error for a number whose separator could mark decimals or thousands."""
     return UsageError(f"{place} could have decimals or thousands. Pass --decimal . or --decimal ,")
 
 

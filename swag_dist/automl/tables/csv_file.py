@@ -28,7 +28,7 @@ _Row = tuple[int, list[str]]  # the line on which it ends, and its cells
 
 
 class DelimitedTable:
-    """The delimiter and the header are those that best show the `wanted` column names.
+    """A CSV or TSV file. Its delimiter and its header are those that best show the `wanted` column names.
 
     Args:
         encoding: from `encoding_of`.

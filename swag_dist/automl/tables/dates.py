@@ -30,11 +30,15 @@ Zone = Literal["offset", "local", "utc"]
 
 
 def is_date(cell: str) -> bool:
+    """Whether the cell is a date, in any form that can be read."""
     return any(form.fullmatch(cell) for form in (_ISO, _DAY_OR_MONTH, _WRITTEN))
 
 
 def order_shown(cells: Sequence[str], name: str) -> str | None:
-    """`dmy` or `mdy` if the cells show it, `doubt` if they need it and don't, and else None."""
+    """Find the order of day and month in these cells.
+
+    It is `dmy` or `mdy` if they show it, `doubt` if they need it and don't, and otherwise None.
+    """
     shown: dict[str, str] = {}
     for found in filter(None, map(_DAY_OR_MONTH.fullmatch, cells)):
         first, second = int(found[1]), int(found[3])
@@ -49,6 +53,7 @@ def order_shown(cells: Sequence[str], name: str) -> str | None:
 
 
 def in_doubt(name: str) -> UsageError:
+    """The error for dates that could have the day or the month first."""
     return UsageError(
         f"The dates in column {name!r} could have the day or the month first. Write them as "
         "YYYY-MM-DD, or pack with --date-order dmy or --date-order mdy."
@@ -65,7 +70,7 @@ def zone_of(cell: str) -> Zone | None:
 
 
 def zone_shown(cells: Sequence[str], name: str) -> Zone | None:
-    """That of a training column's times."""
+    """Find the `zone_of` a training column's times."""
     zones = {zone_of(cell): cell for cell in filter(is_date, cells)}
     if "local" in zones and "offset" in zones:
         raise UsageError(
@@ -157,7 +162,7 @@ def _parse(cells: NDArray[Any], **options: Any) -> Any:
 
 
 def turn(day: NDArray[np.float64], part: str) -> NDArray[np.float64]:
-    """`part` is a period and a wave, such as `week_sin`."""
+    """Return the days' place in a cycle. `part` names the cycle and a wave, as `week_sin` does."""
     period, _, wave = part.partition("_")
     angle = 2 * np.pi * (day / PERIODS[period] % 1)
     waved: NDArray[np.float64] = np.sin(angle) if wave == "sin" else np.cos(angle)

@@ -26,7 +26,7 @@ from swag_dist.training.data.labels import (
 MISSING_CATEGORY, OTHER = (
     "(missing)",
     "(other)",
-)  # the categories of gaps, and of those too rare for their own
+)  # the categories of missing values, and of those too rare for their own
 _NUMBER_IN_TEXT = re.compile(r"(?:(?<!\w)-)?\d{1,15}(?:[.,]\d{1,15})?", re.ASCII)
 
 
@@ -52,7 +52,7 @@ class Column(BaseModel):
     is_open: bool = False  # many values occurred only once, so a new one isn't `unseen`
     word: str | None = None
     position: int = 0
-    fill: float = 0  # the value of a gap
+    fill: float = 0  # the value of a missing value
     knots: list[float] = []  # some quantiles
     unit: str = ""
     is_date: bool = False
@@ -96,6 +96,7 @@ def category_codes(block: TableRows, column: Column) -> tuple[NDArray[Any], NDAr
 
 
 def words_of(block: TableRows, name: str) -> list[set[str]]:
+    """Return the set of words in each cell of a column."""
     return [set(re.findall(r"\w+", text.casefold())) for text in cells.texts(block[name])]
 
 
@@ -131,7 +132,8 @@ def _values(block: TableRows, column: Column, decimal: str) -> tuple[NDArray[Any
 def encode(
     block: TableRows, columns: Sequence[Column], decimal: str
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-    """Return the inputs (rows, columns), and which are new: a category, a gap, or a word among numbers.
+    """Return the inputs (rows, columns), and which of them are new: a category, a missing value, or a word among
+    numbers.
 
     A column's `value` comes before its other parts.
     """
@@ -172,7 +174,7 @@ def encode(
 def _fill_missing(
     block: TableRows, columns: Sequence[Column], stored: NDArray[np.float64], decimal: str
 ) -> NDArray[np.bool_]:
-    """`stored` is (columns, rows). Mark each gap in a column where training had none."""
+    """`stored` is (columns, rows). Mark each missing value in a column where training had none."""
     indicated = {column.name for column in columns if column.part == "gap"}
     unseen = np.zeros(stored.shape, bool)
     for column, values, is_new in zip(columns, stored, unseen, strict=True):

@@ -34,7 +34,10 @@ def _columns_of(found: dict[str, Feature]) -> list[Column]:
 
 
 class FeatureReader(TableReader):
-    """The split is chosen on a plain reading of all rows, and the features are then fitted to the training rows."""
+    """Turns a table's columns into the model's inputs.
+
+    The split is chosen on a plain reading of all rows, and the features are then fitted to the training rows.
+    """
 
     def source(self) -> Source:
         self.types = {name: self.type_of(name) for name in self.inputs}
@@ -124,7 +127,10 @@ class FeatureReader(TableReader):
         self._columns, self._x, self._y = [columns[index] for index in kept], x[:, kept], y
 
     def duplicates(self) -> Duplicates:
-        """Whole numbers that never repeat don't count, as a duplicate may have got a new id."""
+        """Say how duplicate rows are recognised.
+
+        Whole numbers that never repeat don't count, as a duplicate may have got a new id.
+        """
         unique = {
             column.name
             for column, values in zip(self._columns, self._x.T, strict=True)
@@ -217,7 +223,7 @@ class FeatureReader(TableReader):
         return training.select(evidence.probed_rows(len(training)))
 
     def fit_columns(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> list[Column]:
-        """It may set `repeats_by_chance` among the spec's `fields`."""
+        """Fit the columns to the training rows. It may set `repeats_by_chance` among the spec's `fields`."""
         training = self.train.sample_of(is_training)
         found = self._with_rare_values(training, self._independent_rows(is_training))
         for name, feature in found.items():

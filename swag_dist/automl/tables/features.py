@@ -35,7 +35,7 @@ def common_from(rows: int) -> float:
 
 
 def _typical_cells(block: TableRows, name: str) -> list[str]:
-    """An even sample of the cells that aren't gaps, which doesn't depend on the order of the rows."""
+    """An even sample of the cells that aren't missing values, which doesn't depend on the order of the rows."""
     values, rows = cells.distinct(block[name])
     filled = [i for i, cell in enumerate(values) if cell.casefold() not in cells.MISSING_NUMBERS]
     filled.sort(key=values.__getitem__)
@@ -44,7 +44,7 @@ def _typical_cells(block: TableRows, name: str) -> list[str]:
 
 
 def are_codes(block: TableRows, name: str, *, typed: bool) -> bool:
-    """Whether its digits are names.
+    """Whether a column's digits are names, such as postal codes, and no quantity.
 
     They are if some start with 0 or are too many for a float, or if a `typed` file has them as text of
     one length.
@@ -64,7 +64,10 @@ def are_codes(block: TableRows, name: str, *, typed: bool) -> bool:
 
 
 def type_of(block: TableRows, name: str) -> ColumnType:
-    """By the majority, so that a stray word among numbers doesn't make categories of them."""
+    """Say whether a column holds numbers, dates or text.
+
+    The majority decides, so that a stray word among numbers doesn't make categories of them.
+    """
     if cells.plain_numbers(block[name], ".") is not None:
         return "number"
     votes, rare_words = Counter[ColumnType]({"number": 0}), 0
@@ -129,7 +132,9 @@ class Feature:
 
 def _describe_missing(block: TableRows, name: str, are_missing: NDArray[np.bool_]) -> str:
     spelled = cells.distinct(block.select(are_missing)[name])[0]
-    return f"{are_missing.mean():.1%} gaps ({listing(sorted(cell or 'empty' for cell in spelled))})"
+    return (
+        f"{are_missing.mean():.1%} missing ({listing(sorted(cell or 'empty' for cell in spelled))})"
+    )
 
 
 def _digests(keys: Collection[str]) -> list[str]:
@@ -199,7 +204,10 @@ def with_all_pooled(columns: Sequence[Column], blocks: Iterable[TableRows]) -> l
 
 
 def filled(column: Column, values: NDArray[Any]) -> Column:
-    """With its median, and knots: quantiles of the rows, and of the values if a few are common."""
+    """Return the column with its median, for missing values, and its knots.
+
+    The knots are quantiles of the rows, and of the distinct values in case a few are common.
+    """
     known, shares = values[~np.isnan(values)], np.linspace(0, 1, _KNOTS + 1)
     knots = [np.quantile(sample, shares, method="nearest") for sample in (known, np.unique(known))]
     median = float(np.median(known))
@@ -239,6 +247,7 @@ def _with_words(feature: Feature, block: TableRows, are_words: NDArray[np.bool_]
 
 
 def numeric(block: TableRows, name: str, decimal: str, *, is_time: bool) -> Feature:
+    """Make a feature of a column of numbers."""
     unit = unit_of(block, name, decimal)
     values, are_words = cells.numbers_and_words(block, name, decimal, unit)
     known = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
@@ -250,6 +259,9 @@ def numeric(block: TableRows, name: str, decimal: str, *, is_time: bool) -> Feat
 
 
 def date_order(block: TableRows, name: str, given: str | None) -> str | None:
+    """Return the order of day and month in a column, as its cells or --date-order say. Raise if neither does, or
+    they disagree.
+    """
     shown = dates.order_shown(cells.distinct(block[name])[0], name)
     if shown == "doubt" and given is None:
         raise dates.in_doubt(name)
@@ -259,6 +271,7 @@ def date_order(block: TableRows, name: str, given: str | None) -> str | None:
 
 
 def dated(block: TableRows, name: str, order: str | None) -> Feature:
+    """Make a feature of a column of dates: a trend, and the cycles that the dates span."""
     values, are_words = dates.days_and_words(block, name, order)
     known = values[~np.isnan(values)] if not np.isnan(values).all() else np.zeros(1)
     # A turn is of use if the dates go round it, and aren't all at one point of it.

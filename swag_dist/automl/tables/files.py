@@ -107,7 +107,7 @@ def open_table(
 ) -> TableFile:
     """Open a table of any format.
 
-    `encoding_of` describes the two encodings. `decimal` is the decimal mark that it will be read with.
+    `encoding_of` describes the two encodings. `decimal` is the decimal separator that it will be read with.
     """
     decimal = cells.checked_decimal(decimal) or "."
     if not path.is_file():
@@ -161,7 +161,7 @@ def _arrow_type(kinds: set[type], largest_integer: int) -> Any:
 
 
 def schema_of(path: Path, encoding: str) -> Any:
-    """It reads the whole file."""
+    """Find the Arrow schema of a JSON Lines file, by reading all of it."""
     kinds: dict[str, set[type]] = {}
     largest: dict[str, int] = {}
     for rows in _rows(path, encoding):
@@ -181,6 +181,7 @@ def schema_of(path: Path, encoding: str) -> Any:
 
 
 def batches(path: Path, encoding: str, schema: Any, decimal: str) -> Iterator[Any]:
+    """Read a JSON Lines file as Arrow record batches."""
     for rows in _rows(path, encoding):
         columns = []
         for field in schema:

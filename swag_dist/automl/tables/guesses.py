@@ -32,7 +32,10 @@ _LEAST_TIMESTAMP = 1.9e5  # as seconds since 1970 are, and dates written as 2024
 
 
 def may_be_id(sample: TableRows, name: str, *, was_dropped: bool) -> bool:
-    """Of a column that is no feature. One that the user dropped may be anything, such as a leak."""
+    """Whether a column that is no feature may hold the ids of groups.
+
+    One that the user dropped may be anything, such as a leak.
+    """
     values = cells.distinct(sample[name])[0]
     if names.is_named_as_id(name):
         return True
@@ -46,7 +49,8 @@ def may_be_id(sample: TableRows, name: str, *, was_dropped: bool) -> bool:
 def holds_new_subjects(
     name: str, keys: Keys, x: NDArray[Any], columns: list[Column], y: NDArray[Any]
 ) -> bool:
-    """Whether a column that could be a feature should be held out by instead. `keys` are its values.
+    """Whether the split should keep a column's values apart, in place of using it as a feature. `keys` are its
+    values.
 
     That takes two of three signs: it is named as an id, each value has one target, and the other columns
     tell its values apart anyway. With fewer it stays a feature, and its new values are `unseen`.

@@ -24,6 +24,7 @@ def _counted(columns: Sequence[Column]) -> list[tuple[int, Column]]:
 
 
 def described(columns: Sequence[Column]) -> list[Histogram]:
+    """Describe the bins of each column that can drift."""
     found = []
     for _, column in _counted(columns):
         labels = [*(column.categories or ()), "(new)"]
@@ -44,6 +45,7 @@ def _on_knots(values: NDArray[np.float64], knots: NDArray[np.float64]) -> NDArra
 
 
 def bins(examples: Examples, columns: Sequence[Column]) -> list[NDArray[np.intp]]:
+    """Return each example's bin in each of those columns."""
     x, found = examples["x"], []
     are_new = examples.get(NEW, np.zeros(x.shape, bool))
     are_missing = {

@@ -1,4 +1,4 @@
-"""Chooses a table's splits, from its copies, its groups and its dates."""
+"""Chooses a table's splits, from its duplicates, its groups and its dates."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -23,6 +23,7 @@ from swag_dist.training.data.splitting import LEFT_OUT, NO_GROUP, Assignment, Ma
 
 
 def id_keys(block: TableRows, name: str) -> Keys:
+    """Return a key of each row's id, which is the same however that is spelled."""
     values, rows = cells.distinct(block[name])
     names = list(map(category_key, values))
     keys = keys_of(f"id:{loose_key(value)}".encode() for value in names)
@@ -35,6 +36,7 @@ def id_keys(block: TableRows, name: str) -> Keys:
 def time_reader(
     sample: TableRows, name: str, decimal: str, order: str | None
 ) -> Callable[[TableRows], NDArray[Any]]:
+    """Make a function that reads a column's times, as numbers, from a block of rows."""
     if features.type_of(sample, name) == "number":
         return lambda block: cells.numbers_and_words(block, name, decimal)[0]
     found = cache(lambda: features.date_order(sample, name, order))  # which may raise
@@ -47,12 +49,14 @@ class SourceRows:
 
     examples: int
     blocks: Callable[[], Iterable[TableRows]]
-    keys: Callable[[TableRows], Keys] | None  # equal for copies. None to take no notice of them.
+    keys: (
+        Callable[[TableRows], Keys] | None
+    )  # equal for duplicates. None to take no notice of them.
     train_only: Mask
 
 
 class HoldingOut:
-    """Reads what the split depends on from all rows, and then deals them.
+    """Reads what the split depends on from all rows, and then assigns them to the splits.
 
     Args:
         parts: `train`, and any `test`.
@@ -83,7 +87,7 @@ class HoldingOut:
             column: {split: np.concatenate(blocks) for split, blocks in by_split.items()}
             for column, by_split in read.items()
         }
-        self._duplicates = whole.get(("copies", ""))
+        self._duplicates = whole.get(("duplicates", ""))
         self._ids = {name: whole["id", name] for name in ids}
         self._times = {name: whole["time", name]["train"] for name in times}
 
@@ -95,7 +99,7 @@ class HoldingOut:
         times: Mapping[str, Callable[[TableRows], NDArray[Any]]],
     ) -> Iterator[tuple[tuple[str, str], NDArray[Any]]]:
         if part.keys:
-            yield ("copies", ""), part.keys(block)
+            yield ("duplicates", ""), part.keys(block)
         for name in ids:
             if name in block:
                 yield ("id", name), id_keys(block, name)
@@ -113,7 +117,10 @@ class HoldingOut:
     def assign(
         self, y: NDArray[Any], hidden: Mapping[str, float], generator: np.random.Generator
     ) -> tuple[Assignment, Relations]:
-        """`y` holds the targets of the training part, and `hidden` the trends of their residuals."""
+        """Assign each row to a split.
+
+        `y` holds the targets of the training part, and `hidden` the trends of their residuals.
+        """
         if self._options.group or self._options.time:
             found = Relations(list(self._ids), next(iter(self._times), None))
             return self._assigned(found, y, generator), found

@@ -36,6 +36,7 @@ def _spelled(column: Column) -> list[str]:
 
 
 def row_schema(columns: Sequence[Column]) -> dict[str, dict[str, Any]]:
+    """Return the JSON schema of each column in a request."""
     schema = {}
     for column in _given(columns):
         kind, description = "string", "a date, as YYYY-MM-DD"
@@ -53,7 +54,7 @@ def row_schema(columns: Sequence[Column]) -> dict[str, dict[str, Any]]:
 
 
 def example_row(columns: Sequence[Column]) -> dict[str, Any]:
-    """The medians, and each first category."""
+    """Make up a row from each number's median, and each column's first category."""
     row: dict[str, Any] = {}
     for column in _given(columns):
         if column.categories:
@@ -82,7 +83,10 @@ def _codes(column: Column) -> dict[str, int]:
 
 
 def graph_inputs(columns: Sequence[Column]) -> dict[str, GraphInput]:
-    """Strings for categories. Numbers have NaN for gaps, and dates are days since 1970."""
+    """Describe an exported graph's inputs.
+
+    Categories are strings, dates are days since 1970, and a missing number is NaN.
+    """
     if texts := [column.name for column in columns if column.needs_text]:
         raise UsageError(
             f"Column {texts[0]!r} is free text, or has words among its numbers, which a graph can't read. "
@@ -99,7 +103,9 @@ def graph_inputs(columns: Sequence[Column]) -> dict[str, GraphInput]:
 def encode_in_graph(
     given: dict[str, "Tensor"], columns: Sequence[Column]
 ) -> tuple["Tensor", "Tensor"]:
-    """`encoding.encode` in torch: the inputs (n, columns), and which rows have a new category or gap."""
+    """Do `encoding.encode` in torch. Return the inputs (n, columns), and which rows have a new category or missing
+    value.
+    """
     import torch
 
     indicated, parts, are_new = {column.name for column in columns if column.part == "gap"}, [], []
@@ -134,7 +140,10 @@ def encode_in_graph(
 def made_up(
     columns: Sequence[Column], count: int, generator: np.random.Generator
 ) -> tuple[Examples, TableRows]:
-    """As a graph takes them, and as cells. The last two rows have only new categories, and only gaps."""
+    """Make up rows, both as a graph takes them and as cells.
+
+    The last two rows have only new categories, and only missing values.
+    """
     given, cells = {}, dict[str, Any]()
     keys = name_columns([column.name for column in _given(columns)], (), "The table")
     labels = {column.name: _spelled(column) for column in columns if column.part == "label"}

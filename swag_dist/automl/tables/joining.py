@@ -25,7 +25,7 @@ _OTHER_DECIMAL = str.maketrans(".,", ",.")
 
 
 def open_joinable(path: Path, wanted: Collection[str], options: SourceOptions) -> TableFile:
-    """What `select` writes has a header, also if the other tables have none."""
+    """Open a further table. What `select` writes has a header, also if the other tables have none."""
     table = open_table(
         path, wanted, options.encoding, header=not options.no_header, decimal=options.decimal
     )
@@ -41,7 +41,9 @@ def _signs_of_select(table: TableFile) -> int:
 
 
 class JoinedTables:
-    """It has the columns and the form of its `first` table. A column that another lacks is empty there."""
+    """Several tables as one, with the columns and the form of the `first`. A column that another lacks is empty
+    there.
+    """
 
     def __init__(self, tables: Sequence[TableFile]) -> None:
         self._tables = sorted(tables, key=_signs_of_select)
@@ -64,7 +66,7 @@ class JoinedTables:
         return len(self._tables) == 1
 
     def unify_numbers(self, names: Sequence[str], given: str | None) -> str | None:
-        """From now on these columns have the first table's decimal mark, which is returned if it has one."""
+        """Give these columns the first table's decimal separator from now on, and return that, if it has one."""
 
         def decimal_of(table: TableFile, given: str | None, form: TableForm | None) -> str | None:
             present = [name for name in names if column_key(name, table.names) in table.names]
@@ -85,7 +87,7 @@ class JoinedTables:
         return first
 
     def unused_columns(self) -> list[str]:
-        """Those that only the later tables have."""
+        """The columns that only the later tables have."""
         names = {key: name for table in self._tables for key, name in table.names.items()}
         return [
             name for key, name in names.items() if key not in (*self.names, POSITION, OWN_POSITION)
@@ -93,7 +95,7 @@ class JoinedTables:
 
     @property
     def files(self) -> list[tuple[str, int]]:
-        """Each one's name and rows, once they have been read."""
+        """Each table's name and number of rows, once they have been read."""
         return [
             (str(table.path), rows) for table, rows in zip(self._tables, self._rows, strict=True)
         ]

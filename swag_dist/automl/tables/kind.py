@@ -31,7 +31,10 @@ _LATER_SPANS, _LATER_DAYS = 20, 36_525  # up to which a time is merely later, an
 
 
 class Table(FromTable):
-    """`x` has one number for each of `columns`. The model gets each category as an indicator."""
+    """The kind of data that a table is.
+
+    `x` has one number for each of `columns`. The model gets each category one-hot.
+    """
 
     title, suits_folds = "a table", True
 
@@ -159,7 +162,7 @@ class Table(FromTable):
         return histograms.bins(examples, self.columns)
 
     def shown(self, example: Examples) -> str:
-        """The values furthest from their means come first."""
+        """Describe a row for the report. The values furthest from their means come first."""
         cells = []
         for column, value, mean, std in zip(
             self.columns, example["x"][0], self.mean, self.std, strict=True
@@ -204,7 +207,7 @@ class Table(FromTable):
         return isinstance(other, Table) and described(other) == described(self)
 
     def from_packed(self, examples: Examples) -> Examples:
-        """A new category was packed without a code."""
+        """Mark the new categories among packed rows, which were stored without a code."""
         is_category = [
             bool(column.categories) and column.part == "value" for column in self.columns
         ]

@@ -16,21 +16,25 @@ _BIRTH = re.compile(r"(?i)birth|born|(^|[\W_])dob($|[\W_])")
 
 
 def is_named_as_person(name: str) -> bool:
+    """Whether it is named as the id of a patient, a customer or the like."""
     return bool(_PERSON.search(name))
 
 
 def is_named_as_id(name: str) -> bool:
+    """Whether it is named as an id of any kind."""
     return bool(_ID.search(name)) or is_named_as_person(name)
 
 
 def is_named_as_calendar(name: str) -> bool:
-    """As a year or a date is, which new rows may have later ones of."""
+    """Whether it is named as a year or a date is, of which new rows may have later ones."""
     return bool(_CALENDAR.search(name))
 
 
 def is_named_as_time(name: str) -> bool:
+    """Whether it is named as a time, a date or a period."""
     return bool(_TIME.search(name))
 
 
 def is_named_as_birth(name: str) -> bool:
+    """Whether it is named as a date of birth."""
     return bool(_BIRTH.search(name))

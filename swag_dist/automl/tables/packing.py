@@ -36,7 +36,9 @@ _SAMPLE_CELLS, _LEAST_SAMPLE = 1_000_000, 10_000
 
 
 class SampledTable:
-    """Rows can be left out, and are then in none of its parts.
+    """A table that has been read once, with its targets and a sample of its rows.
+
+    Rows can be left out, and are then in none of its parts.
 
     Attributes:
         sample: random rows, or all of them if the table is small.
@@ -75,12 +77,12 @@ class SampledTable:
 
     @property
     def rows(self) -> NDArray[np.intp]:
-        """Their positions among all rows of the files."""
+        """The positions of the rows in use, among all rows of the files."""
         return np.flatnonzero(self._is_used)
 
     @property
     def were_chosen(self) -> NDArray[np.bool_]:
-        """Which of them come from a file of `select`'s."""
+        """Which of the rows come from a file that `select` wrote."""
         return np.repeat(self.table.are_chosen, [rows for _, rows in self.table.files])[
             self._is_used
         ]
@@ -195,7 +197,7 @@ class TableReader(ABC):
         self.parts = {name: self._sampled(table) for name, table in tables.items()}
         self.train = self.parts["train"]
         self.types: dict[str, features.ColumnType] = {}  # of the inputs that are features
-        self.decimals: dict[str, str] = {}  # each part's decimal mark
+        self.decimals: dict[str, str] = {}  # each part's decimal separator
         self.remarks: list[str] = []
         self.groups: Keys | None = None  # of the training part's rows, once it has been split
 
@@ -209,7 +211,7 @@ class TableReader(ABC):
         return False
 
     def settle_inputs(self) -> None:  # noqa: B027
-        """Called once `target` is known. It may take columns out of `inputs`."""
+        """Take any columns out of `inputs` that mustn't be features. It is called once `target` is known."""
 
     def checked_guesses(
         self, ids: list[str], times: list[str]
@@ -222,7 +224,7 @@ class TableReader(ABC):
 
     @abstractmethod
     def duplicates(self) -> Duplicates:
-        """Called once `target` is known, and before the splits are."""
+        """Say how duplicate rows are recognised. It is called once `target` is known, and before the split."""
 
     @abstractmethod
     def fit(self, fields: dict[str, Any], is_training: NDArray[np.bool_]) -> FromTable:
@@ -287,7 +289,7 @@ class TableReader(ABC):
         return "text" if features.are_codes(sample, name, typed=is_typed) else "number"
 
     def _form(self) -> TableForm:
-        """Also finds each file's decimal mark."""
+        """Also finds each file's decimal separator."""
         numeric = [name for name, kind in self.types.items() if kind == "number"]
         if self.options.task in (None, "regression"):
             numeric += [name for name in self.targets if self.type_of(name) == "number"]

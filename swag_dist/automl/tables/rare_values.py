@@ -53,11 +53,13 @@ def _rare_rows(block: TableRows, name: str) -> tuple[NDArray[Any], NDArray[Any]]
 
 
 def is_mostly_rare(block: TableRows, name: str) -> bool:
+    """Whether most rows have a value that is rare."""
     keys, repeats = _rare_rows(block, name)
     return bool(2 * (repeats > 0).sum() > (keys != NO_GROUP).sum())
 
 
 def is_prose(block: TableRows, name: str) -> bool:
+    """Whether a column is free text: its cells have several words, and most are rare."""
     spaces = np.median([cell.count(" ") for cell in cells.distinct(block[name])[0]])
     return bool(spaces >= _PROSE_SPACES and is_mostly_rare(block, name))
 
@@ -125,7 +127,7 @@ def are_labels(values: NDArray[Any], name: str, probe: Probe) -> bool:
 
 
 def as_labels(training: TableRows, name: str, values: NDArray[Any]) -> list[Column]:
-    """The numbers as categories too. It is empty if they are too rare."""
+    """Make categories of a column's numbers too. The list is empty if they are too rare."""
     known = training.with_only(name, values).select(~np.isnan(values))
     found = features.categorical(known, name, keeps_rare=True).columns
     return [column.model_copy(update={"part": "label", "is_open": False}) for column in found]

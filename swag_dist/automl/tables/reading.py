@@ -65,7 +65,7 @@ class FromTable(Spec):
 
     @property
     def numeric_names(self) -> list[str]:
-        """The inputs that have a decimal mark."""
+        """The inputs that are numbers, and so have a decimal separator."""
         return []
 
     @property
@@ -238,7 +238,10 @@ def texts_as_table(inputs: Any, column: str) -> Any:
 
 
 def named_columns(table: Any) -> Sequence[tuple[Any, Any]]:
-    """Plain lists skip pandas, which would take most of the time of a one-row request."""
+    """Return the name and values of each column of a DataFrame, dict or list.
+
+    Plain lists skip pandas, which would take most of the time of a one-row request.
+    """
     if isinstance(table, list) and table and all(isinstance(row, dict) for row in table):
         names = dict.fromkeys(name for row in table for name in row)
         return [(name, [row.get(name) for row in table]) for name in names]

@@ -41,7 +41,7 @@ def _kinship(keys: Keys, y: NDArray[Any]) -> float:
 
 
 def one_of_each(keys: Keys) -> NDArray[np.intp]:
-    """A random row for each key, so that copies or a group's rows count once."""
+    """Choose a random row for each key, so that duplicates or a group's rows count once."""
     order = np.random.default_rng(0).permutation(len(keys))
     return order[np.unique(keys[order], return_index=True)[1]]
 

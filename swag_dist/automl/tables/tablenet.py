@@ -38,7 +38,7 @@ class NumberEmbeddings(nn.Module):
         self.mixing = nn.Parameter(functional.pad(mixing, (0, 0, 0, bins)))
 
     def forward(self, x: Tensor, scaled: Tensor) -> Tensor:
-        """From (batch, numbers) each, to (batch, numbers · values)."""
+        """Map the numbers, (batch, numbers) each, to their embeddings (batch, numbers · values)."""
         waves = torch.addcmul(self.phases, scaled[..., None], self.frequencies).cos()
         ramps = ((x[..., None] - self.starts) * self.slopes).clamp(0, 1) - 0.5
         return torch.einsum("nfc,fcv->nfv", torch.cat([waves, ramps], 2), self.mixing).flatten(1)

@@ -31,6 +31,7 @@ _LEAST_ROWS, _FOOTER_ROWS = 5, 3
 
 
 def has_target(block: TableRows, names: Sequence[str], are_missing: set[str]) -> NDArray[np.bool_]:
+    """Mark the rows that have a value in each target column."""
     present = np.ones(len(block), bool)
     for name in names:
         numbers = (
@@ -46,13 +47,13 @@ def has_target(block: TableRows, names: Sequence[str], are_missing: set[str]) ->
 
 
 def _keys(block: TableRows, name: str) -> set[str]:
-    """Of its cells but the gaps: all of them, or more than classes could be."""
+    """Of its cells but the missing values: all of them, or more than classes could be."""
     values = cells.distinct(block[name])[0][: MAX_CATEGORIES + 1]
     return {category_key(cell) for cell in values} - cells.MISSING_NUMBERS
 
 
 def guess_task(sample: TableRows, names: Sequence[str], *, categorical: bool) -> str:
-    """From the targets alone. A few whole numbers are classes, until their order is found to help."""
+    """Guess the task from the targets alone. A few whole numbers are classes, until their order is found to help."""
     keys = [_keys(sample, name) for name in names]
     if len(names) > 1:
         return (
@@ -91,6 +92,7 @@ def _split_labels(cell: str) -> list[str]:
 
 
 def count_classes(spellings: Spellings, block: TableRows, name: str, *, sets: bool) -> None:
+    """Add the labels in a block of rows to the `spellings`."""
     values, rows = cells.distinct(block[name])
     for cell, count in zip(values, np.bincount(rows).tolist(), strict=True):
         for label in _split_labels(cell) if sets else [cell]:
@@ -159,7 +161,7 @@ def _label_sets(block: TableRows, name: str, labels: Sequence[str]) -> NDArray[A
 
 
 def encode_target(block: TableRows, spec: Target, decimal: str) -> NDArray[Any]:
-    """Every row must have one."""
+    """Return the rows' targets as they are stored. Every row must have one."""
     names = spec.target_names
     if spec.classes:
         return _class_codes(block, names[0], spec.classes)

@@ -1,4 +1,4 @@
-"""Gives the columns that `predict --keep` copies the types that they have in the input file."""
+"""Gives the columns that `predict --keep` duplicates the types that they have in the input file."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +24,9 @@ def _with_types(tables: Iterable[Any], source: TypedTable, keep: Sequence[str]) 
     for table in tables:
         while len(held) < len(table):
             held = pa.concat_tables([held, pa.table(next(batches).select(names))])
-        metadata = table.schema.pandas_metadata  # by which pandas keeps integers that have gaps
+        metadata = (
+            table.schema.pandas_metadata
+        )  # by which pandas keeps integers that have missing values
         for index, name in enumerate(names):
             table = table.set_column(
                 index, title := table.column_names[index], held[name][: len(table)]
@@ -38,7 +40,9 @@ def _with_types(tables: Iterable[Any], source: TypedTable, keep: Sequence[str]) 
 def type_restorer(
     source: str, options: InputOptions
 ) -> Callable[[Iterable[Any]], Iterator[Any]] | None:
-    """A function that restores them in Arrow tables of predictions, or None if the input has no types."""
+    """Make a function that restores the kept columns' types in Arrow tables, or return None if the input has no
+    types.
+    """
     path = Path(source).expanduser()
     if path.suffix.lower() not in TYPED_SUFFIXES:
         return None

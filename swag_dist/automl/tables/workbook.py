@@ -64,7 +64,7 @@ def _rows(path: Path, decimal: str) -> dict[int, list[str]]:
 
 
 class Workbook(DelimitedTable):
-    """The first visible sheet. It is read as CSV, so that titles and totals are found alike.
+    """An Excel workbook's first visible sheet. It is read as CSV, so that titles and totals are found alike.
 
     Its numbers are written with the decimal `decimal` with which they will be read.
 

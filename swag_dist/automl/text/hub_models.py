@@ -32,7 +32,10 @@ def _parameters_on_meta() -> Iterator[None]:
 
 
 class HubModel(SelfLoadingModel):
-    """It is built from the stored config, so only training needs the hub, in `load_checkpoint`."""
+    """A pretrained model from the Hugging Face hub.
+
+    It is built from the stored config, so only training needs the hub, in `load_checkpoint`.
+    """
 
     def _build(self, kind: str, text: TextInput, lora_rank: int, layers: int | None) -> Any:
         """Return a transformers model of the class `kind`, with its weights on the meta device.
@@ -86,7 +89,7 @@ class HubModel(SelfLoadingModel):
         return network
 
     def load_checkpoint(self) -> None:
-        """The hub's files are mapped in their own precision, so they take no memory.
+        """Load the pretrained weights. The hub's files are mapped in their own precision, so they take no memory.
 
         transformers joins a layer's experts into one tensor as it reads them. Those tensors go to
         temporary files, so that only one is in memory at a time.

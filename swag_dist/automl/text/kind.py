@@ -35,7 +35,7 @@ _TEXTS_AT_A_TIME = 4096
 
 
 class Text(Tokenised, FromTable):
-    """Each row's `input_ids` and `attention_mask`."""
+    """A table's column of text, stored as each row's `input_ids` and `attention_mask`."""
 
     title, suits_backbone = "a table with text", True
 
@@ -66,7 +66,7 @@ class Text(Tokenised, FromTable):
         return keys_of(ids[mask > 0] for ids, mask in pairs)
 
     def tokenised(self, texts: Sequence[str], length: int) -> Examples:
-        """Cut or padded to `length`. The model leaves the padding out again."""
+        """Tokenise texts, cut or padded to `length`. The model leaves the padding out again."""
         ids, mask = (np.zeros((len(texts), length), dtype) for dtype in (np.int32, np.uint8))
         encodings = stored_tokenizer(self.text.tokenizer, length).encode_batch(texts)
         for row, encoding in enumerate(encodings):
@@ -117,7 +117,7 @@ class TextTable(Text, Table):
 
     @classmethod
     def source(cls, path: Path, options: SourceOptions, progress: ProgressCallback) -> Source:
-        """It gives plain `Text` if no other column is of use."""
+        """Read a table for packing. The result is plain `Text` if no other column is of use."""
         return _TextTableReader(path, options).source()
 
     @property
@@ -157,7 +157,7 @@ class TextTable(Text, Table):
 
 
 def _duplicates(column: str) -> Duplicates:
-    """Rows with the same text count as copies, whatever else they hold."""
+    """Rows with the same text count as duplicates, whatever else they hold."""
 
     def keys(block: TableRows, decimal: str) -> Keys:
         return keys_of(normalize_label(text).encode() for text in cells.texts(block[column]))

@@ -45,12 +45,13 @@ class Tokenised(Spec):
         return [self.text.column]
 
     def takes(self, other: Spec) -> bool:
-        """Texts of any length."""
+        """Whether the other data has the same tokenizer. Its texts may have any length."""
         return isinstance(other, type(self)) and other.text.tokenizer == self.text.tokenizer
 
 
 @contextmanager
 def hub_failure(name: str) -> Iterator[None]:
+    """Turn any error in fetching a model from the hub into a message that names it."""
     try:
         yield
     except (SwagError, ImportError):
@@ -84,6 +85,7 @@ def load_from_hub(name: str) -> tuple[Any, Any, str]:
 
 @lru_cache(maxsize=4)
 def stored_tokenizer(stored: str, length: int | None) -> Any:
+    """Open a tokenizer from the form in which it is stored with the data."""
     try:
         from tokenizers import Tokenizer
     except ImportError:

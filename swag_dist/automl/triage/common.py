@@ -42,7 +42,7 @@ def predicted(
 
 
 def shown_row(predictor: Predictor, block: Examples, index: int) -> dict[str, Any]:
-    """With its `row` in the input, from 0."""
+    """Describe an example for a page, with its `row` in the input, from 0."""
     return shown(predictor.spec, select(block, [index])) | {"row": int(block[ROW][index]) - 1}
 
 
@@ -102,7 +102,7 @@ class Page:
 
 
 def histogram(counts: Any, edges: Any, label: str, limit: float | None = None) -> bytes:
-    """Of all examples' scores, with a line at the `limit`."""
+    """Draw a histogram of all examples' scores, with a line at the `limit`."""
     figure, (axis,) = panels(1)
     figure.set_size_inches(7, 3)
     axis.stairs(counts, edges, fill=True)

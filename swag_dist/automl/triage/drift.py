@@ -80,7 +80,11 @@ def _kolmogorov(distance: float, before: Sample, now: Sample) -> float:
 
 
 def compare(histogram: Histogram, before: Sample, now: Sample) -> Change:
-    """Each bin of categories is tested. For numbers it is their distribution function, their ends and gaps."""
+    """Test whether a sample differs from its reference.
+
+    Each bin of categories is tested. For numbers it is their distribution function, their ends and their
+    missing values.
+    """
     differences = now.shares - before.shares
     if histogram.is_ordered:
         moved, outer = float(np.abs(differences.cumsum()).max()), _outer(differences)
@@ -92,6 +96,6 @@ def compare(histogram: Histogram, before: Sample, now: Sample) -> Change:
 
 
 def compare_rise(histogram: Histogram, before: Sample, now: Sample) -> Change:
-    """For a score, of which only higher values are a change."""
+    """Test whether a score has risen. Lower values are no change."""
     moved = max(0.0, float((before.shares - now.shares).cumsum().max()))
     return Change(histogram, before, now, moved, _kolmogorov(moved, before, now))

@@ -78,6 +78,7 @@ def write_drift_page(
     changes: Sequence[Change],
     least_familiar: Sequence[Mapping[str, Any]],
 ) -> None:
+    """Write the page of `monitor`'s findings."""
     tests = [*found["columns"], *found["signals"]]
     ordered = sorted(zip(tests, changes, strict=True), key=lambda pair: not pair[0]["drift"])
     figure, axes = panels(min(_PLOTTED, len(changes)))

@@ -21,14 +21,17 @@ _COMPACT_DATE = r"^((?:19|20)\d\d)(0[1-9]|1[0-2])([0-3]\d)$"
 
 
 class Periods:
-    """It keeps a tally for each day or number. `order` is that of day and month, if it is known."""
+    """Sorts examples into periods of time, with a tally for each day or number.
+
+    `order` is that of day and month, if it is known.
+    """
 
     def __init__(self, column: str, order: str | None) -> None:
         self._column, self._order, self._are_dates = column, order, True
         self._tallies: dict[float, Tally] = {}
 
     def moments(self, block: Examples) -> NDArray[np.float64]:
-        """NaN where the time is missing."""
+        """Return each example's time, or NaN where it is missing."""
         texts = [re.sub(_COMPACT_DATE, r"\1-\2-\3", cell) for cell in block[COPIED + self._column]]
         rows = TableRows("Row", block[ROW] - 1, {column_key(self._column): texts})
         if any(map(dates.is_date, texts)):
@@ -63,7 +66,7 @@ class Periods:
             )
 
     def merged(self) -> dict[str, Tally]:
-        """By name, in order: the shortest periods of which there aren't too many."""
+        """Merge the tallies into the shortest periods of which there aren't too many, by name and in order."""
         if not self._tallies:
             raise UsageError(f"--time {self._column} is empty in every row.")
         moments, merged = sorted(self._tallies), dict[str, Tally]()

@@ -52,7 +52,7 @@ def select(
 ) -> pd.DataFrame:
     """Return the `count` examples whose two likeliest classes are closest, or for numbers the least certain.
 
-    No two are copies of one another, and none is a copy of a training example. Each has its `row` in
+    No two are duplicates of one another, and none is a duplicate of a training example. Each has its `row` in
     the input, from 0, its own columns or `file`, and an empty label. Fill that in, and give the file to
     `fit` beside the first one.
 
@@ -60,7 +60,7 @@ def select(
         run: a run as for `Predictor`, or a `Predictor`.
         inputs: as for `Predictor.predict`.
         out: a CSV or Parquet file to write them to, with a page beside it. One that was changed is never replaced.
-        decimal: a table's decimal mark, where it is in doubt.
+        decimal: a table's decimal separator, where it is in doubt.
         encoding: a table's encoding, if it is guessed wrongly.
         progress: is told how many examples are done.
     """
@@ -126,7 +126,7 @@ def select(
 
 
 def _most_doubtful(candidates: pd.DataFrame, count: int) -> pd.DataFrame:
-    """Of each set of copies, the first. Those that have a label come last."""
+    """Of each set of duplicates, the first. Those that have a label come last."""
     ordered = candidates.drop_duplicates("key").sort_values(
         ["has_label", "doubt"], ascending=[True, False]
     )
@@ -176,11 +176,16 @@ def _write_page(
     picture = histogram(*np.histogram(doubts, 50), measure, best["doubt"].min())
     page.write(
         {},
-        [("All examples. Those to the right of the line were chosen, but for copies.", picture)],
+        [
+            (
+                "All examples. Those to the right of the line were chosen, but for duplicates.",
+                picture,
+            )
+        ],
         chosen,
         title="What to label",
         verdict=f"{len(best):,} of {len(doubts):,} examples were chosen, as those that the model is least sure of.",
-        notes=[f"{known:,} were passed over, as copies of training examples."] if known else [],
+        notes=[f"{known:,} were passed over, as duplicates of training examples."] if known else [],
         gallery=Gallery(
             "The first of them",
             "",

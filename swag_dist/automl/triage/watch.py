@@ -34,7 +34,7 @@ RANK = Histogram(
 
 @dataclass
 class Tally:
-    """Of all new examples, or those of one period."""
+    """What `monitor` has counted of all new examples, or of those of one period."""
 
     counts: dict[int, NDArray[Any]] = field(default_factory=dict)  # for each of the histograms
     groups: list[Keys] = field(default_factory=list)
@@ -59,7 +59,9 @@ class Tally:
 
 
 class Watch:
-    """A table is watched by its columns, and other data by its unfamiliarity and its predicted classes.
+    """Compares new examples with a run's training data.
+
+    A table is watched by its columns, and other data by its unfamiliarity and its predicted classes.
 
     `ignored` is a column that may move, as it tells the time.
     """
@@ -146,7 +148,7 @@ class Watch:
         )
 
     def changes(self, tally: Tally) -> tuple[list[Change], list[Change]]:
-        """Of the columns, and of all else."""
+        """Test what has changed. Return the columns' tests, and those of all else."""
         columns, others, independent = [], [], tally.independent
         for index, (histogram, before) in enumerate(self._references):
             now = Sample(tally.counts[index], independent)
@@ -159,7 +161,11 @@ class Watch:
         return columns, others
 
     def estimate(self, tally: Tally) -> dict[str, Any]:
-        """The calibrated predictions' own expectation, corrected by how far off it was on held-out examples."""
+        """Estimate the error on new examples without their labels.
+
+        It is the calibrated predictions' own expectation, corrected by how far off that was on held-out
+        examples.
+        """
         if self.measure is None or not {"doubt", "error"} <= self._outcomes.keys():
             return {
                 "withheld": "It needs one class or one number an example, and held-out examples."

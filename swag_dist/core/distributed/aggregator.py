@@ -45,12 +45,15 @@ class PooledShare:
 
     @property
     def mean(self) -> Tensor:
-        """A new (stop − start,) tensor."""
+        """The pooled mean of this share, as a new tensor (stop − start,)."""
         return self._mean.read(self.start, self.stop).clone()
 
 
 class ShardedMomentAggregator:
-    """Holds (K + 2) · d / R floats: the replicas of a chain each own 1/R of its state."""
+    """Collects SWAG's moments and deviation columns, sharded over a chain's replicas.
+
+    Each of R replicas holds (K + 2) · d / R floats.
+    """
 
     def __init__(
         self,
@@ -142,7 +145,7 @@ class ShardedMomentAggregator:
 
     @property
     def segments(self) -> list[Segment]:
-        """What this rank owns. It may be nothing."""
+        """The parts of parameters that this rank owns. There may be none."""
         return self.ownership.segments
 
     @torch.no_grad()

@@ -54,7 +54,7 @@ class Axis:
 
     @property
     def members(self) -> list[int]:
-        """Their ranks in the default group. This is no collective."""
+        """The group's ranks in the default group. This is no collective."""
         if self.group is not None:
             return dist.get_process_group_ranks(self.group)
         return [dist.get_rank() if dist.is_available() and dist.is_initialized() else 0]
@@ -80,7 +80,9 @@ class Axis:
         return total.to(tensor.device)
 
     def sum_to_host(self, tensor: Tensor) -> Tensor:
-        """The same on the CPU. NCCL's calls return at once, so the wait for the others is here."""
+        """Return the sum over the ranks, on the CPU. NCCL's calls return at once, so the wait for the others is
+        here.
+        """
         return self.sum(tensor).cpu()
 
     def broadcast(self, tensor: Tensor, source: int) -> None:

@@ -26,7 +26,10 @@ class Ownership:
 
     @classmethod
     def of(cls, weights: FlatWeights, ranks: Axis) -> "Ownership":
-        """Raises UsageError unless all that is sharded is sharded alike, over just these ranks."""
+        """Find how a model's weights are divided among these ranks.
+
+        It raises UsageError unless all that is sharded is sharded alike, over just these ranks.
+        """
         place, members = None, sorted(ranks.members)
         for name, tensor in (weights.parameters | weights.rest()).items():
             if not is_sharded(tensor):
@@ -77,7 +80,7 @@ class Ownership:
         return Vector.over(self.ranges, part)
 
     def packed(self, vector: Vector) -> Vector:
-        """The reverse: view this rank's ranges of a vector at the positions of `span`."""
+        """View this rank's ranges of a vector at the positions of `span`. It is the reverse of `spread`."""
         views = [view for owned in self.ranges for _, view in vector.views(*owned)]
         return Vector(self.span[0], views or [vector.read(0, 0)])
 

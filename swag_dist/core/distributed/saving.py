@@ -29,7 +29,7 @@ from swag_dist.errors import StorageError, UsageError
 
 
 def split_frozen(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Return those that training changes, and the frozen parameters."""
+    """Split a model's tensors into those that training changes, and the frozen parameters."""
     frozen: dict[str, Tensor] = {
         name: tensor
         for name, tensor in tensors.items()
@@ -55,7 +55,7 @@ class FrozenWriter:
     def stage(
         self, frozen: Mapping[str, Tensor], place: Place, *, durable: bool = True
     ) -> Callable[[], TensorsRecord | None]:
-        """Return the function that writes. Training may go on meanwhile, as they don't change."""
+        """Return a function that writes the frozen weights. Training may go on meanwhile, as they don't change."""
         part = local_part(frozen, place)
 
         def write() -> TensorsRecord | None:

@@ -26,7 +26,7 @@ def _kinds(columns: int) -> list[str]:
 
 
 def state_dict(aggregator: ShardedMomentAggregator) -> dict[str, Tensor]:
-    """Call on every rank."""
+    """Return a chain's SWAG state as named tensors. Call on every rank."""
     aggregator.check_replicas()
     state, model, prefix = (
         aggregator.state(),
@@ -74,7 +74,7 @@ def _like(parameter: Tensor, values: Tensor) -> Tensor:
 
 
 def load_state_dict(aggregator: ShardedMomentAggregator, tensors: Mapping[str, Tensor]) -> None:
-    """It changes nothing if it raises, and uses no collective."""
+    """Restore a chain's SWAG state. It changes nothing if it raises, and uses no collective."""
     if not isinstance(tensors, Mapping) or "format_version" not in tensors:
         raise UsageError("This isn't what SWAG.state_dict() returns: it has no format_version.")
     if int(tensors["format_version"]) > VERSION:

@@ -67,12 +67,15 @@ class _Turns:
 
 @dataclass(frozen=True)
 class ThreadAxis(Axis):
-    """Its `group` is the `_Turns`. Tensors travel as copies on the host, as their owner runs on."""
+    """An `Axis` whose ranks are threads of one process.
+
+    Its `group` is the `_Turns`. Tensors travel as copies on the host, as their owner runs on.
+    """
 
     turn: int = 0  # among the ranks of this process
 
     def meet(self, value: T) -> list[T]:
-        """The values themselves, of the ranks in this process alone."""
+        """Wait for the other ranks in this process, and return the values that they bring, uncopied."""
         values: list[T] = self.group.share(self.turn, value, here=True)
         return values
 

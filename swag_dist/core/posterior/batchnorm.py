@@ -27,6 +27,7 @@ _RESHUFFLED_BYTES = 1 << 30
 
 
 def tracking_layers(model: nn.Module) -> dict[str, _NormBase]:
+    """Return the normalisation layers that keep running statistics, by name."""
     return {
         name: module
         for name, module in named_modules(model).items()
@@ -72,7 +73,7 @@ class FrozenLayers:
         self._collections = 0
 
     def observe(self, model: nn.Module) -> None:
-        """Call at each collection. It doesn't wait for a GPU."""
+        """Note each layer's state. Call it at each collection; it doesn't wait for a GPU."""
         self._collections += 1
         for name, layer in tracking_layers(model).items():
             if name not in self._first_counts and layer.num_batches_tracked is not None:

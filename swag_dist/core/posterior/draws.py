@@ -22,6 +22,7 @@ _GROUP = 8  # draws made from a block at a time, which bounds the scratch memory
 
 
 def check_scale(scale: float) -> None:
+    """Raise unless it can multiply a covariance."""
     if not (math.isfinite(scale) and scale >= 0):
         raise UsageError(f"scale multiplies the covariance, so it can't be {scale}.")
 

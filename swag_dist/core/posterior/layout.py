@@ -55,6 +55,7 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def trainable_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters that require a gradient, under their unwrapped names."""
     return {
         name: tensor
         for name, tensor in named_tensors(model).items()
@@ -140,7 +141,7 @@ class Layout:
         return segments
 
     def ranges_of(self, place: Place) -> list[Range]:
-        """The same by position."""
+        """The ranges of the flat vector that the rank at this place owns."""
         return [
             (self.starts[name] + offset, self.starts[name] + offset + length)
             for name, offset, length in self.segments_of(place)

@@ -23,6 +23,7 @@ _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU
 
 
 def check_rank(rank: int, name: str = "rank") -> None:
+    """Raise unless it is a valid number of deviation columns: 0, or at least 2."""
     if isinstance(rank, bool) or not isinstance(rank, int) or rank < 0 or rank == 1:
         raise UsageError(
             f"{name} must be 0 (SWAG-Diagonal) or at least 2, not {rank!r}: "

@@ -14,15 +14,20 @@ from torch import Tensor
 
 
 def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor: not sparse, quantised or nested."""
     return tensor.layout == torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
 def pack(value: Any) -> Tensor:
-    """Raises TypeError for anything but tensors, numbers, text, bytes and containers of them."""
+    """Pack a value into one tensor.
+
+    It raises TypeError for anything but tensors, numbers, text, bytes and containers of them.
+    """
     return torch.frombuffer(bytearray(json.dumps(_encode(value)).encode()), dtype=torch.uint8)
 
 
 def unpack(packed: Tensor) -> Any:
+    """Return the value that `pack` was given."""
     return _decode(json.loads(packed.cpu().numpy().tobytes()))
 
 

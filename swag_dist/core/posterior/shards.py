@@ -17,7 +17,9 @@ from swag_dist.errors import UsageError
 
 
 class Place(NamedTuple):
-    """A rank has `shard` of `shards`. Under HSDP it is holder `copy` of that shard's `copies`."""
+    """A rank's place in a sharded model: it has `shard` of `shards`. Under HSDP it is holder `copy` of that
+    shard's `copies`.
+    """
 
     shard: int = 0
     shards: int = 1
@@ -31,6 +33,7 @@ class Place(NamedTuple):
 
 
 def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor, as FSDP2 makes them."""
     return hasattr(tensor, "placements")
 
 
@@ -41,7 +44,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def place_of(tensor: Any, name: str = "A parameter") -> Place:
-    """Raises UsageError for any sharding but that of FSDP2 and HSDP."""
+    """Find this rank's `Place` in a tensor. It raises UsageError for any sharding but that of FSDP2 and HSDP."""
     if hasattr(tensor, "ds_id"):
         raise UsageError(f"{name} is sharded by DeepSpeed's ZeRO-3, which isn't supported.")
     if not is_sharded(tensor):
@@ -60,6 +63,7 @@ def place_of(tensor: Any, name: str = "A parameter") -> Place:
 
 
 def first_row(tensor: Tensor) -> int:
+    """Where this rank's rows start in the whole tensor."""
     return place_of(tensor).rows(len(tensor))[0] if is_sharded(tensor) else 0
 
 

@@ -86,7 +86,7 @@ _WRITTEN: MutableMapping[Tensor, _Written] = WeakIdKeyDictionary()
 
 
 def stamp(tensor: Tensor) -> tuple[int, int]:
-    """It changes when the tensor is written to."""
+    """Return a value that changes whenever the tensor is written to."""
     shard = local(tensor)
     return shard.data_ptr(), shard._version
 

@@ -17,7 +17,7 @@ COLLAPSED = 1e-6
 
 @dataclass
 class Summary:
-    """All in float64. m is the number of columns of L."""
+    """Sums over the flat vector that describe a posterior, all in float64. m is the number of columns of L."""
 
     columns: list[FactorColumn]
     gram: Tensor  # (m, m): Lᵀ L
@@ -93,6 +93,7 @@ class Summary:
 
 
 def health_figures(summary: Summary, chains: int, independent: bool) -> dict[str, Any]:
+    """Return the diagnostics that say whether a posterior has collapsed or drifted."""
     spectrum = summary.spectrum
     if independent:  # nothing is pooled, so describe the first chain's columns
         chain_columns = [

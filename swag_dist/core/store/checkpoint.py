@@ -50,18 +50,22 @@ class Checkpoint(TrainingState):
 
 
 def file_name(step: int) -> str:
+    """The name of the checkpoint of a step."""
     return f"step-{step:09d}.json"
 
 
 def newest_first(folder: Location) -> list[Location]:
+    """List a folder's checkpoints, from the newest to the oldest."""
     return [folder / n for n in reversed(folder.children()) if re.fullmatch(r"step-\d+\.json", n)]
 
 
 def read_checkpoint(file: Location) -> Checkpoint:
+    """Read and verify a checkpoint's JSON file."""
     return cast(Checkpoint, FORMAT.read(file))
 
 
 def read_last(folder: Location) -> Checkpoint:
+    """Read a folder's newest checkpoint, or raise if it has none."""
     files = newest_first(folder)
     if not files:
         raise FormatError(f"{folder} holds no checkpoint.")
@@ -79,7 +83,7 @@ def is_finished(folder: Location) -> bool:
 
 
 def state_files(checkpoint: Checkpoint) -> list[TensorsRecord]:
-    """Those in the folder of checkpoints."""
+    """List a checkpoint's files that are in the folder of checkpoints."""
     return files_in(*checkpoint["states"], *checkpoint.get("frozen", ()))
 
 
@@ -108,7 +112,7 @@ def copy_states(checkpoint: Checkpoint, source: Location, target: Location) -> N
 
 
 def with_best(checkpoint: Checkpoint, before: Checkpoint | None) -> Checkpoint:
-    """Keep naming the best window's files. The last checkpoint has them in place of its own."""
+    """Make a checkpoint keep naming the best window's files. The last checkpoint has them in place of its own."""
     best = checkpoint if checkpoint.get("is_best") else before and before.get("best")
     if not best:
         return checkpoint
@@ -122,12 +126,12 @@ def with_best(checkpoint: Checkpoint, before: Checkpoint | None) -> Checkpoint:
 
 
 def best_window(windows: Sequence[Window]) -> int:
-    """Its index."""
+    """Return the index of the window with the lowest NLL."""
     return min(range(len(windows)), key=lambda index: windows[index]["nll"])
 
 
 def publish(run: RunFolder, checkpoint: Checkpoint) -> None:
-    """Make it the run's posterior and history."""
+    """Make a checkpoint the run's posterior and history."""
     if manifest := checkpoint["snapshot"]:
         snapshot.FORMAT.write(run.posterior / snapshot.MANIFEST, manifest)
     else:

@@ -62,7 +62,10 @@ class Format:
 
 
 def read_json(file: Location) -> Any:
-    """An object store's read is a HEAD and then a GET, so a file rewritten between them is cut."""
+    """Read a JSON file.
+
+    An object store's read is a HEAD and then a GET, so a file rewritten between them is cut.
+    """
     retrying = Retrying(
         retry=retry_if_exception(
             lambda error: isinstance(error, FormatError) and file.size() is not None
@@ -91,11 +94,12 @@ def _read_json_once(file: Location) -> Any:
 
 
 def write_json(file: Location, value: Any, *, durable: bool = True) -> None:
+    """Write a value as a JSON file, which appears whole or not at all."""
     file.write_bytes(json.dumps(value, indent=1).encode() + b"\n", durable=durable)
 
 
 def without_nan(value: Any) -> Any:
-    """JSON has no NaN or infinity: they become null."""
+    """Replace NaN and infinity, which JSON lacks, by null."""
     return json.loads(pydantic_core.to_json(value, inf_nan_mode="null"))
 
 

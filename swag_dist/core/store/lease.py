@@ -66,6 +66,7 @@ def _await_free(folder: Location) -> None:
 
 
 def check_held(folder: Location, token: str) -> None:
+    """Raise unless the lease with this token still holds the folder."""
     holder = read_if_present(folder / _FILE)
     unreadable = holder is None and (folder / _FILE).exists()  # as it is while being renewed
     if not unreadable and (holder is None or holder["token"] != token):

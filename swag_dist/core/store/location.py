@@ -76,7 +76,7 @@ class Location:
 
     @property
     def uri(self) -> str:
-        """What `Location.of` takes."""
+        """The location as text, which `Location.of` takes."""
         return f"{self.base}?{self.query}" if self.query else self.base
 
     @property

@@ -108,13 +108,17 @@ _STEPS: dict[tuple[str, int], Callable[[Document], None]] = {
 
 
 def migrate(kind: str, document: Document, stored: int, current: int) -> None:
+    """Bring a document from the `stored` version of its format to the `current` one, in place."""
     for version in range(stored, current):
         if step := _STEPS.get((kind, version)):
             step(document)
 
 
 def migrate_config(tree: Document) -> Document:
-    """A config has no version. `calibrate` used to write a job's, with a made-up source."""
+    """Turn a stored config into today's form.
+
+    A config has no version. `calibrate` used to write a job's, with a made-up source.
+    """
     if tree.get("data") == {"source": "your own loop"}:
         return {
             "made_by": "calibrate",

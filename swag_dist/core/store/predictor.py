@@ -140,6 +140,7 @@ def write_predictor(folder: Location, record: PredictorRecord) -> None:
 
 
 def read_predictor(folder: Location) -> PredictorRecord:
+    """Read and verify `predictor.json` in a folder."""
     body = FORMAT.read(folder / PREDICTOR_FILE)
     with interpreting(folder / PREDICTOR_FILE):
         return PredictorRecord.model_validate(body)

@@ -22,10 +22,12 @@ LOCAL_STORE = Path("runs/mlflow.db")
 
 
 def is_in_mlflow(run: object) -> bool:
+    """Whether a run is named as `models:/…` or `runs:/…`."""
     return str(run).startswith(("models:/", "runs:/"))
 
 
 def tracking_store() -> str:
+    """Return the URI of the MLflow store in which runs are looked up."""
     if uri := os.environ.get("MLFLOW_TRACKING_URI") or os.environ.get(REGISTRY):
         return uri
     if not LOCAL_STORE.is_file():
@@ -36,7 +38,9 @@ def tracking_store() -> str:
 
 
 def registry_store(tracking: str) -> str:
-    """As for MLflow's own client, it is the tracking store unless the environment names another."""
+    """The URI of the model registry. As for MLflow's own client, it is the tracking store unless the environment
+    names another.
+    """
     return os.environ.get(REGISTRY) or tracking
 
 
@@ -64,7 +68,7 @@ def _asking(run: str) -> Iterator[Any]:
 
 
 def pinned(run: str) -> str:
-    """An alias becomes the version that it names now. Anything else stays as it is."""
+    """Turn an alias into the version that it names now. Any other name stays as it is."""
     if not (found := _MODEL.fullmatch(run)) or not found[2]:
         return run
     with _asking(run) as client:
@@ -116,5 +120,6 @@ def _download(files: str, folder: Path) -> None:
 
 
 def refuse_copies(run: str, what: str) -> None:
+    """Raise if the run is named as a model in MLflow, where `what` needs its own folder."""
     if is_in_mlflow(run):
         raise UsageError(f"{what} needs the run's own folder, and {run} is only its model.")

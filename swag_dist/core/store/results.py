@@ -56,7 +56,7 @@ class PosteriorFigures(BaseModel):
 
 
 class Unfamiliar(BaseModel):
-    """How the judged split fared. Of a large one it is a sample."""
+    """How unfamiliar the judged split's examples are. Of a large split it is a sample."""
 
     share: float  # that is `unfamiliar`
     weights: dict[str, float]  # of the scores

@@ -80,6 +80,7 @@ def _vectors(chain: ChainRecord) -> list[list[VectorShardRecord]]:
 
 
 def files_of(manifest: Manifest) -> Iterator[FileRecord]:
+    """Yield the record of each file that a manifest names."""
     for chain in manifest["chains"]:
         yield from files_in(chain["rest"], chain.get("frozen"))
         for shards in _vectors(chain):

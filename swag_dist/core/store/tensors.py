@@ -39,10 +39,12 @@ _ROWS = "#rows="  # ends the name of a shard, before the rows of the whole tenso
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """The name under which a dtype is stored."""
     return str(dtype).removeprefix("torch.")
 
 
 def dtype_named(name: str) -> torch.dtype:
+    """The dtype that was stored under this name."""
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"unknown dtype {name!r}")
@@ -134,7 +136,7 @@ def _cell(kind: Any, data: Any) -> Any:
 
 
 def read_tensors(folder: Location, record: FileRecord) -> dict[str, Tensor]:
-    """Return read-only views of the tensors in a file."""
+    """Return read-only views of the named tensors in a file."""
     content = map_file(folder, record)
     tensors = {}
     with interpreting(folder / record["path"]):
@@ -161,7 +163,7 @@ class TensorsRecord(FileRecord):
 
 
 def local_part(tensors: Mapping[str, Tensor], place: Place) -> dict[str, Tensor]:
-    """What goes into the file of this shard."""
+    """Return the part of these tensors that goes into this shard's file."""
     part = {}
     for name, tensor in tensors.items():
         if is_sharded(tensor):
@@ -173,7 +175,7 @@ def local_part(tensors: Mapping[str, Tensor], place: Place) -> dict[str, Tensor]
 
 
 def join_records(shards: Iterable[tuple[int, TensorsRecord]]) -> list[TensorsRecord]:
-    """From (shard, file) in the order of the shards, to one record for each model."""
+    """Join (shard, file) pairs, in the order of the shards, into one record for each model."""
     records: list[TensorsRecord] = []
     for shard, record in shards:
         if shard == 0:
@@ -184,11 +186,14 @@ def join_records(shards: Iterable[tuple[int, TensorsRecord]]) -> list[TensorsRec
 
 
 def files_in(*records: TensorsRecord | None) -> list[TensorsRecord]:
+    """List the files that these records name, with those of further shards."""
     return [file for record in records if record for file in (record, *record.get("more", ()))]
 
 
 def read_parts(folder: Location, *records: TensorsRecord | None) -> dict[str, Stored]:
-    """Read-only views. The file of a later shard is opened and verified when its rows are read."""
+    """Return read-only views of stored tensors. The file of a later shard is opened and verified when its rows are
+    read.
+    """
     tensors: dict[str, Stored] = {}
     for record in filter(None, records):
         files = [cache(partial(read_tensors, folder, file)) for file in files_in(record)]

@@ -36,6 +36,7 @@ Kind = Literal["marginal", "per_class", "adaptive", "classes", "labels"]
 
 
 def kind_for(setting: Kind | Literal["auto"], task: Task) -> Kind:
+    """Return the kind of conformal region that the setting means for this task."""
     if setting != "auto":
         return setting
     score = type(task).nonconformity  # a task's own score may mean anything
@@ -50,7 +51,7 @@ def least_examples(level: float) -> int:
 
 
 def conformal_threshold(scores: Tensor, level: float) -> float:
-    """A new score is at most this with probability `level` or more. `scores` is (n,)."""
+    """Return the threshold that a new score stays within with probability `level` or more. `scores` is (n,)."""
     return float(scores.sort().values[math.ceil((len(scores) + 1) * level - 1e-9) - 1])
 
 
@@ -123,7 +124,9 @@ class Conformal:
     def fit(
         cls, kind: Kind, level: float, task: Task, scores: Tensor, targets: Tensor, spare: int = 0
     ) -> "Conformal":
-        """The first `spare` examples have also fitted the temperature. Only rare classes use them."""
+        """Fit the thresholds. The first `spare` examples have also fitted the temperature, so only rare classes
+        use them.
+        """
         if kind in ("marginal", "adaptive"):
             return cls(kind, [conformal_threshold(scores[spare:], level)])
         if kind == "labels":
@@ -182,7 +185,7 @@ def output_columns(
     splits_uncertainty: bool = True,
     quantiles: Sequence[float] = (),
 ) -> dict[str, NDArray[Any]]:
-    """`averaged` is (n, m), and each column (n,)."""
+    """Return the columns that `predict` writes, (n,) each, from the `averaged` statistics (n, m)."""
     if conformal is None or conformal.kind == "marginal":
         columns = task.columns(averaged, conformal.threshold if conformal else None)
     else:

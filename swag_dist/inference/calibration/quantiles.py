@@ -33,7 +33,9 @@ def _rising(asked: NDArray[Any], given: NDArray[Any]) -> Knots:
 
 
 def fit_knots(scores: NDArray[Any], independent: float) -> Knots:
-    """From the normal scores (n,) of held-out targets, which count as so many independent examples."""
+    """Fit the map of quantiles to held-out targets' normal scores (n,), which count as so many independent
+    examples.
+    """
     levels, trust = _levels(independent), independent / (independent + _PRIOR_EXAMPLES)
     asked = ndtri(levels)
     return _rising(asked, trust * np.quantile(scores, levels) + (1 - trust) * asked)

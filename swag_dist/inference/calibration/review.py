@@ -32,7 +32,7 @@ _CLEARLY = 1.25  # times the rate, from which a class's mean doubt counts as exc
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Some examples' doubts, and whether each was wrong: (n,) each."""
+    """Some examples' uncertainty scores (`doubt`), and whether each prediction was wrong: (n,) each."""
 
     doubt: NDArray[Any]
     wrong: NDArray[np.bool_]
@@ -62,7 +62,8 @@ def safe_threshold(guide: Outcomes, held_out: Outcomes, rate: float) -> float | 
 
 
 def class_threshold(of_class: Outcomes, overall: float, rate: float) -> float:
-    """The threshold of one predicted class. `own` are all validation examples predicted to be in it.
+    """Return the review threshold of one predicted class. `of_class` are all validation examples predicted to be
+    in it.
 
     A rare class has too few of them for its mistakes to show much. Their doubt, which is calibrated as
     the chance of a mistake, then says what to expect.
@@ -84,14 +85,14 @@ def class_threshold(of_class: Outcomes, overall: float, rate: float) -> float:
 
 @dataclass(frozen=True)
 class ReviewRule:
-    """Predictions whose doubt is above the threshold are flagged for review."""
+    """A rule that flags the predictions whose uncertainty score is above its threshold."""
 
     threshold: float
     promise: str
     by_class: Sequence[float] = ()  # that of each predicted class, where they are known
 
     def flags(self, doubt: Tensor, predicted: Tensor | None) -> NDArray[np.bool_]:
-        """From (n,) each."""
+        """Return which predictions to review. The arguments and the result are (n,)."""
         if predicted is None or not self.by_class:
             return doubt.numpy() > self.threshold
         flagged: NDArray[np.bool_] = doubt.numpy() > np.take(self.by_class, predicted.numpy())
@@ -101,7 +102,8 @@ class ReviewRule:
 def review_rule(
     validation: Mapping[str, Tensor], max_error: float, share_within: float | None, spec: Spec
 ) -> ReviewRule:
-    """Raise UsageError if the validation data can't support it.
+    """Fit the rule that keeps the error within a limit, or raise UsageError if the validation data can't support
+    it.
 
     Args:
         validation: each example's `doubt` and `error`, whether it is `held_out`, and any `predicted` class.

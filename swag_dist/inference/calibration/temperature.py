@@ -43,7 +43,8 @@ class ValidationRows:
     overlap: bool = False  # the examples that fit also give the conformal thresholds
 
     def crossed(self, examples: int) -> "ValidationRows":
-        """For predictions out of fold. A temperature is one number, so all of them fit it.
+        """Use all rows for everything, as suits predictions out of fold. A temperature is one number, so all of
+        them fit it.
 
         The larger part is then the one that tests the review threshold.
         """
@@ -57,7 +58,9 @@ class ValidationRows:
 def split_validation(
     examples: int, least_held_out: int | None, seed: int, groups: NDArray[Any] | None = None
 ) -> ValidationRows:
-    """None are held out if `least_held_out` is None, or more than their share.
+    """Divide the validation examples into those that fit the calibration, and those held out for guarantees.
+
+    None are held out if `least_held_out` is None, or more than their share.
 
     With `groups` (examples,), whole groups are held out, up to twice the share if they are few.
     """
@@ -79,6 +82,7 @@ def split_validation(
 
 
 def can_hold_out(examples: int, groups: int, least: int) -> bool:
+    """Whether there are enough examples and groups to hold out at least so many."""
     return int(min(examples, 2 * groups) * HELD_OUT_SHARE) >= least
 
 
@@ -107,7 +111,10 @@ def _total_nll(
 def fit_temperature(
     task: Task, averaged: Tensor, targets: Tensor, weights: Tensor | float = 1
 ) -> TemperatureFit:
-    """`averaged` is (n, m), and `weights` have a mean of 1. For regression it is a factor on the variance."""
+    """Fit a temperature to `averaged` statistics (n, m).
+
+    The `weights` have a mean of 1. For regression the temperature is a factor on the variance.
+    """
 
     def objective(log_temperature: float) -> float:
         penalty = (log_temperature / TEMPERATURE_PRIOR_STD) ** 2 / 2
@@ -134,7 +141,7 @@ def evidence_ratio(task: Task, averaged: Tensor, targets: Tensor, temperature: f
 
 
 def scale_penalty(scale: float, preferred: float) -> float:
-    """The prior's penalty. Scale 0 has none, as `choose_posterior` holds it to a stricter test."""
+    """Return the prior's penalty for a scale. Scale 0 has none, as `choose_posterior` holds it to a stricter test."""
     if not scale or not preferred:
         return 0.0
     return (math.log(scale / preferred) / SCALE_PRIOR_STD) ** 2 / 2

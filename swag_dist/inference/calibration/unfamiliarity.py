@@ -76,7 +76,7 @@ class Reference:
         *,
         is_learned: bool,
     ) -> "Reference":
-        """From this rank's features (n, d) and labels (n,), of which each block's every `stride`th is kept.
+        """Fit it to this rank's features (n, d) and labels (n,), keeping every `stride`th row of each block.
 
         Call on every rank. One that has no examples passes an empty block.
         """
@@ -116,7 +116,7 @@ class Reference:
 
     @property
     def width(self) -> int:
-        """Of the features that it is given, to which the logarithm of a learned one's length is added."""
+        """The width of the features that it is given, to which the logarithm of a learned one's length is added."""
         return len(self.scale) - int(self.is_learned)
 
     @cached_property
@@ -132,7 +132,10 @@ class Reference:
         )
 
     def distances(self, features: Tensor, hidden: Tensor | None = None) -> Tensor:
-        """The first two scores: (n, 2). With `hidden` (n,), each as if that class had never been seen."""
+        """Return the Mahalanobis and the nearest-neighbour distances: (n, 2).
+
+        With `hidden` (n,), each is measured as if that class had never been seen.
+        """
         centre, means, bank, squares = self._prepared
         x = ((_on_sphere(features) if self.is_learned else features.float()) - centre) / self.scale
         parts = []
@@ -191,7 +194,9 @@ class Ranking:
         self._ordered = self.combined(held_out).sort().values
 
     def normal_scores(self, scores: Tensor) -> Tensor:
-        """Beyond the held-out examples, they go on with the slope of the upper half."""
+        """Turn scores into normal scores by their rank. Beyond the held-out examples, they go on with the slope of
+        the upper half.
+        """
         columns = []
         for column, (values, normal) in zip(_rounded(scores).T, self._knots, strict=True):
             middle = (len(values) - 1) // 2
@@ -218,7 +223,8 @@ def _rounded(scores: Tensor) -> Tensor:
 
 
 def choose_weights(known: Tensor, hidden: Tensor) -> Sequence[float]:
-    """Those that best tell examples whose own class was `hidden` from the same with another one hidden.
+    """Choose the scores' weights that best tell examples whose own class was `hidden` from the same with another
+    one hidden.
 
     The head has learned the hidden class, which flatters its uncertainty. So they go only half way from equal.
     """

@@ -50,7 +50,7 @@ class ShardedPosterior:
         self.world = Axis() if self.sharded else world
 
     def summary(self, gaussian: Gaussian) -> Summary:
-        """Call on every rank."""
+        """Summarise the whole posterior. Call on every rank."""
         summary = Summary.zero(gaussian.columns, gaussian.device)
         for start, stop in self.spans:
             summary.add(gaussian, gaussian.block(start, stop))
@@ -62,7 +62,7 @@ class ShardedPosterior:
         return [span for owned in self.ownership.ranges for span in chunks(*owned, 1 << 15)]
 
     def gaussian(self, rank: int | None = None, chain: int | None = None) -> Gaussian:
-        """That of one chain if named, else of all forked chains or the first independent one."""
+        """The Gaussian of one chain if named, else of all forked chains or the first independent one."""
         chosen = choose_chains(self.chains, self.snapshot.independent, chain, pool=False)
         return Gaussian([self.state(index) for index in chosen], rank)
 

@@ -28,7 +28,9 @@ Refresh = Callable[[nn.Module], None]  # recomputes a model's BatchNorm statisti
 
 
 class Ensemble(ABC):
-    """Subclasses say how to write a member's weights into the model. One network is an ensemble too.
+    """The networks whose predictions are averaged.
+
+    Subclasses say how to write a member's weights into the model. One network is an ensemble too.
 
     Attributes:
         model: the module that holds each member in turn.

@@ -19,7 +19,7 @@ _LARGEST = 1e30  # in place of an infinity
 
 
 def has_flat_inputs(batch: Batch) -> bool:
-    """If so, those are the features."""
+    """Whether the inputs are one vector, which then serves as the features."""
     return batch.keys() - {"y"} == {"x"} and batch["x"].ndim == 2 and batch["x"].is_floating_point()
 
 
@@ -36,11 +36,15 @@ def _resized(features: Tensor, width: int) -> Tensor:
 
 
 def with_width(features: Tensor | None, examples: int, width: int) -> Tensor:
-    """A model may take another path for some batches, and so end in another layer or in none."""
+    """Bring features to a given width.
+
+    A model may take another path for some batches, and so end in another layer or in none.
+    """
     return torch.zeros(examples, width) if features is None else _resized(features, width)
 
 
 def input_features(scorer: Scorer, batch: Batch) -> Tensor:
+    """Return a batch's inputs as features, without those that only grow with time."""
     times = torch.tensor(scorer.task.spec.time_inputs(), dtype=torch.long, device=batch["x"].device)
     return _narrowed(batch["x"].index_fill(1, times, 0))
 
@@ -48,7 +52,7 @@ def input_features(scorer: Scorer, batch: Batch) -> Tensor:
 def predict_with_features(
     scorer: Scorer, model: nn.Module, batch: Batch
 ) -> tuple[Tensor, Tensor | None]:
-    """One pass: its statistics (n, m) and features (n, d), on the CPU.
+    """Run one forward pass, and return its statistics (n, m) and features (n, d), on the CPU.
 
     There are no features if no linear layer or convolution gets one row for each example.
     """
@@ -71,7 +75,10 @@ def predict_with_features(
 def scores_of(
     scorer: Scorer, reference: Reference, features: Tensor, statistics: Tensor | None
 ) -> Tensor:
-    """(n, 3). The uncertainty is 0 without `statistics`, or for a task that has none."""
+    """Return the three scores of unfamiliarity: (n, 3).
+
+    The third, the uncertainty, is 0 without `statistics` or for a task that has none.
+    """
     parts = None if statistics is None else scorer.task.uncertainty(statistics)
     total = parts[0] + parts[1] if parts else torch.zeros(len(features))
     return torch.cat([reference.distances(features), total[:, None]], 1)

@@ -59,7 +59,7 @@ class Block:
 
     @property
     def targets(self) -> Tensor:
-        """(n, …), on the CPU."""
+        """The block's targets (n, …), on the CPU."""
         if self._targets is None:
             return torch.cat([batch["y"] for batch in self]).cpu()
         return torch.cat(self._targets).cpu()
@@ -116,7 +116,9 @@ class Scorer:
         )
 
     def local_rows_of(self, model: nn.Module, batch: Batch) -> Batch:
-        """This shard's. A rank with none takes one anyway, as each forward pass is a collective."""
+        """Return this shard's rows of a batch. A rank with none takes one anyway, as each forward pass is a
+        collective.
+        """
         if (shards := self.shards_of(model)).size == 1:
             return batch
         start, stop = share(0, batch_length(batch), shards.rank, shards.size)
@@ -131,7 +133,7 @@ class Scorer:
         return shards.concatenate(local_outputs[: counts[shards.rank]], counts)
 
     def small_batches(self, model: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Cut them so that the few copies that a pass makes of a wide prediction fit the memory."""
+        """Cut batches so that the few copies that a pass makes of a wide prediction fit the memory."""
         if not self.task.wide_bytes:
             yield from batches
             return

@@ -101,7 +101,7 @@ class Split(Protocol):
 
     @property
     def identity(self) -> Sequence[Any]:
-        """Equal for the same examples in the same order."""
+        """A value that is equal for the same examples in the same order."""
 
     def batches(self, start: int, stop: int) -> Iterator[Batch]: ...
 
@@ -119,7 +119,7 @@ class Averaged:
 
 
 class SplitScorer:
-    """Call every method on every rank.
+    """Scores ensembles on whole splits, block by block. Call every method on every rank.
 
     Args:
         scorer: what runs the models.
@@ -188,7 +188,7 @@ class SplitScorer:
 
     @cached_property
     def fitting_weights(self) -> Tensor | float:
-        """Of the `fitting_examples`, with a mean of 1."""
+        """The sample weights of the `fitting_examples`, with a mean of 1."""
         if (weights := self._note(self._sample_name, "weights")) is None:
             return 1.0
         fitting_weights = torch.from_numpy(weights)[self.fit_rows]

@@ -32,7 +32,7 @@ from swag_dist.inference.ensembles.ensemble import Ensemble, Refresh, TrainedNet
 
 
 def store_ensemble(ensemble: Ensemble, folder: Location, refresh: Refresh | None) -> EnsembleRecord:
-    """Call on every rank."""
+    """Write an ensemble for `predict`, and return its record. Call on every rank."""
     world, shards = ensemble.world, Axis.sharing(ensemble.model)
     ranks, place = shards if shards.size > 1 else world, Place(shards.rank, shards.size)
 
@@ -73,7 +73,7 @@ def open_ensemble(
     model: nn.Module,
     posterior: Callable[[], ShardedPosterior],
 ) -> Ensemble:
-    """Verify and open it, for this process alone or the model's shards.
+    """Verify and open a stored ensemble, for this process alone or the model's shards.
 
     `posterior` is called only if it is needed.
     """

@@ -42,6 +42,7 @@ IN_OWN_LOOP = Remedies(
 
 
 def warnings_from(figures: Mapping[str, Any], remedies: Remedies) -> list[str]:
+    """Turn a posterior's diagnostics into warnings, each with its remedy."""
     found = []
     if figures["collapsed_share"] > COLLAPSED_SHARE:
         found.append(
@@ -68,7 +69,10 @@ def warnings_from(figures: Mapping[str, Any], remedies: Remedies) -> list[str]:
 
 
 def training_advice(history: Sequence[Mapping[str, float]]) -> list[str]:
-    """Compares the quarters of the training, since single epochs at a high rate are noisy."""
+    """Say if the network overfits or underfits.
+
+    It compares the quarters of the training, since single epochs at a high learning rate are noisy.
+    """
     rows = [row for row in history if "validation_nll" in row]
     if len(rows) < _LEAST_POINTS:
         return []
@@ -98,7 +102,7 @@ def training_advice(history: Sequence[Mapping[str, float]]) -> list[str]:
 
 
 def iterates_advice(collections: Sequence[int], remedies: Remedies) -> list[str]:
-    """`collections` are each chain's."""
+    """Say if the posterior rests on too few iterates. `collections` are each chain's."""
     if (count := min(collections)) >= _LEAST_ITERATES:
         return []
     return [
@@ -107,6 +111,7 @@ def iterates_advice(collections: Sequence[int], remedies: Remedies) -> list[str]
 
 
 def stopping_warnings(windows: Sequence[Window]) -> list[str]:
+    """Say if no training did better than the initial weights."""
     if best_window(windows):
         return []
     return [

@@ -30,7 +30,10 @@ _SHORTFALL = 0.25  # of a class's coverage below the level, from which it is war
 def coverage_figures(
     conformal: Conformal, level: float | None, scores: Scores, *, sets: bool
 ) -> dict[str, Any]:
-    """`scores` have the columns of `Conformal.assess`. `sets` says that regions are sets of classes."""
+    """Summarise the coverage and size of conformal regions.
+
+    `scores` have the columns of `Conformal.assess`. `sets` says that regions are sets of classes.
+    """
     sizes = scores.columns.get("region_size")
     figures = {
         "kind": conformal.kind,

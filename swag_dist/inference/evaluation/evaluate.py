@@ -47,7 +47,10 @@ from swag_dist.training.models.build import initial_seed
 
 
 def evaluate_run(context: FitContext, methods: Sequence[Method], task: str | None) -> None:
-    """Call on every rank, once all trainings have finished. `task` is as the user named it."""
+    """Fit and score every method, and write the results and the predictor.
+
+    Call on every rank, once all trainings have finished. `task` is as the user named it.
+    """
     world, failures = context.world, {}
     methods = [method for method in methods if method.suits(context.task)]
     for method in methods:

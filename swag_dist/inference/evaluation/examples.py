@@ -28,7 +28,7 @@ def _png(values: Any, resampling: Image.Resampling) -> str:
 
 
 def segmented_examples(context: FitContext) -> list[dict[str, str]]:
-    """The first of the judged split, as base64 PNG files. Call on every rank.
+    """Draw the first images of the judged split with their masks, as base64 PNG files. Call on every rank.
 
     In `truth` and `prediction`, a pixel holds its class's position plus 1, or 0 if it is ignored.
     """
@@ -66,14 +66,16 @@ def shown(spec: Spec, example: Examples) -> dict[str, str]:
 
 
 def examples_at(split: Shards, rows: Sequence[int], spec: Spec) -> dict[int, Examples]:
-    """It reads only the shards that hold them."""
+    """Read the examples at these rows, from only the shards that hold them."""
     split = split.only(np.isin(np.arange(split.examples), rows))
     parts = (read_shard(split, record, spec) for record in split.records)
     return dict(zip(sorted(rows), rebatch(parts, 1), strict=True))
 
 
 def shown_examples(context: FitContext, rows: Sequence[int]) -> list[dict[str, Any]]:
-    """Of the judged split: each one's `row`, and in a job its `target` and its `text` or `image`."""
+    """Describe examples of the judged split: each one's `row`, and in a job its `target` and its `text` or
+    `image`.
+    """
     found: dict[int, dict[str, Any]] = {row: {"row": row} for row in rows}
     if context.job:
         dataset = context.job.data.dataset.raw or context.job.data.dataset
@@ -86,7 +88,9 @@ def shown_examples(context: FitContext, rows: Sequence[int]) -> list[dict[str, A
 
 
 def sure_and_unsure(context: FitContext, count: int) -> list[dict[str, Any]]:
-    """Of the judged split, as `predict` would give them. Call on every rank."""
+    """Find the surest and the least sure predictions of the judged split, as `predict` would give them. Call on
+    every rank.
+    """
     task, classes = context.task, context.task.spec.classes or []
     fitted, by_doubt = shipped_method(context).fitted(context), {}
     for rows, averaged, targets in context.splits.blocks(fitted.ensemble, context.splits.judged):

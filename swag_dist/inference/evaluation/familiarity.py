@@ -185,7 +185,7 @@ class _Fitting:
 
 
 def fit_familiarity(context: FitContext) -> tuple[FamiliarityRecord | None, Unfamiliar | None]:
-    """What `predict` needs, and what the results say. Call on every rank."""
+    """Fit `unfamiliarity`, and return what `predict` needs of it and what the results say. Call on every rank."""
     level, splits, world = context.settings.familiar_level, context.splits, context.world
     is_possible = context.has_validation and not (
         context.task.wide_bytes or context.posterior.sharded

@@ -26,7 +26,7 @@ class _Line(PosteriorEnsemble):
 
 
 def loss_along_directions(context: FitContext, directions: int) -> list[dict[str, Any]]:
-    """The directions are the leading eigenvectors of L Lᵀ. Call on every rank.
+    """Measure the training loss along the leading eigenvectors of L Lᵀ. Call on every rank.
 
     A standard deviation is that of the whole posterior, at `evaluate.scale`, along the direction.
     The loss is the NLL of the training examples that refresh BatchNorm.

@@ -88,7 +88,10 @@ def _counts(dataset: Dataset) -> tuple[dict[str, list[int]], float]:
 
 
 def describe_columns(context: FitContext) -> ColumnsRecord | None:
-    """None unless a job has trained on a table. Call on every rank."""
+    """Measure each column's importance, and count its training values.
+
+    It returns None unless a job has trained on a table. Call on every rank.
+    """
     if context.job is None or not context.task.spec.column_inputs():
         return None
     context.announce("weighing the columns")

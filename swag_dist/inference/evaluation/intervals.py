@@ -29,6 +29,7 @@ def group_sums(
 
 
 def variance_of_mean(sums: NDArray[Any], sizes: NDArray[Any]) -> float:
+    """Estimate the variance of a mean over examples, from each group's sum and size."""
     mean, count = sums.sum() / sizes.sum(), len(sums)
     return float(count / (count - 1) * np.square((sums - mean * sizes) / sizes.sum()).sum())
 
@@ -72,7 +73,10 @@ def _rmse_interval(sums: NDArray[Any], sizes: NDArray[Any]) -> tuple[float, floa
 def error_interval(
     errors: NDArray[Any], groups: NDArray[Any] | None, weights: NDArray[Any] | None = None
 ) -> dict[str, Any]:
-    """`errors` (n,) say whether each prediction was wrong, or by how much. One group has no interval."""
+    """Return the error rate or RMSE with its 95% interval.
+
+    `errors` (n,) say whether each prediction was wrong, or by how much. One group has no interval.
+    """
     is_rate = errors.dtype == bool
     sums, sizes = group_sums(errors if is_rate else np.square(errors), groups)
     if weights is not None:  # they count for as many equal examples as would vary as much

@@ -80,7 +80,7 @@ class TemporarySplit:
 
 
 class _Halves:
-    """Deals groups evenly and at random to so many sides, as they come."""
+    """Assigns groups evenly and at random to so many sides, as they come."""
 
     def __init__(self, sides: int, seed: int) -> None:
         self._sides, self._generator = sides, np.random.default_rng(derive_seed(seed, "halves"))
@@ -107,7 +107,7 @@ def read_labelled(
 ) -> tuple[dict[str, TemporarySplit], int]:
     """Read `source` once, as `test`. With a seed, a random half of it becomes `validation`.
 
-    Copies of the examples that the run has `seen` are left out. Their number is returned too.
+    Duplicates of the examples that the run has `seen` are left out. Their number is returned too.
     """
     names = ["test"] if halving_seed is None else ["validation", "test"]
     splits = {name: TemporarySplit(folder / name, run, batch_size) for name in names}

@@ -40,7 +40,10 @@ class Rescoring:
         self._splits = split_scorer(run.task, run.model, data, settings)
 
     def write(self, source: str, trained_on: int) -> None:
-        """`trained_on` counts the examples of `source` that were left out for that reason."""
+        """Score the methods and write the evaluation.
+
+        `trained_on` counts the examples of `source` that were left out because they trained the run.
+        """
         record, default = self._run.record, self._run.record.default
         results, losses = {}, {}
         for name in record.methods:

@@ -43,17 +43,19 @@ def _folder(run: RunFolder) -> Location:
 
 
 def save_result(run: RunFolder, name: str, result: MethodResult, losses: Tensor) -> None:
+    """Store a method's result and its losses, so that a restarted job needn't repeat it."""
     file = write_tensors(_folder(run), f"{name}.arrow", {"judged": losses})
     _FORMAT.write(_folder(run) / f"{name}.json", result.model_dump() | {"losses": file})
 
 
 def read_result(run: RunFolder, name: str) -> tuple[MethodResult, Tensor]:
+    """Read what `save_result` stored."""
     result = MethodResult.model_validate(_FORMAT.read(_folder(run) / f"{name}.json"))
     return result, read_tensors(_folder(run), result.losses)["judged"]
 
 
 def has_result(run: RunFolder, name: str) -> bool:
-    """Whether it is there, and whole."""
+    """Whether a method's result is stored, and whole."""
     try:
         result, _ = read_result(run, name)
         for file in result.predictor.files if result.predictor else ():

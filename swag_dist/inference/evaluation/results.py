@@ -121,7 +121,7 @@ def write_results(
     optimism: float = 0.0,
     **fields: Any,
 ) -> None:
-    """Call on one rank.
+    """Join the methods' results with the verdict, and write `results.json`. Call on one rank.
 
     Args:
         out: the folder to write `results.json` and the losses into.

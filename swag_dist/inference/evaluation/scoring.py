@@ -59,7 +59,7 @@ def temperature_warnings(splits: SplitScorer, ensemble: Ensemble, temperature: f
 
 
 class MethodScoring:
-    """Create it, and call `run`, on every rank.
+    """Scores one fitted method on every split. Create it, and call `run`, on every rank.
 
     With `guarantees`, held-out validation data gives conformal thresholds, which the test set then
     checks. Without validation data, `conformal` can bring thresholds that were fitted earlier.

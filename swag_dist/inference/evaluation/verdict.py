@@ -17,7 +17,7 @@ LEAST_GAIN = 0.005  # of the baseline's NLL, for a gain to matter
 
 
 def difference_in_words(gain: float, interval: tuple[float, float] | None, other: str) -> str:
-    """Such as "0.012 below swa (95% interval 0.008 to 0.016)"."""
+    """Describe a gain in NLL, as in "0.012 below swa (95% interval 0.008 to 0.016)"."""
     digits = 3 if abs(gain) >= 0.002 else 4 if abs(gain) >= 0.0002 else 5
     words = f"{abs(gain):.{digits}f} {'below' if gain > 0 else 'above'} {other}"
     if interval is None:
@@ -51,7 +51,7 @@ def verdict(
     rival: str | None = None,
     is_density: bool = False,
 ) -> Verdict:
-    """Judge `default` on `split`.
+    """Say whether SWAG helped, by comparing the method `default` with the best cheap baseline on `split`.
 
     Args:
         losses: each method's NLL of each example of the split.

@@ -89,7 +89,7 @@ def build_distiller(
     folder: RunFolder,
     reporter: Reporter,
 ) -> Trainer:
-    """Call on every rank. The student's checkpoints go to `folder`, from which it resumes."""
+    """Make the `Trainer` of a student. Its checkpoints go to `folder`, from which it resumes. Call on every rank."""
     config, loader, task = _student_config(data.config), data.loader("train"), scorer.task
     schedule = _CosineToZero(config, loader.examples // config.train.batch_size)
 

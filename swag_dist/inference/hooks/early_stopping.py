@@ -27,7 +27,10 @@ _SAVING_SECONDS = 30
 
 
 class CheckpointAndStop(SaveCheckpoints):
-    """Takes the place of `Checkpoint`. The initial weights compete as a window of their own."""
+    """Keeps the best window of iterates, and stops the training once later ones are worse.
+
+    It takes the place of `SaveCheckpoints`. The initial weights compete as a window of their own.
+    """
 
     def __init__(
         self, files: Checkpointer, data_fingerprint: str, every_steps: int | None, held_out: HeldOut
@@ -100,7 +103,7 @@ class CheckpointAndStop(SaveCheckpoints):
 
 
 def as_trained(config: Config, windows: Sequence[Window]) -> Config:
-    """With the epochs that stopping has chosen, for the baselines."""
+    """Return the config with the epochs that early stopping has chosen, for the baselines."""
     if not windows:
         return config
     index = max(1, best_window(windows))
@@ -122,7 +125,7 @@ def optimism(windows: Sequence[Window]) -> float:
 
 
 def kept_epochs(windows: Sequence[Window]) -> tuple[int, int] | None:
-    """The first and the last of the best window. Both are 0 for the initial weights."""
+    """Return the first and the last epoch of the best window. Both are 0 for the initial weights."""
     if not windows:
         return None
     index = best_window(windows)

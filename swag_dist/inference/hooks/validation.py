@@ -28,7 +28,9 @@ class HeldOut:
     def scores(
         self, trainer: Trainer, add: Callable[[Scores, Tensor, Tensor], None] = Scores.add
     ) -> Scores | None:
-        """None for a chain that has no such examples. Call on all its replicas, which share them."""
+        """Score the model, or return None for a chain without validation examples. Call on all its replicas, which
+        share them.
+        """
         if "validation" not in self._data.dataset.splits:
             return None
         data, parallel = self._data, trainer.parallel
@@ -52,7 +54,7 @@ class HeldOut:
 
     @contextmanager
     def at_mean(self, trainer: Trainer, aggregator: ShardedMomentAggregator) -> Iterator[None]:
-        """Meanwhile the model is the mean of its chain's iterates."""
+        """Make the model the mean of its chain's iterates, for the length of this context."""
         model, moments = trainer.model, aggregator.moments
         iterate = {name: tensor.detach().clone() for name, tensor in model_state(model).items()}
         with replacing_weights(model):

@@ -44,7 +44,7 @@ class Training:
         return run.baseline(self.name, self.changes)
 
     def tuned(self, base: Config, baseline: str) -> "Training":
-        """With the epochs and the rate that the config gives this baseline, if any."""
+        """Return it with the epochs and the learning rate that the config gives this baseline, if any."""
         changes, epochs = dict(self.changes), base.baselines.epochs.get(baseline)
         if epochs:
             changes["train.epochs"] = epochs
@@ -56,7 +56,10 @@ class Training:
 
 
 class Method(ABC):
-    """Says which trainings it needs, checks its settings, and fits itself on validation data."""
+    """One way of predicting, which gets a row in the results.
+
+    It says which trainings it needs, checks its settings, and fits itself on validation data.
+    """
 
     name: ClassVar[str]
     position: ClassVar[int] = 1000  # of its row, and of its turn to be evaluated
@@ -83,7 +86,7 @@ class Method(ABC):
         return True
 
     def suits(self, task: Task) -> bool:
-        """If not, it is left out without a word."""
+        """Whether it suits the data and the task. If not, it is left out without a word."""
         return True
 
     def check(self, task: Task, has_validation: bool) -> None:  # noqa: B027
@@ -95,7 +98,7 @@ class Method(ABC):
 
     @abstractmethod
     def fit(self, context: FitContext) -> Fitted:
-        """Called on every rank, once the trainings have finished."""
+        """Build and calibrate its ensemble. It is called on every rank, once the trainings have finished."""
 
     def fitted(self, context: FitContext) -> Fitted:
         """Fit it, once however many others build on it."""
@@ -117,6 +120,6 @@ class JobMethod(Method):
         return context.job
 
     def networks(self, context: FitContext, model: nn.Module | None = None) -> Ensemble:
-        """Those that its trainings ended with."""
+        """The networks that its trainings ended with."""
         folders = [training.folder(context.run) for training in self.trainings()]
         return self.job(context).last_weights(folders, model)

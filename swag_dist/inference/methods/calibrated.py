@@ -15,7 +15,8 @@ _NO_DRAWS = (
 
 
 class SwagCalibrated(Method):
-    """Tries each scale with its own temperature, and keeps the best pair.
+    """SWAG with a fitted scale and temperature. It tries each scale with its own temperature, and keeps the best
+    pair.
 
     While the largest scale is the best, it also tries twice that.
     """
@@ -53,7 +54,7 @@ class SwagCalibrated(Method):
 
 
 class MultiSwagCalibrated(SwagCalibrated):
-    """The same for the mixture of the chains."""
+    """Calibrated SWAG for the mixture of the chains."""
 
     name, position = "multiswag_calibrated", 51
     mixture, curve_label = True, "multiswag"

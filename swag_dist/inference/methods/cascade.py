@@ -10,7 +10,10 @@ from swag_dist.training.tasks.base import Task
 
 
 class SwagCascade(Method):
-    """Stays within `evaluate.max_passes` on average. `ensembles/cascade.py` says how."""
+    """SWAG that draws only where the mean is unsure, within `evaluate.max_passes` on average.
+
+    `ensembles/cascade.py` says how.
+    """
 
     name, position = "swag_cascade", 60
 

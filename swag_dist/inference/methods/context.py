@@ -66,7 +66,7 @@ class Fitted:
 
 
 def conformal_level(settings: EvaluateConfig, task: Task) -> float | None:
-    """None if no validation examples are held out for guarantees."""
+    """The level of the conformal regions, or None if no validation examples are held out for guarantees."""
     return settings.conformal_level if task.gives_guarantees else None
 
 
@@ -77,7 +77,10 @@ def split_scorer(
     settings: EvaluateConfig,
     refresh: Callable[[nn.Module], None] | None = None,
 ) -> SplitScorer:
-    """`splits` begin with `validation`, if there is one. `refresh` recomputes a draw's BatchNorm."""
+    """Make the scorer of these `splits`, which begin with `validation` if there is one.
+
+    `refresh` recomputes a draw's BatchNorm statistics.
+    """
     first, budget = next(iter(splits.values())), settings.memory_mb * 2**20
     level = conformal_level(settings, task) if "validation" in splits else None
     least = least_examples(level) if level else None
@@ -158,7 +161,7 @@ class FitContext:
         self._stored: dict[Ensemble, EnsembleRecord] = {}
 
     def with_settings(self, settings: EvaluateConfig) -> Self:
-        """For other scales, ranks or numbers of draws. Averages that both need are made once."""
+        """Return the context with other scales, ranks or numbers of draws. Averages that both need are made once."""
         other = copy.copy(self)
         other.settings, other.fits = settings, {}
         return other
@@ -173,7 +176,7 @@ class FitContext:
         progress(0)
 
     def agree(self, value: T) -> T:
-        """The first rank's value. Machines round differently, and ranks must choose alike."""
+        """Return the first rank's value. Machines round differently, and ranks must choose alike."""
         return self.world.all_gather_object(value)[0]
 
     def recipe(self, scale: float, *, mixture: bool = False, rank: int | None = None) -> Recipe:
@@ -190,14 +193,16 @@ class FitContext:
         )
 
     def draws(self, scale: float, *, mixture: bool = False, rank: int | None = None) -> Ensemble:
-        """Methods with the same draws get the same object, so that its averages are reused."""
+        """Return the ensemble of draws at a scale. Methods with the same draws get the same object, so its
+        averages are reused.
+        """
         recipe = self.recipe(scale, mixture=mixture, rank=rank)
         if recipe not in self._draws:
             self._draws[recipe] = PosteriorDraws(self.posterior, recipe)
         return self._draws[recipe]
 
     def store(self, ensemble: Ensemble) -> EnsembleRecord:
-        """Write it for `predict`, once however many methods use it."""
+        """Write an ensemble for `predict`, once however many methods use it."""
         if ensemble not in self._stored:
             folder = self.run.pending.predictor
             self._stored[ensemble] = store_ensemble(ensemble, folder, self.scorer.refresh)

@@ -31,7 +31,9 @@ class _CrossedStudent(SomeMembers):
 
 
 class SwagDistilled(JobMethod):
-    """The student starts from the mean, and gets a temperature of its own at the end."""
+    """One network that has learned SWAG's averaged prediction. It starts from the mean, and gets a temperature at
+    the end.
+    """
 
     name, position = "swag_distilled", 61
 

@@ -5,7 +5,7 @@ from swag_dist.inference.methods.context import FitContext, Fitted
 
 
 class LastIterate(Method):
-    """What one would have without SWAG, and without annealing."""
+    """The weights that training ended with: what one would have without SWAG, and without annealing."""
 
     name, position = "last_iterate", 10
     essential, cheap_baseline, plotted, predicts = True, True, True, False

@@ -31,7 +31,7 @@ def _kinds_in(package: str = "") -> set[type[Method]]:
 
 
 def kinds_named(names: Collection[str]) -> list[type[Method]]:
-    """In the order of their rows."""
+    """Return the methods' classes with these names, in the order of their rows."""
     kinds = [kind for kind in _kinds_in() | _kinds_in("baselines") if kind.name in names]
     return sorted(kinds, key=lambda kind: (kind.position, kind.name))
 
@@ -48,7 +48,7 @@ def _applying(found: Iterable[Method], has_validation: bool) -> list[Method]:
 def posterior_methods(
     settings: EvaluateConfig, chains: int, *, has_validation: bool = True
 ) -> list[Method]:
-    """Those that need only a model and its posterior, in the order of their rows."""
+    """Return the methods that need only a model and its posterior, in the order of their rows."""
     kinds = [kind for kind in _kinds_in() if not issubclass(kind, JobMethod)]
     return _applying((kind(settings, chains) for kind in kinds), has_validation)
 

@@ -8,7 +8,9 @@ from swag_dist.inference.methods.context import FitContext, Fitted
 
 
 class Swa(Method):
-    """The mean. For forked chains it also checks that pooling them did no harm."""
+    """The SWA weights, which are the posterior's mean. For forked chains it also checks that pooling them did no
+    harm.
+    """
 
     name, position = "swa", 20
     essential, cheap_baseline = True, True

@@ -23,7 +23,9 @@ from swag_dist.training.data.batch import Batch, chosen_rows
 
 
 class Familiarity:
-    """It holds a network of its own, if the scores need one."""
+    """Computes a stored run's `unfamiliarity` of new examples. It holds a network of its own, if the scores need
+    one.
+    """
 
     def __init__(self, run: StoredModel, record: FamiliarityRecord) -> None:
         tensors = {

@@ -27,7 +27,7 @@ _MARK = "Software", "swag-dist"  # in the header of each file
 
 
 def inert(value: Any) -> Any:
-    """A spreadsheet would run text such as `=cmd()`. An apostrophe keeps it text."""
+    """Put an apostrophe before text such as `=cmd()`, which a spreadsheet would otherwise run."""
     runs = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
     return f"'{value}" if runs else value
 
@@ -81,6 +81,7 @@ def _is_parquet(file: Location) -> bool:
 
 
 def check_output(out: Location, source: Location) -> None:
+    """Raise unless `out` can take predictions."""
     if not out.name.lower().endswith((".parquet", ".csv")):
         raise UsageError(f"--out should end in .parquet or .csv, unlike {out.name}.")
     if out == source or (out.is_local and Path(out.base).resolve() == Path(source.base).resolve()):
@@ -88,7 +89,9 @@ def check_output(out: Location, source: Location) -> None:
 
 
 def check_replaceable(out: Location, outputs: Collection[str]) -> None:
-    """`outputs` are the columns of the run's task."""
+    """Raise unless the output file is missing, or holds only earlier predictions. `outputs` are the columns of the
+    run's task.
+    """
     if out.size() and not _holds_predictions(out, outputs):
         raise UsageError(
             f"{out} exists, and holds more than earlier predictions. Name another --out, or add "
@@ -124,10 +127,12 @@ def write_predictions(
 
 
 def maps_folder(out: Location) -> Location:
+    """The folder beside `out` for the masks and uncertainty maps."""
     return out.parent / f"{Path(out.name).stem}-maps"
 
 
 def check_maps_replaceable(folder: Location) -> None:
+    """Raise unless the folder holds only maps that `predict` wrote."""
     mark = "\0".join(_MARK).encode()
     for name in folder.children():
         is_map = name.endswith(("-mask.png", "-uncertainty.png"))

@@ -43,7 +43,7 @@ _RULES_KEPT, _KEPT_OF_A_TOKEN = 64, 140
 
 
 def memory_of(device: str | torch.device) -> int:
-    """In bytes."""
+    """Return a device's memory, in bytes."""
     if torch.device(device).type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return memory_bytes()
@@ -63,7 +63,9 @@ def _frame(columns: Examples) -> pd.DataFrame:
 
 
 class Predictor:
-    """Averages the same draws, with the same BatchNorm statistics, as the run's evaluation did.
+    """Predicts with a stored run.
+
+    It averages the same draws, with the same BatchNorm statistics, as the run's evaluation did.
 
     Args:
         run: a run's folder or URI, or that of one of its later evaluations. From MLflow it is
@@ -186,7 +188,8 @@ class Predictor:
         return read_inputs(inputs, self.spec, options or InputOptions(), self._block_examples)
 
     def unseen(self, block: Examples) -> NDArray[np.bool_] | None:
-        """(n, features): which values are far out of range, or a new category or gap. None if unknown.
+        """Mark the values (n, features) that are far out of range, a new category or newly missing. None if that
+        can't be known.
 
         A classifier is often surest there, and its draws agree, so its uncertainty wouldn't say so.
         """

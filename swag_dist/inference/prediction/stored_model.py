@@ -55,7 +55,7 @@ def _built_by(factory: str) -> nn.Module:
 
 
 class StoredModel:
-    """`files` is the predictor's folder, and `record` what describes it.
+    """A finished run's model, task and methods. `files` is the predictor's folder, and `record` what describes it.
 
     With `ranks`, the model is sharded over them, and all must do the same with it.
     """
@@ -122,14 +122,14 @@ class StoredModel:
         return load(EMBEDDER)(self.spec, self.files, self.preprocess.device)
 
     def taken(self, block: Examples, names: Sequence[str]) -> Examples:
-        """These fields, except that a frozen backbone replaces the inputs by their features."""
+        """Return these fields of a block. A frozen backbone replaces the inputs by their features."""
         if not self.record.backbone:
             return {name: block[name] for name in names}
         others = {name: block[name] for name in names if name not in self.spec.inputs}
         return {"x": self.embedder(block)} | others
 
     def batch(self, examples: Examples) -> Batch:
-        """As the model takes them. One that a user has given may have any precision."""
+        """Turn examples into a batch as the model takes it. A model that a user has given may have any precision."""
         batch = self.preprocess(examples)
         if self._given is None:
             return batch
@@ -159,7 +159,9 @@ class StoredModel:
         return Conformal(stored.kind, stored.thresholds) if stored else None
 
     def ensemble(self, name: str) -> Ensemble:
-        """Methods with the same members get the same object. All share the one model."""
+        """Open a method's ensemble. Methods with the same members get the same object, and all share the one
+        model.
+        """
         record = self.method(name).ensemble
         key = record.model_dump_json()
         if key not in self._ensembles:

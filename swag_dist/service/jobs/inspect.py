@@ -15,6 +15,7 @@ from swag_dist.training.config.schema import Calibration, Config
 
 
 def inspect_run(run: RunFolder, config: Config | Calibration, terminal: Terminal) -> None:
+    """Print a run's or a sweep's settings and results, and verify its files."""
     if isinstance(config, Config) and config.sweep:
         if run.report.exists():
             show_sweep(terminal, run, config)

@@ -26,7 +26,10 @@ U = TypeVar("U")
 
 @dataclass(frozen=True)
 class Launcher:
-    """The checks that need no torch are made on creation, so that they answer at once."""
+    """Checks a job, and starts its workers.
+
+    The checks that need no torch are made on creation, so that they answer at once.
+    """
 
     config: Config
     terminal: Terminal
@@ -91,7 +94,7 @@ class Launcher:
 
     @property
     def backbone_spread(self) -> "Spread | None":
-        """On a cluster, it runs a backbone with each worker's own CPUs or GPU."""
+        """Map a backbone over the shards. On a cluster, it runs with each worker's own CPUs or GPU."""
         return self._on_workers if self.address else None
 
     def _on_workers(self, function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:

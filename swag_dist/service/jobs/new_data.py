@@ -33,7 +33,10 @@ def evaluate_on_new_data(
     replace: bool,
     model: str | None,
 ) -> None:
-    """`config` is the `stored` one with the user's changes. The run's code must be trusted."""
+    """Score a run on new labelled data.
+
+    `config` is the `stored` one with the user's changes. The run's code must be trusted.
+    """
     free = (*OPERATIONAL, "evaluate.batch_size", *(["evaluate.conformal"] if recalibrate else []))
     before, after = settings_of(stored, free), settings_of(config, free)
     if fixed := [key for key in after if before.get(key) != after[key]]:

@@ -38,6 +38,7 @@ def _weights_tag(weights: Location) -> object:
 
 
 def data_tag(dataset: Dataset) -> str:
+    """Return a tag that changes when any split's examples do."""
     splits = {
         name: [
             *((record["crc32"], record.get("keep")) for record in shards.records),
@@ -78,7 +79,10 @@ def _changed(
 def check_origin(
     config: Config, dataset: Dataset, run: RunFolder, trainings: list[RunFolder]
 ) -> None:
-    """`trainings` are the run itself, or a sweep's trials on this data."""
+    """Raise if the data, weights or code have changed since these `trainings` began.
+
+    They are the run itself, or a sweep's trials on this data.
+    """
     begun = [training for training in trainings if newest_first(training.checkpoints)]
     if (begun or run.report.exists()) and (what := _changed(config, dataset, run, begun)):
         raise UsageError(
@@ -104,7 +108,7 @@ def check_same_order(config: Config, dataset: Dataset, run: RunFolder) -> None:
 
 
 def record_origin(config: Config, dataset: Dataset, run: RunFolder) -> None:
-    """Call after `check_origin`, before training."""
+    """Store what a run is trained from. Call it after `check_origin`, and before training."""
     origin = origin_of(config, dataset)
     if (stored_origin(run), stored_inheritance(run)) != (origin, dataset.inheritance):
         write_lineage(run, dataset, origin)

@@ -191,6 +191,7 @@ def _check_trainings(method: Method, config: Config, dataset: Dataset) -> None:
 
 
 def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
+    """Check a job against its data and its model, and return its `Plan`."""
     schedule = Schedule.of(config, dataset.epoch_examples)
     task, settings = build_task(config.task, dataset.spec), config.evaluate
     sharded = config.scaling.sharding == "fsdp"

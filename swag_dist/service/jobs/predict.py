@@ -87,7 +87,10 @@ def predict_to_file(
     overwrite: bool = False,
     **options: Any,
 ) -> None:
-    """`options` are those of Predictor. Without `workers`, Ray isn't imported."""
+    """Predict for a file or folder, and write the result.
+
+    `options` are those of `Predictor`. Without `workers`, Ray isn't imported.
+    """
     file, run = Location.of(out), pinned(run)
     uri = locate_run(run).uri
     check_output(file, Location.of(source))
@@ -153,7 +156,7 @@ def predict_to_file(
         columns = listing(f"{name} ({count:,})" for name, count in (+by_column).most_common())
         terminal.warn(
             f"{unseen:,} of the rows have what training never saw: a value far outside its range, a new "
-            f"category or a gap. The column `unseen` marks them. By column: {columns}."
+            f"category or a missing value. The column `unseen` marks them. By column: {columns}."
         )
     if rule:
         terminal.explain(f"{flagged:,} of them ({flagged / rows:.1%}) are flagged. {rule.promise}")

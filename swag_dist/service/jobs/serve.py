@@ -40,6 +40,7 @@ def _bound(host: str, port: int) -> socket.socket:
 def serve_run(
     options: ServeOptions, host: str, port: int, terminal: Terminal, verbose: bool
 ) -> None:
+    """Serve a run until the user ends it."""
     import uvicorn
 
     from swag_dist.service.serving.connections import ImpatientProtocol

@@ -84,6 +84,7 @@ def _plan(space: Space, folder: RunFolder, launcher: Launcher) -> list[Plan]:
 
 
 def sweep(launcher: Launcher, space: Space, *, dry_run: bool) -> None:
+    """Run a sweep, or go on with it: its trainings, then their scoring, and then the winner."""
     config, terminal, folder = launcher.config, launcher.terminal, folder_of(launcher.config)
     plans = _plan(space, folder, launcher)
     if dry_run:

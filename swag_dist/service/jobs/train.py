@@ -30,7 +30,7 @@ from swag_dist.user_code import store_code, use_code
 
 
 def prepare(config: Config, launcher: Launcher, *, evaluated: RunFolder | None = None) -> Plan:
-    """For a training, unless a run is named that is only to be `evaluated`."""
+    """Prepare the data and check the plan: for a training, unless a run is named that is only to be `evaluated`."""
     trains = evaluated is None
     if trains and config.run.code:
         use_code(Location.of(config.run.code), user_modules_of(config))

@@ -23,7 +23,10 @@ def _describe(row: dict[str, float], epochs: int) -> str:
 def watching(
     run: RunFolder, epochs: int, terminal: Terminal, started: Callable[[], None], shown: int = 0
 ) -> Iterator[None]:
-    """`started` is called once the workers report. The first `shown` epochs aren't printed."""
+    """Show a run's progress in the terminal, for the length of this context.
+
+    `started` is called once the workers report. The first `shown` epochs aren't printed.
+    """
     warned = set[str]()
     shown = max(shown, len(read_if_present(run.history, [])))
     run.progress.delete()

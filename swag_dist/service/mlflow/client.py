@@ -99,7 +99,9 @@ class TrackedRun:
         self._steps: dict[str, set[int] | None] = dict.fromkeys(run.data.metrics)
 
     def describe(self, params: Mapping[str, Any], tags: Mapping[str, Any]) -> None:
-        """A param can't change, so a new value, such as of the workers, becomes a tag."""
+        """Set the run's params and tags. A param can't change, so a new value, such as of the workers, becomes a
+        tag.
+        """
         texts = {_name(key): str(value)[:6000] for key, value in params.items()}
         new = [Param(key, text) for key, text in texts.items() if key not in self._params]
         changed = {f"now.{k}": t for k, t in texts.items() if self._params.setdefault(k, t) != t}

@@ -43,6 +43,7 @@ def _anonymous_predictor(record: PredictorRecord) -> PredictorRecord:
 
 
 def copy_for_others(run: RunFolder, copy: RunFolder) -> None:
+    """Copy a run's posterior, predictor and results, without its examples and without this machine's paths."""
     Snapshot.open(run.posterior).copy_to(copy.posterior)
     run.predictor.copy_tree(copy.predictor)
     write_predictor(copy.predictor, _anonymous_predictor(read_predictor(copy.predictor)))

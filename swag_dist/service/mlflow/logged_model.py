@@ -120,7 +120,9 @@ def _pinned(distributions: Iterable[str]) -> list[str]:
 
 
 def pip_requirements(record: PredictorRecord, code: Path) -> list[str]:
-    """At the versions that are installed here. `code` is the run's own, as a local folder."""
+    """List what a logged model needs, at the versions that are installed here. `code` is the run's own, as a local
+    folder.
+    """
     providers = packages_distributions()
     needed = {
         name.lower() for module in _modules(record, code) for name in providers.get(module, ())

@@ -24,6 +24,7 @@ _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "diverged": "FAILED", "f
 
 
 def versions() -> dict[str, str]:
+    """The versions of Python and the main packages, as tags for MLflow."""
     found = {"version.swag_dist": __version__, "version.python": platform.python_version()}
     for package in ("torch", "ray", "mlflow", "pyarrow", "numpy"):
         with suppress(PackageNotFoundError):
@@ -32,7 +33,9 @@ def versions() -> dict[str, str]:
 
 
 def history_points(run: RunFolder) -> Iterator[tuple[str, float, int]]:
-    """Only epochs that a checkpoint holds are in the history, so none is ever taken back."""
+    """Turn the history into MLflow's metrics. Only epochs that a checkpoint holds are in it, so none is ever taken
+    back.
+    """
     for row in read_if_present(run.history, []):
         for name in row.keys() - {"epoch", "step"}:
             yield f"epoch/{name}", row[name], row["epoch"]
@@ -51,7 +54,7 @@ def _result_points(results: Results) -> Iterator[tuple[str, float, int]]:
 
 
 class RunMirror:
-    """A later evaluation is mirrored as a child of the run."""
+    """Copies a run's folder to MLflow. A later evaluation becomes a child of the run."""
 
     def __init__(
         self,

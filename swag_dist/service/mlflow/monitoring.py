@@ -14,7 +14,7 @@ from swag_dist.redaction import redact
 
 @calling(retries=2)
 def log_findings(run: RunFolder, found: Mapping[str, Any], files: Sequence[Location]) -> str | None:
-    """Each call is one more step of the metrics `monitor.*`. Return why MLflow didn't get them, if so."""
+    """Log the findings as one more step of the metrics `monitor.*`. Return why MLflow didn't get them, if so."""
     if "run_id" not in (note := read_if_present(run.mlflow, {})):
         return None
     # A stored server may be someone else's, and would be sent this user's credentials.

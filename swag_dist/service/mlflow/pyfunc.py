@@ -16,7 +16,7 @@ TRUST, METHOD, MEMORY = "SWAG_DIST_TRUST_CODE", "SWAG_DIST_METHOD", "SWAG_DIST_M
 
 
 class PyfuncModel:
-    """Opens a `Predictor` for each method that requests ask for."""
+    """The model that MLflow's server calls. It opens a `Predictor` for each method that requests ask for."""
 
     def __init__(self, path: str) -> None:
         self._path, self._lock = path, threading.Lock()

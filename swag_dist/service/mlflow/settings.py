@@ -7,7 +7,10 @@ from swag_dist.training.config.schema import Config
 
 
 def tracking_uri(config: Config) -> str:
-    """SQLite needs a disk, so with an object store the default is `runs/` in the working directory."""
+    """Return the URI of MLflow's store.
+
+    SQLite needs a disk, so with an object store the default is `runs/` in the working directory.
+    """
     storage = Location.of(config.run.storage)
     default = (storage if storage.is_local else Location.of("runs")) / "mlflow.db"
     return (

@@ -37,7 +37,7 @@ class Tracker:
         self._sent = False
 
     def start(self) -> None:
-        """Importing MLflow takes seconds, so a job calls this only once its workers are running."""
+        """Start the thread. Importing MLflow takes seconds, so a job calls this only once its workers are running."""
         if self._thread.ident is None:
             self._thread.start()
 
@@ -82,6 +82,7 @@ class _Nothing:
 
 
 def connect_run(run: RunFolder, config: Config, evaluation: RunFolder | None = None) -> Mirror:
+    """Open the mirror of a run or a sweep. This is where MLflow is first imported."""
     from swag_dist.service.mlflow.mirror import RunMirror, SweepMirror
 
     return SweepMirror(run, config) if config.sweep else RunMirror(run, config, evaluation)

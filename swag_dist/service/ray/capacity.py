@@ -29,10 +29,12 @@ _REACTION_SECONDS = 15.0  # in which an autoscaler, which looks every 5 s, start
 
 
 def alive_nodes() -> list[dict[str, Any]]:
+    """List the cluster's nodes that are alive."""
     return [node for node in ray.nodes() if node["Alive"]]
 
 
 def gpu_count() -> int:
+    """The number of GPUs in the cluster."""
     return int(ray.cluster_resources().get("GPU", 0))
 
 
@@ -102,7 +104,7 @@ class Request:
         self.groups.append(ray.util.placement_group([self._needs.bundle] * workers))
 
     def ask_for_the_rest(self, workers: int) -> None:
-        """For those that a job with this many lacks."""
+        """Request room for the workers that a job with this many lacks."""
         for _ in range(workers, self._needs.most, self._needs.step):
             self.ask(self._needs.step)
 

@@ -29,7 +29,9 @@ _STAY_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def cluster_address(configured: str | None) -> str | None:
-    """None means an embedded cluster. Inside a Ray job, RAY_ADDRESS is set."""
+    """Return the address of the cluster to join, or None for an embedded one. Inside a Ray job, RAY_ADDRESS is
+    set.
+    """
     address = configured or os.environ.get("RAY_ADDRESS")
     if address and address.startswith(("http://", "https://", "ray://")):
         raise UsageError(
@@ -54,7 +56,9 @@ def _environment(forced: Mapping[str, str], defaults: Mapping[str, str]) -> Iter
 
 @contextmanager
 def loopback() -> Iterator[None]:
-    """Ray reads some of these on import, so this must come first."""
+    """Keep Ray on loopback, and its statistics off. Ray reads some of these settings on import, so this must come
+    first.
+    """
     defaults = _STAY_ON_LOOPBACK | {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
@@ -79,7 +83,7 @@ def restore_home() -> None:
 
 @contextmanager
 def private_home(folder: str) -> Iterator[None]:
-    """Ray's head asks three clouds' metadata services where it is, unless its HOME has this file."""
+    """Give Ray a HOME with a file that keeps its head from asking three clouds' metadata services where it is."""
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     with _environment({"HOME": folder, REAL_HOME: str(Path.home())}, {}):
         yield
@@ -158,7 +162,7 @@ def _join(address: str, verbose: bool) -> None:
 def connected(
     address: str | None, cpus: int, verbose: bool, *, outlasts_sigterm: bool = False
 ) -> Iterator[None]:
-    """An embedded cluster offers `cpus`, and ends with this context.
+    """Join the cluster at `address`, or start an embedded one that offers `cpus` and ends with this context.
 
     A supervisor sends SIGTERM to all of a service's processes at once. With `outlasts_sigterm`, Ray's ignore
     it, so that this one can finish its requests. Ending them then takes a few seconds more.

@@ -23,6 +23,7 @@ U = TypeVar("U")
 
 
 def node_ids() -> set[str]:
+    """The ids of the nodes that are alive."""
     return {node["NodeID"] for node in alive_nodes()}
 
 
@@ -47,7 +48,7 @@ def _gpu_memory() -> int | str:
 
 
 def gpu_memory(room: Request) -> float:
-    """That of one of the GPUs that the request holds. Raises if torch can't use it."""
+    """Return the memory of one of the GPUs that the request holds. Raises if torch can't use it."""
     inside = PlacementGroupSchedulingStrategy(room.groups[0], 0)
     task = ray.remote(num_cpus=0, num_gpus=1, scheduling_strategy=inside)(_gpu_memory)
     try:
@@ -130,7 +131,7 @@ def _outcome(function: Callable[[T], U], item: T) -> U | SwagError:
 def on_ray(
     function: Callable[[T], U], items: Sequence[T], at_once: int, cpus: float = 1, gpus: int = 0
 ) -> Iterator[U]:
-    """Like `map`. An autoscaler would start nodes for every waiting task, so few wait."""
+    """Map a function over items as Ray tasks. An autoscaler would start nodes for every waiting task, so few wait."""
     task = ray.remote(num_cpus=cpus, num_gpus=gpus)(_outcome)
     running: deque[Any] = deque()
 

@@ -52,12 +52,14 @@ def _waves(blocks: Iterator[Examples]) -> Iterator[list[Any]]:
 
 
 def needs_of(device: object, workers: int) -> Needs:
+    """The resources that so many prediction workers need on this device."""
     gpu: dict[str, float] = {"GPU": 1} if str(device).startswith("cuda") else {}
     advice = "Lower --workers, or wait longer with --wait-seconds."
     return Needs({"CPU": 1} | gpu, workers, workers, advice=advice)
 
 
 def worker_failure(error: Exception) -> SwagError:
+    """The error to report when a prediction worker has failed."""
     return SwagError(f"A prediction worker failed: {str(error).strip().splitlines()[-1]}")
 
 
@@ -132,7 +134,9 @@ def predict_sharded(
     wait_seconds: float,
     say: Callable[[str], None],
 ) -> Iterator[pd.DataFrame]:
-    """Every actor gets every block, and computes its share of the rows."""
+    """Predict with one model that is sharded over actors. Every actor gets every block, and computes its share of
+    the rows.
+    """
     needs = needs_of(options["device"], workers)
     with room_for(needs, 0 if is_embedded() else wait_seconds, say) as room:
         kind: Any = ray.remote(_Rank).options(

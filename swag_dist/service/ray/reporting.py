@@ -20,7 +20,7 @@ from swag_dist.user_code import import_object, use_code, wrap_user_errors
 
 
 def report_to_ray(run: RunFolder, metrics: dict[str, float], step: int) -> None:
-    """Call on every rank."""
+    """Report a run's metrics and checkpoints to Ray Train. Call on every rank."""
     if ray.train.get_context().get_world_rank():
         ray.train.report(metrics)
         return
@@ -31,6 +31,7 @@ def report_to_ray(run: RunFolder, metrics: dict[str, float], step: int) -> None:
 
 
 def make_callback(name: str) -> Any:
+    """Import and create one of the user's Ray Train callbacks."""
     kind = import_object(name)
     if not (isinstance(kind, type) and issubclass(kind, ray.train.UserCallback)):
         raise UsageError(f"tracking.callbacks names {name}, which isn't a ray.train.UserCallback.")

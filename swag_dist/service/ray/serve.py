@@ -1,6 +1,6 @@
-"""The service on Ray Serve: replicas of the model, behind a front that batches and retries.
+"""The service on Ray Serve: replicas of the model, behind an ingress that batches and retries.
 
-`swag-dist serve` runs the front in its own process. `application` puts it in the cluster too.
+`swag-dist serve` runs the ingress in its own process. `application` puts it in the cluster too.
 """
 
 import asyncio
@@ -88,7 +88,9 @@ def _ingress(model: Any, replicas: int) -> Ingress:
 def deployed(
     options: ServeOptions, stores: Mapping[str, str], name: str, say: Callable[[str], None]
 ) -> Iterator[Ingress]:
-    """The replicas last as long as the context. `stores` are MLflow's variables, for a run kept there."""
+    """Start the replicas, which last as long as the context. `stores` are MLflow's variables, for a run kept
+    there.
+    """
     with room_for(
         needs_of(options.device, options.replicas), 0 if is_embedded() else _ROOM_SECONDS, say
     ):
@@ -113,7 +115,7 @@ def deployed(
 
 
 class IngressDeployment:
-    """The front, as a deployment."""
+    """The ingress, as a deployment of Ray Serve."""
 
     def __init__(self, model: Any, replicas: int) -> None:
         if not os.environ.get(TOKEN):
@@ -130,6 +132,6 @@ def application(args: Mapping[str, Any]) -> Any:
     return serve.deployment(
         IngressDeployment,
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=2 * MOST_WAITING,  # so that it is the front that refuses
+        max_ongoing_requests=2 * MOST_WAITING,  # so that it is the ingress that refuses
         logging_config=_QUIET,
     ).bind(_replicas(options, {}, 1), options.replicas)

@@ -31,7 +31,7 @@ _RUN, _EPOCHS = "swag_dist.run", "swag_dist.epochs"  # in a job's metadata
 
 @dataclass(frozen=True)
 class SubmittedJob:
-    """One that `submit` has sent."""
+    """A job that `submit` has sent to a cluster."""
 
     id: str
     run: RunFolder
@@ -97,7 +97,7 @@ class JobsClient:
         return job
 
     def jobs(self) -> list[SubmittedJob]:
-        """Those that are going on come first, and then the newest."""
+        """List our jobs. Those that are going on come first, and then the newest."""
         ours = [
             job
             for job in self._ask(self._client.list_jobs)
@@ -117,7 +117,7 @@ class JobsClient:
         ]
 
     def find(self, name: str) -> SubmittedJob:
-        """By its id, or by its run's name."""
+        """Find a job by its id, or by its run's name."""
         jobs = self.jobs()
         found = [job for job in jobs if job.id == name] or [
             job for job in jobs if job.run.root.name == name
@@ -137,7 +137,7 @@ class JobsClient:
         return redact(self._ask(lambda: self._client.get_job_logs(job)))
 
     def stop(self, job: str) -> str:
-        """Wait until it has ended, and return its state."""
+        """Stop a job, wait until it has ended, and return its state."""
         self._ask(lambda: self._client.stop_job(job))
         while not (status := self._ask(lambda: self._client.get_job_status(job))).is_terminal():
             time.sleep(1)

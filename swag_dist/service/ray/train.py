@@ -78,7 +78,7 @@ def _halting(run: RunFolder) -> Iterator[None]:
 
 
 class Attempt:
-    """`stall` says why the driver ended the workers, if it did."""
+    """One start of a job's workers. `stall` says why the driver ended them, if it did."""
 
     def __init__(self, job: Job, needs: Needs, workers: int, say: Callable[[str], None]) -> None:
         self._job = job = replace(job, attempt=uuid.uuid4().hex)
@@ -91,7 +91,7 @@ class Attempt:
         self.stall: str | None = None
 
     def run(self) -> None:
-        """Raises what `TorchTrainer.fit` does."""
+        """Run the workers to their end. It raises what `TorchTrainer.fit` does."""
         run = self._job.run
         for leftover in (run.error, run.pause, run.halt, run.ray):  # Ray would resume from the last
             leftover.delete()
@@ -163,7 +163,10 @@ class Attempt:
 def run_on_ray(
     job: Job, warn: Callable[[str], None], say: Callable[[str], None], *, queues: bool = False
 ) -> None:
-    """Each start resumes from the last checkpoint. `queues` waits for other jobs without a limit."""
+    """Run a job's workers on Ray Train, and start them again after a fault that may pass.
+
+    Each start resumes from the last checkpoint. `queues` waits for other jobs without a limit.
+    """
     run, scaling = job.run, job.config.scaling
     needs = Needs.of(job.config, job.cuda, job.trains)
     failures, saved = 0, _saved_work(run)

@@ -223,6 +223,7 @@ def _optuna(space: Space, trials: Sequence[Trial]) -> Any:
 def run_trainings(
     space: Space, folder: Location, cuda: bool, ended: Callable[[Trial], None]
 ) -> None:
+    """Run a sweep's trainings as Ray Tune trials."""
     settings = space.settings
     options: dict[str, Any] = {}
     if settings.search == "optuna":
@@ -300,6 +301,7 @@ def run_scorings(
     cuda: bool,
     ended: Callable[[], None],
 ) -> None:
+    """Score the combinations that need no further training, as cheap trials on the stored snapshots."""
     if not pending:
         return
     if space.base.scaling.sharding == "fsdp":

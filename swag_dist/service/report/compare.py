@@ -108,6 +108,7 @@ def _against(run: _Run, first: _Run) -> str:
 
 
 def show_comparison(terminal: Terminal, uris: Sequence[str]) -> None:
+    """Print runs side by side: the settings that differ, the metrics and the costs."""
     runs = [_Run.open(uri, name) for uri, name in zip(uris, _short_names(uris), strict=True)]
     names = [run.name for run in runs]
     keys = dict.fromkeys(key for run in runs for key in run.settings)

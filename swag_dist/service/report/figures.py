@@ -16,6 +16,7 @@ from swag_dist.core.store.results import Results
 
 
 def panels(count: int) -> tuple[Figure, list[Axes]]:
+    """Make a figure with so many axes in a row."""
     figure = Figure(figsize=(min(11, 4.4 * count), 3.3), layout="constrained")
     axes = list(figure.subplots(1, count, squeeze=False)[0])
     for axis in axes:
@@ -25,13 +26,14 @@ def panels(count: int) -> tuple[Figure, list[Axes]]:
 
 
 def png(figure: Figure) -> bytes:
+    """Render a figure as a PNG file."""
     content = io.BytesIO()
     figure.savefig(content, format="png", dpi=110, metadata={"Software": None})
     return content.getvalue()
 
 
 def bars(values: Mapping[str, float], label: str) -> Figure:
-    """The first at the top."""
+    """Draw horizontal bars, with the first at the top."""
     figure = Figure(figsize=(7, 0.9 + 0.27 * len(values)), layout="constrained")
     axis = figure.subplots()
     axis.barh(range(len(values)), list(values.values()))
@@ -42,6 +44,7 @@ def bars(values: Mapping[str, float], label: str) -> Figure:
 
 
 def short(name: str) -> str:
+    """Cut a name to the length of a label."""
     return name if len(name) <= 30 else f"{name[:29]}…"
 
 

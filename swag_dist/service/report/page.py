@@ -31,7 +31,7 @@ class Gallery(NamedTuple):
 def render_page(
     tables: Mapping[str, DisplayTable], pictures: Iterable[tuple[str, bytes]], **fields: Any
 ) -> bytes:
-    """The first table stands above the pictures, which have captions, and the others below.
+    """Render a page as HTML. The first table stands above the pictures, which have captions, and the others below.
 
     `fields` are a `title` and a `verdict`, and any `notes`, `warnings`, `advice` and `gallery`.
     """
@@ -70,6 +70,7 @@ def _least_familiar(unfamiliar: Unfamiliar) -> Gallery:
 
 
 def write_report(run: RunFolder, out: RunFolder, config: Config | Calibration) -> None:
+    """Write a run's `report.html`."""
     from swag_dist.service.report.figures import run_figures
 
     results = out.read_results()

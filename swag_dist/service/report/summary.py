@@ -9,6 +9,7 @@ from swag_dist.terminal import Terminal
 
 
 def show_mlflow(terminal: Terminal, run: RunFolder) -> None:
+    """Print where a run is in MLflow."""
     note = read_if_present(run.mlflow, {})
     if where := mlflow_link(note):
         terminal.say(f"MLflow     {where}")
@@ -27,6 +28,7 @@ def mlflow_link(note: Mapping[str, str]) -> str:
 
 
 def show_results(terminal: Terminal, run: RunFolder, out: RunFolder) -> None:
+    """Print a run's table of results, its verdict and its warnings."""
     results = out.read_results()
     split = results.split
     scores = {

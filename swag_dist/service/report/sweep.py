@@ -38,6 +38,8 @@ def _title(key: str) -> str:
 
 
 def sentence(summary: SweepSummary) -> str:
+    """Say in words which settings a sweep found best."""
+
     def words(name: str) -> str:
         row = summary[name]
         method = f" of {row['calibrated_method']}" if "calibrated_method" in row else ""
@@ -104,6 +106,7 @@ def _advice(summary: SweepSummary, winner: Results) -> list[str]:
 def write_sweep_report(
     folder: RunFolder, config: Config, summary: SweepSummary, winner: Results
 ) -> None:
+    """Write a sweep's `report.html`."""
     named = [(describe(trial["settings"], summary["keys"]), trial) for trial in summary["trials"]]
     trials = [[name, trial["status"], str(trial["epochs"])] for name, trial in named]
     split = winner.split
@@ -132,6 +135,7 @@ def write_sweep_report(
 
 
 def show_sweep(terminal: Terminal, folder: RunFolder, config: Config) -> None:
+    """Print a sweep's outcome."""
     summary, best = SWEEP_FORMAT.read(folder.root / "sweep.json"), RunFolder(folder.root / "best")
     terminal.end_progress()
     terminal.say("")

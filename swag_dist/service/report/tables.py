@@ -18,6 +18,7 @@ _SHARES = (
 
 
 def number(value: float | str | None, metric: str = "") -> str:
+    """Format a metric's value for a table."""
     if isinstance(value, str):
         return value
     if value is None:
@@ -30,7 +31,7 @@ def number(value: float | str | None, metric: str = "") -> str:
 
 
 def passes(cost: dict[str, Any]) -> str:
-    """A cascade's are an average, and so needn't be whole."""
+    """Format a number of forward passes. A cascade's are an average, and so needn't be whole."""
     return f"{round(cost['forward_passes'], 1):g}"
 
 
@@ -69,6 +70,7 @@ def error_in_words(results: Results) -> list[str]:
 
 
 def metrics_table(scores: dict[str, dict[str, Any]], skip: tuple[str, ...] = ()) -> DisplayTable:
+    """Make the table of each method's metrics."""
     metrics = [metric for metric in next(iter(scores.values())) if metric not in skip]
     rows = [
         [name, *(number(method_scores[metric], metric) for metric in metrics)]
@@ -78,6 +80,7 @@ def metrics_table(scores: dict[str, dict[str, Any]], skip: tuple[str, ...] = ())
 
 
 def cost_table(results: Results) -> DisplayTable:
+    """Make the table of what each method costs to train and to predict with."""
     rows = [
         [
             name,
@@ -99,7 +102,7 @@ def cost_table(results: Results) -> DisplayTable:
 
 
 def predictions_table(results: Results) -> DisplayTable:
-    """The surest examples first."""
+    """Make the table of example predictions, with the surest first."""
     rows = []
     for prediction in results.predictions:
         likeliest = [

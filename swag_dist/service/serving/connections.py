@@ -9,7 +9,10 @@ STALL_SECONDS = 20.0  # for a request's headers to arrive, and for an answer to 
 
 
 class ImpatientProtocol(HttpToolsProtocol):
-    """It looks at its connection at intervals. The front limits the time of a body itself."""
+    """An HTTP connection that is closed if its client stalls.
+
+    It looks at its connection at intervals. The ingress limits the time of a body itself.
+    """
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)

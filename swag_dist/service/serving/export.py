@@ -76,7 +76,7 @@ def _checked(content: bytes, predictor: Predictor) -> float:
 def export_run(
     run: str, out: Path, terminal: Terminal, *, method: str | None, **options: Any
 ) -> None:
-    """`options` are `model` and `trust_code`, as for `Predictor`."""
+    """Write a run as an ONNX graph, if that agrees with `Predictor`. `options` are its `model` and `trust_code`."""
     if out.suffix.lower() != ".onnx":
         raise UsageError(f"--out should end in .onnx, unlike {out.name}.")
     if out.exists() and b"swag-dist" not in Location.of(out).stream(lambda file: file.read(64)):

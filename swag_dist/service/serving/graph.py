@@ -208,7 +208,7 @@ def _traced_inputs(run: StoredModel, given: Examples) -> tuple[list[Tensor], lis
 
 
 def build_graph(run: StoredModel, method: str) -> Any:
-    """An `onnx.ModelProto`."""
+    """Build the `onnx.ModelProto` of a stored method."""
     run.spec.graph_inputs()  # which refuses those that a graph can't take
     given, examples = run.spec.made_up(_TRACED_EXAMPLES, np.random.default_rng(0))
     stacks, averaged = _varying(run, method, run.batch(run.taken(examples, list(run.spec.inputs))))

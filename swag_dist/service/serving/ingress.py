@@ -117,7 +117,10 @@ class _Queue:
 
 
 class Ingress:
-    """`ask` and `describe` reach one of the `replicas`, or raise LostWorkerError."""
+    """The service's HTTP side, as an ASGI application.
+
+    `ask` and `describe` reach one of the `replicas`, or raise LostWorkerError.
+    """
 
     def __init__(
         self,
@@ -253,6 +256,7 @@ def _response(answer: PredictResponse) -> Response:
 
 
 def curl_command(url: str, example: dict[str, Any]) -> str:
+    """Return a `curl` command that sends the example to the service."""
     token = f' -H "Authorization: Bearer ${TOKEN}"' if os.environ.get(TOKEN) else ""
     body = shlex.quote(json.dumps(example, ensure_ascii=False))
     return (

@@ -56,7 +56,7 @@ class PredictRequest(NamedTuple):
 
 
 class PredictResponse(NamedTuple):
-    """Its response, and what the metrics count of it."""
+    """The response to a request, and what the metrics count of it."""
 
     status: int
     body: bytes
@@ -129,7 +129,7 @@ class Version:
         self.most_rows = max(1, min(MOST_ROWS, MOST_ANSWER_BYTES // len(self._example_answer.body)))
 
     def description(self) -> dict[str, Any]:
-        """For /health and /docs."""
+        """Describe the model, for /health and /docs."""
         return {
             "model": self.name,
             "method": self.default.method,
@@ -181,7 +181,7 @@ class Version:
         return self.default if method in (None, self.default.method) else self._open(method)
 
     def _check(self, rows: Sequence[dict[str, Any]]) -> None:
-        """A column that is left out is no gap, or a row's answer would depend on the others."""
+        """A column that is left out is no missing value, or a row's answer would depend on the others."""
         if len(rows) > self.most_rows:
             raise _TooManyRowsError(self.most_rows)
         names = self.default.spec.input_names
@@ -189,7 +189,9 @@ class Version:
             spelled = {column_key(name): name for name in row if name not in names}
             for name in names:
                 if (given := name if name in row else spelled.get(column_key(name))) is None:
-                    raise UsageError(f"Row {index} has no column {name!r}. For a gap, send null.")
+                    raise UsageError(
+                        f"Row {index} has no column {name!r}. For a missing value, send null."
+                    )
                 value = row[given]
                 if isinstance(value, list | dict) or (
                     isinstance(value, int) and abs(value) > LARGEST_VALUE
@@ -301,7 +303,10 @@ class ServedRun:
         self.problem: str | None = None  # why it isn't following the alias
 
     def follow_alias(self) -> None:
-        """For a thread of its own. It returns at once unless the run is named by an alias."""
+        """Load each new version that the alias names, for ever, so call it in a thread.
+
+        It returns at once unless the run is named by an alias.
+        """
         while self._named != self._options.run:
             time.sleep(_ALIAS_SECONDS * (10 if self.problem else 1))
             try:

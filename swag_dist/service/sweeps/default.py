@@ -20,7 +20,10 @@ _LEAST_COLLECTIONS = 20
 
 
 def with_default_sweep(config: Config, chain_counts: Sequence[int] = ()) -> Config:
-    """The config itself if it says what to try. By default its workers decide the `chain_counts`."""
+    """Return the config with a default search, unless it says what to try.
+
+    By default its workers decide the `chain_counts`.
+    """
     if config.sweep and (config.sweep.space or config.sweep.recipes):
         return config
     if config.train.stop_early or config.folds:  # which settle the start and the chains

@@ -43,7 +43,7 @@ class Scoring:
         return self.trial.run.root / f"scores/calibrated-{tag(self.combinations)}.json"
 
     def rows(self) -> list[dict[str, Any]]:
-        """One for each combination. Its `nll` and `calibrated_nll` are null if there is no result."""
+        """Return a row for each combination. Its `nll` and `calibrated_nll` are null if there is no result."""
         scores = read_if_present(self.file) or [{"nll": None, "calibrated_nll": None}] * len(
             self.configs
         )
@@ -65,6 +65,7 @@ class Scoring:
 
 
 def scorings(space: Space, trial: Trial) -> list[Scoring]:
+    """Group a trial's combinations into those that can be scored together."""
     groups: dict[str, list[Settings]] = {}
     for combination in space.combinations_of(trial.settings):
         groups.setdefault(tag(combination | {SAMPLES: None, SCALE: None}), []).append(combination)
@@ -78,7 +79,7 @@ def _loaders(data: str) -> dict[str, Any]:
 
 
 def score_together(scorings: Sequence[Scoring], cuda: bool) -> None:
-    """For a sharded model, which needs all of a job's workers. Call on every rank."""
+    """Score the combinations of a sharded model, which needs all of a job's workers. Call on every rank."""
     world = Mesh.create().world
     for scoring in scorings:
         if not world.first(scoring.file.exists):

@@ -26,7 +26,10 @@ KINDS = ("grid", "choice", "uniform", "loguniform")
 
 
 def needs_training(key: str) -> bool:
-    """The last k columns of a snapshot are the rank-k posterior, so K needs none."""
+    """Whether a change of this key needs a new training.
+
+    K doesn't, as the last k columns of a snapshot are the rank-k posterior.
+    """
     return key != "swag.max_rank" and not key.startswith("evaluate.")
 
 
@@ -138,7 +141,7 @@ def _product(dimensions: dict[str, Dimension]) -> list[Settings]:
 
 
 class Space:
-    """Checks every value, and every combination that is known in advance.
+    """A sweep's search space. It checks every value, and every combination that is known in advance.
 
     `workers` are those of each training; by default the config's.
     """
@@ -233,11 +236,12 @@ class Space:
 
 
 def training_part(combination: Settings) -> Settings:
+    """The settings of a combination that need a training of their own."""
     return {key: value for key, value in combination.items() if needs_training(key)}
 
 
 def describe(settings: Settings, keys: Collection[str] | None = None) -> str:
-    """With `keys`, only those."""
+    """Describe a combination's settings in words. With `keys`, only those."""
     words = (
         f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}"
         for key, value in settings.items()

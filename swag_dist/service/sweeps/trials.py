@@ -37,7 +37,7 @@ WORST = 1e9  # the measure of a trial that has none
 
 
 def burn_in_key(schedule: Schedule) -> str | None:
-    """Equal for two trainings whose burn-ins are the same, step for step."""
+    """Return a key that is equal for two trainings whose burn-ins are the same, step for step."""
     if not schedule.burn_in:
         return None
     settings = settings_of(schedule.config, (*OPERATIONAL, *AFTER_TRAINING, *_NOT_IN_BURN_IN))
@@ -91,7 +91,7 @@ class Trial:
         )
 
     def record_failure(self, error: Exception) -> None:
-        """One trial's end mustn't be the sweep's."""
+        """Store why this trial failed, so that the sweep can go on without it."""
         message = str(error) if isinstance(error, SwagError) else describe(error)
         self.record("diverged" if isinstance(error, DivergedError) else "failed", message)
 
@@ -109,7 +109,7 @@ class Trial:
         return dataset, self.sweep / f"burn-in/{key}" if key else None
 
     def outcome(self) -> dict[str, Any]:
-        """The status is `finished`, `stopped`, `diverged`, `failed` or `pending`."""
+        """Report how the trial ended. Its status is `finished`, `stopped`, `diverged`, `failed` or `pending`."""
         note = {"status": "pending", "message": None} | read_if_present(
             self.run.root / "trial.json", {}
         )
@@ -143,6 +143,7 @@ def distributions(space: Space) -> dict[str, Any]:
 
 
 def point_of(space: Space, settings: Settings) -> dict[str, Any]:
+    """Turn settings into a point in Optuna's terms."""
     return {
         key: settings[key] if d.is_range else d.values.index(settings[key])
         for key, d in space.searched.items()
@@ -150,6 +151,7 @@ def point_of(space: Space, settings: Settings) -> dict[str, Any]:
 
 
 def settings_at(space: Space, point: Mapping[str, Any]) -> Settings:
+    """Turn a point in Optuna's terms into settings."""
     return {
         key: point[key] if d.is_range else d.values[point[key]] for key, d in space.searched.items()
     }
@@ -163,5 +165,7 @@ def measure(trial: Trial) -> float:
 
 
 def search_seed(space: Space, known: int) -> int:
-    """With the same seed, a resumed search would propose its `known` trials again."""
+    """Return the seed of a search. It depends on the `known` trials, or a resumed search would propose those
+    again.
+    """
     return space.base.run.seed % 2**31 + known

@@ -31,7 +31,7 @@ def ranking(rows: list[Row]) -> list[tuple[float, Row]]:
 
 
 def choose(rows: list[Row], tolerance: float) -> dict[str, Any]:
-    """`best` has the lowest NLL, and `recommended` is the cheapest within `tolerance` of it."""
+    """Choose the winners: `best` has the lowest NLL, and `recommended` is the cheapest within `tolerance` of it."""
     ranked = ranking(rows)
     lowest, best = ranked[0]
     counts = sorted({passes(row) for _, row in ranked})
@@ -59,7 +59,10 @@ def adopt(trial: RunFolder, run: RunFolder, max_rank: int) -> None:
 
 
 def edge_advice(space: Space, best: Row) -> list[str]:
-    """Only for keys that need training: of K and the draws, more is nearly always a little better."""
+    """Say if the winner lies at the edge of the space.
+
+    Only keys that need training count: of K and the draws, more is nearly always a little better.
+    """
     advice = []
     for key in filter(needs_training, space.varied):
         if type(best[key]) not in (int, float) or key == "run.seed":

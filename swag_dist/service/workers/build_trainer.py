@@ -45,7 +45,7 @@ def build_trainer(
     burn_in: Location | None = None,
     branches: Mapping[int, Location] | None = None,
 ) -> Trainer:
-    """Call on every rank of the mesh.
+    """Build the model, the optimizer and the hooks that a config asks for. Call on every rank of the mesh.
 
     Without `collects` it trains a plain network. `burn_in` is a folder through which trainings
     with the same burn-in share it. `branches` says where to leave the checkpoints of some epochs of the

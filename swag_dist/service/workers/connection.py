@@ -32,7 +32,7 @@ def _bandwidth(world: Axis, device: torch.device) -> float:
 
 
 def check_connection(world: Axis, device: torch.device) -> str | None:
-    """Return a line for the log, if there are several ranks. Call on every rank."""
+    """Run a job's first collectives, and return a line for the log if there are several ranks. Call on every rank."""
     if world.size == 1:
         return None
     log = Path(tempfile.gettempdir(), f"swag-dist-nccl-{os.getpid()}.log")

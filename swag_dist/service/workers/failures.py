@@ -24,6 +24,7 @@ _COLLECTIVE_MODULES = (
 
 
 def passes_through(frames: Sequence[FrameType], function: Callable[..., object]) -> bool:
+    """Whether any frame of a stack is a call of this function."""
     return any(frame.f_code is function.__code__ for frame in frames)
 
 

@@ -50,7 +50,9 @@ class Job:
 
 
 def work(job: Job, listener: Listener | None = None, group: str | None = None) -> None:
-    """Call on every rank. The first error, unless it is a lost peer, is left in the run's error file.
+    """Do one rank's part of a job: train, train the baselines, and evaluate. Call on every rank.
+
+    The first error, unless it is a lost peer, is left in the run's error file.
 
     `group` is the id of Ray's placement group, if there is one.
     """

@@ -28,7 +28,9 @@ _LISTENER_SECONDS = 1.0  # between calls at least, since Ray Train's would slow 
 
 
 class RankLog:
-    """Goes on from what earlier attempts logged. `flush` may be called from another thread."""
+    """One rank's log file. It goes on from what earlier attempts logged, and `flush` may be called from another
+    thread.
+    """
 
     def __init__(self, file: Location) -> None:
         self._file, self._lock, self._text = file, threading.Lock(), ""
@@ -81,7 +83,10 @@ class _Copier:
 
 
 class FolderReporter(Reporter):
-    """Only the first rank writes the progress. `ticks` counts the reports of it on each."""
+    """Reports through the run's folder.
+
+    Only the first rank writes the progress. `ticks` counts the reports of it on each.
+    """
 
     def __init__(
         self, run: RunFolder, token: str, world: Axis, log: RankLog, listener: Listener | None

@@ -53,10 +53,12 @@ class Heartbeat(BaseModel):
 
 
 def interval(stall_seconds: float | None) -> float:
+    """The seconds between heartbeats, for this limit on a stall."""
     return min(_LONGEST_INTERVAL, stall_seconds / _BEATS) if stall_seconds else _LONGEST_INTERVAL
 
 
 def this_process() -> str:
+    """Name this process and its host, for a log."""
     return f"process {os.getpid()} on {socket.gethostname()}"
 
 

@@ -63,7 +63,10 @@ def _can_be_stacked(config: Config, model: nn.Module) -> bool:
 def train_chains(
     data: RunData, task: Task, run: RunFolder, reporter: Reporter, **options: Any
 ) -> bool:
-    """Call on every rank. Return whether the training has finished. `options` go to `build_trainer`."""
+    """Train the run's chains, and return whether they have finished.
+
+    Call on every rank. `options` go to `build_trainer`.
+    """
     config, world = data.config, Mesh.create().world
 
     def train_one(chains: ThreadAxis) -> bool:
@@ -115,7 +118,10 @@ def branches_for(data: RunData, run: RunFolder) -> dict[int, Location]:
 def train_baselines(
     data: RunData, task: Task, run: RunFolder, world: Axis, reporter: Reporter
 ) -> None:
-    """Call on every rank. A training that diverges or runs out of memory is recorded as failed."""
+    """Run the extra trainings that the methods need. Call on every rank.
+
+    A training that diverges or runs out of memory is recorded as failed.
+    """
     trainings = {training.name: training for training in trainings_for(data.config)}
     due = world.first(lambda: [name for name in trainings if _is_due(trainings[name], run)])
     while (

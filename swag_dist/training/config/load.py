@@ -56,6 +56,7 @@ def find_config(name: str) -> Path:
 
 
 def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
+    """Yield every dotted key of the config."""
     for name, field in section.model_fields.items():
         yield prefix + name
         if typing.get_origin(field.annotation) is list:  # whose entries have no dotted keys
@@ -66,6 +67,7 @@ def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> Iterator[
 
 
 def unknown_key(key: str) -> str:
+    """The message for a key that doesn't exist, with the nearest one that does."""
     keys = list(known_keys())
     section, _, leaf = key.rpartition(".")
     elsewhere = [known for known in keys if known.endswith(f".{leaf}")]
@@ -91,6 +93,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key in nested settings."""
     if key == "model" and isinstance(value, str):
         key = "model.name"
     if isinstance(tree.get("model"), str):
@@ -107,6 +110,7 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    """Parse `key=value` arguments into settings by dotted key."""
     changes = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -119,10 +123,12 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def validate(tree: Mapping[str, Any]) -> Config:
+    """Check nested settings, and return them as a `Config`."""
     return validate_as(Config, tree)
 
 
 def validate_as(kind: type[AnyConfig], tree: Mapping[str, Any]) -> AnyConfig:
+    """Check nested settings against this class, or raise UsageError with each problem in words."""
     try:
         return kind.model_validate(tree)
     except ValidationError as error:
@@ -186,7 +192,10 @@ def _validate_recipe(tree: dict[str, Any], overridden: Mapping[str, Any]) -> Con
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
-    """Its `by_data` is left for `settings_for_data`, on a machine that can reach the data."""
+    """Read a config file, and apply the overrides.
+
+    Its `by_data` is left for `settings_for_data`, on a machine that can reach the data.
+    """
     path = find_config(name)
     try:
         with path.open("rb") as file:

@@ -22,6 +22,7 @@ def cpu_count() -> int:
 
 
 def memory_bytes() -> int:
+    """The memory that this process may use, within a container's limit."""
     total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -29,6 +30,7 @@ def memory_bytes() -> int:
 
 
 def check_workers(config: Config, workers: int) -> None:
+    """Raise unless the chains and the batch can be shared among so many workers."""
     chains, batch = config.swag.chains, config.train.batch_size
     if workers % config.worker_multiple and not (workers == 1 and config.independent):
         raise UsageError(
@@ -44,11 +46,14 @@ def check_workers(config: Config, workers: int) -> None:
 
 
 def workers_for_gpus(workers: int, chains: int, gpus: int) -> int:
-    """One a GPU, in whole chains. With more chains than GPUs, the chains share them."""
+    """Return the number of workers for these GPUs: one each, in whole chains. With more chains than GPUs, the
+    chains share them.
+    """
     return min(workers, max(chains, min(workers, gpus) // chains * chains))
 
 
 def check_cores(config: Config) -> None:
+    """Raise unless this machine has the cores for the least number of workers."""
     scaling = config.scaling
     least = scaling.min_workers or scaling.workers
     if least * scaling.cpus_per_worker > cpu_count():

@@ -26,7 +26,9 @@ class Schedule:
 
     @classmethod
     def of(cls, config: Config, examples: int) -> "Schedule":
-        """An epoch leaves out its last, short batch, which would add noise of its own."""
+        """Plan a training on so many examples. An epoch leaves out its last, short batch, which would add noise of
+        its own.
+        """
         if examples < config.train.batch_size:
             raise UsageError(
                 f"train.batch_size is {config.train.batch_size}, "
@@ -56,7 +58,7 @@ class Schedule:
 
     @property
     def collections(self) -> int:
-        """Those of the posterior. With `stop_early` that is the most that it can get."""
+        """The number of iterates that the posterior gets. With `stop_early` that is the most that it can get."""
         if self.config.train.stop_early:
             return min(self.steps, 2 * max(_WINDOW_COLLECTIONS, self.config.swag.max_rank))
         return (self.steps - self.burn_in) // self.interval
@@ -94,7 +96,7 @@ class Schedule:
         return done > self.burn_in and (done - self.burn_in) % self.interval == 0
 
     def learning_rate(self, step: int) -> float:
-        """The rate of the step with this index, counted from 0."""
+        """The learning rate of the step with this index, counted from 0."""
         train = self.config.train
         first, last = train.lr, self.config.swag_lr
         if train.schedule == "annealed":

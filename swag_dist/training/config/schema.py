@@ -63,7 +63,7 @@ class Config(Section):
 
     @property
     def epochs_in_all(self) -> int:
-        """Of all chains together. Forked ones share their burn-in."""
+        """The epochs of all chains together. Forked ones share their burn-in."""
         shared = 0 if self.independent else self.start_epoch
         return shared + self.swag.chains * (self.train.epochs - shared)
 
@@ -115,7 +115,7 @@ class Config(Section):
 
 
 class CalibrateSettings(EvaluateConfig):
-    """The same settings, as keyword arguments of `calibrate`."""
+    """The settings of `evaluate`, as keyword arguments of `calibrate`."""
 
     prefix: ClassVar[str] = ""
 

@@ -39,10 +39,12 @@ AFTER_TRAINING = ("evaluate.", "distill.", "baselines.")
 
 
 def folder_of(config: Config) -> RunFolder:
+    """The folder in which a config's run is kept."""
     return RunFolder(Location.of(config.run.storage) / config.run.name)
 
 
 def settings_of(config: Config | Calibration, without: tuple[str, ...]) -> dict[str, Any]:
+    """A config's settings by dotted key, without secrets and without the keys that begin so."""
     flat = flatten(redact_tree(config.model_dump()))
     return {key: value for key, value in flat.items() if not key.startswith(without)}
 
@@ -66,12 +68,13 @@ def open_folder(uri: str) -> tuple[RunFolder, Config | Calibration]:
 
 
 def open_run(uri: str) -> tuple[RunFolder, Config]:
+    """Open a run that a job has trained, and return its folder and its config."""
     run, config = open_folder(uri)
     return run, _of_a_job(config, run.root)
 
 
 def beside_any_run(sweep: Config) -> Config:
-    """A sweep of a config that has been trained as it is takes the name NAME-sweep."""
+    """Return the config under which a sweep is stored: NAME-sweep, if NAME has been trained as a run."""
     named, other = folder_of(sweep), change(sweep, {"run.name": f"{sweep.run.name[:120]}-sweep"})
     is_trained = named.config.exists() and read_config(named.config).sweep is None
     return other if is_trained else sweep
@@ -86,6 +89,7 @@ def swept_chains(sweep: Config) -> list[int]:
 
 
 def read_config(file: Location) -> Config:
+    """Read the stored config of a job."""
     return _of_a_job(read_any_config(file), file.parent)
 
 
@@ -98,6 +102,7 @@ def _of_a_job(config: Config | Calibration, folder: Location) -> Config:
 
 
 def read_any_config(file: Location) -> Config | Calibration:
+    """Read a stored config, of a job or of `calibrate`."""
     tree = migrate_config(read_tree(file.read_bytes(), str(file)))
     return validate_as(Calibration, tree) if "made_by" in tree else validate(tree)
 

@@ -73,6 +73,7 @@ def _check_expanded(root: yaml.Node) -> None:
 
 
 def parse(text: str | bytes, origin: str) -> Any:
+    """Parse YAML text safely. `origin` names it in messages."""
     if len(text) > MAX_BYTES:
         raise UsageError(f"{origin} is larger than {MAX_BYTES >> 20} MiB, the limit for a config.")
     try:
@@ -90,4 +91,5 @@ def parse(text: str | bytes, origin: str) -> Any:
 
 
 def dump(value: Any) -> str:
+    """Write a value as YAML that `parse` reads back the same."""
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -67,6 +67,7 @@ class StoredArray:
 
 
 def holds_arrays(path: Path) -> bool:
+    """Whether a file or folder holds NumPy arrays."""
     return any(path.glob("[!.]*.npy")) if path.is_dir() else path.suffix.lower() in (".npz", ".npy")
 
 

@@ -19,15 +19,17 @@ UNIFORMS_PER_EXAMPLE = 7  # four for a resized crop, two for a shift, and one to
 
 
 def batch_length(batch: Batch) -> int:
+    """The number of examples in a batch."""
     return len(next(iter(batch.values())))
 
 
 def select_rows(batch: Batch, rows: slice | Tensor) -> Batch:
+    """Return these rows of each tensor in a batch."""
     return {name: values[rows] for name, values in batch.items()}
 
 
 def as_model_takes(batch: Batch, weight: Tensor) -> Batch:
-    """On the device of a model's `weight`, with inputs that are floats in its precision."""
+    """Move a batch to the device of a model's `weight`, with its floating-point inputs in that precision."""
     return {
         name: tensor.to(
             weight.device, weight.dtype if tensor.is_floating_point() and name != "y" else None
@@ -56,7 +58,7 @@ def chosen_rows(batches: Iterable[Batch], chosen: Tensor) -> Iterator[Batch]:
 
 
 def in_float32(batch: Batch) -> Batch:
-    """Its inputs that are floats."""
+    """Return a batch with its floating-point inputs in float32."""
     return {
         name: values.float() if values.is_floating_point() and name != "y" else values
         for name, values in batch.items()
@@ -66,7 +68,7 @@ def in_float32(batch: Batch) -> Batch:
 def standardiser(
     mean: Sequence[float], std: Sequence[float], device: torch.device, spatial_axes: int = 0
 ) -> Callable[[Tensor], Tensor]:
-    """For inputs of the shape (n, features, *space). It gives float32."""
+    """Make a function that standardises inputs (n, features, *space), and gives float32."""
     # Features may be far from zero, like a timestamp, so they are centred in float64.
     dtype = torch.float32 if spatial_axes else torch.float64
     # The model never learned what a change in a constant input means, so it sees none.
@@ -83,7 +85,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
-    """Copy without making the host wait. On the CPU the result shares the array's memory if it can.
+    """Copy an array to a device without making the host wait. On the CPU the result shares its memory if it can.
 
     The host runs ahead of a GPU. So a copy on a stream of its own overlaps the steps that are
     still being computed.

@@ -46,6 +46,7 @@ _CIFAR = {  # the folder, the files of each split, the label bytes of a record, 
 
 
 def built_in(name: str, folder: str | None) -> Source:
+    """Open a built-in data set as a source to pack."""
     path = Path(folder) if folder else None
     if name == "digits":
         return _digits()

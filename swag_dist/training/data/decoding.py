@@ -48,6 +48,7 @@ def encoding_of(path: Path, given: str | None = None, learned: str | None = None
 
 
 def is_unicode(encoding: str) -> bool:
+    """Whether an encoding is one of Unicode's."""
     return encoding.lower().startswith("utf")
 
 

@@ -11,7 +11,7 @@ from swag_dist.training.data.examples import Keys
 
 
 def keys_of(contents: Iterable[Any]) -> Keys:
-    """One for each buffer, such as bytes."""
+    """Return a 64-bit key of each buffer, such as bytes."""
     digests = b"".join(hashlib.blake2b(content, digest_size=8).digest() for content in contents)
     return np.frombuffer(digests, "<u8")
 
@@ -25,7 +25,7 @@ def scrambled(keys: Keys) -> Keys:
 
 
 def array_keys(arrays: Sequence[NDArray[Any]]) -> Keys:
-    """One for each row of these arrays, whichever type of number they have."""
+    """Return a 64-bit key of each row of these arrays, whichever type of number they have."""
     total = np.zeros(len(arrays[0]), np.uint64)
     for array in arrays:
         values = array if array.dtype == np.uint8 else array + np.float64(0)

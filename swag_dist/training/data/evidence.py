@@ -16,7 +16,7 @@ _LEAST_GAIN = 0.02  # of the squared error of the base rate, for a probe to be b
 
 
 def ranks(values: NDArray[Any]) -> NDArray[np.float64]:
-    """From 0 to 1. Equal values share their middle rank."""
+    """Return the values' ranks, from 0 to 1. Equal values share their middle rank."""
     ordered = np.sort(values)
     return (ordered.searchsorted(values) + ordered.searchsorted(values, "right")) / (
         2 * len(values)
@@ -24,11 +24,12 @@ def ranks(values: NDArray[Any]) -> NDArray[np.float64]:
 
 
 def are_classes(y: NDArray[Any]) -> bool:
+    """Whether these targets are the codes of classes, and no numbers."""
     return y.ndim == 1 and y.dtype.kind != "f"
 
 
 def target_columns(y: NDArray[Any], *, ranked: bool = True) -> NDArray[np.float64]:
-    """(targets, n): numbers or their ranks, or indicators of the commonest classes."""
+    """Return the targets as columns (targets, n): numbers or their ranks, or the commonest classes one-hot."""
     if are_classes(y):
         return np.array(y == np.bincount(y).argsort()[-_MOST_TARGETS:, None], np.float64)
     columns = y.reshape(len(y), -1).T[:_MOST_TARGETS]
@@ -100,7 +101,7 @@ def moves_with(values: NDArray[Any], columns: NDArray[np.float64]) -> bool:
 
 
 def are_whole(values: NDArray[Any]) -> bool:
-    """Of the values that aren't NaN, of which there must be some."""
+    """Whether there are values that aren't NaN, and all those are whole numbers."""
     known = values[~np.isnan(values)]
     return bool(len(known) and np.isfinite(known).all() and not (known % 1).any())
 
@@ -139,7 +140,7 @@ def agreement(values: NDArray[Any], pairs: tuple[NDArray[np.intp], NDArray[np.in
 
 
 def likeness(values: NDArray[Any], pairs: tuple[NDArray[np.intp], NDArray[np.intp]]) -> float:
-    """The same for numbers, which needn't be equal: the correlation of their ranks within pairs."""
+    """The correlation of the ranks of numbers within pairs. It is `agreement` for values that needn't be equal."""
     ranked = ranks(values)
     if not ranked.var() or not len(pairs[0]):
         return 0.0
@@ -199,7 +200,7 @@ class Probe:
         return np.asarray(np.random.default_rng(0).permutation(group.max() + 1)[group] % _FOLDS)
 
     def predicted(self, folds: NDArray[np.intp], targets: NDArray[Any] | None = None) -> Any:
-        """(targets, n): each fold as the other rows predict it. Those of the fold −1 only train."""
+        """Predict each fold from the other rows: (targets, n). Those of the fold −1 only train."""
         from sklearn.linear_model import Ridge
 
         targets = self.targets if targets is None else targets
@@ -213,7 +214,7 @@ class Probe:
 
     @cached_property
     def residuals(self) -> NDArray[np.float64]:
-        """(targets, n): what the columns leave unexplained, in random folds."""
+        """What the columns leave unexplained, in random folds: (targets, n)."""
         return np.asarray(self.targets - self.predicted(self.folds()))
 
     def errors(self, folds: NDArray[np.intp]) -> tuple[float, float]:

@@ -16,21 +16,24 @@ LARGEST_VALUE = 1e140  # beyond this, a sum of squares overflows float64
 # Further fields of the examples that are read for a prediction:
 COPIED = "copied:"  # a field with this prefix goes to the output as it is
 ROW = "input:row"  # each example's number in the input, counted from 1
-NEW = "input:new"  # (n, inputs): which are a category or a gap that training never saw
+NEW = "input:new"  # (n, inputs): which are a category or a missing value that training never saw
 CUT = "input:cut"  # which texts are longer than the model takes
 KEY = "input:key"  # of a labelled example, if its stored form is not the one that is read here
 GROUP = "input:group"  # the key of a row's id, if the run was split by one
 
 
 def count(examples: Examples) -> int:
+    """The number of examples."""
     return len(next(iter(examples.values())))
 
 
 def select(examples: Examples, rows: Any) -> Examples:
+    """Return these rows of each array."""
     return {name: values[rows] for name, values in examples.items()}
 
 
 def join(parts: list[Examples]) -> Examples:
+    """Put blocks of examples end to end."""
     if len(parts) == 1:
         return parts[0]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -53,7 +56,10 @@ def rebatch(parts: Iterable[Examples], size: int) -> Iterator[Examples]:
 
 
 def distinct(keys: Keys) -> Keys:
-    """Sorted. `np.unique` builds a hash table, which for millions takes ten times the time and memory."""
+    """Return the distinct keys, sorted.
+
+    `np.unique` builds a hash table, which for millions takes ten times the time and memory.
+    """
     ordered = np.sort(keys)
     return ordered.compress(np.append(True, ordered[1:] != ordered[:-1])[: len(keys)])
 
@@ -66,11 +72,12 @@ def effective_count(groups: Keys) -> float:
 
 
 def too_large(value: float) -> str:
+    """The message for a value that is too large to compute with."""
     return f"{value:g} is too large to compute with; the limit is {LARGEST_VALUE:g}."
 
 
 def example_name(block: Examples, row: int) -> str:
-    """For a message."""
+    """Name an example, for a message."""
     if f"{COPIED}file" in block:
         return str(block[f"{COPIED}file"][row])
     return f"Row {block[ROW][row] if ROW in block else row + 1} of the input, counted from 1,"

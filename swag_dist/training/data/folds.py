@@ -33,7 +33,7 @@ def _pooled(dataset: Dataset) -> Shards:
 
 
 def _strata_and_groups(pool: Shards, dataset: Dataset) -> tuple[NDArray[Any], Keys]:
-    """Copies count as a group, unless groups were stored. Without either, each example is its own."""
+    """Duplicates count as a group, unless groups were stored. Without either, each example is its own."""
     targets, keys, spec = [], [], dataset.spec
     for record in pool.records:
         examples = read_shard(pool, record, spec)
@@ -45,7 +45,7 @@ def _strata_and_groups(pool: Shards, dataset: Dataset) -> tuple[NDArray[Any], Ke
 
 
 def assign_folds(strata: NDArray[Any], groups: Keys, folds: int, seed: int) -> NDArray[np.int8]:
-    """Each example's fold. Groups are dealt in turn, in the order of their targets."""
+    """Return each example's fold. Groups are assigned in turn, in the order of their targets."""
     _, first, group, sizes = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True
     )
@@ -69,7 +69,10 @@ def _late_blocks(times: NDArray[Any], groups: Keys, chains: int) -> NDArray[np.i
 
 
 def with_folds(dataset: Dataset, chains: int, seed: int) -> Dataset:
-    """All but the test examples train, and `validation` becomes those that some chain leaves out."""
+    """Divide a data set into folds.
+
+    All but the test examples train, and `validation` becomes those that some chain leaves out.
+    """
     if not dataset.knows_relations:
         raise UsageError(
             "This data doesn't record its groups and times, which folds need. Pack it again."

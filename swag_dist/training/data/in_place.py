@@ -53,19 +53,22 @@ class Survey(BaseModel):
     checksum: int
     spec: dict[str, Any]
     labels: list[Label]
-    keys: list[int]  # equal for copies
+    keys: list[int]  # equal for duplicates
     repeats_by_chance: bool
 
 
 def survey_shard(file: Location, *, fields: SampleFields, kept_in: Location) -> Survey:
-    """The result is kept, so neither an interruption nor another split reads the shard again."""
+    """Read a shard once, to count and check it.
+
+    The result is kept, so neither an interruption nor another split reads the shard again.
+    """
     key = tag(_FORMAT.version, str(file), file.version(), fields.label, fields.input)
-    key = kept_in / f"{key}.json"
+    kept = kept_in / f"{key}.json"
     try:
-        return Survey.model_validate(_FORMAT.read(key))
+        return Survey.model_validate(_FORMAT.read(kept))
     except FormatError:
         survey = _survey(file, fields)
-    _FORMAT.write(key, survey.model_dump(), durable=False)
+    _FORMAT.write(kept, survey.model_dump(), durable=False)
     return survey
 
 

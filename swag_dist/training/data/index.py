@@ -34,6 +34,7 @@ INDEX = "index.json"
 
 
 def write_keys(folder: Location, name: str, keys: NDArray[Any]) -> FileRecord:
+    """Write an array of keys or metadata beside an index, and return its record."""
     return write_recorded(folder, name, partial(np.save, arr=keys), durable=False)
 
 
@@ -44,6 +45,7 @@ def _read(folder: Location, record: FileRecord) -> bytes:
 
 
 def read_keys(folder: Location, record: FileRecord) -> Keys:
+    """Read and verify an array that `write_keys` wrote."""
     content = _read(folder, record)
     with gc_paused():
         keys: Keys = np.load(io.BytesIO(content))
@@ -63,7 +65,10 @@ class Inheritance(BaseModel):
 
 @dataclass(frozen=True)
 class Dataset:
-    """The splits are `train`, and where there are any examples `validation`, `test` and `ood`."""
+    """A data set's shards by split, with its spec.
+
+    The splits are `train`, and where there are any examples `validation`, `test` and `ood`.
+    """
 
     spec: Spec
     splits: dict[str, Shards]
@@ -86,7 +91,7 @@ class Dataset:
 
     @property
     def epoch_examples(self) -> int:
-        """All chains take the same steps, so the one with the fewest decides."""
+        """The examples of an epoch. All chains take the same steps, so the one with the fewest decides."""
         return min(split.examples for split in self.chains or [self.splits["train"]])
 
     def of_chain(self, chain: int) -> "Dataset":
@@ -100,7 +105,7 @@ class Dataset:
 
     @classmethod
     def open(cls, folder: Location, roots: dict[str, Location] | None = None) -> "Dataset":
-        """`roots` says where each split's shards are, if not beside the index."""
+        """Open a data set by its index. `roots` says where each split's shards are, if not beside that."""
         file = folder / INDEX
         body = FORMAT.read(file)
         with interpreting(file):
@@ -157,7 +162,9 @@ class Dataset:
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """Changes when the training examples do. Features round differently, so what made them counts."""
+    """Return a tag that changes when the training examples do. Features round differently, so what made them
+    counts.
+    """
     train, backbone = (dataset.raw or dataset).splits["train"], dataset.spec.raw.backbone
     return tag(
         train.records, *train.weights_tag, *([backbone.weights["crc32"]] if backbone else [])

@@ -31,7 +31,7 @@ from swag_dist.training.data.spec import Spec
 
 
 def read_inputs(inputs: Any, spec: Spec, options: InputOptions, size: int) -> Iterator[Examples]:
-    """In blocks of `size` examples, each with its `ROW`."""
+    """Read whatever `predict` is given, in blocks of `size` examples, each with its `ROW`."""
     done = 0
     for block in rebatch(_parts(inputs, spec, options), size):
         yield block | {ROW: np.arange(done + 1, (done := done + count(block)) + 1)}
@@ -109,7 +109,7 @@ def _first_bad_row(values: Tensor) -> int | None:
 
 
 def refuse_overflowing_inputs(block: Examples, batches: Sequence[Batch], spec: Spec) -> None:
-    """`batches` are the block as the model gets it: normalised, and in float32."""
+    """Raise if an input isn't finite as the model gets it. `batches` are the block, normalised and in float32."""
     for field in spec.inputs:
         if all(_first_bad_row(batch[field]) is None for batch in batches):
             continue
@@ -125,6 +125,7 @@ def refuse_overflowing_inputs(block: Examples, batches: Sequence[Batch], spec: S
 
 
 def refuse_non_finite_predictions(block: Examples, averaged: Tensor) -> None:
+    """Raise, naming the example, if the model's output for it is infinite or NaN."""
     if (row := _first_bad_row(averaged)) is not None:
         raise UsageError(
             f"{example_name(block, row)} makes the model's output infinite or NaN. "

@@ -34,12 +34,12 @@ _cached_folded = lru_cache(maxsize=4096)(_folded)  # a one-row request spends mu
 
 
 def normalize_label(text: str) -> str:
-    """Names and categories are the same whatever their case, spacing or Unicode form."""
+    """Return the form in which names and categories are compared, whatever their case, spacing or Unicode form."""
     return _cached_folded(text) if len(text) <= _LONGEST_CACHED else _folded(text)
 
 
 def category_key(text: str) -> str:
-    """3, 3.0 and 3,0 are one category."""
+    """Return the key of a category. 3, 3.0 and 3,0 have the same."""
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", normalize_label(text))
 
 
@@ -52,7 +52,7 @@ def loose_key(key: str) -> str:
 
 @lru_cache(maxsize=1024)
 def codes_by_key(categories: tuple[str, ...]) -> dict[str, int]:
-    """Also by each loose key that only one category has."""
+    """Map each category's key to its position, and also each loose key that only one category has."""
     exact = {category_key(category): code for code, category in enumerate(categories)}
     shared = Counter(map(loose_key, exact))
     loose = {loose_key(key): code for key, code in exact.items()}
@@ -60,7 +60,9 @@ def codes_by_key(categories: tuple[str, ...]) -> dict[str, int]:
 
 
 def ignored_label(labels: Collection[int], given: int | None) -> int | None:
-    """`given` is --ignore. By default it is a marker among labels that count classes from 0 or 1.
+    """Return the label that stands for none.
+
+    `given` is --ignore. By default it is a marker among labels that count classes from 0 or 1.
 
     So 255 is a class in masks of black and white, or of evenly spread greys.
     """
@@ -77,7 +79,7 @@ def ignored_label(labels: Collection[int], given: int | None) -> int | None:
 
 
 def targets_of(values: NDArray[Any], spec: Target, origin: str) -> NDArray[Any]:
-    """Numbers stay numbers, and classes become their positions in the run's list."""
+    """Turn labels into targets. Numbers stay numbers, and classes become their positions in the run's list."""
     if values.size != len(values) * math.prod(spec.target_shape):
         raise UsageError(
             f"Each target of {origin} has the shape {list(values.shape[1:])}, but this run's have "

@@ -18,7 +18,7 @@ _FORMAT = Format("lineage", 2)
 
 
 def keys_trained_on(dataset: Dataset) -> Keys:
-    """Sorted, with those that the starting weights had seen."""
+    """Return the sorted keys of the training examples, with those that the starting weights had seen."""
     dataset = dataset.raw or dataset
     if dataset.seen and not dataset.chains:
         keys = dataset.seen()
@@ -31,7 +31,7 @@ def keys_trained_on(dataset: Dataset) -> Keys:
 
 
 def write_lineage(run: RunFolder, dataset: Dataset, origin: dict[str, str]) -> None:
-    """`origin` tells this run's data and starting weights from any others."""
+    """Store which data a run has seen. `origin` tells its data and starting weights from any others."""
     body: dict[str, Any] = {
         "origin": origin,
         "seen": write_keys(run.root, "seen.npy", keys_trained_on(dataset)),
@@ -43,23 +43,27 @@ def write_lineage(run: RunFolder, dataset: Dataset, origin: dict[str, str]) -> N
 
 
 def stored_origin(run: RunFolder) -> dict[str, str] | None:
-    """None for a run without a lineage."""
+    """Return the tags of what a run was trained from, or None for a run without a lineage."""
     return _FORMAT.read(run.lineage)["origin"] if run.lineage.exists() else None
 
 
 def stored_inheritance(run: RunFolder) -> Inheritance:
+    """Read what a run's data took over from its starting weights."""
     body = _FORMAT.read(run.lineage) if run.lineage.exists() else {}
     return Inheritance.model_validate(body.get("inheritance", {}))
 
 
 def stored_keys(run: RunFolder, which: str) -> Keys | None:
-    """`which` is `seen`, or `inherited` for the part that its starting weights had seen."""
+    """Return the keys of a run's training examples.
+
+    `which` is `seen`, or `inherited` for the part that its starting weights had seen.
+    """
     body = _FORMAT.read(run.lineage) if run.lineage.exists() else {}
     return read_keys(run.root, body[which]) if which in body else None
 
 
 def lineage_files(run: RunFolder) -> list[Location]:
-    """Those that it may have."""
+    """List the files that a run's lineage may have."""
     return [run.lineage, run.root / "seen.npy", run.root / "inherited.npy"]
 
 

@@ -63,7 +63,7 @@ def _decode(spec: Spec, cuts_crops: bool, block: Raw) -> Raw:
 
 
 class Preprocessor:
-    """From stored examples to a model's batch. Training and prediction share this one path."""
+    """Turns stored examples into a model's batch, in training and prediction alike."""
 
     def __init__(
         self,

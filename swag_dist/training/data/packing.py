@@ -31,6 +31,7 @@ _UNFINISHED = "unfinished-pack"  # marks the shards of an interrupted pack in an
 
 
 def kind_of(path: Path, options: SourceOptions) -> type[Spec]:
+    """Find the kind of data that a file or folder holds, or raise."""
     if not path.exists():
         raise UsageError(f"{path} doesn't exist.{suggest(path.name, BUILT_IN_DATA)}")
     if path.suffix.lower() == ".tar" or any(path.glob("[!.]*.tar")):
@@ -105,6 +106,7 @@ class _SplitWriter:
 
 
 def block_size(spec: Spec) -> int:
+    """The number of examples that are packed at a time."""
     return 16 if spec.encoded else max(1, min(_BLOCK_EXAMPLES, _BLOCK_BYTES // spec.example_bytes))
 
 
@@ -243,7 +245,7 @@ def _publish(staging: Location, out: Location) -> None:
 def show_packed(
     terminal: Terminal, packed: Dataset, columns: Sequence[tuple[str, str]], out: Location
 ) -> None:
-    """`columns` says what became of each of a table's."""
+    """Print what was packed. `columns` says what became of each of a table's."""
     terminal.end_progress()
     width = min(30, max((len(name) for name, _ in columns), default=0))
     for name, description in columns:

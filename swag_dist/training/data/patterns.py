@@ -31,7 +31,9 @@ def is_pattern(source: str) -> bool:
 
 
 def expand(pattern: str) -> Listed:
-    """Braces, globs, one tar or a folder of them, or several such joined by `::`."""
+    """List the shards that a pattern names: braces, globs, one tar or a folder of them, or several such joined by
+    `::`.
+    """
     if "::" not in Location.of(pattern).base:
         return _expand_one(Location.of(pattern))
     query = Location.of(pattern).query

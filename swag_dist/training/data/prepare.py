@@ -37,8 +37,10 @@ def prepare_data(
     run: RunFolder | None = None,
     embedding: tuple[Spread | None, ProgressCallback] | None = None,
 ) -> Dataset:
-    """`spread` runs the work on each shard, if there is any left to do. `embedding` has the
-    same two for a backbone's features.
+    """Open the job's data, packing or indexing it on first use.
+
+    `spread` runs the work on each shard, if there is any left to do. `embedding` has the same two for a
+    backbone's features.
 
     `run` is the config's own, if it has begun. It remembers what its starting weights had seen.
     """

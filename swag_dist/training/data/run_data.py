@@ -66,7 +66,10 @@ class OrderedSplit:
 
 
 class RunData:
-    """Makes each split's loader on first use. Pass `loaders` to share them between runs."""
+    """A run's data as one worker reads it.
+
+    It makes each split's loader on first use. Pass `loaders` to share them between runs.
+    """
 
     def __init__(
         self,
@@ -119,7 +122,7 @@ class RunData:
     def refresh_batchnorm(
         self, model: nn.Module, forward: Callable[[nn.Module, Batch], object]
     ) -> None:
-        """A model without BatchNorm reads no data for this."""
+        """Recompute a model's BatchNorm statistics on training examples. A model without BatchNorm reads no data."""
 
         def batches() -> Iterator[Batch]:
             for batch in self.batchnorm_batches:  # copies, as a model may change its input in place

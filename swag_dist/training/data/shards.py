@@ -64,7 +64,7 @@ class Shards:
 
     @property
     def weights_tag(self) -> list[int]:
-        """Empty if all examples count alike."""
+        """A tag of the sample weights, which is empty if all examples count alike."""
         return (
             [zlib.crc32(self.metadata["weights"].tobytes())] if "weights" in self.metadata else []
         )
@@ -121,6 +121,7 @@ def write_shard(folder: Location, path: str, blocks: Iterable[Examples], first: 
 
 
 def fetch(file: Location) -> bytes:
+    """Read a shard's bytes, or raise FormatError if it is missing."""
     try:
         return file.read_bytes()
     except FileNotFoundError:
@@ -128,6 +129,7 @@ def fetch(file: Location) -> bytes:
 
 
 def kept_rows(record: ShardRecord, total: int | None) -> NDArray[np.bool_]:
+    """Return the mask of a shard's rows that are in use."""
     if "keep" not in record:
         return np.ones(total or 0, dtype=bool)
     bits = np.frombuffer(base64.b64decode(record["keep"]), np.uint8)

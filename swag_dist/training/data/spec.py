@@ -53,9 +53,7 @@ class Histogram(NamedTuple):
 
     name: str
     labels: list[str]
-    is_ordered: (
-        bool  # then the first bin is below the training range, and the last two above it and gaps
-    )
+    is_ordered: bool  # then the first bin is below the training range, and the last two above it and missing values
 
 
 class Served(NamedTuple):
@@ -159,7 +157,7 @@ class Spec(Target, ABC):
     kind: str  # its name in `KINDS`, by which a stored spec is read again
     inputs: dict[str, Field]
     encoded: bool = False  # `x` is stored as a file, which `decode` turns into its field's array
-    repeats_by_chance: bool = False  # inputs have so few values that equal ones aren't copies
+    repeats_by_chance: bool = False  # inputs have so few values that equal ones aren't duplicates
     # For each column of `measured`, over the training split. Empty if `x` isn't normalised.
     mean: list[float] = []
     std: list[float] = []  # 0 where it is constant there; the model then always gets 0
@@ -169,7 +167,7 @@ class Spec(Target, ABC):
 
     @classmethod
     def expect(cls, spec: "Spec", user: str) -> Self:
-        """For a model that takes only this kind."""
+        """Return the spec if it is of this kind, and otherwise raise that the `user`, such as a model, needs one."""
         if not isinstance(spec, cls):
             raise UsageError(f"{user} needs {cls.title}, but the data is {spec.title}.")
         return spec
@@ -200,7 +198,7 @@ class Spec(Target, ABC):
         return [f"feature {index}" for index in range(len(self.mean))]
 
     def constant_features(self) -> list[str]:
-        """Those that the user should be told have no effect."""
+        """The features that never vary, so that the user can be told that they have no effect."""
         return [name for name, std in zip(self.feature_names, self.std, strict=True) if not std]
 
     def description(self) -> str:
@@ -237,13 +235,13 @@ class Spec(Target, ABC):
     # Recognising examples again
 
     def example_keys(self, examples: Examples) -> Keys:
-        """Equal for stored examples with the same inputs, whatever their targets: (n,)."""
+        """Return a key (n,) that is equal for stored examples with the same inputs, whatever their targets."""
         if self.encoded:
             return keys_of(examples["x"])
         return array_keys([examples[name] for name in sorted(self.inputs)])
 
     def keys_of_inputs(self, block: Examples) -> Keys:
-        """The same for examples that were read for a prediction."""
+        """Return the `example_keys` of examples that were read for a prediction."""
         return self.example_keys(block)
 
     def training_keys(self, examples: Examples) -> Keys:
@@ -251,7 +249,7 @@ class Spec(Target, ABC):
         return self.example_keys(examples)
 
     def were_seen(self, examples: Examples, seen: Keys) -> NDArray[np.bool_]:
-        """Which examples are copies of those whose sorted `training_keys` are `seen`."""
+        """Mark the examples that are duplicates of those whose sorted `training_keys` are `seen`."""
         return are_among(self.example_keys(examples), seen)
 
     @property
@@ -261,11 +259,11 @@ class Spec(Target, ABC):
 
     @property
     def time_column(self) -> str | None:
-        """That by which the latest examples were held out, if they were."""
+        """The column that a time split was ordered by, or None."""
         return None
 
     def date_order(self, column: str) -> str | None:
-        """`dmy` or `mdy`, if that column's dates were packed so."""
+        """The order of day and month in which a column's dates were packed: `dmy`, `mdy` or None."""
         return None
 
     @property
@@ -310,7 +308,7 @@ class Spec(Target, ABC):
         return {}
 
     def histograms(self) -> list[Histogram]:
-        """Of the columns that can drift, which dates can't."""
+        """The bins of each column that can drift, which dates can't."""
         return []
 
     def bins(self, examples: Examples) -> list[NDArray[np.intp]]:
@@ -334,7 +332,7 @@ class Spec(Target, ABC):
         return []
 
     def decode(self, content: bytes, uniforms: NDArray[Any] | None) -> NDArray[Any]:
-        """One `encoded` input. With an example's `uniforms`, a random part of it is cut out."""
+        """Decode one `encoded` input. With an example's `uniforms`, a random part of it is cut out."""
         raise NotImplementedError
 
     def transform(self, device: "torch.device", augmentation: AugmentConfig) -> "Transform":
@@ -360,11 +358,11 @@ class Spec(Target, ABC):
 
     @abstractmethod
     def read_path(self, path: Path, options: InputOptions) -> Iterator[Examples]:
-        """A user's file or folder, in blocks of stored examples."""
+        """Read a user's file or folder, in blocks of stored examples."""
 
     @abstractmethod
     def read_memory(self, inputs: Any, options: InputOptions) -> Iterator[Examples]:
-        """The same for whatever else `Predictor.predict` is given."""
+        """Read whatever else `Predictor.predict` is given, in blocks of stored examples."""
 
     def refusal(self, path: Path) -> UsageError:
         return UsageError(
@@ -384,7 +382,7 @@ class Spec(Target, ABC):
         return score(block)
 
     def limits(self) -> tuple[NDArray[Any], NDArray[Any]] | None:
-        """Beyond these a feature is `unseen`: its training range, and as much again on both sides."""
+        """The bounds beyond which a feature is `unseen`: its training range, and as much again on both sides."""
         if not self.low:
             return None
         low, high, mean, std = np.array([self.low, self.high, self.mean, self.std])
@@ -429,7 +427,7 @@ class Spec(Target, ABC):
         }
 
     def example_row(self) -> dict[str, Any]:
-        """Such a row, which is made up."""
+        """Make up a row that `serve` would accept."""
         if self.input_names:
             return dict.fromkeys(self.input_names, "Some text.")
         return {
@@ -437,7 +435,7 @@ class Spec(Target, ABC):
         }
 
     def from_rows(self, rows: list[dict[str, Any]]) -> Any:
-        """Turn such rows into what `read_memory` takes."""
+        """Turn the rows of a request into what `read_memory` takes."""
         if self.input_names:
             return rows
         arrays = {}
@@ -499,7 +497,9 @@ class Source:
 
     spec: Spec
     streams: dict[str, Stream]
-    duplicates: dict[str, Keys] | None = None  # each stream's keys, by which copies stay together
+    duplicates: dict[str, Keys] | None = (
+        None  # each stream's keys, by which duplicates stay together
+    )
     assignment: Assignment | None = None  # if it has chosen the splits itself
     column_uses: Sequence[tuple[str, str]] = ()  # what became of each column
     warnings: Sequence[str] = ()

@@ -1,4 +1,4 @@
-"""Which split each example goes to. Copies stay together, and so do the examples of one group."""
+"""Which split each example goes to. Duplicates stay together, and so do the examples of one group."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,7 +36,9 @@ class Assignment:
     )  # more, by name and part
 
     def metadata_of(self, split: str) -> dict[str, NDArray[Any]]:
-        """Of the examples that go to this split, in their order. A note is left out unless all have it."""
+        """The sample metadata of the examples that go to this split, in their order. A field is left out unless
+        all have it.
+        """
         chosen = {part: owned_by == SPLITS.index(split) for part, owned_by in self.owners.items()}
         parts = [part for part, mask in chosen.items() if mask.any()]
         return {
@@ -51,7 +53,9 @@ class IfPlenty(float):
 
 
 def held_out_sizes(total: int, held_out: Mapping[str, int | float]) -> dict[str, int]:
-    """A float in `held_out` is a fraction, and an int a number of examples."""
+    """Return the number of examples of each held-out split. A float in `held_out` is a fraction, and an int a
+    number.
+    """
     sizes = {
         name: size if isinstance(size, int) else max(size > 0, round(size * total))
         for name, size in held_out.items()
@@ -65,7 +69,7 @@ def held_out_sizes(total: int, held_out: Mapping[str, int | float]) -> dict[str,
 
 
 def at_random(blocks: Iterable[int], sizes: Sizes, seed: int) -> Owners:
-    """Deal blocks of so many examples to splits of exact sizes. Stored runs depend on the result."""
+    """Assign blocks of so many examples to splits of exact sizes. Stored runs depend on the result."""
     blocks, generator = list(blocks), np.random.default_rng(derive_seed(seed, "split"))
     splits = np.array([0, *map(SPLITS.index, sizes)], np.int8)
     left, owners = np.array([sum(blocks) - sum(sizes.values()), *sizes.values()]), []
@@ -81,7 +85,7 @@ def _evenly(total: int, count: int, generator: np.random.Generator) -> NDArray[A
 
 
 def stratified(targets: NDArray[Any], sizes: Sizes, generator: np.random.Generator) -> Owners:
-    """Each class, or each tenth of a float target's range of ranks, is shared out in proportion."""
+    """Assign examples so that each class, or each tenth of a float target's ranks, is shared out in proportion."""
     if targets.dtype.kind == "f":
         edges = np.quantile(targets, np.arange(1, _NUMBER_STRATA) / _NUMBER_STRATA)
         targets = edges.searchsorted(targets)
@@ -101,7 +105,7 @@ def _too_few(count: int, what: str) -> UsageError:
 def by_group(
     groups: Keys, targets: NDArray[Any] | None, sizes: Sizes, generator: np.random.Generator
 ) -> Owners:
-    """Each group has the same chance to be held out, but for one that would swamp its split."""
+    """Assign whole groups. Each has the same chance to be held out, but for one that would swamp its split."""
     _, first, group, counts = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True
     )
@@ -120,7 +124,7 @@ def by_group(
 
 
 def by_time(times: NDArray[Any], groups: Keys | None, sizes: Sizes) -> Owners:
-    """The latest examples are for testing, and the next for validation. Equal times stay together.
+    """Assign the latest examples to testing, and the next to validation. Equal times stay together.
 
     A group goes whole, by the mean time of its examples.
     """
@@ -169,11 +173,11 @@ def assign(
     ids: Sequence[Mapping[str, Keys]] = (),
     train_only: Mask | None = None,
 ) -> Assignment:
-    """Leave out the copies in the splits that were given, and hold out the others from `train`.
+    """Leave out the duplicates in the splits that were given, and hold out the other splits from `train`.
 
     Args:
         examples: how many each part of the source has, `train` first.
-        copies: their keys, or None to take no notice of copies.
+        duplicates: their keys, or None to take no notice of duplicates.
         asked: the size of each held-out split, should the source have none.
         split_rows: splits those of the training part that a mask marks, given their groups if any are related.
         ids: for each kind of group, its keys in the parts that have them.
@@ -187,7 +191,7 @@ def assign(
             owners[name][repeated] = LEFT_OUT
             instead = " Others are held out from training instead." if repeated.all() else ""
             warnings.append(
-                f"{repeated.sum():,} of the {len(repeated):,} {name} examples are copies of those "
+                f"{repeated.sum():,} of the {len(repeated):,} {name} examples are duplicates of those "
                 f"that train or calibrate, and are left out.{instead}"
             )
         earlier = distinct(np.append(earlier, duplicates[name]))

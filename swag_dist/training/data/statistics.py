@@ -107,7 +107,7 @@ class Statistics:
             ) > _DOMINANT_SHARE:
                 found.append(
                     f"One value of the target {spec.target}, {extreme:g}, dwarfs all the others, "
-                    "which then look alike to the model. If it stands for a gap, remove its row."
+                    "which then look alike to the model. If it stands for a missing value, remove its row."
                 )
         return found
 
@@ -126,7 +126,7 @@ class LabelCounts:
 
     @property
     def positive(self) -> int:
-        """Of two classes: the second of a pair such as no and yes, and else the clearly rarer."""
+        """The positive one of two classes: the second of a pair such as no and yes, and else the clearly rarer."""
         if len(self._classes) != 2 or self._classes[1].casefold() in _POSITIVE:
             return 1
         first, second = self._counts["train"]
@@ -134,7 +134,7 @@ class LabelCounts:
 
     @property
     def shares(self) -> list[float]:
-        """With half an example more of each class, so that none is 0."""
+        """Each class's share of the training examples, with half an example more of each so that none is 0."""
         counts = self._counts["train"] + 0.5 if self._classes else np.empty(0)
         return list(map(float, counts / counts.sum()))
 

@@ -15,7 +15,7 @@ COMPONENTS = 3
 
 
 class TargetGrid(BaseModel):
-    """A network predicts on a scale on which the target is about standard normal."""
+    """The bins of a numeric target, on a scale on which it is about standard normal."""
 
     edges: list[float]  # in the target's units. If it is never negative, the first bin is 0 alone.
     positions: list[float]  # of the edges, on the network's scale
@@ -34,7 +34,7 @@ def _knee(y: NDArray[Any]) -> float:
 
 
 def fit_grid(y: NDArray[Any]) -> TargetGrid | None:
-    """None for a constant target."""
+    """Fit the bins to the training targets, or return None if those are constant."""
     values = np.unique(y := y.astype(np.float64))
     if values[-1] - values[0] <= 1e-9 * np.abs(values).max():
         return None

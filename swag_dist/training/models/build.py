@@ -25,6 +25,7 @@ from swag_dist.user_code import import_object, wrap_user_errors
 
 
 def dropout_layers(model: nn.Module) -> list[_DropoutNd]:
+    """List a model's dropout layers."""
     return [module for module in model.modules() if isinstance(module, _DropoutNd)]
 
 
@@ -45,12 +46,17 @@ def _factory(name: str, shape: tuple[int, ...]) -> Callable[..., Any]:
 
 
 def initial_seed(config: Config, chain: int = 0) -> int:
-    """Evaluation and prediction build with it too, for random tensors outside the state dict."""
+    """Return the seed of a chain's initial weights.
+
+    Evaluation and prediction build with it too, for random tensors outside the state dict.
+    """
     return derive_seed(config.run.seed, "weights", chain if config.independent else 0)
 
 
 def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
-    """Initialise from `seed`, leaving the global generator alone. No weights file is read.
+    """Build the model that the settings name, initialised from `seed`.
+
+    It leaves the global generator alone, and reads no weights file.
 
     A factory that has one of the parameters below gets it from the data, unless `args` sets it.
     """
@@ -122,7 +128,7 @@ def place_model(
     *,
     pretrained: bool = False,
 ) -> nn.Module:
-    """In float32. With `sharding`, call it on every rank.
+    """Build the model in float32 on a device. With `sharding`, call it on every rank.
 
     Parameters that the factory left on the meta device get memory, but values only if `pretrained`
     loads them. Otherwise that is the caller's job.

@@ -39,7 +39,7 @@ def _bytes_of(storage: UntypedStorage) -> Tensor:
 
 
 class WeightsInParts(TorchDispatchMode):
-    """Call every method on every rank."""
+    """Builds a model whose weights are spread over the ranks. Call every method on every rank."""
 
     def __init__(self, ranks: Axis) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -58,6 +58,7 @@ def _pooled(width: int) -> list[nn.Module]:
 
 
 def preresnet164(input_shape: Sequence[int], num_outputs: int) -> nn.Module:
+    """He et al. 2016: a ResNet of 164 layers with pre-activation, for 32 × 32 images."""
     body: list[nn.Module] = [_conv(input_shape[0], depth := 16, 3)]
     for width in (16, 32, 64):
         for block in range(18):

@@ -80,7 +80,7 @@ def _read_weights(file: Location) -> Mapping[str, Stored]:
 
 
 def load_pretrained(model: nn.Module, settings: ModelConfig) -> None:
-    """Every tensor must fit, except those that `reinitialize` names, such as a new head."""
+    """Load `model.weights`. Every tensor must fit, except those that `reinitialize` names, such as a new head."""
     is_skeleton = any(parameter.is_meta for parameter in model.parameters())
     if isinstance(model, SelfLoadingModel) and settings.weights is None and not is_skeleton:
         with wrap_user_errors(f"Loading {model.checkpoint}"):

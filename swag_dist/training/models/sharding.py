@@ -39,7 +39,7 @@ def _entries(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 def self_contained(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    """Those that have parameters, none of which is tied to one outside them."""
+    """Select the modules that have parameters, none of which is tied to one outside them."""
 
     def uses(module: nn.Module) -> Counter[int]:
         return Counter(
@@ -55,7 +55,9 @@ def self_contained(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str,
 
 
 def find_blocks(model: nn.Module, patterns: Sequence[str] | None) -> dict[str, nn.Module]:
-    """Those whose name or class matches a pattern; by default the entries of its lists of layers."""
+    """Find the modules whose name or class matches a pattern; by default the entries of the model's lists of
+    layers.
+    """
     if patterns is None:
         return self_contained(model, dict(_entries(model, "")))
     modules, chosen = dict(list(model.named_modules())[1:]), set[str]()
@@ -93,7 +95,7 @@ def checkpoint_activations(model: nn.Module, patterns: Sequence[str] | None) -> 
 
 
 def return_freed_buffers(least_bytes: int = 1 << 20) -> None:
-    """From now on, freed allocations of this size go back to the system.
+    """Make the allocator give large freed blocks back to the system from now on.
 
     glibc would keep those of up to 32 MB in its heap. FSDP2 allocates and frees each block's weights
     and gradients in every step, and the holes that this leaves double a worker's memory.
@@ -105,7 +107,7 @@ def return_freed_buffers(least_bytes: int = 1 << 20) -> None:
 
 @dataclass(frozen=True)
 class Sharding:
-    """Over each chain's replicas. With `bf16`, blocks are gathered in that precision."""
+    """How a model is sharded over each chain's replicas. With `bf16`, blocks are gathered in that precision."""
 
     mesh: Mesh
     blocks: Sequence[str] | None = None
@@ -113,13 +115,14 @@ class Sharding:
 
     @classmethod
     def of(cls, config: Config, mesh: Mesh, *, trains: bool) -> "Sharding | None":
-        """None if it is off, or a chain has only one worker."""
+        """Return the config's sharding, or None if it is off or a chain has only one worker."""
         if config.scaling.sharding == "none" or mesh.replicas.size == 1:
             return None
         return cls(mesh, config.scaling.blocks, trains and config.train.precision == "bf16")
 
 
 def check_shardable(model: nn.Module) -> None:
+    """Raise if the model has a parameter that FSDP2 can't shard."""
     for name, parameter in model.named_parameters():
         if parameter.ndim == 0:
             raise UsageError(f"FSDP2 can't shard the scalar {name}. Give it the shape (1,).")
@@ -150,7 +153,7 @@ def shard(
     device: torch.device,
     prepare: Callable[[nn.Parameter], None],
 ) -> None:
-    """Call on every rank. `prepare` is called for each parameter just before it is cut."""
+    """Shard a model with FSDP2. Call on every rank. `prepare` is called for each parameter just before it is cut."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     check_shardable(model)

@@ -16,6 +16,7 @@ from torch.nn import functional
 def mlp(
     input_shape: Sequence[int], num_outputs: int, hidden: Sequence[int] = (256, 256)
 ) -> nn.Module:
+    """A multilayer perceptron, with a layer for each width in `hidden`."""
     body: list[nn.Module] = [nn.Flatten()]
     width = math.prod(input_shape)
     for size in hidden:

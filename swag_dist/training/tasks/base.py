@@ -15,12 +15,15 @@ from swag_dist.training.tasks.outputs import call_model
 
 
 def wrong_output(expected: str, output: Any) -> UsageError:
+    """The error for a model whose output has the wrong form."""
     given = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
     return UsageError(f"{expected}, not {given}.")
 
 
 class Task(ABC):
-    """Subclass this, or `Classification` or `Regression`, and name it as `task: module:Class`.
+    """A learning problem: its loss, its predictive distribution and its metrics.
+
+    Subclass this, or `Classification` or `Regression`, and name it as `task: module:Class`.
 
     A batch is a dict of tensors: the inputs, and the target `y` except when predicting.
     `statistics` are whatever is right to average over draws, such as probabilities. The methods
@@ -97,7 +100,7 @@ class Task(ABC):
         return {"nll": mean_of(scores["nll"], scores.get("weight"))}
 
     def metrics(self, averaged: Tensor, targets: Tensor) -> dict[str, float]:
-        """The two methods above in one step.
+        """Compute a split's metrics from whole predictions, by `example_scores` and `metrics_from_scores`.
 
         Overriding this instead also works, but then a whole split's predictions stay in memory.
         """
@@ -112,7 +115,9 @@ class Task(ABC):
         return None
 
     def doubt(self, averaged: Tensor) -> Tensor | None:
-        """Ranks predictions for review: (n,), high where the `error` of `example_scores` is likely."""
+        """An uncertainty score that ranks predictions for review: (n,), high where the `error` of `example_scores`
+        is likely.
+        """
         return None
 
     def predicted_class(self, averaged: Tensor) -> Tensor | None:
@@ -140,7 +145,9 @@ class Task(ABC):
         return None
 
     def reliability(self, averaged: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The same from whole predictions. Overriding it keeps them in memory, as for `metrics`."""
+        """The points of `reliability_from_scores`, from whole predictions. Overriding it keeps those in memory, as
+        for `metrics`.
+        """
         return self.reliability_from_scores(self.example_scores(averaged, targets))
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
@@ -148,7 +155,7 @@ class Task(ABC):
         return {f"output_{i}": column.numpy() for i, column in enumerate(averaged.unbind(1))}
 
     def exported(self, averaged: Tensor, threshold: float | None) -> dict[str, Tensor]:
-        """The same as tensors, for `export`. `probabilities` stands for a column of each class."""
+        """The `columns` as tensors, for `export`. `probabilities` stands for a column of each class."""
         raise UsageError(
             f"The task {type(self).__name__} can't be exported, as it doesn't define `exported`."
         )

@@ -21,7 +21,9 @@ _TO_JSON = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def entropy(probabilities: Tensor) -> Tensor:
-    """From (n, classes, …) to (n, …), in nats. `torch.special.entr` takes twice as long on a CPU."""
+    """Return the entropy in nats, from (n, classes, …) to (n, …). `torch.special.entr` takes twice as long on a
+    CPU.
+    """
     return 0 - (probabilities * probabilities.clamp_min(TINY).log()).sum(1)  # never −0
 
 
@@ -36,7 +38,7 @@ def set_column(classes: Sequence[str], inside: NDArray[np.bool_]) -> NDArray[Any
 
 
 def logits_of(output: Any, count: int, what: str) -> Tensor:
-    """Raise unless it is (batch, count)."""
+    """Return a model's output as logits, or raise unless it is (batch, count)."""
     if not isinstance(output, Tensor) or output.shape[1:] != (count,):
         expected = f"The data has {count} {what}, so the model should return logits of shape (batch, {count})"
         raise wrong_output(expected, output)
@@ -44,7 +46,9 @@ def logits_of(output: Any, count: int, what: str) -> Tensor:
 
 
 class Classification(Task):
-    """Its statistics are the probability of each class, then the draw's entropy in nats."""
+    """The task of predicting one class. Its statistics are each class's probability, then the draw's entropy in
+    nats.
+    """
 
     packed_for = "classification"
     reliability_axes = ("confidence", "accuracy")

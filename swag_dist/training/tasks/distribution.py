@@ -25,7 +25,9 @@ _FAR = 1e4  # the first and the last bin take all that lies beyond them
 
 
 class Distribution(Regression):
-    """The model returns (batch, 3 · components): their logits, centres, and scales before a softplus.
+    """Regression of a whole distribution, as a mixture of logistics.
+
+    The model returns (batch, 3 · components): their logits, centres, and scales before a softplus.
 
     The statistics are the standardised mean, its square and the variance, and then each bin's
     probability. Within a bin the density is flat.
@@ -101,13 +103,13 @@ class Distribution(Regression):
         )
 
     def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
-        """Of the density, or for a target of exactly 0 of its probability."""
+        """Return the NLL of the density, or for a target of exactly 0 of its probability."""
         bins = self._bins(targets)
         probability = averaged[:, 3:].gather(1, bins[:, None])[:, 0].clamp_min(_NEGLIGIBLE)
         return (self._widths[bins].where(self._widths[bins] > 0, 1) / probability).log()
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:
-        """The density to the power 1 / T, which multiplies a Gaussian's variance by T. The mean stays."""
+        """Raise the density to the power 1 / T, which multiplies a Gaussian's variance by T. The mean stays."""
         widths = self._widths.where(self._widths > 0, self._widths[1])
         density = functional.threshold(averaged[:, 3:], _NEGLIGIBLE, 0) / widths
         tempered = (density.log() / temperature + widths.log()).softmax(1)
@@ -127,7 +129,9 @@ class Distribution(Regression):
         return score
 
     def scores_to_fit(self, averaged: Tensor, targets: Tensor) -> Tensor:
-        """A target of 0 in its own bin gets a random level within that bin's probability."""
+        """Return the targets' normal scores. A target of 0 in its own bin gets a random level within that bin's
+        probability.
+        """
         uniform = torch.rand(len(targets), generator=torch.Generator().manual_seed(0))
         anywhere = ndtri((uniform * averaged[:, 3]).clamp(_NEGLIGIBLE, 1 - _NEGLIGIBLE))
         is_point = self._widths[self._bins(targets)] == 0

@@ -11,12 +11,12 @@ WIDTH_BINS, MASS_BINS = 15, 20
 
 
 def mean_of(values: Tensor, weights: Tensor | None) -> float:
-    """Both are (n,), and the weights have a mean of 1."""
+    """Return the weighted mean. Values and weights are (n,), and the weights have a mean of 1."""
     return float((values.double() if weights is None else values * weights).mean())
 
 
 def risk_by_coverage(doubt: Tensor, error: Tensor) -> Tensor:
-    """Entry k is the mean error of the k + 1 examples with the least doubt: (n,).
+    """Return the risk–coverage curve (n,). Entry k is the mean error of the k + 1 least uncertain examples.
 
     Examples with equal doubt share their mean error, so their order doesn't matter.
     """
@@ -26,7 +26,7 @@ def risk_by_coverage(doubt: Tensor, error: Tensor) -> Tensor:
 
 
 def aurc(doubt: Tensor, error: Tensor) -> float:
-    """The area under that curve (Geifman et al. 2019). Lower is better."""
+    """Return the area under the risk–coverage curve (Geifman et al. 2019). Lower is better."""
     return float(risk_by_coverage(doubt, error).mean()) if doubt.isfinite().all() else torch.nan
 
 
@@ -52,19 +52,24 @@ def counted(kinds: int, kind: Tensor, weights: Tensor) -> Tensor:
 
 
 def confidence_bins(confidence: Tensor, correct: Tensor, labelled: Tensor) -> Tensor:
-    """From (n, targets) each, to (n, 3, bins): the targets, their confidence, and the correct ones."""
+    """Bin predictions by their confidence.
+
+    From (n, targets) each, it gives (n, 3, bins): the targets, their confidence, and the correct ones.
+    """
     bins = ((confidence * WIDTH_BINS).ceil().nan_to_num() - 1).long().clamp(0, WIDTH_BINS - 1)
     sums = (labelled, confidence * labelled, correct)
     return torch.stack([counted(WIDTH_BINS, bins, values) for values in sums], 1)
 
 
 def accuracy_and_ece(bins: Tensor) -> tuple[float, float]:
+    """Return the accuracy and the expected calibration error, from `confidence_bins`."""
     targets, confidence, correct = bins.sum(0)
     total = targets.sum()
     return float(correct.sum() / total), float((confidence - correct).abs().sum() / total)
 
 
 def reliability_points(bins: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each filled bin's mean confidence and accuracy."""
     targets, confidence, correct = bins.sum(0)
     return (confidence / targets)[targets > 0], (correct / targets)[targets > 0]
 

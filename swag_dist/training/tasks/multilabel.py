@@ -21,7 +21,9 @@ def _entropy(probabilities: Tensor) -> Tensor:
 
 
 class Multilabel(Task):
-    """The model returns a logit for each label. The statistics are their probabilities, then the entropy.
+    """The task of predicting a set of labels.
+
+    The model returns a logit for each. The statistics are their probabilities, then the entropy.
 
     A prediction counts as wrong if any of its labels is. A conformal set holds all true labels.
     """

@@ -66,6 +66,7 @@ def call_model(model: nn.Module, batch: Batch) -> Any:
 
 
 def probabilities_error(squashing: str) -> UsageError:
+    """The error for a model that returns probabilities in place of logits."""
     return UsageError(
         f"The model returns probabilities, but should return logits. Leave its {squashing} out."
     )

@@ -19,6 +19,7 @@ def regression_for(spec: Spec) -> Task:
 
 
 def build_task(name: str | None, spec: Spec) -> Task:
+    """Make the task that the config names, or else the one that suits the data's target."""
     name = name or spec.task
     if name in TASKS:
         task: Task = load(TASKS[name])(spec)

@@ -34,7 +34,9 @@ def _along(values: Any, start: Sequence[float], end: Sequence[float]) -> Any:
 
 
 class Regression(Task):
-    """The model returns (batch, 2): the standardised mean, and its variance before a softplus.
+    """The task of predicting one number, as a Gaussian.
+
+    The model returns (batch, 2): the standardised mean, and its variance before a softplus.
 
     The statistics are that mean, its square and the variance. Results are in the target's units,
     also where the model predicts its logarithm. The target's mean then depends on that variance, and
@@ -223,7 +225,7 @@ class Regression(Task):
 
 
 class PointRegression(Regression):
-    """For a model that returns only a mean, as one trained on squared errors does.
+    """Regression for a model that returns only a mean, as one trained on squared errors does.
 
     Every example gets the same noise, the spec's `noise_std`.
     """
@@ -326,7 +328,9 @@ class MultiTargetRegression(Task):
         )
 
     def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
-        """Summed over the targets, each in units of its own variance in the training data."""
+        """Return the data and the model uncertainty, summed over the targets, each in units of its variance in
+        training.
+        """
         mean, square, variance, *_ = averaged.unflatten(1, (len(self._each), -1)).unbind(2)
         return variance.sum(1), (square - mean.square()).clamp_min(0).sum(1)
 

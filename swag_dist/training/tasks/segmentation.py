@@ -32,7 +32,9 @@ def _labelled_mean(values: Tensor, targets: Tensor) -> Tensor:
 
 
 class Segmentation(Task):
-    """The model returns logits (batch, classes, height, width), which are resized if they are smaller.
+    """The task of predicting each pixel's class.
+
+    The model returns logits (batch, classes, height, width), which are resized if they are smaller.
 
     The statistics are (classes + 1, pixels), flattened: each class's probabilities, then the entropy.
     """
@@ -116,7 +118,7 @@ class Segmentation(Task):
         return reliability_points(scores["bins"])
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:
-        """As in `Classification`, for each pixel."""
+        """Apply a temperature to each pixel, as `Classification` does to an example."""
         before, data = self._split(averaged)
         logs = before.clamp_min(TINY).log()
         data_share = (data / -(before * logs).sum(1, keepdim=True)).nan_to_num(1.0).clamp(0, 1)
@@ -125,12 +127,12 @@ class Segmentation(Task):
         return torch.cat([after, data_share * -(after * logs).sum(1, keepdim=True)], 1).flatten(1)
 
     def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
-        """The means over an image's pixels."""
+        """Return the data and the model uncertainty, as means over an image's pixels."""
         probabilities, data = self._split(averaged)
         return data.mean((1, 2)), (entropy(probabilities)[:, None] - data).clamp_min(0).mean((1, 2))
 
     def columns(self, averaged: Tensor, threshold: float | None) -> dict[str, Any]:
-        """A `mask` and an `uncertainty_map` are arrays (height, width). The latter is the entropy."""
+        """Return each image's `mask` and its `uncertainty_map`, the entropy, as arrays (height, width)."""
         probabilities, shape = self._split(averaged)[0], (-1, *self.spec.target_shape)
         confidence, predicted = probabilities.max(1)
         values = np.array(list(map(int, self.classes)), np.uint16)

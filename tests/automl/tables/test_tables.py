@@ -187,7 +187,7 @@ def test_each_column_is_described_and_what_is_useless_is_left_out(tmp_path):
     notes, warnings = dict(source.column_uses), " ".join(source.warnings)
     assert list(notes) == list(table) and source.spec.input_names == ["day", "shop", "size", "unit"]
     assert "counts the rows" in notes["customer_id"] and "no word is common" in notes["note"]
-    assert "10.1% gaps (?)" in notes["size"] and "2 rare pooled" in notes["unit"]
+    assert "10.1% missing (?)" in notes["size"] and "2 rare pooled" in notes["unit"]
     assert "2 of the 400 rows" in warnings and "line 5" in warnings and "mW = MW" in warnings
     parts = [column.part for column in source.spec.columns if column.name == "day"]
     assert parts == ["value", "year_sin", "year_cos", "week_sin", "week_cos"]

@@ -20,6 +20,7 @@ class Section(BaseModel):
 
 
 def check_rank(rank: int | None) -> int | None:
+    """Refuse a rank of 1, for which the covariance is undefined."""
     if rank == 1:
         raise ValueError("use 0 (SWAG-Diagonal) or at least 2, as the covariance divides by K − 1")
     return rank

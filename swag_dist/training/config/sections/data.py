@@ -55,7 +55,7 @@ class DataConfig(Section):
     seed: Natural = 0
     """Seeds which examples are held out. Keep it the same for runs that you compare."""
     keep_apart: bool = True
-    """Scores a run only on examples that its weights never saw: no copies among WebDataset shards or
+    """Scores a run only on examples that its weights never saw: no duplicates among WebDataset shards or
     in `evaluate --data`, and none that trained the run in `model.weights`. `false` doesn't look."""
     validation_unseen: bool = False
     """Vouches that the weights in `model.weights` never trained on the validation examples. Otherwise a

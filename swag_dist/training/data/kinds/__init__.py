@@ -9,6 +9,7 @@ from swag_dist.training.data.spec import Spec
 
 
 def kind_named(name: str) -> type[Spec]:
+    """Import the subclass of `Spec` that has this name."""
     if name not in KINDS:
         raise UsageError(f"This release has no kind of data called {name!r}. Upgrade swag-dist.")
     kind: type[Spec] = load(KINDS[name])
@@ -16,4 +17,5 @@ def kind_named(name: str) -> type[Spec]:
 
 
 def read_spec(stored: Mapping[str, Any]) -> Spec:
+    """Make a spec from its stored form."""
     return kind_named(stored["kind"]).model_validate(stored)

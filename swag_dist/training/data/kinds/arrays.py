@@ -46,7 +46,7 @@ class Arrays(Spec):
 
     @classmethod
     def of(cls, inputs: Named, *, as_is: bool = False) -> Self:
-        """Without a target."""
+        """Describe these input arrays, without a target."""
         fields = {}
         for name, array in inputs.items():
             if array.dtype.kind not in "biuf" or not re.fullmatch(r"\w+", name):
@@ -82,7 +82,7 @@ class Arrays(Spec):
         return replace(source, duplicates=duplicates)
 
     def with_settings(self, settings: DataConfig) -> Self:
-        """`data.normalize` replaces the measured statistics."""
+        """Apply `data.normalize`, which replaces the measured statistics."""
         update, size = {}, len(self.mean)
         for name, values in (settings.normalize if size else None) or ():
             if len(values) not in (1, size):
@@ -98,7 +98,7 @@ class Arrays(Spec):
         return None if self.as_is else examples["x"]
 
     def quantiles(self) -> Mapping[int, Sequence[float]]:
-        """Those of a normal distribution within each feature's range, as no others are stored."""
+        """Return the quantiles of a normal distribution within each feature's range, as no others are stored."""
         if not self.low or len(self.input_shape) != 1:
             return {}
         normal = [NormalDist().inv_cdf(index / 24) for index in range(1, 24)]
@@ -186,7 +186,7 @@ def _named(arrays: Named, target: str, path: Path) -> dict[str, StoredArray]:
 
 
 def array_splits(path: Path, options: SourceOptions) -> dict[str, Named]:
-    """Names such as `x_train` and `y_test` give splits."""
+    """Sort arrays into splits, by names such as `x_train` and `y_test`."""
     if len(options.target) > 1:
         raise UsageError("Arrays have one --target. For several numbers, give it the shape (n, k).")
     target = options.target[0] if options.target else "y"
@@ -204,7 +204,7 @@ def array_splits(path: Path, options: SourceOptions) -> dict[str, Named]:
 
 
 def array_source(kind: type[Arrays], splits: Mapping[str, Named], options: SourceOptions) -> Source:
-    """A target of floats makes a regression; one of integers or text, classes."""
+    """Make a source of arrays. A target of floats makes a regression; one of integers or text, classes."""
     task, ignore, log_target = options.task, options.ignore, options.log_target
     described = {
         split: kind.of(

@@ -184,6 +184,7 @@ def to_array(
 
 
 def read_file(path: str) -> bytes:
+    """Read an image file's bytes, or raise with the reason."""
     try:
         return Path(path).read_bytes()
     except OSError as error:
@@ -191,12 +192,12 @@ def read_file(path: str) -> bytes:
 
 
 def picture_key(content: bytes, decoded: Image.Image) -> int:
-    """The same for a picture that was saved in another lossless format, or with other tags."""
+    """Return a key of a picture's pixels, which is the same in any lossless format and with any tags."""
     return int(keys_of([deep_pixels(content) or decoded.tobytes()])[0])
 
 
 def as_stored(path: str) -> bytes:
-    """JPEG and PNG files are stored as they are, and others as PNG."""
+    """Return an image file as it is packed: JPEG and PNG as they are, and others as PNG."""
     content = read_file(path)
     if content.startswith((b"\xff\xd8", b"\x89PNG")):
         return content

@@ -59,7 +59,7 @@ def class_folders(folder: Path) -> dict[str, list[str]]:
 
 
 def shuffled(items: Sequence[T], seed: int) -> list[T]:
-    """So that a streamed window of shards holds every class."""
+    """Return the items in a seeded random order, so that a streamed window of shards holds every class."""
     order = np.random.default_rng(derive_seed(seed, "files")).permutation(len(items))
     return [items[index] for index in order]
 

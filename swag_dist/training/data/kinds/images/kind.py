@@ -158,7 +158,7 @@ class ImageArrays(Arrays):
         return transform
 
     def fitted(self, image: Image.Image) -> NDArray[np.uint8]:
-        """At the stored size, with the channels first."""
+        """Bring images to the stored size, with the channels first."""
         return to_array(image, self._stored_shape)
 
     def checked(self, given: Named) -> dict[str, StoredArray]:
@@ -244,7 +244,9 @@ class ImageArrays(Arrays):
         return {"image": base64.b64encode(file.getvalue()).decode()}
 
     def from_rows(self, rows: list[dict[str, Any]]) -> Any:
-        """Never as text, which would be taken for a path on the server."""
+        """Decode the images of a request. They are never passed on as text, which would be taken for a path on the
+        server.
+        """
         if not self.takes_image_files or "x" in rows[0]:
             return super().from_rows(rows)
         images = []
@@ -270,7 +272,9 @@ class Images(ImageArrays):
 
     @classmethod
     def of_sizes(cls, sizes: Collection[tuple[int, int]], **fields: Any) -> Self:
-        """Images keep their size if all have one small size. Otherwise they are fitted to 224²."""
+        """Describe images of these sizes. They keep their size if all have one small size, and are otherwise
+        fitted to 224².
+        """
         width = height = DEFAULT_SIZE
         if len(sizes) == 1 and max(next(iter(sizes))) <= _LARGEST_KEPT:
             ((width, height),) = sizes
@@ -282,7 +286,9 @@ class Images(ImageArrays):
 
     @classmethod
     def source(cls, path: Path, options: SourceOptions, progress: ProgressCallback) -> Source:
-        """Every image is decoded first, so that all broken ones are named at once."""
+        """Read folders of images for packing. Every image is decoded first, so that all broken ones are named at
+        once.
+        """
         folders = [class_folders(other) for other in options.more_paths if other.is_dir()]
         lists = [load(LISTED_IMAGES)(other) for other in options.more_paths if not other.is_dir()]
         classes, files = labelled_files(path, options.test_path, [*folders, *lists])
@@ -325,7 +331,7 @@ class Images(ImageArrays):
         )
 
     def with_settings(self, settings: DataConfig) -> Self:
-        """A file is decoded straight to its size and crop."""
+        """Apply the config's size and crop, to which each file is then decoded directly."""
         update: dict[str, Any] = {"center_crop": settings.center_crop}
         if size := settings.image_size:
             update["inputs"] = {"x": Field(dtype="uint8", shape=[3, size, size])}
@@ -336,7 +342,9 @@ class Images(ImageArrays):
         return to_array(image, self._stored_shape, center_crop=self.center_crop)
 
     def decode(self, content: bytes, uniforms: NDArray[Any] | None) -> NDArray[np.uint8]:
-        """Only a random crop is decoded at a reduced size, so that a prediction doesn't depend on the format."""
+        """Decode one file. Only a random crop is decoded at a reduced size, so that a prediction doesn't depend on
+        the format.
+        """
         if uniforms is None:
             return self.fitted(open_image(content, levels=self.levels))
         _, height, width = self._stored_shape
@@ -351,7 +359,7 @@ class Images(ImageArrays):
         )
 
     def shown(self, example: Examples) -> str | Image.Image:
-        """It is a file if it was packed, and pixels if it was read for a prediction."""
+        """Return an example's picture. It is a file if it was packed, and pixels if it was read for a prediction."""
         x = example["x"][0]
         return super().shown({"x": (self.decode(x, None) if isinstance(x, bytes) else x)[None]})
 
@@ -365,14 +373,16 @@ class Images(ImageArrays):
         return DEFAULT_BACKBONE
 
     def takes(self, other: Spec) -> bool:
-        """Files of any size."""
+        """Whether the other data is image files too, of any size."""
         return other.kind == self.kind
 
     def signature(self) -> list[Served]:
         return [Served("image", "binary")]
 
     def from_request(self, inputs: Any) -> list[bytes]:
-        """Never as text, which would be taken for a path on the server."""
+        """Decode the images of a request. They are never passed on as text, which would be taken for a path on the
+        server.
+        """
         return [
             base64.b64decode(image) if isinstance(image, str) else bytes(image)
             for image in inputs["image"]
