@@ -48,7 +48,7 @@ def loader(source: Path | None, work: Path) -> None:
 
     from swag_dist.training.config.load import validate
     from swag_dist.training.data.prepare import prepare_data
-    from swag_dist.training.data.run_data import RunData
+    from swag_dist.training.data.shard_module import ShardDataModule
 
     _write_images(source, work / "raw")
     run(
@@ -81,7 +81,7 @@ def loader(source: Path | None, work: Path) -> None:
         }
         config = validate({"data": data | {"augment": {"resized_crop": True, "flip": True}}})
         for _ in (
-            RunData(config, prepare_data(config), torch.device("cpu"))
+            ShardDataModule(config, prepare_data(config), torch.device("cpu"))
             .loader("train")
             .epoch(0, BATCH, 0, 1)
         ):

@@ -32,7 +32,7 @@ from swag_dist.training.data.array_files import StoredArray
 from swag_dist.training.data.kinds.arrays import array_source
 from swag_dist.training.data.packing import pack
 from swag_dist.training.data.prepare import prepare_data
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.shard_module import ShardDataModule
 from swag_dist.training.models.sharding import return_freed_buffers
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.tasks.registry import build_task
@@ -129,8 +129,8 @@ def memory(folder: Path, weights: str) -> None:
 
 def speed(folder: Path) -> None:
     config, mesh = prepared(folder), Mesh.create()
-    data = RunData(config, prepare_data(config), torch.device("cpu"))
-    task = build_task(None, data.dataset.spec)
+    data = ShardDataModule(config, prepare_data(config), torch.device("cpu"))
+    task = build_task(None, data.shards.spec)
     trainer = build_trainer(config, data, task, mesh, folder_of(config), Reporter())
     trainer.parallel.regroup(mesh.replicas)
     aggregator = next(hook.aggregator for hook in trainer.hooks if hasattr(hook, "aggregator"))

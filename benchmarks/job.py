@@ -28,7 +28,7 @@ from swag_dist.service.workers.build_trainer import build_trainer
 from swag_dist.training.config.load import load_config
 from swag_dist.training.config.stored import folder_of, open_run
 from swag_dist.training.data.prepare import prepare_data
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.shard_module import ShardDataModule
 from swag_dist.training.models.build import build_model
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.resuming import Checkpoint
@@ -56,15 +56,15 @@ def own_device(kind: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def in_memory(data: RunData, split: str) -> tuple[torch.Tensor, torch.Tensor]:
+def in_memory(data: ShardDataModule, split: str) -> tuple[torch.Tensor, torch.Tensor]:
     (batch,) = data.loader(split).in_order(10**9)
     return batch["x"], batch["y"]
 
 
-def bare_loop(data: RunData) -> Callable[[], None]:
+def bare_loop(data: ShardDataModule) -> Callable[[], None]:
     """One epoch of the same model and optimiser, over normalised tensors."""
     x, y = in_memory(data, "train")
-    plain = build_model(data.config.model, build_task(None, data.dataset.spec), 0).to(data.device)
+    plain = build_model(data.config.model, build_task(None, data.shards.spec), 0).to(data.device)
     model = nn.parallel.DistributedDataParallel(plain, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=True)
 
@@ -88,7 +88,7 @@ def training(folder: Path, name: str, epochs: int, device: str) -> None:
     )
     mesh = Mesh.create()
     mesh.world.first(lambda: prepare_data(config) and None)
-    data = RunData(config, prepare_data(config), own_device(device))
+    data = ShardDataModule(config, prepare_data(config), own_device(device))
     bare, marks, spent = bare_loop(data), [], [0.0]
 
     class TakesTurns(Reporter):
@@ -106,7 +106,7 @@ def training(folder: Path, name: str, epochs: int, device: str) -> None:
 
         return run
 
-    task = build_task(config.task, data.dataset.spec)
+    task = build_task(config.task, data.shards.spec)
     trainer = build_trainer(config, data, task, mesh, folder_of(config), TakesTurns())
     checkpoint = next(own for own in trainer.hooks if isinstance(own, Checkpoint))
     aggregator = checkpoint.files.aggregator
@@ -127,11 +127,14 @@ def training(folder: Path, name: str, epochs: int, device: str) -> None:
 def evaluation(_: Path, uri: str, device: str) -> None:
     """The same 30 draws on the test set. The authors refresh each on all training examples."""
     run, config = open_run(uri)
-    data, world = RunData(config, prepare_data(config), own_device(device)), Mesh.create().world
+    data, world = (
+        ShardDataModule(config, prepare_data(config), own_device(device)),
+        Mesh.create().world,
+    )
     (x, _), (test, labels) = in_memory(data, "train"), in_memory(data, "test")
     dist.barrier()
     started = time.perf_counter()
-    task = build_task(config.task, data.dataset.spec)
+    task = build_task(config.task, data.shards.spec)
     context = TrainedJob(data, task, run, world).context(Reporter())
     ((_, averaged, _),) = context.splits.blocks(context.draws(0.5), "test")
     ours, own_nll = time.perf_counter() - started, task.nll(averaged, labels.cpu()).mean()

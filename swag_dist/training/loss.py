@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from swag_dist.training.data.batch import Batch
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.module import DataModule
 from swag_dist.training.data_parallel import Loss
 from swag_dist.training.tasks.base import Task
 from swag_dist.training.tasks.outputs import auxiliary_losses, refuse_probabilities
 
 
-def task_loss(task: Task, data: RunData) -> Loss:
+def task_loss(task: Task, data: DataModule) -> Loss:
     """The task's own loss, and any that the model returns. The forward pass is in the training precision."""
     takes_logits = task.takes_logits
 

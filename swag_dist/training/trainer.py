@@ -27,7 +27,7 @@ POLL_STEPS = 50  # between looks at the loss, each of which makes the host wait 
 
 
 class EpochBatches(Protocol):
-    """Gives one replica its batches of one epoch. `Loader.epoch` is one."""
+    """Gives one replica its batches of one epoch. `DataModule.epoch` is one."""
 
     def __call__(
         self, seed: int, batch_size: int, replica: int, replicas: int, first_step: int, /

@@ -25,7 +25,7 @@ from swag_dist.training.data.kinds.images.kind import ImageArrays
 from swag_dist.training.data.options import SourceOptions
 from swag_dist.training.data.packing import pack
 from swag_dist.training.data.prepare import prepare_data, settings_for_data
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.shard_module import ShardDataModule
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.tasks.registry import build_task
 from tests.support.devices import own_device
@@ -76,7 +76,7 @@ CNN = {"model.name": "cnn", "model.args": {"channels": [4], "hidden": 8}}
 
 
 def data_of(config, device="cpu"):
-    return RunData(config, prepare_data(config), torch.device(device))
+    return ShardDataModule(config, prepare_data(config), torch.device(device))
 
 
 def task_of(config):

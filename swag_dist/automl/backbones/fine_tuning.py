@@ -12,7 +12,7 @@ from swag_dist.training.config.schedule import Schedule
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.sections.train import TrainConfig
 from swag_dist.training.data.index import Dataset
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.shard_module import ShardDataModule
 from swag_dist.training.loss import task_loss
 from swag_dist.training.models.build import initial_seed, place_model
 from swag_dist.training.optimizers import build_optimizer
@@ -37,14 +37,14 @@ def _trained_head(
     train = TrainConfig(
         epochs=epochs, batch_size=size, optimizer="adamw", lr=_HEAD_LR, schedule="annealed"
     )
-    data = RunData(config := config.model_copy(update={"train": train}), features, device)
+    data = ShardDataModule(config := config.model_copy(update={"train": train}), features, device)
     task = build_task(config.task, features.spec)
     head = place_model(config.model, task, seed, device)
     optimizer, schedule = build_optimizer(head, train, examples), Schedule(config, examples // size)
     Trainer(
         head,
         optimizer,
-        data.loader("train").epoch,
+        data.epoch,
         task_loss(task, data),
         schedule,
         Mesh.single(Axis()),

@@ -25,8 +25,9 @@ from swag_dist.service.report.page import Gallery
 from swag_dist.training.config.stored import open_run
 from swag_dist.training.data.index import Dataset
 from swag_dist.training.data.lineage import stored_origin
+from swag_dist.training.data.module import DataModule
 from swag_dist.training.data.prepare import prepare_data
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.shard_module import ShardDataModule
 from swag_dist.training.tasks.base import Task
 from swag_dist.training.tasks.classification import Classification
 from swag_dist.training.tasks.regression import Z_95, Regression
@@ -98,12 +99,12 @@ def _with_suspects(
     )
 
 
-def _scored(run: StoredModel, data: RunData, progress: Progress | None) -> pd.DataFrame:
+def _scored(run: StoredModel, data: DataModule, progress: Progress | None) -> pd.DataFrame:
     """Each held-out example, with its `split` and its `index` there."""
     task, method = run.task, run.record.default
     scorer = Scorer(task, partial(data.refresh_batchnorm, forward=task.forward))
     judge, parts = _of_classes if task.spec.classes else _of_numbers, []
-    for name in (split for split in ("validation", "test") if split in data.dataset.splits):
+    for name in (split for split in ("validation", "test") if split in data.sizes):
         split = data.ordered(name)
         for start, stop in chunks(0, split.examples, _BLOCK_EXAMPLES):
             block = Block(partial(split.batches, start, stop), keep_bytes=2**28)
@@ -180,7 +181,7 @@ def audit(
         raise UsageError(
             "This run's data doesn't record where each example came from. Pack it and train again."
         )
-    found = _scored(opened, RunData(config, dataset, opened.preprocess.device), progress)
+    found = _scored(opened, ShardDataModule(config, dataset, opened.preprocess.device), progress)
     classes = opened.spec.classes
     unknown = _unknown_classes(found) if classes else []
     found = _with_suspects(found, classes, unknown).sort_values(

@@ -1,4 +1,7 @@
-"""Turns each older stored form into today's as it is read. No other module knows that there were any.
+"""Turns each older stored form into today's as it is read.
+
+Where old data must also behave as it did, a step sets a field that is named for that behaviour, such as
+`tempered_mean`. Other modules read only those fields.
 
 To change a format, raise its `Format`'s version, add a step to `_STEPS`, and keep a fixture of the new
 version in `tests/formats/`. A step changes the parsed document in place.

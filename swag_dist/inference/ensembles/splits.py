@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ from swag_dist.inference.calibration.temperature import ValidationRows
 from swag_dist.inference.ensembles.ensemble import Ensemble
 from swag_dist.inference.ensembles.scorer import Block, Scorer
 from swag_dist.training.data.batch import Batch
+from swag_dist.training.data.module import Split
 from swag_dist.training.tasks.base import Task
 from swag_dist.user_code import wrap_user_errors
 
@@ -87,26 +88,6 @@ class Scores:
         if _AVERAGED in self.columns:
             return self.task.reliability(self.columns[_AVERAGED], self.columns[_TARGETS])
         return self.task.reliability_from_scores(self.columns)
-
-
-class Split(Protocol):
-    """Examples in a fixed order, of which any range can be read again."""
-
-    @property
-    def examples(self) -> int: ...
-
-    @property
-    def metadata(self) -> Mapping[str, NDArray[Any]]:
-        """Each example's `groups`, `weights` and `folds`, where it has any."""
-
-    @property
-    def identity(self) -> Sequence[Any]:
-        """A value that is equal for the same examples in the same order."""
-
-    def batches(self, start: int, stop: int) -> Iterator[Batch]: ...
-
-    def only(self, chosen: Tensor) -> Callable[[], Iterator[Batch]]:
-        """A reader of the examples that the mask (n,) marks."""
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,12 @@ from swag_dist.inference.calibration.temperature import (
     can_hold_out,
     fit_temperature,
 )
-from swag_dist.inference.ensembles.splits import Scores, Split
+from swag_dist.inference.ensembles.splits import Scores
 from swag_dist.inference.evaluation.intervals import LEAST_EXAMPLES
 from swag_dist.inference.methods.context import conformal_level
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
 from swag_dist.training.data.examples import distinct
+from swag_dist.training.data.module import Split
 from swag_dist.training.data.shards import Shards
 from swag_dist.training.tasks.base import Task
 from swag_dist.training.tasks.metrics import mean_of

@@ -200,7 +200,7 @@ def _write_predictor(
             "sharded_bytes": 4 * values if config.scaling.sharding == "fsdp" else None,
             "blocks": config.scaling.blocks,
         }
-        raw = context.job.data.dataset.raw
+        raw = shards.raw if (shards := context.job.data.shards) else None
         if raw and raw.spec.backbone and raw.backbone_folder:
             file = building["backbone"] = raw.spec.backbone.weights
             (raw.backbone_folder / file["path"]).copy_to(
@@ -230,7 +230,7 @@ def _write_results(
     experiments: Mapping[str, Any],
 ) -> None:
     run, snapshot, splits = context.run, context.posterior.snapshot, context.splits.splits
-    remedies, dataset = (IN_A_JOB, context.job.data.dataset) if context.job else (IN_OWN_LOOP, None)
+    remedies, data = (IN_A_JOB, context.job.data) if context.job else (IN_OWN_LOOP, None)
     windows = read_last(run.checkpoints).get("windows", []) if context.job else []
     advice = []
     if not windows:
@@ -247,12 +247,12 @@ def _write_results(
         results,
         losses,
         default=default,
-        sizes={
-            name: split.examples for name, split in (dataset.splits if dataset else splits).items()
-        },
+        sizes=dict(data.sizes)
+        if data
+        else {name: split.examples for name, split in splits.items()},
         remedies=remedies,
         warnings=[
-            *(dataset.warnings if dataset else ()),
+            *(data.shards.warnings if data and data.shards else ()),
             *(f"{name} is missing from the results. {why}" for name, why in failures.items()),
             *validation_size_warning(context.settings, context.task, splits.get("validation")),
             *(stopping_warnings(windows) if windows else warnings_from(diagnostics, remedies)),

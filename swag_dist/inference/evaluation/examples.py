@@ -77,8 +77,8 @@ def shown_examples(context: FitContext, rows: Sequence[int]) -> list[dict[str, A
     `image`.
     """
     found: dict[int, dict[str, Any]] = {row: {"row": row} for row in rows}
-    if context.job:
-        dataset = context.job.data.dataset.raw or context.job.data.dataset
+    if context.job and (shards := context.job.data.shards):
+        dataset = shards.raw or shards
         spec = dataset.spec
         for row, example in examples_at(dataset.splits[context.splits.judged], rows, spec).items():
             found[row] |= shown(spec, example)

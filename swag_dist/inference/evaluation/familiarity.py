@@ -31,11 +31,11 @@ from swag_dist.inference.ensembles.features import (
     scores_of,
     with_width,
 )
-from swag_dist.inference.ensembles.splits import Split
 from swag_dist.inference.evaluation.examples import shown_examples
 from swag_dist.inference.methods.context import FitContext
 from swag_dist.training.data.batch import Batch, batch_length, select_rows
 from swag_dist.training.data.folds import assign_folds
+from swag_dist.training.data.module import Split
 from swag_dist.training.tasks.classification import Classification, entropy
 from swag_dist.training.tasks.metrics import auroc
 

@@ -92,10 +92,10 @@ def describe_columns(context: FitContext) -> ColumnsRecord | None:
 
     It returns None unless a job has trained on a table. Call on every rank.
     """
-    if context.job is None or not context.task.spec.column_inputs():
+    dataset = context.job and context.job.data.shards
+    if not dataset or not context.task.spec.column_inputs():
         return None
     context.announce("weighing the columns")
-    dataset = context.job.data.dataset
     counts, independent = context.world.first(partial(_counts, dataset.raw or dataset))
     importance = _importance(context) if context.has_validation else {}
     return ColumnsRecord(counts=counts, independent=independent, importance=importance)

@@ -10,7 +10,6 @@ from swag_dist.core.store.predictor import write_predictor
 from swag_dist.core.store.results import Results
 from swag_dist.inference.calibration.quantiles import Knots
 from swag_dist.inference.calibration.temperature import HELD_OUT_SHARE, fit_temperature
-from swag_dist.inference.ensembles.splits import Split
 from swag_dist.inference.evaluation.advice import IN_A_JOB, IN_OWN_LOOP
 from swag_dist.inference.evaluation.coverage import check_calibration, validation_size_warning
 from swag_dist.inference.evaluation.results import MethodResult, method_record, write_results
@@ -19,6 +18,7 @@ from swag_dist.inference.methods.context import split_scorer
 from swag_dist.inference.prediction.stored_model import StoredModel
 from swag_dist.redaction import redact
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
+from swag_dist.training.data.module import Split
 
 
 class Rescoring:

@@ -17,19 +17,20 @@ from swag_dist.inference.methods.context import FitContext
 from swag_dist.inference.methods.registry import shipped_method
 from swag_dist.keys import tag
 from swag_dist.training.config.stored import OPERATIONAL, settings_of
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.module import DataModule
 from swag_dist.version import __version__
 
 _FORMAT = Format("method-result", 1)
 
 
-def start_evaluation(run: RunFolder, data: RunData) -> None:
+def start_evaluation(run: RunFolder, data: DataModule) -> None:
     """Empty the pending folder, unless it holds a part of this very evaluation. Call on one rank."""
     key = tag(
         __version__,
         settings_of(data.config, OPERATIONAL),
         posterior_tag(Snapshot.open(run.posterior).manifest),
-        {name: split.records for name, split in data.dataset.splits.items()},
+        data.fingerprint,
+        {name: data.ordered(name).identity for name in data.sizes if name != "train"},
         {path: zlib.crc32((run.code / path).read_bytes()) for path in run.code.files()},
     )
     file = run.pending.root / "key.json"

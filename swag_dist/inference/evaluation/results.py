@@ -17,7 +17,7 @@ from swag_dist.core.store.results import ByMethod, DataFigures, Losses, Results
 from swag_dist.core.store.run import RunFolder
 from swag_dist.core.store.tensors import write_tensors
 from swag_dist.inference.calibration.conformal import output_columns
-from swag_dist.inference.ensembles.splits import Split, SplitScorer
+from swag_dist.inference.ensembles.splits import SplitScorer
 from swag_dist.inference.evaluation.advice import Remedies
 from swag_dist.inference.evaluation.scoring import Scored
 from swag_dist.inference.evaluation.verdict import verdict
@@ -26,6 +26,7 @@ from swag_dist.inference.methods.registry import kinds_named
 from swag_dist.keys import tag
 from swag_dist.redaction import redact_tree
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
+from swag_dist.training.data.module import Split
 from swag_dist.training.data.spec import Spec
 
 # These have an entry for each method, except `shift`, which has such a table for each noise level.

@@ -22,11 +22,12 @@ from swag_dist.inference.calibration.quantiles import Knots, fit_knots, for_a_mi
 from swag_dist.inference.calibration.temperature import evidence_ratio
 from swag_dist.inference.ensembles.ensemble import Ensemble
 from swag_dist.inference.ensembles.scorer import Block
-from swag_dist.inference.ensembles.splits import Scores, Split, SplitScorer
+from swag_dist.inference.ensembles.splits import Scores, SplitScorer
 from swag_dist.inference.evaluation import coverage
 from swag_dist.inference.evaluation.intervals import error_interval
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
 from swag_dist.training.data.examples import effective_count
+from swag_dist.training.data.module import Split
 from swag_dist.training.tasks.base import Task
 from swag_dist.training.tasks.metrics import auroc, risk_by_coverage
 from swag_dist.training.tasks.regression import Regression

@@ -23,8 +23,7 @@ from swag_dist.training.checkpoints import Checkpointer
 from swag_dist.training.config.schedule import Schedule
 from swag_dist.training.config.schema import Config
 from swag_dist.training.data.batch import Batch
-from swag_dist.training.data.index import fingerprint
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.module import DataModule
 from swag_dist.training.hooks import ReportProgress
 from swag_dist.training.optimizers import build_optimizer
 from swag_dist.training.reporter import Reporter
@@ -84,14 +83,14 @@ def build_distiller(
     student: nn.Module,
     teacher: Ensemble,
     scorer: Scorer,
-    data: RunData,
+    data: DataModule,
     mesh: Mesh,
     folder: RunFolder,
     reporter: Reporter,
 ) -> Trainer:
     """Make the `Trainer` of a student. Its checkpoints go to `folder`, from which it resumes. Call on every rank."""
-    config, loader, task = _student_config(data.config), data.loader("train"), scorer.task
-    schedule = _CosineToZero(config, loader.examples // config.train.batch_size)
+    config, examples, task = _student_config(data.config), data.sizes["train"], scorer.task
+    schedule = _CosineToZero(config, examples // config.train.batch_size)
 
     def loss(model: nn.Module, batch: Batch) -> Tensor:
         if task.spec.mean:
@@ -105,13 +104,13 @@ def build_distiller(
     hooks = [
         _ChangeTeacher(teacher, scorer, schedule.steps),
         ReportProgress(reporter),
-        SaveCheckpoints(files, fingerprint(data.dataset), config.checkpoint.every_steps),
+        SaveCheckpoints(files, data.fingerprint, config.checkpoint.every_steps),
     ]
-    optimizer = build_optimizer(student, config.train, loader.examples)
+    optimizer = build_optimizer(student, config.train, examples)
     return Trainer(
         student,
         optimizer,
-        loader.epoch,
+        data.epoch,
         loss,
         schedule,
         mesh,

@@ -14,7 +14,7 @@ from swag_dist.core.posterior.state import load_tensors, model_state
 from swag_dist.core.posterior.vector import share
 from swag_dist.inference.ensembles.scorer import Scorer
 from swag_dist.inference.ensembles.splits import Scores
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.module import DataModule
 from swag_dist.training.tasks.base import Task
 from swag_dist.training.trainer import Hook, Trainer
 
@@ -22,7 +22,7 @@ from swag_dist.training.trainer import Hook, Trainer
 class HeldOut:
     """Scores the model that is being trained on its chain's validation examples."""
 
-    def __init__(self, data: RunData, task: Task) -> None:
+    def __init__(self, data: DataModule, task: Task) -> None:
         self._data, self.task = data, task
 
     def scores(
@@ -31,7 +31,7 @@ class HeldOut:
         """Score the model, or return None for a chain without validation examples. Call on all its replicas, which
         share them.
         """
-        if "validation" not in self._data.dataset.splits:
+        if "validation" not in self._data.sizes:
             return None
         data, parallel = self._data, trainer.parallel
         split, sharers = (

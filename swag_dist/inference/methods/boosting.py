@@ -16,7 +16,7 @@ from swag_dist.inference.ensembles.ensemble import Ensemble
 from swag_dist.inference.ensembles.scorer import Block, Scorer, SelfAveraging
 from swag_dist.inference.methods.base import JobMethod
 from swag_dist.inference.methods.context import FitContext, Fitted
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.module import DataModule
 from swag_dist.training.data.spec import Spec
 from swag_dist.training.tasks.base import Task
 from swag_dist.training.tasks.classification import Classification
@@ -59,8 +59,10 @@ def _coded(spec: Spec, x: NDArray[Any]) -> NDArray[Any]:
     return np.column_stack([np.delete(x, [i for span in spans for i in span], 1), *codes])
 
 
-def _arrays(data: RunData, split: str) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
-    ordered, spec = data.ordered(split), data.dataset.spec
+def _arrays(
+    data: DataModule, spec: Spec, split: str
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
+    ordered = data.ordered(split)
     parts = [
         (_coded(spec, batch["x"].flatten(1).cpu().numpy()), batch["y"].cpu().numpy())
         for batch in ordered.batches(0, ordered.examples)
@@ -69,13 +71,13 @@ def _arrays(data: RunData, split: str) -> tuple[NDArray[Any], NDArray[Any], NDAr
     return x, y, ordered.metadata.get("weights")
 
 
-def _fit(task: Task, data: RunData) -> Outputs:
+def _fit(task: Task, data: DataModule) -> Outputs:
     """It stops early on the validation examples or, if this chain has none, on some of its own."""
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-    spec, (x, y, weights) = task.spec, _arrays(data, "train")
-    has_own = "validation" in data.dataset.splits
-    new, truth, _ = _arrays(data, "validation") if has_own else (x[::10], y[::10], None)
+    spec, (x, y, weights) = task.spec, _arrays(data, task.spec, "train")
+    has_own = "validation" in data.sizes
+    new, truth, _ = _arrays(data, task.spec, "validation") if has_own else (x[::10], y[::10], None)
     if not has_own:
         others = np.arange(len(y)) % 10 > 0
         x, y, weights = x[others], y[others], None if weights is None else weights[others]
@@ -139,13 +141,11 @@ class GradientBoosting(JobMethod):
 
     def fit(self, context: FitContext) -> Fitted:
         data = self.job(context).data
-        size = 4 * data.dataset.splits["train"].examples * math.prod(context.task.spec.input_shape)
+        size = 4 * data.sizes["train"] * math.prod(context.task.spec.input_shape)
         if size > self.config.data.memory_mb * 2**20:
             raise UsageError(
                 "It needs all training examples in memory, and they exceed data.memory_mb."
             )
         with wrap_user_errors("Gradient boosting"):
-            models = [
-                _fit(context.task, data.of_chain(c)) for c in range(len(data.dataset.chains) or 1)
-            ]
+            models = [_fit(context.task, data.of_chain(c)) for c in range(data.folds or 1)]
         return context.tempered(_Trees(context.model, models))

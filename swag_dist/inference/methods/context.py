@@ -23,11 +23,11 @@ from swag_dist.inference.calibration.temperature import (
 from swag_dist.inference.ensembles.draws import PosteriorDraws, ShardedPosterior
 from swag_dist.inference.ensembles.ensemble import Ensemble, TrainedNetworks
 from swag_dist.inference.ensembles.scorer import Scorer
-from swag_dist.inference.ensembles.splits import Split, SplitScorer
+from swag_dist.inference.ensembles.splits import SplitScorer
 from swag_dist.inference.ensembles.storing import store_ensemble
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
 from swag_dist.training.config.sections.model import ModelConfig
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.module import DataModule, Split
 from swag_dist.training.models.build import initial_seed, place_model
 from swag_dist.training.models.sharding import Sharding
 from swag_dist.training.reporter import Reporter
@@ -93,7 +93,7 @@ def split_scorer(
 class TrainedJob:
     """What a job has and `calibrate` lacks: a config, the training data, and checkpoints."""
 
-    def __init__(self, data: RunData, task: Task, run: RunFolder, world: Axis) -> None:
+    def __init__(self, data: DataModule, task: Task, run: RunFolder, world: Axis) -> None:
         self.data, self.config, self._task, self._run, self._world = (
             data,
             data.config,
@@ -126,7 +126,7 @@ class TrainedJob:
 
     def context(self, reporter: Reporter) -> "FitContext":
         data, settings, task = self.data, self.config.evaluate, self._task
-        names = [name for name in ("validation", "test", "ood") if name in data.dataset.splits]
+        names = [name for name in ("validation", "test", "ood") if name in data.sizes]
         splits: dict[str, Split] = {name: data.ordered(name) for name in names}
         for size in settings.shift if "test" in splits else ():
             splits[f"{SHIFT}{size:g}"] = data.ordered("test", noise_std=size)

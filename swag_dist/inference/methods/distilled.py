@@ -14,7 +14,7 @@ from swag_dist.inference.hooks.distillation import build_distiller
 from swag_dist.inference.methods.base import JobMethod
 from swag_dist.inference.methods.context import FitContext, Fitted
 from swag_dist.inference.methods.registry import default_method
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.module import DataModule
 from swag_dist.training.models.sharding import checkpoint_activations
 from swag_dist.training.tasks.base import Task
 
@@ -88,7 +88,7 @@ class SwagDistilled(JobMethod):
         context: FitContext,
         teacher: Ensemble,
         mean: Ensemble,
-        data: RunData,
+        data: DataModule,
         folder: RunFolder,
     ) -> None:
         student = self.job(context).build_model(self.config.model)

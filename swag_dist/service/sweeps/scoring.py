@@ -22,7 +22,7 @@ from swag_dist.service.sweeps.trials import Trial
 from swag_dist.training.config.load import user_modules_of
 from swag_dist.training.config.schema import Config
 from swag_dist.training.data.prepare import prepare_data
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.shard_module import ShardDataModule
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.tasks.registry import build_task
 from swag_dist.user_code import use_code
@@ -96,7 +96,7 @@ def score(scoring: Scoring, cuda: bool, world: Axis | None = None) -> list[dict[
         dataset, splits={name: dataset.splits[name] for name in ("train", "validation")}
     )
     device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
-    data = RunData(config, dataset, device, _loaders(config.data.model_dump_json()))
+    data = ShardDataModule(config, dataset, device, _loaders(config.data.model_dump_json()))
     task = build_task(config.task, dataset.spec)
     context = TrainedJob(data, task, scoring.trial.run, world or Axis()).context(Reporter())
     rank = config.swag.max_rank if config.evaluate.rank is None else config.evaluate.rank

@@ -12,8 +12,7 @@ from swag_dist.plugins import START_FINE_TUNING, load
 from swag_dist.training.checkpoints import Checkpointer
 from swag_dist.training.config.schedule import Schedule
 from swag_dist.training.config.schema import Config
-from swag_dist.training.data.index import fingerprint
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.module import DataModule
 from swag_dist.training.data_parallel import channels_last
 from swag_dist.training.hooks import (
     Collect,
@@ -34,7 +33,7 @@ from swag_dist.training.trainer import Hook, Trainer
 
 def build_trainer(
     config: Config,
-    data: RunData,
+    data: DataModule,
     task: Task,
     mesh: Mesh,
     run: RunFolder,
@@ -51,13 +50,13 @@ def build_trainer(
     with the same burn-in share it. `branches` says where to leave the checkpoints of some epochs of the
     burn-in, for other trainings to start from.
     """
-    schedule, swag = Schedule.of(config, data.dataset.epoch_examples), config.swag
-    whole, data = data.dataset, data.of_chain(mesh.chain)
-    loader, held_out = data.loader("train"), HeldOut(data, task)
+    schedule, swag = Schedule.of(config, data.epoch_examples), config.swag
+    whole, data = data, data.of_chain(mesh.chain)
+    held_out = HeldOut(data, task)
     seed, sharding = initial_seed(config, mesh.chain), Sharding.of(config, mesh, trains=True)
     model = place_model(config.model, task, seed, data.device, sharding, pretrained=True)
     if task.spec.backbone and not config.model.weights:
-        load(START_FINE_TUNING)(model, config, whole, mesh.chain, data.device)
+        load(START_FINE_TUNING)(model, config, whole.shards, mesh.chain, data.device)
     for parameter in model.parameters() if config.train.channels_last and not sharding else ():
         parameter.data = channels_last(parameter.data)
     if config.train.activation_checkpointing:
@@ -78,11 +77,11 @@ def build_trainer(
         )
         hooks.append(Collect(aggregator))
     hooks.append(ReportProgress(reporter))
-    if config.train.validate_every and "validation" in whole.splits:
+    if config.train.validate_every and "validation" in whole.sizes:
         mean_from = aggregator if swag.validate_mean else None
         hooks.append(Validate(held_out, config.train.validate_every, mean_from))
     files = Checkpointer(run, mesh, data.device, aggregator, config.checkpoint, reporter)
-    saving = files, fingerprint(whole), config.checkpoint.every_steps
+    saving = files, whole.fingerprint, config.checkpoint.every_steps
     checkpoint = (
         CheckpointAndStop(*saving, held_out)
         if config.train.stop_early
@@ -93,13 +92,13 @@ def build_trainer(
         hooks.append(ExportBurnIn(files, burn_in, config.start_epoch))
     hooks += [ExportBurnIn(files, folder, epoch) for epoch, folder in (branches or {}).items()]
 
-    optimizer = build_optimizer(model, config.train, loader.examples)
+    optimizer = build_optimizer(model, config.train, data.sizes["train"])
     if config.train.optimizer == "sgld":
         hooks.append(SeedLangevinNoise())
     return Trainer(
         model,
         optimizer,
-        loader.epoch,
+        data.epoch,
         task_loss(task, data),
         schedule,
         mesh,

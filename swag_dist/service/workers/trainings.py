@@ -22,7 +22,7 @@ from swag_dist.service.workers.build_trainer import build_trainer
 from swag_dist.training.config.load import change
 from swag_dist.training.config.schedule import shared_epochs
 from swag_dist.training.config.schema import Config
-from swag_dist.training.data.run_data import RunData
+from swag_dist.training.data.module import DataModule
 from swag_dist.training.data_parallel import StackedChains
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.tasks.base import Task
@@ -61,7 +61,7 @@ def _can_be_stacked(config: Config, model: nn.Module) -> bool:
 
 
 def train_chains(
-    data: RunData, task: Task, run: RunFolder, reporter: Reporter, **options: Any
+    data: DataModule, task: Task, run: RunFolder, reporter: Reporter, **options: Any
 ) -> bool:
     """Train the run's chains, and return whether they have finished.
 
@@ -97,7 +97,7 @@ def train_chains(
     return world.all_gather_object(finished)[0]
 
 
-def _branch_epoch(data: RunData, training: Training) -> int:
+def _branch_epoch(data: DataModule, training: Training) -> int:
     """Up to which epoch this training is the run's own burn-in, step for step."""
     config, schedule_keys = (
         data.config,
@@ -105,18 +105,18 @@ def _branch_epoch(data: RunData, training: Training) -> int:
     )
     if training.collects or config.folds or training.changes.keys() - schedule_keys:
         return 0
-    epoch_steps = data.dataset.splits["train"].examples // config.train.batch_size
+    epoch_steps = data.sizes["train"] // config.train.batch_size
     return min(config.start_epoch, shared_epochs(config, training.config(config), epoch_steps))
 
 
-def branches_for(data: RunData, run: RunFolder) -> dict[int, Location]:
+def branches_for(data: DataModule, run: RunFolder) -> dict[int, Location]:
     """The epochs of the run's training from which baselines will go on, and where to keep them."""
     epochs = {_branch_epoch(data, training) for training in trainings_for(data.config)}
     return {epoch: run.branches / str(epoch) for epoch in epochs - {0}}
 
 
 def train_baselines(
-    data: RunData, task: Task, run: RunFolder, world: Axis, reporter: Reporter
+    data: DataModule, task: Task, run: RunFolder, world: Axis, reporter: Reporter
 ) -> None:
     """Run the extra trainings that the methods need. Call on every rank.
 
@@ -128,7 +128,7 @@ def train_baselines(
         due and data.config.folds
     ):  # a baseline has the same chains, for its own held-out predictions
         training = trainings[due.pop(0)]
-        baseline_data = RunData(training.config(data.config), data.dataset, data.device)
+        baseline_data = data.with_config(training.config(data.config))
         try:
             options = {"stage": f"baseline {training.name}", "collects": training.collects}
             train_chains(baseline_data, task, training.folder(run), reporter, **options)

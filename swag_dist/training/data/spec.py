@@ -1,6 +1,6 @@
-"""`Spec`: what the examples of a data set are. Each kind of data is a subclass, in `kinds/`.
+"""`Spec`: what the examples of a data set are. Each kind of data is a subclass, listed in `plugins.KINDS`.
 
-No other code asks which kind it has. It calls the methods here, so a new kind is one subclass.
+Packing, training and serving call the methods here, so a new kind is one subclass.
 `pack` doesn't load torch, so neither may a kind until `transform` is called.
 """
 

@@ -14,7 +14,7 @@ from tests.support.runs import CNN, command, complete, data_of, small
 @pytest.mark.parametrize("fill", ["mean", "black"])
 def test_a_shift_uncovers_the_colour_that_is_asked_for(images, tmp_path, fill):
     data = data_of(small(images, tmp_path, {"data.augment": {"crop": 2, "fill": fill}}))
-    spec, stored = data.dataset.spec, np.full((1, 6, 6), 200, np.uint8)
+    spec, stored = data.shards.spec, np.full((1, 6, 6), 200, np.uint8)
     shifted = data.loader("train").preprocess({"x": stored}, np.zeros((1, 7)))["x"][0, 0]
     expected = torch.full((6, 6), spec.mean[0] if fill == "mean" else 0.0)
     expected[2:, 2:] = 200

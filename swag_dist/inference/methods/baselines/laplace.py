@@ -16,7 +16,7 @@ from swag_dist.inference.methods.base import JobMethod, Training
 from swag_dist.inference.methods.baselines.sgd import ANNEALED
 from swag_dist.inference.methods.context import FitContext, Fitted
 from swag_dist.keys import derive_seed
-from swag_dist.training.data.loader import Loader
+from swag_dist.training.data.module import Split
 from swag_dist.training.tasks.base import Task
 from swag_dist.user_code import wrap_user_errors
 
@@ -26,15 +26,15 @@ _MOST_WIDENINGS = 3
 class _Pairs:
     """A split as laplace-torch wants it: (x, y) batches, and a `dataset` with a length."""
 
-    def __init__(self, loader: Loader, batch_size: int) -> None:
-        self._loader, self._batch_size = loader, batch_size
-        self.dataset = range(loader.examples)
+    def __init__(self, split: Split, batch_size: int) -> None:
+        self._split, self._batch_size = split, batch_size
+        self.dataset = range(split.examples)
 
     def __len__(self) -> int:
         return -(-len(self.dataset) // self._batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((batch["x"], batch["y"]) for batch in self._loader.in_order(self._batch_size))
+        return ((batch["x"], batch["y"]) for batch in self._split.batches(0, len(self.dataset)))
 
 
 def fit_laplace(model: nn.Module, pairs: Any) -> Any:
@@ -101,7 +101,7 @@ class Laplace(JobMethod):
             derive_seed(context.settings.seed, "laplace"), self.job(context).data.device
         )
         pairs, draws = (
-            _Pairs(self.job(context).data.loader("train"), context.settings.batch_size),
+            _Pairs(self.job(context).data.ordered("train"), context.settings.batch_size),
             {},
         )
 

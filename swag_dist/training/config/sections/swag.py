@@ -25,8 +25,9 @@ class SwagConfig(Section):
     """K, the number of deviation columns kept for the low-rank covariance. Each costs one copy of
     the weights. 0 keeps only the diagonal."""
     chains: Count = 1
-    """Splits the workers into this many SGD chains, which explore separately. It must divide the
-    number of workers, unless a single one trains independent chains. See [chains](chains.md)."""
+    """Splits the workers into this many SGD chains, which explore separately. Each chain gets the same
+    number of workers, so this must divide that number. The exceptions are folds, and independent chains on a
+    single worker. See [chains](chains.md)."""
     mode: Literal["forked", "independent", "folds"] = "forked"
     """`forked` chains share their burn-in and are pooled into one Gaussian. `independent` chains
     start apart and are mixed (MultiSWAG).

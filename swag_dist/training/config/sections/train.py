@@ -22,8 +22,8 @@ class TrainConfig(Section):
     """Lets the held-out NLL choose [the iterates to keep](method.md#stopping). It ends within
     `train.epochs`, unless that is still falling fast. Setting the epochs on the command line turns it off."""
     batch_size: Count = 128
-    """One chain's global batch, which its workers share. Results therefore don't change with the
-    number of workers."""
+    """One chain's global batch, which its workers share. So SGD's noise doesn't depend on the
+    number of workers, though rounding, dropout's masks and BatchNorm's batches do."""
     optimizer: Literal["sgd", "adamw", "sgld"] = "sgd"
     """`sgd` is the paper's. Use `adamw` for transformers and fine-tuning. `sgld` adds Langevin
     noise."""

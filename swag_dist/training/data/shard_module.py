@@ -1,4 +1,4 @@
-"""A run's data as one worker reads it: for training, for evaluation and for BatchNorm."""
+"""`ShardDataModule`: a run's WebDataset shards, as one worker reads them."""
 
 import math
 import shutil
@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from swag_dist.core.posterior import noise
-from swag_dist.core.posterior.batchnorm import average_batchnorm
 from swag_dist.gc_pause import gc_paused
 from swag_dist.keys import derive_seed
 from swag_dist.training.config.schema import Config
 from swag_dist.training.data.batch import Batch, chosen_rows
 from swag_dist.training.data.examples import count, rebatch
-from swag_dist.training.data.index import Dataset
+from swag_dist.training.data.index import Dataset, fingerprint
 from swag_dist.training.data.loader import Loader, Preprocessor, Raw
+from swag_dist.training.data.module import DataModule
 
 
 @dataclass(frozen=True)
@@ -65,38 +65,59 @@ class OrderedSplit:
             yield batch
 
 
-class RunData:
-    """A run's data as one worker reads it.
+class ShardDataModule(DataModule):
+    """A data set's shards as a `DataModule`.
 
     It makes each split's loader on first use. Pass `loaders` to share them between runs.
     """
 
+    shards: Dataset
+
     def __init__(
         self,
         config: Config,
-        dataset: Dataset,
+        shards: Dataset,
         device: torch.device,
         loaders: dict[str, Loader] | None = None,
     ) -> None:
-        self.config, self.dataset, self.device = config, dataset, device
-        # Training and the BatchNorm refresh autocast to this. Predictions are in float32.
-        self.autocast_dtype = torch.bfloat16 if config.train.precision == "bf16" else None
+        super().__init__(config, device)
+        self.shards, self.folds = shards, len(shards.chains)
         self._loaders = {} if loaders is None else loaders
+
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        return {name: split.examples for name, split in self.shards.splits.items()}
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.shards)
+
+    @property
+    def epoch_examples(self) -> int:
+        return self.shards.epoch_examples
+
+    def epoch(
+        self, seed: int, batch_size: int, replica: int, replicas: int, first_step: int, /
+    ) -> Iterator[Batch]:
+        return self.loader("train").epoch(seed, batch_size, replica, replicas, first_step)
+
+    def with_config(self, config: Config) -> "ShardDataModule":
+        return ShardDataModule(config, self.shards, self.device)
 
     def loader(self, split: str) -> Loader:
         if split not in self._loaders:
-            data, shards = self.config.data, self.dataset.splits[split]
+            data, shards = self.config.data, self.shards.splits[split]
             augmentation = data.augment if split == "train" else None
             preprocess = Preprocessor(
-                self.dataset.spec, self.device, augmentation, data.loader_threads
+                self.shards.spec, self.device, augmentation, data.loader_threads
             )
             self._loaders[split] = Loader(shards, preprocess, data.memory_mb * 2**20)
         return self._loaders[split]
 
-    def of_chain(self, chain: int) -> "RunData":
+    def of_chain(self, chain: int) -> "ShardDataModule":
         return (
-            RunData(self.config, self.dataset.of_chain(chain), self.device)
-            if self.dataset.chains
+            ShardDataModule(self.config, self.shards.of_chain(chain), self.device)
+            if self.shards.chains
             else self
         )
 
@@ -111,7 +132,6 @@ class RunData:
 
     @cached_property
     def batchnorm_batches(self) -> list[Batch]:
-        """The fixed training examples behind every BatchNorm refresh, in training-sized batches."""
         loader, settings = self.loader("train"), self.config.evaluate
         examples = loader.subset(settings.batchnorm_examples, settings.seed)
         total, largest = len(examples["y"]), self._batchnorm_batch_size
@@ -119,17 +139,12 @@ class RunData:
         batches = [loader.preprocess(part) for part in rebatch([examples], size)]
         return [batch for batch in batches if len(batch["y"]) > 1] or batches
 
-    def refresh_batchnorm(
-        self, model: nn.Module, forward: Callable[[nn.Module, Batch], object]
-    ) -> None:
-        """Recompute a model's BatchNorm statistics on training examples. A model without BatchNorm reads no data."""
-
-        def batches() -> Iterator[Batch]:
-            for batch in self.batchnorm_batches:  # copies, as a model may change its input in place
-                yield {name: values.clone() for name, values in batch.items()}
-
-        chosen = self._augmented() if self.config.evaluate.batchnorm_augment else batches()
-        average_batchnorm(model, chosen, forward, self.autocast_dtype, are_shuffled=True)
+    def _refresh_batches(self) -> Iterator[Batch]:
+        return (
+            self._augmented()
+            if self.config.evaluate.batchnorm_augment
+            else super()._refresh_batches()
+        )
 
     @cached_property
     def _augmented_blocks(self) -> list[Raw]:
@@ -160,7 +175,7 @@ class RunData:
 
     def _augmented(self) -> Iterator[Batch]:
         loader, size = self.loader("train"), self._batchnorm_batch_size
-        if self.dataset.spec.encoded:
+        if self.shards.spec.encoded:
             return loader.batches(self._augmented_blocks, size)
         settings = self.config.evaluate
         epoch = loader.epoch(
