@@ -9,7 +9,7 @@ LOWEST := .venv-lowest/bin
 # Hundreds of processes start in the tests, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all test-extras test-cluster test-lowest test-gpu lint docs bench wheel
+.PHONY: install demo test test-all test-extras test-cluster test-lowest test-gpu lint site docs bench wheel
 
 install: .venv/installed
 
@@ -60,9 +60,12 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# `site/` gets the manual, with search. A broken link fails the build.
+site: .venv/installed
+	$(BIN)/mkdocs build --strict
+
 docs: .venv/installed
-	$(BIN)/python docs/make_configuration.py > docs/configuration.md
-	$(BIN)/python docs/make_api.py > docs/api.md
+	$(BIN)/python docs/make_configuration.py > docs/reference/configuration.md
 
 bench: .venv/installed .venv-extras/installed
 	$(EXTRAS)/python -m benchmarks.library

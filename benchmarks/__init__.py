@@ -1,1 +1,1 @@
-"""Speed, memory and quality. docs/performance.md and docs/results.md hold the figures."""
+"""Speed, memory and quality. docs/explanation/performance.md and docs/explanation/results.md hold the figures."""

@@ -1,5 +1,5 @@
 # SWAG on all weights of an 8B language model, sharded over 16 GPUs of 80 GB: the first row of the
-# table in docs/large-models.md. Image and secrets are as in raycluster.yaml. A gated model also needs
+# table in docs/guides/large-models.md. Image and secrets are as in raycluster.yaml. A gated model also needs
 # HF_TOKEN in the secret swag-dist. Each worker keeps its part of the posterior on the node's disk while
 # it evaluates, beside the hub's files.
 apiVersion: ray.io/v1

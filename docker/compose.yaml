@@ -1,4 +1,4 @@
-# A Ray head, workers, MLflow on PostgreSQL and an S3 store, on one machine. See docs/operations.md.
+# A Ray head, workers, MLflow on PostgreSQL and an S3 store, on one machine. See docs/guides/operations.md.
 name: swag-dist
 
 x-image: &image

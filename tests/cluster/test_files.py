@@ -115,7 +115,7 @@ def test_kuberay_s_own_containers_get_the_token_and_the_cluster_can_scale_from_z
     """
     spec = read("cluster/raycluster.yaml")["spec"]
     assert IMAGE_ENV["RAY_AUTH_MODE"] == spec["authOptions"]["mode"] == "token"
-    guide = (ROOT / "docs/clusters.md").read_text()
+    guide = (ROOT / "docs/guides/clusters.md").read_text()
     assert re.search(f"secret generic {spec['authOptions']['secretName']} .*=auth_token=", guide)
     (group,) = spec["workerGroupSpecs"]
     assert spec["enableInTreeAutoscaling"] and group["minReplicas"] == 0 < group["maxReplicas"]

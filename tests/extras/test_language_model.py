@@ -237,7 +237,7 @@ def plan_of(size, overrides):
 
 
 def test_the_sizing_guide_and_its_kuberay_example_agree_with_the_job_s_own_check():
-    guide = (ROOT / "docs/large-models.md").read_text()
+    guide = (ROOT / "docs/guides/large-models.md").read_text()
     rows = re.findall(r"\| (\d+B) \| (\w+).*?\| (\d+) \| (\d+) GB \| ([\d,]+) GB", guide)
     assert len(rows) == 4
     for size, covered, workers, each, stored in rows:

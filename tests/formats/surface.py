@@ -12,14 +12,29 @@ from swag_dist.cli.main import app
 from swag_dist.training.config.load import flatten, validate
 
 
+def parameters(function):
+    if any(ast.unparse(decorator) == "property" for decorator in function.decorator_list):
+        return []
+    for argument in ast.walk(function.args):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    return [
+        word for word in ast.unparse(function.args).split(", ") if word not in ("self", "cls", "")
+    ]
+
+
 def python_calls():
-    """The parameters of each call in the API reference, with their defaults."""
-    page, calls = (Path(swag_dist.__file__).parents[1] / "docs/api.md").read_text(), {}
-    for section in page.split("\n## ")[1:]:
+    """The parameters of each call in the API reference. It reads the source, which may need a framework."""
+    root, calls = Path(swag_dist.__file__).parents[1], {}
+    for section in (root / "docs/reference/api.md").read_text().split("\n## ")[1:]:
         owner = section.split("`")[1]
-        for name, listed in re.findall(r"(?m)^(?:### `)?(\w+)(\(.*\))?`?$", section):
-            arguments = ast.parse(f"def f{listed or '()'}: ...").body[0].args
-            calls[f"{owner}:{name}"] = [own for own in ast.unparse(arguments).split(", ") if own]
+        module, _, name = re.findall(r"(?m)^::: (\S+)", section)[-1].rpartition(".")
+        body = ast.parse((root / f"{module.replace('.', '/')}.py").read_text()).body
+        node = next(node for node in body if getattr(node, "name", None) == name)
+        for function in node.body if isinstance(node, ast.ClassDef) else [node]:
+            if isinstance(function, ast.FunctionDef):
+                called = owner.rpartition(".")[2] if function.name == "__init__" else function.name
+                calls[f"{owner}:{called}"] = parameters(function)
     return calls
 
 

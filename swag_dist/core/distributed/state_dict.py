@@ -1,4 +1,4 @@
-"""A chain's SWAG state as tensors for the user's own checkpoint (docs/formats.md).
+"""A chain's SWAG state as tensors for the user's own checkpoint (docs/reference/formats.md).
 
 Each vector is cut into tensors that are shaped and sharded like the parameters. So whatever can save
 and reshard the model's state can do the same for this. The keys don't depend on how much has been

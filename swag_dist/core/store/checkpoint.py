@@ -1,4 +1,4 @@
-"""The checkpoint format (docs/formats.md)."""
+"""The checkpoint format (docs/reference/formats.md)."""
 
 import re
 from collections.abc import Sequence

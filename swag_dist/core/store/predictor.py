@@ -1,4 +1,4 @@
-"""The predictor format (docs/formats.md): all that prediction needs besides the posterior."""
+"""The predictor format (docs/reference/formats.md): all that prediction needs besides the posterior."""
 
 from typing import Any, Literal
 

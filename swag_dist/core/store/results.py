@@ -1,4 +1,4 @@
-"""`results.json` (docs/formats.md), which `train`, `evaluate` and `calibrate` all write."""
+"""`results.json` (docs/reference/formats.md), which `train`, `evaluate` and `calibrate` all write."""
 
 from typing import Any, Literal
 

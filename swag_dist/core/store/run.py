@@ -1,4 +1,4 @@
-"""The folder of a run (docs/formats.md), and the small files through which it reports."""
+"""The folder of a run (docs/reference/formats.md), and the small files through which it reports."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

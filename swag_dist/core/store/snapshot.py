@@ -1,4 +1,4 @@
-"""The snapshot format (docs/formats.md): its manifest, and reading any range of it."""
+"""The snapshot format (docs/reference/formats.md): its manifest, and reading any range of it."""
 
 import re
 from bisect import bisect_right

@@ -1,6 +1,6 @@
 """Tensors as uncompressed Arrow IPC files, which are verified and then memory-mapped.
 
-A model that is sharded has one file for each shard (docs/formats.md).
+A model that is sharded has one file for each shard (docs/reference/formats.md).
 """
 
 import warnings

@@ -1,4 +1,4 @@
-"""The index of a data set (docs/formats.md): what an example is, and which shards hold them."""
+"""The index of a data set (docs/reference/formats.md): what an example is, and which shards hold them."""
 
 import io
 import json

@@ -96,7 +96,7 @@ def test_every_example_is_valid(name):
 
 
 def test_every_key_says_what_it_does_on_the_generated_page():
-    keys, page = list(known_keys()), (ROOT / "docs/configuration.md").read_text()
+    keys, page = list(known_keys()), (ROOT / "docs/reference/configuration.md").read_text()
     described = re.findall(r"(?m)^- `([\w.]+)`.*: \S+( \S+){4,}$", page)
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert {key for key, _ in described} == leaves

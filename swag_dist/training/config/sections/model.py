@@ -18,7 +18,7 @@ class ModelConfig(Section):
     `tablenet` and `tabular` `hidden` and `bins`, `text` and `language` `lora_rank` and `layers`, `convnet` and `unet`
     `channels`, and `wideresnet28x10` `as_paper`."""
     backbone: Annotated[str, Field(min_length=1)] | None = None
-    """A [pretrained encoder](pretrained.md) whose features the model takes: a timm or Hugging Face
+    """A [pretrained encoder](../guides/pretrained.md) whose features the model takes: a timm or Hugging Face
     name, a folder, or `auto` for the one that `fit` uses."""
     tune: Literal["head", "adapters", "all"] = "head"
     """What trains with a backbone: the `head` alone, LoRA `adapters` too, or `all` weights."""

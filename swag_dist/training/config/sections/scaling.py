@@ -14,7 +14,7 @@ class ScalingConfig(Section):
     """Ray Train workers, each with one GPU if there are GPUs. `--no-ray` ignores it."""
     sharding: Literal["none", "fsdp"] = "none"
     """`fsdp` shards the model, its optimiser and each draw over a chain's workers with FSDP2. Set it
-    if the model doesn't fit on one. See [large models](large-models.md)."""
+    if the model doesn't fit on one. See [large models](../guides/large-models.md)."""
     blocks: Annotated[list[str], Field(min_length=1)] | None = None
     """The modules that are gathered one at a time, by class or by name, as in `[LlamaDecoderLayer]`
     or `["layers.*"]`. By default they are the entries of the model's lists of layers."""

@@ -27,11 +27,11 @@ class SwagConfig(Section):
     chains: Count = 1
     """Splits the workers into this many SGD chains, which explore separately. Each chain gets the same
     number of workers, so this must divide that number. The exceptions are folds, and independent chains on a
-    single worker. See [chains](chains.md)."""
+    single worker. See [chains](../explanation/chains.md)."""
     mode: Literal["forked", "independent", "folds"] = "forked"
     """`forked` chains share their burn-in and are pooled into one Gaussian. `independent` chains
     start apart and are mixed (MultiSWAG).
-    `folds` are independent chains, by default 5, that each [leave out a fold](chains.md#folds)."""
+    `folds` are independent chains, by default 5, that each [leave out a fold](../explanation/chains.md#folds)."""
     parameters: Annotated[list[str], Field(min_length=1)] | None = None
     """Name patterns of the parameters that SWAG covers, such as `[head]`; by default all. The
     others are frozen after the burn-in. Use it to save memory and prediction time."""

@@ -8,7 +8,7 @@ from swag_dist.training.config.sections.base import Count, NonNegative, Section
 
 
 class SweepConfig(Section):
-    """What `swag-dist sweep` searches. See [sweeps](sweeps.md)."""
+    """What `swag-dist sweep` searches. See [sweeps](../guides/sweeps.md)."""
 
     space: dict[str, Any] = {}
     """Config keys, each with a list of values or a range to try. With neither this nor
