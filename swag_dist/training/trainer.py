@@ -91,7 +91,7 @@ class Trainer:
         seed: decides the data order and the dropout.
         independent: whether each chain has its own burn-in. Otherwise all ranks share one.
         stage: names the training in messages.
-        rate_keys: the settings that a user should lower if it diverges.
+        lr_keys: the settings that a user should lower if it diverges.
     """
 
     model: nn.Module

@@ -1,4 +1,4 @@
-"""Decides from training rows what each column is, and how it becomes the model's inputs."""
+"""Fits one column as numbers, dates or categories. `feature_reader.py` decides which columns are used, and as what."""
 
 import re
 from collections import Counter

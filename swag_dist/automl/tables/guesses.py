@@ -24,7 +24,7 @@ from swag_dist.training.data.replicates import (
 )
 from swag_dist.training.data.splitting import NO_GROUP
 
-_LEAST_TIMED_ROWS = 90  # the same for the latest rows
+_LEAST_TIMED_ROWS = 90  # with fewer, the latest rows would be too few for conformal regions
 _LATE_BLOCKS = (0.7, 0.85)  # where they begin, as shares of the rows
 _CONSTANT, _ALIKE = 0.95, 0.5
 _YEARS, _SERIAL_DAYS = (1800, 2100), (25_000, 60_000)  # a spreadsheet's dates from 1968 to 2064

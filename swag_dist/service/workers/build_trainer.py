@@ -24,7 +24,7 @@ from swag_dist.training.hooks import (
 from swag_dist.training.loss import task_loss
 from swag_dist.training.models.build import initial_seed, place_model
 from swag_dist.training.models.sharding import Sharding, checkpoint_activations
-from swag_dist.training.optimizers import build_optimizer
+from swag_dist.training.optimizers import SGLD, build_optimizer
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.resuming import ExportBurnIn, ImportBurnIn, SaveCheckpoints
 from swag_dist.training.tasks.base import Task
@@ -93,7 +93,7 @@ def build_trainer(
     hooks += [ExportBurnIn(files, folder, epoch) for epoch, folder in (branches or {}).items()]
 
     optimizer = build_optimizer(model, config.train, data.sizes["train"])
-    if config.train.optimizer == "sgld":
+    if isinstance(optimizer, SGLD):
         hooks.append(SeedLangevinNoise())
     return Trainer(
         model,

@@ -100,16 +100,18 @@ class Schedule:
         train = self.config.train
         first, last = train.lr, self.config.swag_lr
         if train.schedule == "annealed":
-            last, way = first * _ANNEALED_TO, _ramp(step / self.steps)
+            last, progress_to_last = first * _ANNEALED_TO, _ramp(step / self.steps)
         elif step >= self.burn_in:
             within = (step - self.burn_in) % self.interval + 1
-            way = within / self.interval if train.schedule == "cyclical" else 1
+            progress_to_last = within / self.interval if train.schedule == "cyclical" else 1
         elif train.schedule == "cosine":
-            way = (1 - math.cos(math.pi * step / self.burn_in)) / 2
+            progress_to_last = (1 - math.cos(math.pi * step / self.burn_in)) / 2
         else:
-            way = 0 if train.schedule == "constant" else _ramp(step / self.burn_in)
-        warmth = min(1, (step + 1) / max(1, train.warmup_epochs * self.epoch_steps))
-        return warmth * (last if way == 1 else first + (last - first) * way)
+            progress_to_last = 0 if train.schedule == "constant" else _ramp(step / self.burn_in)
+        warmup_factor = min(1, (step + 1) / max(1, train.warmup_epochs * self.epoch_steps))
+        return warmup_factor * (
+            last if progress_to_last == 1 else first + (last - first) * progress_to_last
+        )
 
 
 def _ramp(progress: float) -> float:
