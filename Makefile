@@ -9,7 +9,7 @@ LOWEST := .venv-lowest/bin
 # Hundreds of processes start in the tests, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all test-extras test-cluster test-lowest test-gpu lint site docs bench wheel
+.PHONY: install demo test test-all test-engine test-extras test-cluster test-lowest test-gpu lint site docs bench wheel
 
 install: .venv/installed
 
@@ -33,6 +33,14 @@ test: .venv/installed
 
 test-all: test
 	$(BIN)/pytest -n 2 --dist loadfile -m '$(LOCAL) and long'
+
+# The engine's quick tests, in a copy from which automl/ has been deleted.
+test-engine: .venv/installed
+	rm -rf build/engine && mkdir -p build/engine
+	cp -r swag_dist tests configs docs examples benchmarks pyproject.toml build/engine
+	rm -r build/engine/swag_dist/automl build/engine/tests/automl
+	cd build/engine && PYTHONPATH=$$PWD ../../$(BIN)/pytest -n 2 --dist loadfile \
+		-m '$(LOCAL) and not long and not automl' $(addprefix tests/,core training inference service library)
 
 test-extras: .venv-extras/installed
 	$(EXTRAS)/pytest -m extras tests/extras

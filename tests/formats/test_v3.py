@@ -32,7 +32,7 @@ def assert_predicts_as_stored(run, folder=V3, opened=None, has_folds=True):
         pd.DataFrame(stored["columns"]),
         Predictor(opened or folder / run)
         .predict(folder / stored["input"])
-        .head(len(stored["columns"]["unfamiliar"])),
+        .head(len(stored["columns"]["total_uncertainty"])),
     )
     pd.testing.assert_frame_equal(
         frame[list(expected)], expected, rtol=1e-4, atol=1e-6, check_dtype=False

@@ -69,6 +69,7 @@ def test_any_number_of_workers_gives_the_same_chains_and_results(
         assert nll[0] == pytest.approx(nll[1], abs=2e-3)
 
 
+@pytest.mark.automl
 def test_a_run_that_is_killed_inside_and_between_windows_ends_as_an_unbroken_one(
     packed, unbroken, tmp_path, monkeypatch
 ):

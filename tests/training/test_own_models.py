@@ -97,6 +97,7 @@ def test_sorted_batches_give_the_statistics_of_shuffled_ones_or_are_refused():
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.automl
 def test_weights_hold_across_the_windows_of_a_split_that_streams(tmp_path, replicas):
     is_late = np.arange(4000) >= 2000
     table = {

@@ -207,7 +207,7 @@ def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
         )
     if trains:
         load_pretrained(model, config.model)
-    if trains and not newest_first(folder_of(config).checkpoints):
+    if trains and config.model.weights and not newest_first(folder_of(config).checkpoints):
         check_preparation(config, dataset, task, model)
     held = min(config.swag.max_rank, schedule.collections)
     if max([settings.rank or 0, *settings.ranks]) > held:

@@ -128,6 +128,7 @@ def test_too_small_a_validation_set_is_named_with_the_size_that_would_do(
     assert message in " ".join(complete(small(data, tmp_path, changes))["warnings"])
 
 
+@pytest.mark.automl
 def test_sets_of_classes_are_refused_for_a_regression_before_training(tmp_path):
     x = np.random.default_rng(0).normal(size=(200, 2))
     data = pack_arrays(tmp_path / "p", {"train": (x, x[:, 0])})

@@ -160,6 +160,7 @@ def test_both_can_be_added_to_a_finished_regression(tmp_path, monkeypatch):
         assert nll < stats.norm(0, 20).entropy() + 0.15
 
 
+@pytest.mark.automl
 def test_they_are_refused_without_validation_data_before_training(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez("a.npz", x=X.reshape(-1, 36), y=Y + 0.5)

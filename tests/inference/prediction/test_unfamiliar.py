@@ -36,6 +36,7 @@ def run(tmp_path_factory):
     return folder / "t"
 
 
+@pytest.mark.automl
 def test_about_one_ordinary_row_in_a_hundred_is_marked_also_years_later(run):
     new = people(4000, 1)
     for table in (new, new.assign(date=new.date + pd.Timedelta(days=3000))):
@@ -44,6 +45,7 @@ def test_about_one_ordinary_row_in_a_hundred_is_marked_also_years_later(run):
         assert frame.unfamiliarity.mean() == pytest.approx(0.5, abs=0.05)
 
 
+@pytest.mark.automl
 def test_an_impossible_mix_of_ordinary_values_and_an_unseen_row_are_marked_for_review(run):
     rows = people(4, 1).assign(
         age=[22, 60, 60, 60], years=38, height=[172, 172, 1.72, 172], town=list("aaaz")
@@ -54,6 +56,7 @@ def test_an_impossible_mix_of_ordinary_values_and_an_unseen_row_are_marked_for_r
     assert frames[0].unfamiliarity.tolist() == frames[1].unfamiliarity.tolist()
 
 
+@pytest.mark.automl
 def test_the_report_shows_the_least_familiar_and_predict_counts_them(run, tmp_path, capsys):
     least = results_of(run)["unfamiliar"]["examples"][0]
     row = people(800, 0).iloc[least["row"]]
@@ -66,6 +69,7 @@ def test_the_report_shows_the_least_familiar_and_predict_counts_them(run, tmp_pa
     assert "50 of them (100.0%) are marked `unfamiliar`" in capsys.readouterr().out
 
 
+@pytest.mark.automl
 def test_it_outlives_a_new_calibration(run, tmp_path):
     people(200, 2).to_csv(tmp_path / "new.csv", index=False)
     command("evaluate", run, "--data", tmp_path / "new.csv", "--recalibrate")

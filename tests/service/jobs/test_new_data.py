@@ -44,6 +44,7 @@ def nll_of(run, table):
     return -stats.norm(frame["mean"], frame["std"]).logpdf(table["price"]).mean()
 
 
+@pytest.mark.automl
 def test_data_like_the_training_data_is_scored_and_found_calibrated(said):
     before, new = Path("a/results.json").read_bytes(), houses(500, 1)
     new.to_csv("new.csv", sep=";", decimal=",", index=False, encoding="utf-8-sig")
@@ -54,6 +55,7 @@ def test_data_like_the_training_data_is_scored_and_found_calibrated(said):
     assert Path("a/results.json").read_bytes() == before
 
 
+@pytest.mark.automl
 def test_noisier_data_is_found_overconfident_and_recalibrating_mends_it(said):
     houses(1000, 1, noise=40).to_parquet("noisy.parquet")
     command("evaluate", "a", "--data", "noisy.parquet")
@@ -70,6 +72,7 @@ def test_noisier_data_is_found_overconfident_and_recalibrating_mends_it(said):
     command("inspect", "a")
 
 
+@pytest.mark.automl
 def test_a_few_rows_say_that_they_can_t_tell(said):
     houses(3, 1).to_csv("few.csv", index=False)
     command("evaluate", "a", "--data", "few.csv")
@@ -84,6 +87,7 @@ def test_a_few_rows_say_that_they_can_t_tell(said):
         (houses(0, 1), "no examples"),
     ],
 )
+@pytest.mark.automl
 def test_bad_data_is_named_and_leaves_no_evaluation(said, table, message):
     table.to_csv("bad.csv", index=False)
     with pytest.raises(SwagError, match=message):
@@ -110,6 +114,7 @@ def test_arrays_image_folders_and_packed_data_give_the_run_s_own_test_scores(ima
         command("evaluate", run, "--data", tmp_path / "photos")
 
 
+@pytest.mark.automl
 def test_max_error_adds_review_and_states_its_promise(said):
     (new := houses(2000, 1)).to_csv("new.csv", index=False)
     command("predict", "a", "new.csv", "--out", "out.csv", "--max-error", 45)
@@ -122,6 +127,7 @@ def test_max_error_adds_review_and_states_its_promise(said):
     assert not Path("other.csv").exists()
 
 
+@pytest.mark.automl
 def test_compare_shows_what_differs_and_pairs_only_the_same_examples(said):
     command("compare", "a", "b")
     text = said()

@@ -55,6 +55,7 @@ def test_the_registry_gets_the_replaced_model_without_paths_or_rows(tmp_path, mo
         ), file
 
 
+@pytest.mark.automl
 def test_a_job_that_cannot_register_fails_and_keeps_its_run():
     with pytest.raises(SwagError, match="isn't registered as m"):
         command(*FIT, "tracking.register=m", "tracking.uri=http://127.0.0.1:1")

@@ -66,6 +66,7 @@ def same(predictions, frame):
     pd.testing.assert_frame_equal(pd.DataFrame(predictions), frame, rtol=1e-5, check_dtype=False)
 
 
+@pytest.mark.automl
 def test_json_and_csv_give_predict_s_columns_and_values(table):
     with service(table) as (port, _):
         same(call(port, {"rows": ROWS})[1]["predictions"], Predictor(TABLE).predict(NEW))
@@ -85,6 +86,7 @@ def test_json_and_csv_give_predict_s_columns_and_values(table):
     assert "swag_dist_request_seconds_count 5" in metrics
 
 
+@pytest.mark.automl
 def test_waiting_requests_share_a_batch_in_which_a_bad_row_fails_only_its_own(table):
     bodies = [{"rows": [row]} for row in ROWS * 2]
     bodies += [{"rows": [ROWS[0], ROWS[0] | {"area": own}]} for own in ("1e999", 1e100, [1])]
@@ -119,12 +121,14 @@ def test_waiting_requests_share_a_batch_in_which_a_bad_row_fails_only_its_own(ta
     ],
     ids=range(10),
 )
+@pytest.mark.automl
 def test_a_bad_request_is_told_why(table, body, kind, words):
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
     (answer,) = table.version.answer([PredictRequest(kind, body, {})])
     assert answer.status == 422 and re.search(words, json.loads(answer.body)["error"])
 
 
+@pytest.mark.automl
 def test_a_large_body_and_a_full_queue_are_refused_without_waiting(table, monkeypatch):
     monkeypatch.setattr(ingress, "MOST_WAITING", 2)
     with service(table, gate := threading.Event()) as (port, app), ThreadPoolExecutor(2) as pool:
@@ -142,6 +146,7 @@ def test_a_large_body_and_a_full_queue_are_refused_without_waiting(table, monkey
         assert call(port, {"rows": [{}] * 100_001})[0] == 413
 
 
+@pytest.mark.automl
 def test_a_token_guards_all_but_readiness_and_the_example_in_the_docs_works(table, monkeypatch):
     with pytest.raises(SwagError, match="needs a token"):
         command("serve", TABLE, "--host", "0.0.0.0")
@@ -159,6 +164,7 @@ def test_a_token_guards_all_but_readiness_and_the_example_in_the_docs_works(tabl
         assert "area" in json.dumps(call(port, path="/openapi.json", token="sesame")[1])
 
 
+@pytest.mark.automl
 def test_an_image_comes_as_the_body_or_in_base64_and_never_as_a_path():
     run, file = ROOT / "tests/formats/v2/kinds/scenes", io.BytesIO()
     Image.effect_noise((20, 12), 60).convert("RGB").save(file, "PNG")

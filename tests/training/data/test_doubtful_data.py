@@ -68,6 +68,7 @@ def test_images_are_not_moved_without_their_masks(tmp_path):
     assert "boxes" in prepare_data(small(boxes, tmp_path, flip)).warnings[0]
 
 
+@pytest.mark.automl
 def test_test_labels_that_training_lacks_are_refused_or_if_few_warned_of(tmp_path, capsys):
     table = pd.DataFrame({"a": X[:, 0], "y": np.where(X[:, 1] > 0, ">50K", "<=50K")})
     table.to_csv(tmp_path / "train.csv", index=False)
@@ -106,6 +107,7 @@ def priced(tmp_path_factory):
     return folder
 
 
+@pytest.mark.automl
 def test_a_constant_column_has_no_effect(priced):
     assert Dataset.open(Location.of(priced / "p")).spec.input_names == ["area"]
     rows = {"area": [1.0, 1.0], "when": [1.7e9, 1.7e9 + 86_400], "zero": [0, 5]}
@@ -113,6 +115,7 @@ def test_a_constant_column_has_no_effect(priced):
     assert same == later
 
 
+@pytest.mark.automl
 def test_a_row_that_overflows_is_named(priced):
     predictor = Predictor(priced / "run")
     with pytest.raises(SwagError, match=r"Row 9001 .* 1e\+41 in column 'area'"):
@@ -131,6 +134,7 @@ def test_a_row_that_overflows_inside_the_model_is_named(tmp_path):
         Predictor(tmp_path / "run").predict(np.array([[0, 0], [2.5e38, 2.5e38]]))
 
 
+@pytest.mark.automl
 def test_a_huge_value_is_named(tmp_path):
     (tmp_path / "t.csv").write_text("a,price\n1,2.5\n2,1e200\n3,4.5\n")
     with pytest.raises(SwagError, match=r"line 3, column 'price': 1e\+200 is too large"):
@@ -141,6 +145,7 @@ def test_a_huge_value_is_named(tmp_path):
     assert "1e+30, dwarfs" in Dataset.open(Location.of(tmp_path / "p")).warnings[0]
 
 
+@pytest.mark.automl
 def test_pack_and_predict_clear_what_a_killed_one_left_but_not_a_live_one_s(priced, tmp_path):
     dead = [tmp_path / ".p.0123abcd.partial/train-00000.tar", tmp_path / "o.csv.0123abcd.partial"]
     live = tmp_path / "o.csv.4567abcd.partial"

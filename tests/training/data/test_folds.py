@@ -47,6 +47,7 @@ def test_too_few_groups_are_refused():
         assign_folds(np.zeros(6), np.repeat(np.arange(3, dtype=np.uint64), 2), 5, 0)
 
 
+@pytest.mark.automl
 def test_no_chain_trains_on_its_fold_or_on_a_copy_of_it_and_none_on_the_test_set(tmp_path):
     table = houses(150, 0)
     data = folded(pd.concat([table, table[:60]]), tmp_path, "--drop", "id")
@@ -61,6 +62,7 @@ def test_no_chain_trains_on_its_fold_or_on_a_copy_of_it_and_none_on_the_test_set
     assert not tested & set(scored)
 
 
+@pytest.mark.automl
 def test_with_time_chains_are_scored_only_on_later_rows_and_some_learn_from_the_latest(tmp_path):
     days = pd.date_range("2020-01-01", periods=200)
     table = (
