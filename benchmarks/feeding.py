@@ -46,9 +46,9 @@ def _write_images(source: Path | None, folder: Path) -> None:
 def loader(source: Path | None, work: Path) -> None:
     from torchvision import datasets, transforms
 
-    from swag_dist.config.load import validate
-    from swag_dist.data.prepare import prepare_data
-    from swag_dist.data.run_data import RunData
+    from swag_dist.training.config.load import validate
+    from swag_dist.training.data.prepare import prepare_data
+    from swag_dist.training.data.shard_module import ShardDataModule
 
     _write_images(source, work / "raw")
     run(
@@ -81,7 +81,7 @@ def loader(source: Path | None, work: Path) -> None:
         }
         config = validate({"data": data | {"augment": {"resized_crop": True, "flip": True}}})
         for _ in (
-            RunData(config, prepare_data(config), torch.device("cpu"))
+            ShardDataModule(config, prepare_data(config), torch.device("cpu"))
             .loader("train")
             .epoch(0, BATCH, 0, 1)
         ):

@@ -20,22 +20,22 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from benchmarks.measure import medians, on_ranks, peak_memory, private_bytes, report
-from swag_dist.config.load import change, validate
-from swag_dist.config.schema import Config
-from swag_dist.config.stored import folder_of
-from swag_dist.data.array_files import StoredArray
-from swag_dist.data.kinds.arrays import array_source
-from swag_dist.data.packing import pack
-from swag_dist.data.prepare import prepare_data
-from swag_dist.data.run_data import RunData
-from swag_dist.distributed.mesh import Mesh
-from swag_dist.models.sharding import return_freed_buffers
-from swag_dist.store.lease import lease
-from swag_dist.store.location import Location
-from swag_dist.tasks.registry import build_task
-from swag_dist.training.build import build_trainer
+from swag_dist.core.distributed.mesh import Mesh
+from swag_dist.core.store.lease import lease
+from swag_dist.core.store.location import Location
+from swag_dist.service.workers.build_trainer import build_trainer
+from swag_dist.service.workers.job import Job, work
+from swag_dist.training.config.load import change, validate
+from swag_dist.training.config.schema import Config
+from swag_dist.training.config.stored import folder_of
+from swag_dist.training.data.array_files import StoredArray
+from swag_dist.training.data.kinds.arrays import array_source
+from swag_dist.training.data.packing import pack
+from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.shard_module import ShardDataModule
+from swag_dist.training.models.sharding import return_freed_buffers
 from swag_dist.training.reporter import Reporter
-from swag_dist.worker.job import Job, work
+from swag_dist.training.tasks.registry import build_task
 
 RANKS, WIDTH, BLOCKS, BATCH, K, STEPS = 4, 1024, 10, 64, 4, 4
 
@@ -94,12 +94,19 @@ def run_job(config: Config) -> None:
     """Stop after the first epoch, and then resume."""
     run, world = folder_of(config), Mesh.create().world
     with lease(run.root) if world.rank == 0 else nullcontext() as token:
-        job = Job(config, prepare_data(config), run, world.gather(token)[0], False, evaluates=True)
+        job = Job(
+            config,
+            prepare_data(config),
+            run,
+            world.all_gather_object(token)[0],
+            False,
+            evaluates=True,
+        )
         for switch in (lambda: run.stop.write_bytes(b""), run.stop.delete):
             world.first(switch)
             work(job)
             gc.collect()
-        world.gather(None)
+        world.all_gather_object(None)
 
 
 def memory(folder: Path, weights: str) -> None:
@@ -114,7 +121,7 @@ def memory(folder: Path, weights: str) -> None:
     size, block = (4 * sum(p.numel() for p in own.parameters()) for own in (model, model.blocks[0]))
     activations = 4 * BATCH // RANKS * BLOCKS * 11 * WIDTH
     needed = (1 + 1 + 2 + K + 2) * size // RANKS + block + activations
-    worst = max(Mesh.create().world.gather(peak[0] - idle))
+    worst = max(Mesh.create().world.all_gather_object(peak[0] - idle))
     if dist.get_rank() == 0:
         detail = f"{worst / 1e6:,.0f} MB against {needed / 1e6:,.0f} MB, of {size // 4:,} weights"
         report("The worst rank's peak, against what it must hold", f"{worst / needed:.2f}×", detail)
@@ -122,8 +129,8 @@ def memory(folder: Path, weights: str) -> None:
 
 def speed(folder: Path) -> None:
     config, mesh = prepared(folder), Mesh.create()
-    data = RunData(config, prepare_data(config), torch.device("cpu"))
-    task = build_task(None, data.dataset.spec)
+    data = ShardDataModule(config, prepare_data(config), torch.device("cpu"))
+    task = build_task(None, data.shards.spec)
     trainer = build_trainer(config, data, task, mesh, folder_of(config), Reporter())
     trainer.parallel.regroup(mesh.replicas)
     aggregator = next(hook.aggregator for hook in trainer.hooks if hasattr(hook, "aggregator"))

@@ -13,10 +13,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from swag_dist.core.store.location import Location
 from swag_dist.errors import SwagError, UsageError, hardware_fault, suggest
 from swag_dist.gc_pause import gc_paused
 from swag_dist.redaction import redact
-from swag_dist.store.location import Location
 
 _LIBRARIES = (
     str(Path(__file__).parent),
@@ -31,8 +31,8 @@ _downloads: list[tempfile.TemporaryDirectory[str]] = []  # kept until the proces
 
 def own_place(places: Sequence[tuple[str, int | None]]) -> str | None:
     """Of a stack's files and lines, from the outside in, the last that is in the user's own code."""
-    own = [(file, line) for file, line in places if not file.startswith((*_LIBRARIES, "<"))]
-    return f"{Path(own[-1][0]).name}, line {own[-1][1]}" if own else None
+    user_frames = [(file, line) for file, line in places if not file.startswith((*_LIBRARIES, "<"))]
+    return f"{Path(user_frames[-1][0]).name}, line {user_frames[-1][1]}" if user_frames else None
 
 
 def describe(error: BaseException) -> str:
@@ -43,6 +43,7 @@ def describe(error: BaseException) -> str:
 
 @contextmanager
 def wrap_user_errors(what: str) -> Iterator[None]:
+    """Turn an error in the user's code into a message that says where it was raised."""
     try:
         yield
     except SwagError:
@@ -173,6 +174,7 @@ def code_files(folder: Path, modules: Iterable[str]) -> list[Path]:
 
 
 def store_code(folder: str | None, modules: Iterable[str], target: Location) -> None:
+    """Copy the user's modules, and the files that they read, to `target`."""
     for file in code_files(Path(folder), modules) if folder else ():
         (target / file.relative_to(str(folder)).as_posix()).write_bytes(file.read_bytes())
 

@@ -31,14 +31,14 @@ def images(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def drawing():
     """Reports get no figures, which take longer than a small training. `with_figures` brings them back."""
-    from swag_dist.report import figures
+    from swag_dist.service.report import figures
 
     draw, figures.run_figures = figures.run_figures, lambda *_: ()
     return draw
 
 
 @pytest.fixture(autouse=True)
-def own_modules():
+def user_modules_of():
     """Opening a run imports its copy of the user's code, which here may be the tests themselves."""
     path, modules = sys.path[:], {n: own for n, own in sys.modules.items() if n.startswith("tests")}
     yield
@@ -48,4 +48,4 @@ def own_modules():
 
 @pytest.fixture
 def with_figures(drawing, monkeypatch):
-    monkeypatch.setattr("swag_dist.report.figures.run_figures", drawing)
+    monkeypatch.setattr("swag_dist.service.report.figures.run_figures", drawing)

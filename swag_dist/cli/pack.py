@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from swag_dist.cli.options import Decimal, Encoding, resumable, terminal
-from swag_dist.data.options import SourceOptions
 from swag_dist.errors import UsageError
+from swag_dist.training.data.options import SourceOptions
 
 
 class TaskName(StrEnum):
@@ -76,7 +76,7 @@ def pack(
         bool,
         typer.Option(
             "--random-split",
-            help="Hold out single examples at random, without looking for copies, groups or a trend.",
+            help="Hold out single examples at random, without looking for duplicates, groups or a trend.",
         ),
     ] = False,
     task: Annotated[
@@ -150,8 +150,8 @@ def pack(
 ) -> None:
     """Write data as WebDataset shards, with an index and a seeded split."""
     flags = dict(locals())
-    from swag_dist.data.packing import pack_path, show_packed
-    from swag_dist.store.location import Location
+    from swag_dist.core.store.location import Location
+    from swag_dist.training.data.packing import pack_path, show_packed
 
     packed, columns = pack_path(*_source(source, flags), Location.of(out), terminal())
     show_packed(terminal(), packed, columns, Location.of(out))
@@ -162,7 +162,7 @@ def pack(
 
 def _source(sources: Sequence[str], flags: Mapping[str, Any]) -> tuple[str, SourceOptions]:
     """The one that says what kind of data it is, and the options with the others. A folder comes first."""
-    first, *more = sorted(sources, key=lambda own: not Path(own).expanduser().is_dir())
+    first, *more = sorted(sources, key=lambda source: not Path(source).expanduser().is_dir())
     given: dict[str, Any] = {
         name: value.value if isinstance(value, StrEnum) else value
         for name, value in flags.items()
@@ -185,7 +185,7 @@ def fit(
     **options_of_pack: Any,
 ) -> None:
     """Pack the data, choose its recipe and train: from a file to a model. The same command resumes."""
-    from swag_dist.jobs.fit import fit_source
+    from swag_dist.automl.fit import fit_source
 
     sizes = ("validation_size", "test_size")
     unset = [
@@ -193,12 +193,16 @@ def fit(
         for name in sizes
         if getattr(context.get_parameter_source(name), "name", "") == "DEFAULT"
     ]
-    overrides = [own for own in arguments[1:] if "=" in own and not Path(own).expanduser().exists()]
-    sources = [own for own in arguments if own not in overrides]
+    overrides = [
+        argument
+        for argument in arguments[1:]
+        if "=" in argument and not Path(argument).expanduser().exists()
+    ]
+    sources = [argument for argument in arguments if argument not in overrides]
     with resumable():
         fit_source(*_source(sources, options_of_pack), overrides, terminal(), unset)
 
 
-_OWN, _OF_PACK = (list(inspect.signature(own).parameters.values()) for own in (fit, pack))
+_OWN, _OF_PACK = (list(inspect.signature(command).parameters.values()) for command in (fit, pack))
 fit.__signature__ = inspect.Signature([*_OWN[:2], *_OF_PACK[2:]])  # type: ignore[attr-defined]
 fit.__annotations__ |= pack.__annotations__

@@ -22,7 +22,9 @@ def _folders(output_dir: str, step: int) -> tuple[Path, Path]:
 
 
 class SWAGCallback(Collector, TrainerCallback):  # type: ignore[misc]
-    """Pass it in `Trainer(callbacks=...)`. Each of the trainer's checkpoints gets a folder `swag`.
+    """Adds SWAG to a transformers training. Pass it in `Trainer(callbacks=...)`.
+
+    Each of the trainer's checkpoints gets a folder `swag`.
 
     With several nodes, the trainer's `output_dir` must be one that they share. A checkpoint that
     you have moved must be in the new `output_dir` to be resumed from.
@@ -39,8 +41,8 @@ class SWAGCallback(Collector, TrainerCallback):  # type: ignore[misc]
         self._begin(given["model"], state.max_steps, epoch_steps, resumed.get("phase"))
         if self.swag and resumed["count"]:
             roots = args.output_dir, resumed["output_dir"]
-            places = [own for root in roots for own in _folders(root, state.global_step)]
-            if not (found := [own for own in places if (own / self._id).exists()]):
+            places = [folder for root in roots for folder in _folders(root, state.global_step)]
+            if not (found := [place for place in places if (place / self._id).exists()]):
                 raise UsageError(
                     f"{places[0]} is missing or another training's, so SWAG can't go on from this checkpoint. "
                     "If you have moved the checkpoint, put it into output_dir."

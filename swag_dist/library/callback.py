@@ -11,8 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swag_dist.data.batch import as_model_takes
-from swag_dist.distributed.mesh import Mesh
+from swag_dist.core.distributed.mesh import Mesh
+from swag_dist.core.posterior.batchnorm import tracking_layers
+from swag_dist.core.posterior.derived import restoring_modes
+from swag_dist.core.posterior.layout import trainable_parameters
+from swag_dist.core.posterior.moments import check_rank
+from swag_dist.core.posterior.shards import place_of
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import RunFolder
 from swag_dist.errors import UsageError
 from swag_dist.library.batches import BatchReader, check_reusable
 from swag_dist.library.calibration import calibrate, check_arguments
@@ -20,13 +26,7 @@ from swag_dist.library.folder import check_folder, drop_evaluation
 from swag_dist.library.posterior import Posterior
 from swag_dist.library.swag import SWAG
 from swag_dist.library.task_choice import model_output
-from swag_dist.posterior.batchnorm import tracking_layers
-from swag_dist.posterior.derived import restoring_modes
-from swag_dist.posterior.layout import trainable_parameters
-from swag_dist.posterior.moments import check_rank
-from swag_dist.posterior.shards import place_of
-from swag_dist.store.location import Location
-from swag_dist.store.run import RunFolder
+from swag_dist.training.data.batch import as_model_takes
 
 _OTHER_SCALE = 2.0  # a ratio of spreads, which augmentation doesn't reach
 _NOT_SETTINGS = ("test", "refresh", "task", "classes", "prepare")
@@ -35,8 +35,8 @@ _NOT_SETTINGS = ("test", "refresh", "task", "classes", "prepare")
 def try_first_batch(
     name: str, model: nn.Module, batches: Iterable[Any], prepare: Callable[[Any], Any] | None
 ) -> None:
-    """Run it as `calibrate` will. The model's modes and the generator stay as they are."""
-    weight = next(own for own in model.parameters() if own.is_floating_point())
+    """Run one batch as `calibrate` will, to fail early. The model's modes and the generator stay as they are."""
+    weight = next(parameter for parameter in model.parameters() if parameter.is_floating_point())
     with restoring_modes(model), torch.random.fork_rng(devices=[]):
         for given in batches:
             batch = BatchReader(model.eval(), prepare)(name, given)
@@ -46,9 +46,11 @@ def try_first_batch(
 
 @contextmanager
 def first_inputs(model: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """Fills with the input of the first layer with weights that runs, under that layer's name."""
+    """Record the input of the first layer with weights that runs, under that layer's name."""
     found: dict[str, Tensor] = {}
-    names = {own: n for n, own in model.named_modules() if list(own.parameters(recurse=False))}
+    names = {
+        module: n for n, module in model.named_modules() if list(module.parameters(recurse=False))
+    }
 
     def note(module: nn.Module, inputs: tuple[Any, ...]) -> None:
         if not found and inputs and isinstance(inputs[0], Tensor):
@@ -61,12 +63,14 @@ def first_inputs(model: nn.Module) -> Iterator[dict[str, Tensor]]:
 
 
 def refuse_other_inputs(scored: dict[str, Tensor], trained: dict[str, Tensor]) -> None:
-    """Each is from `first_inputs` on the same batch: in `forward`, and in the training step."""
+    """Raise if `forward` and the training step feed the model differently. Each argument is from `first_inputs` on
+    the same batch.
+    """
     for name in scored.keys() & trained.keys():
         if not (scored[name].is_floating_point() and trained[name].is_floating_point()):
             continue
         (ours, our_mean), (theirs, their_mean) = (
-            torch.std_mean(own[name].float()) for own in (scored, trained)
+            torch.std_mean(batch[name].float()) for batch in (scored, trained)
         )
         is_scaled = max(ours, theirs) > _OTHER_SCALE * min(ours, theirs)
         if is_scaled or abs(our_mean - their_mean) > _OTHER_SCALE * max(ours, theirs):

@@ -7,14 +7,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from swag_dist.config.schema import Calibration
-from swag_dist.config.stored import read_any_config
-from swag_dist.errors import UsageError, listing
-from swag_dist.library.posterior import Posterior
-from swag_dist.posterior.shards import joined
-from swag_dist.store import snapshot
-from swag_dist.store.run import RunFolder
-from swag_dist.store.snapshot import (
+from swag_dist.core.posterior.shards import joined
+from swag_dist.core.store import snapshot
+from swag_dist.core.store.run import RunFolder
+from swag_dist.core.store.snapshot import (
     MANIFEST,
     SHARDS,
     ChainRecord,
@@ -22,7 +18,11 @@ from swag_dist.store.snapshot import (
     Snapshot,
     VectorShardRecord,
 )
-from swag_dist.store.tensors import TensorsRecord, dtype_name, write_tensors, write_vector
+from swag_dist.core.store.tensors import TensorsRecord, dtype_name, write_tensors, write_vector
+from swag_dist.errors import UsageError, listing
+from swag_dist.library.posterior import Posterior
+from swag_dist.training.config.schema import Calibration
+from swag_dist.training.config.stored import read_any_config
 
 
 def check_folder(run: RunFolder, posterior: Posterior | None) -> None:
@@ -43,7 +43,7 @@ def check_folder(run: RunFolder, posterior: Posterior | None) -> None:
     is_ours = False
     with suppress(UsageError):  # someone's own config.yaml
         is_ours = run.config.exists() and isinstance(read_any_config(run.config), Calibration)
-    if not is_ours and (taken := [own.name for own in written if own.exists()]):
+    if not is_ours and (taken := [file.name for file in written if file.exists()]):
         raise UsageError(
             f"{run.root} already holds {listing(taken)}, and not from calibrate. Name another `out`."
         )
@@ -63,18 +63,20 @@ def _is_stored_in(run: RunFolder, posterior: Posterior) -> bool:
     return (
         (stored.count, stored.rank, theirs.keys()) == (posterior.count, posterior.rank, ours.keys())
         and torch.equal(stored.mean, posterior.mean.cpu())
-        and all(torch.equal(joined(theirs[name]), joined(own).cpu()) for name, own in ours.items())
+        and all(
+            torch.equal(joined(theirs[name]), joined(tensor).cpu()) for name, tensor in ours.items()
+        )
     )
 
 
 def drop_evaluation(run: RunFolder) -> None:
-    """Before its posterior is replaced, so that no one takes it for the new one's."""
+    """Delete a folder's evaluation before its posterior is replaced, so that no one takes it for the new one's."""
     for stale in (run.results, run.report, run.predictor, run.pending.root):
         stale.delete()
 
 
 def store_posterior(run: RunFolder, posterior: Posterior) -> None:
-    """Call on one rank."""
+    """Write the posterior into the folder of `calibrate`. Call on one rank."""
     if (run.posterior / MANIFEST).exists() and _is_stored_in(run, posterior):
         return
     drop_evaluation(run)
@@ -103,8 +105,8 @@ def _write_shards(run: RunFolder, posterior: Posterior) -> Manifest:
             "mean": shards("mean", state.mean.read(0, layout.size)),
             "m2": shards("m2", state.m2.read(0, layout.size)),
             "columns": [
-                {"collection": index, "shards": shards("column", own.read(0, layout.size))}
-                for index, own in zip(state.collections, state.columns, strict=True)
+                {"collection": index, "shards": shards("column", column.read(0, layout.size))}
+                for index, column in zip(state.collections, state.columns, strict=True)
             ],
             "rest": stored_rest,
         }
@@ -114,6 +116,8 @@ def _write_shards(run: RunFolder, posterior: Posterior) -> Manifest:
         "dtype": dtype_name(states[0].mean.pieces[0].dtype),
         "max_rank": max(len(state.columns) for state in states),
         "independent": False,
-        "parameters": [{"name": name, "shape": list(own)} for name, own in layout.shapes.items()],
+        "parameters": [
+            {"name": name, "shape": list(shape)} for name, shape in layout.shapes.items()
+        ],
         "chains": chains,
     }

@@ -6,22 +6,22 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 
+from swag_dist.core.posterior.density import log_density
+from swag_dist.core.posterior.derived import replacing_weights
+from swag_dist.core.posterior.draws import draw_into
+from swag_dist.core.posterior.gaussian import Gaussian, GaussianSlice, choose_chains
+from swag_dist.core.posterior.layout import FlatWeights, Layout
+from swag_dist.core.posterior.moments import ChainState
+from swag_dist.core.posterior.shards import Stored
+from swag_dist.core.posterior.state import check_fit, load_changed
+from swag_dist.core.posterior.vector import Range, Vector, allocate, chunks
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.snapshot import Snapshot
 from swag_dist.errors import UsageError
-from swag_dist.posterior.density import log_density
-from swag_dist.posterior.derived import replacing_weights
-from swag_dist.posterior.draws import draw_into
-from swag_dist.posterior.gaussian import Gaussian, GaussianSlice, choose_chains
-from swag_dist.posterior.layout import FlatWeights, Layout
-from swag_dist.posterior.moments import ChainState
-from swag_dist.posterior.shards import Stored
-from swag_dist.posterior.state import check_fit, load_changed
-from swag_dist.posterior.vector import Range, Vector, allocate, chunks
-from swag_dist.store.location import Location
-from swag_dist.store.snapshot import Snapshot
 
 
 class Posterior:
-    """N(mean, scale · (diag variance + Dᵀ D / (rank − 1))), where D is `deviations`.
+    """A fitted SWAG posterior: N(mean, scale · (diag variance + Dᵀ D / (rank − 1))), where D is `deviations`.
 
     It has `size` weights, and `rank` columns from `count` iterates. Its source has `chains` chains.
     Flat vectors hold the covered parameters in the order of `named_parameters()`, each in

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swag_dist.data.batch import Batch
-from swag_dist.data.examples import IGNORED
-from swag_dist.data.kinds.arrays import Arrays
-from swag_dist.data.spec import Field, Spec
+from swag_dist.core.store.tensors import dtype_name
 from swag_dist.errors import UsageError
 from swag_dist.library.batches import StoredBatches
-from swag_dist.store.tensors import dtype_name
-from swag_dist.tasks.outputs import call_model, probabilities_error, refuse_probabilities
+from swag_dist.training.data.batch import Batch
+from swag_dist.training.data.examples import IGNORED
+from swag_dist.training.data.kinds.arrays import Arrays
+from swag_dist.training.data.spec import Field, Spec
+from swag_dist.training.tasks.outputs import call_model, probabilities_error, refuse_probabilities
 from swag_dist.user_code import wrap_user_errors
 
 _UNLABELLED_PIXELS = (-100, 255)
@@ -27,6 +27,7 @@ def _field(values: Tensor) -> Field:
 
 @torch.no_grad()
 def model_output(model: nn.Module, batch: Batch) -> Tensor:
+    """Call a user's model on a batch, and return its output as a tensor."""
     with wrap_user_errors("The model"):
         output = call_model(model, batch)
     output = output.get("out", output) if isinstance(output, dict) else output  # torchvision's
@@ -73,7 +74,10 @@ def _refuse_sigmoid(model: nn.Module, validation: StoredBatches) -> None:
 def describe(
     model: nn.Module, validation: StoredBatches, task: str | None, classes: Sequence[str] | None
 ) -> Spec:
-    """The model must be in evaluation mode. A regression with one output has no `noise_std` yet."""
+    """Work out the task from the model's outputs and the targets.
+
+    The model must be in evaluation mode. A regression with one output has no `noise_std` yet.
+    """
     first = next(validation.batches(0, validation.examples))
     inputs = {name: _field(values) for name, values in first.items() if name != "y"}
     spec, y = Arrays(inputs=inputs, as_is=True), first["y"].cpu()
@@ -97,7 +101,7 @@ def describe(
     if task == "segmentation" and classes is not None:
         raise UsageError("A mask's classes are its numbers, so segmentation takes no `classes`.")
     count = width if task == "multilabel" else max(2, width)
-    names = [str(own) for own in (range(count) if classes is None else classes)]
+    names = [str(label) for label in (range(count) if classes is None else classes)]
     if len(set(names)) != count or len(names) != count:
         raise UsageError(
             f"The model has {count} classes, so `classes` needs as many different names."
@@ -106,7 +110,7 @@ def describe(
         "classification": {"classes": names},
         "multilabel": {"labels": names, "target_shape": [count]},
         "segmentation": {
-            "classes": [str(own) for own in range(count)],
+            "classes": [str(label) for label in range(count)],
             "target_shape": list(y.shape[-2:]),
         },
     }
@@ -153,5 +157,7 @@ def target_reader(spec: Spec) -> Callable[[Tensor], Tensor]:
 def noise_std(model: nn.Module, validation: StoredBatches, rows: Tensor) -> float:
     """For a regression that predicts no variance: the spread of its errors on these rows."""
     batches = validation.batches(0, validation.examples)
-    errors = torch.cat([model_output(model, own).flatten() - own["y"].cpu() for own in batches])
+    errors = torch.cat(
+        [model_output(model, batch).flatten() - batch["y"].cpu() for batch in batches]
+    )
     return max(float(errors[rows].square().mean().sqrt()), 1e-12)

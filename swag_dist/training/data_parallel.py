@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from swag_dist.config.schema import TrainConfig
-from swag_dist.data.batch import Batch
-from swag_dist.distributed.mesh import Axis, Mesh
-from swag_dist.posterior.noise import seed_global_generator
-from swag_dist.posterior.shards import local
-from swag_dist.posterior.state import is_writable, load_tensors, model_state
-from swag_dist.posterior.vector import share
+from swag_dist.core.distributed.mesh import Axis, Mesh
+from swag_dist.core.posterior.noise import seed_global_generator
+from swag_dist.core.posterior.shards import local
+from swag_dist.core.posterior.state import is_writable, load_tensors, model_state
+from swag_dist.core.posterior.vector import share
+from swag_dist.training.config.sections.train import TrainConfig
+from swag_dist.training.data.batch import Batch
 
 Loss = Callable[[nn.Module, Batch], Tensor]  # runs the model, and returns the batch's mean loss
 
@@ -52,7 +52,7 @@ class DataParallel:
 
     def wrap(self, batch: Batch, seed: int) -> None:
         """Put the model in DDP. It is tried on `batch`, which changes nothing."""
-        has_unused = any(self.replicas.gather(self.try_alone(batch, seed)))
+        has_unused = any(self.replicas.all_gather_object(self.try_alone(batch, seed)))
         unwritable = [name for name, b in self._model.named_buffers() if not is_writable(b)]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self._model, unwritable)
         parallel = DistributedDataParallel(
@@ -124,7 +124,7 @@ class DataParallel:
 
 
 class ShardedParallel(DataParallel):
-    """The model is already sharded over its chain, and FSDP2 averages the gradients there.
+    """`DataParallel` for a model that is already sharded over its chain, where FSDP2 averages the gradients.
 
     Each accumulated pass is reduced at once, since waiting would keep whole gradients.
     """
@@ -136,7 +136,7 @@ class ShardedParallel(DataParallel):
         self._mesh = mesh
 
     def wrap(self, batch: Batch, seed: int) -> None:
-        """There is nothing to wrap it in."""
+        """Do nothing, as a sharded model needs no wrapper."""
 
     def _passes(self, examples: int) -> int:
         """Every pass is a collective, so all ranks make as many as the one with the fewest examples."""
@@ -147,8 +147,8 @@ class ShardedParallel(DataParallel):
         if self.replicas.size > self._mesh.replicas.size:  # forked chains share their burn-in
             chains = self._mesh.chains
             for parameter in self._model.parameters():
-                if parameter.grad is not None and (own := local(parameter.grad)).numel():
-                    torch.div(chains.sum(own), chains.size, out=own)
+                if parameter.grad is not None and (gradient := local(parameter.grad)).numel():
+                    torch.div(chains.sum(gradient), chains.size, out=gradient)
         return loss
 
 
@@ -170,13 +170,14 @@ class StackedChains(DataParallel):
         if self is chains[0]:
             seed_global_generator(seed, self._device)
             weights = {
-                name: torch.stack([own._weights[name] for own in chains]) for name in self._weights
+                name: torch.stack([chain._weights[name] for chain in chains])
+                for name in self._weights
             }
-            stacked = {name: torch.stack([own[name] for own in batches]) for name in batch}
+            stacked = {name: torch.stack([batch[name] for batch in batches]) for name in batch}
             losses = torch.vmap(self._loss_with, randomness="different")(weights, stacked)
             losses.sum().backward()
-            for own, loss in zip(chains, losses.detach(), strict=True):
-                own._own_loss = loss
+            for member, loss in zip(chains, losses.detach(), strict=True):
+                member._own_loss = loss
         return self._own_loss
 
     def _loss_with(self, weights: dict[str, Tensor], batch: Batch) -> Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swag_dist.config.schema import TrainConfig
-from swag_dist.posterior.layout import named_tensors
-from swag_dist.posterior.shards import Stored, copy_into, is_sharded, joined, local
+from swag_dist.core.posterior.layout import named_tensors
+from swag_dist.core.posterior.shards import Stored, copy_into, is_sharded, joined, local
+from swag_dist.training.config.sections.train import TrainConfig
 
 
 class SGLD(torch.optim.Optimizer):
@@ -37,13 +37,16 @@ class SGLD(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for p in (p for p in group["params"] if p.grad is not None):
-                own, rate = local(p), group["lr"]
-                noise = torch.randn(own.shape, generator=self.noise, dtype=p.dtype, device=p.device)
-                own.mul_(1 - rate * group["weight_decay"]).add_(local(p.grad), alpha=-rate)
-                own.add_(noise, alpha=math.sqrt(2 * group["lr"] * self.heat))
+                shard, rate = local(p), group["lr"]
+                noise = torch.randn(
+                    shard.shape, generator=self.noise, dtype=p.dtype, device=p.device
+                )
+                shard.mul_(1 - rate * group["weight_decay"]).add_(local(p.grad), alpha=-rate)
+                shard.add_(noise, alpha=math.sqrt(2 * group["lr"] * self.heat))
 
 
 def build_optimizer(model: nn.Module, train: TrainConfig, examples: int) -> torch.optim.Optimizer:
+    """Make the optimizer that the config names, for the model's trainable parameters."""
     parameters = [p for p in model.parameters() if p.requires_grad]
     if train.optimizer == "sgld":
         return SGLD(parameters, train.lr, train.weight_decay, train.sgld_temperature, examples)
@@ -63,7 +66,7 @@ def build_optimizer(model: nn.Module, train: TrainConfig, examples: int) -> torc
 
 
 def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """The state, as `parameter/key`."""
+    """Return the optimizer's state as tensors, named `parameter/key`."""
     return {
         f"{name}/{key}": value
         for name, parameter in named_tensors(model).items()
@@ -74,6 +77,7 @@ def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dic
 def load_optimizer(
     model: nn.Module, optimizer: torch.optim.Optimizer, tensors: Mapping[str, Stored]
 ) -> None:
+    """Restore an optimizer's state from `optimizer_tensors`."""
     parameters = named_tensors(model)
     for path, value in tensors.items():
         name, _, key = path.rpartition("/")

@@ -4,19 +4,20 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from swag_dist.core.posterior.state import check_fit, load_tensors, model_state
+from swag_dist.core.posterior.summary import health_figures
+from swag_dist.core.store import checkpoint as stored
+from swag_dist.core.store.checkpoint import Window
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import RunFolder
 from swag_dist.errors import UsageError
-from swag_dist.posterior.state import check_fit, load_tensors, model_state
-from swag_dist.posterior.summary import health_figures
-from swag_dist.store import checkpoint as stored
-from swag_dist.store.checkpoint import Window
-from swag_dist.store.location import Location
-from swag_dist.store.run import RunFolder
 from swag_dist.training.checkpoints import Checkpointer
 from swag_dist.training.optimizers import load_optimizer, optimizer_tensors
 from swag_dist.training.trainer import POLL_STEPS, Hook, Trainer
 
 
 def check_same_data(checkpoint: Mapping[str, Any], fingerprint: str, run: RunFolder) -> None:
+    """Raise if the training data has changed since the checkpoint was written."""
     if checkpoint["data"] != fingerprint:
         raise UsageError(
             f"The training data has changed since {run.root} was started. "
@@ -24,7 +25,7 @@ def check_same_data(checkpoint: Mapping[str, Any], fingerprint: str, run: RunFol
         )
 
 
-class Checkpoint(Hook):
+class SaveCheckpoints(Hook):
     """Resumes from the newest checkpoint, and writes one after each epoch and `every_steps`.
 
     It must come after the hooks that change the model, the posterior or the history.
@@ -127,7 +128,7 @@ class ImportBurnIn(Hook):
 
 
 class ExportBurnIn(Hook):
-    """Copies the checkpoint after an `epoch` of the burn-in to `shared`. It must follow `Checkpoint`."""
+    """Copies the checkpoint after an `epoch` of the burn-in to `shared`. It must follow `SaveCheckpoints`."""
 
     def __init__(self, files: Checkpointer, shared: Location, epoch: int) -> None:
         self._files, self._shared, self._epoch = files, shared, epoch

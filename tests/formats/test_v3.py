@@ -16,10 +16,10 @@ import pytest
 from mlflow import MlflowClient
 
 from swag_dist import Predictor, audit, monitor
-from swag_dist.data.index import Dataset
-from swag_dist.data.options import InputOptions
-from swag_dist.store.location import Location
-from swag_dist.store.run import RunFolder
+from swag_dist.core.store.location import Location
+from swag_dist.core.store.run import RunFolder
+from swag_dist.training.data.index import Dataset
+from swag_dist.training.data.options import InputOptions
 from tests.support.runs import command, results_of
 
 V3 = Path(__file__).parent / "v3"
@@ -32,7 +32,7 @@ def assert_predicts_as_stored(run, folder=V3, opened=None, has_folds=True):
         pd.DataFrame(stored["columns"]),
         Predictor(opened or folder / run)
         .predict(folder / stored["input"])
-        .head(len(stored["columns"]["unfamiliar"])),
+        .head(len(stored["columns"]["total_uncertainty"])),
     )
     pd.testing.assert_frame_equal(
         frame[list(expected)], expected, rtol=1e-4, atol=1e-6, check_dtype=False
@@ -45,7 +45,9 @@ def test_a_table_s_run_predicts_the_same():
 
 
 def test_packed_data_opens_with_its_weights():
-    assert set(Dataset.open(Location.of(V3 / "table-packed")).splits["train"].notes["weights"]) == {
+    assert set(
+        Dataset.open(Location.of(V3 / "table-packed")).splits["train"].metadata["weights"]
+    ) == {
         1,
         2,
         3,

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from swag_dist import Posterior, Predictor
-from swag_dist.config.stored import folder_of
-from swag_dist.data.prepare import prepare_data
-from swag_dist.data.shards import read_shard
-from swag_dist.training.stopping import kept_epochs, optimism
-from swag_dist.worker.reporter import FolderReporter
+from swag_dist.inference.hooks.early_stopping import kept_epochs, optimism
+from swag_dist.service.workers.reporter import FolderReporter
+from swag_dist.training.config.stored import folder_of
+from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.shards import read_shard
 from tests.support.ranks import on_ranks
 from tests.support.runs import CNN, command, complete, houses, recipe, small
 from tests.training.test_trainer import Killed
@@ -69,6 +69,7 @@ def test_any_number_of_workers_gives_the_same_chains_and_results(
         assert nll[0] == pytest.approx(nll[1], abs=2e-3)
 
 
+@pytest.mark.automl
 def test_a_run_that_is_killed_inside_and_between_windows_ends_as_an_unbroken_one(
     packed, unbroken, tmp_path, monkeypatch
 ):
@@ -99,7 +100,7 @@ def test_each_example_is_scored_by_the_one_chain_that_left_it_out(images, tmp_pa
     losses, model = [], predictor.stored.model.eval()
     for chain in range(3):
         Posterior.load(tmp_path / "run/posterior", chain=chain).sample_into(model, 0, scale=0)
-        own = torch.from_numpy(pool.notes["folds"] == chain)
+        own = torch.from_numpy(pool.metadata["folds"] == chain)
         logits = model(batch["x"][own]).double()
         losses.append(torch.nn.functional.cross_entropy(logits, batch["y"][own], reduction="none"))
     assert len(torch.cat(losses)) == 1400 and results["out_of_fold"]

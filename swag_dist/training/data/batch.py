@@ -1,0 +1,102 @@
+"""What a model is given: batches of tensors, on its device and normalised."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+# Tensors by name, with examples along the first dimension: the inputs, and the target `y` except
+# when predicting.
+Batch = dict[str, Tensor]
+# Makes a model's batch of stored values. With random numbers (n, UNIFORMS_PER_EXAMPLE) it augments too.
+Transform = Callable[[Batch, NDArray[Any] | None], Batch]
+UNIFORMS_PER_EXAMPLE = 7  # four for a resized crop, two for a shift, and one to flip
+
+
+def batch_length(batch: Batch) -> int:
+    """The number of examples in a batch."""
+    return len(next(iter(batch.values())))
+
+
+def select_rows(batch: Batch, rows: slice | Tensor) -> Batch:
+    """Return these rows of each tensor in a batch."""
+    return {name: values[rows] for name, values in batch.items()}
+
+
+def as_model_takes(batch: Batch, weight: Tensor) -> Batch:
+    """Move a batch to the device of a model's `weight`, with its floating-point inputs in that precision."""
+    return {
+        name: tensor.to(
+            weight.device, weight.dtype if tensor.is_floating_point() and name != "y" else None
+        )
+        for name, tensor in batch.items()
+    }
+
+
+def chosen_rows(batches: Iterable[Batch], chosen: Tensor) -> Iterator[Batch]:
+    """The examples that the mask `chosen` (n,) marks, in batches as large as the first one."""
+    held: Batch = {}
+    start = size = 0
+    for batch in batches:
+        size = size or batch_length(batch)
+        part = select_rows(batch, chosen[start : (start := start + batch_length(batch))])
+        if held and any(held[name].shape[1:] != part[name].shape[1:] for name in part):
+            if batch_length(held):  # batches that are padded to different lengths can't be joined
+                yield held
+            held = {}
+        held = {name: torch.cat([held[name], part[name]]) for name in part} if held else part
+        if batch_length(held) >= size:
+            yield select_rows(held, slice(size))
+            held = select_rows(held, slice(size, None))
+    if held and batch_length(held):
+        yield held
+
+
+def in_float32(batch: Batch) -> Batch:
+    """Return a batch with its floating-point inputs in float32."""
+    return {
+        name: values.float() if values.is_floating_point() and name != "y" else values
+        for name, values in batch.items()
+    }
+
+
+def standardiser(
+    mean: Sequence[float], std: Sequence[float], device: torch.device, spatial_axes: int = 0
+) -> Callable[[Tensor], Tensor]:
+    """Make a function that standardises inputs (n, features, *space), and gives float32."""
+    # Features may be far from zero, like a timestamp, so they are centred in float64.
+    dtype = torch.float32 if spatial_axes else torch.float64
+    # The model never learned what a change in a constant input means, so it sees none.
+    moments = torch.tensor(
+        [mean, [spread or math.inf for spread in std]], dtype=dtype, device=device
+    )
+    centre, divisor = moments.view(2, -1, *[1] * spatial_axes)
+    return lambda x: x.to(dtype, copy=True).sub_(centre).div_(divisor).float()
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
+    """Copy an array to a device without making the host wait. On the CPU the result shares its memory if it can.
+
+    The host runs ahead of a GPU. So a copy on a stream of its own overlaps the steps that are
+    still being computed.
+    """
+    if isinstance(tensor := values, np.ndarray):
+        tensor = torch.from_numpy(tensor if tensor.flags.carray else tensor.copy())
+    if device.type != "cuda":
+        return tensor.to(device)
+    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copying):
+        moved = tensor.pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    moved.record_stream(computing)  # or its memory could be reused while it is still being read
+    return moved
