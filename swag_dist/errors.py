@@ -74,7 +74,7 @@ def hardware_fault(error: BaseException) -> HardwareError | None:
     return None
 
 
-def may_pass(error: SwagError) -> bool:
+def is_transient(error: SwagError) -> bool:
     """Whether starting the workers again could help."""
     passing = isinstance(error, LostWorkerError | HardwareError | StorageError)
     return passing and not isinstance(error, StorageRefusedError)

@@ -5,7 +5,7 @@ from swag_dist.redaction import redact_tree
 from swag_dist.service.sweeps.space import Space
 from swag_dist.training.config.load import validate
 from swag_dist.training.data.kinds.arrays import Arrays
-from swag_dist.training.data.spec import Field
+from swag_dist.training.data.schema.inputs import Field
 from swag_dist.training.models.build import build_model
 from swag_dist.training.tasks.regression import Regression
 

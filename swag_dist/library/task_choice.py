@@ -12,7 +12,8 @@ from swag_dist.library.batches import StoredBatches
 from swag_dist.training.data.batch import Batch
 from swag_dist.training.data.examples import IGNORED
 from swag_dist.training.data.kinds.arrays import Arrays
-from swag_dist.training.data.spec import Field, Spec
+from swag_dist.training.data.schema.inputs import Field
+from swag_dist.training.data.spec import Spec
 from swag_dist.training.tasks.outputs import call_model, probabilities_error, refuse_probabilities
 from swag_dist.user_code import wrap_user_errors
 

@@ -25,7 +25,7 @@ def check_same_data(checkpoint: Mapping[str, Any], fingerprint: str, run: RunFol
         )
 
 
-class SaveCheckpoints(Hook):
+class ResumeAndSave(Hook):
     """Resumes from the newest checkpoint, and writes one after each epoch and `every_steps`.
 
     It must come after the hooks that change the model, the posterior or the history.
@@ -111,7 +111,7 @@ class SaveCheckpoints(Hook):
 class ImportBurnIn(Hook):
     """Starts a new training from the burn-in that another left in `shared`.
 
-    It must come before `Checkpoint`, which then resumes from it.
+    It must come before `ResumeAndSave`, which then resumes from it.
     """
 
     def __init__(self, files: Checkpointer, shared: Location) -> None:
@@ -128,7 +128,7 @@ class ImportBurnIn(Hook):
 
 
 class ExportBurnIn(Hook):
-    """Copies the checkpoint after an `epoch` of the burn-in to `shared`. It must follow `SaveCheckpoints`."""
+    """Copies the checkpoint after an `epoch` of the burn-in to `shared`. It must follow `ResumeAndSave`."""
 
     def __init__(self, files: Checkpointer, shared: Location, epoch: int) -> None:
         self._files, self._shared, self._epoch = files, shared, epoch

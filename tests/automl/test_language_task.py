@@ -20,7 +20,7 @@ from swag_dist.inference.ensembles.ensemble import TrainedNetworks
 from swag_dist.inference.ensembles.scorer import Block, Scorer
 from swag_dist.training.data.inputs import read_inputs
 from swag_dist.training.data.options import InputOptions
-from swag_dist.training.data.spec import Field
+from swag_dist.training.data.schema.inputs import Field
 from swag_dist.training.tasks.metrics import calibration_bins
 
 WORDS, LENGTH = 5000, 6

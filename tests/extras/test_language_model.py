@@ -18,8 +18,8 @@ from swag_dist.core.store.location import Location
 from swag_dist.service.jobs.plan import make_plan
 from swag_dist.training.config.load import load_config
 from swag_dist.training.data.index import Dataset
+from swag_dist.training.data.schema.inputs import Field
 from swag_dist.training.data.shards import Shards, read_shard
-from swag_dist.training.data.spec import Field
 from tests.support.dense import close
 from tests.support.ranks import on_ranks
 from tests.support.runs import ROOT, command, complete, results_of

@@ -21,7 +21,7 @@ from swag_dist.core.store.location import Location
 from swag_dist.core.store.tensors import read_tensors, write_tensors
 from swag_dist.errors import QUANTISED, UsageError
 from swag_dist.keys import tag
-from swag_dist.training.data.spec import Backbone
+from swag_dist.training.data.schema.inputs import Backbone
 
 
 @contextmanager

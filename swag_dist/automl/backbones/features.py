@@ -9,7 +9,9 @@ from pydantic import SerializeAsAny, field_validator
 from swag_dist.training.data.examples import Examples
 from swag_dist.training.data.kinds import read_spec
 from swag_dist.training.data.options import InputOptions, ProgressCallback, SourceOptions
-from swag_dist.training.data.spec import Category, Field, Source, Spec, Target
+from swag_dist.training.data.schema.inputs import Category, Field
+from swag_dist.training.data.schema.target import Target
+from swag_dist.training.data.spec import Source, Spec
 
 
 class Features(Spec):

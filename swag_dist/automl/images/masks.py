@@ -27,7 +27,8 @@ from swag_dist.training.data.kinds.images.folders import SPLIT_FOLDERS, image_fi
 from swag_dist.training.data.kinds.images.kind import ImageArrays
 from swag_dist.training.data.labels import ignored_label
 from swag_dist.training.data.options import ProgressCallback, SourceOptions
-from swag_dist.training.data.spec import Field, Source, Stream
+from swag_dist.training.data.schema.inputs import Field
+from swag_dist.training.data.spec import Source, Stream
 
 if TYPE_CHECKING:
     import torch

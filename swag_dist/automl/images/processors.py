@@ -7,7 +7,7 @@ from PIL import Image
 
 from swag_dist.errors import UsageError
 from swag_dist.training.data.kinds.images.files import to_array
-from swag_dist.training.data.spec import Picture
+from swag_dist.training.data.schema.inputs import Picture
 
 _TOLERANCE = 0.01  # of the range of a pixel, on average
 

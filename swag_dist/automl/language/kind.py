@@ -31,7 +31,8 @@ from swag_dist.training.data.duplicates import are_among
 from swag_dist.training.data.examples import COPIED, IGNORED, Examples, Keys, count, example_name
 from swag_dist.training.data.labels import column_key
 from swag_dist.training.data.options import InputOptions, ProgressCallback, SourceOptions
-from swag_dist.training.data.spec import Field, Source
+from swag_dist.training.data.schema.inputs import Field
+from swag_dist.training.data.spec import Source
 
 DEFAULT_BLOCK = 256
 TEXT, CHOICES = "input:text", "input:choices"  # a row's choices are a JSON list

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from swag_dist.automl.tables.encoding import MISSING_CATEGORY, Column
 from swag_dist.training.data.examples import NEW, Examples
-from swag_dist.training.data.spec import Histogram
+from swag_dist.training.data.schema.drift import Histogram
 
 
 def _counted(columns: Sequence[Column]) -> list[tuple[int, Column]]:

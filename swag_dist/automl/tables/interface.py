@@ -12,7 +12,7 @@ from swag_dist.automl.tables.encoding import MISSING_CATEGORY, OTHER, Column, ca
 from swag_dist.errors import UsageError, listing
 from swag_dist.training.data.examples import Examples
 from swag_dist.training.data.labels import column_key, normalize_label
-from swag_dist.training.data.spec import GraphInput
+from swag_dist.training.data.schema.graph import GraphInput
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -20,7 +20,10 @@ from swag_dist.training.config.sections.data import AugmentConfig
 from swag_dist.training.data.examples import NEW, Examples, Keys
 from swag_dist.training.data.labels import normalize_label
 from swag_dist.training.data.options import ProgressCallback, SourceOptions
-from swag_dist.training.data.spec import Category, Field, GraphInput, Histogram, Source, Spec
+from swag_dist.training.data.schema.drift import Histogram
+from swag_dist.training.data.schema.graph import GraphInput
+from swag_dist.training.data.schema.inputs import Category, Field
+from swag_dist.training.data.spec import Source, Spec
 
 if TYPE_CHECKING:
     import torch

@@ -15,7 +15,7 @@ from swag_dist.automl.tables.cells import Cells, TableRows
 from swag_dist.automl.tables.features import MAX_CATEGORIES, Spellings, type_of, unit_of
 from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.training.data.labels import category_key, codes_by_key, ignored_label, loose_key
-from swag_dist.training.data.spec import Target
+from swag_dist.training.data.schema.target import Target
 
 _FEW_CLASSES = 20  # a target of this many whole numbers or fewer is taken for classes
 _STRAY_SHARE = 0.05

@@ -22,7 +22,9 @@ from swag_dist.training.data.duplicates import keys_of
 from swag_dist.training.data.examples import CUT, Examples, Keys, count, select
 from swag_dist.training.data.labels import normalize_label
 from swag_dist.training.data.options import InputOptions, ProgressCallback, SourceOptions
-from swag_dist.training.data.spec import Field, GraphInput, Source, Spec
+from swag_dist.training.data.schema.graph import GraphInput
+from swag_dist.training.data.schema.inputs import Field
+from swag_dist.training.data.spec import Source, Spec
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import hypergeom
 
-from swag_dist.training.data.spec import Histogram
+from swag_dist.training.data.schema.drift import Histogram
 
 # A change counts only if it moves this share of the examples. Enough examples would show any smaller one.
 LEAST_SHARE = 0.03

@@ -14,7 +14,7 @@ from swag_dist.errors import UsageError
 from swag_dist.inference.prediction.predictor import Predictor
 from swag_dist.training.data.examples import GROUP, ROW, Examples, Keys, effective_count
 from swag_dist.training.data.labels import normalize_label
-from swag_dist.training.data.spec import Histogram
+from swag_dist.training.data.schema.drift import Histogram
 from swag_dist.training.data.splitting import NO_GROUP
 from swag_dist.training.tasks.regression import Z_95
 

@@ -13,7 +13,7 @@ from swag_dist.inference.hooks.validation import HeldOut
 from swag_dist.training.checkpoints import Checkpointer
 from swag_dist.training.config.load import change
 from swag_dist.training.config.schema import Config
-from swag_dist.training.resuming import SaveCheckpoints
+from swag_dist.training.resuming import ResumeAndSave
 from swag_dist.training.tasks.metrics import mean_of
 from swag_dist.training.trainer import Trainer
 
@@ -26,10 +26,10 @@ _LEAST_STEPS = 400  # for a network that is slow to start
 _SAVING_SECONDS = 30
 
 
-class CheckpointAndStop(SaveCheckpoints):
+class CheckpointAndStop(ResumeAndSave):
     """Keeps the best window of iterates, and stops the training once later ones are worse.
 
-    It takes the place of `SaveCheckpoints`. The initial weights compete as a window of their own.
+    It takes the place of `ResumeAndSave`. The initial weights compete as a window of their own.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Runs a job's workers with Ray Train, and starts them again after a fault that may pass."""
+"""Runs a job's workers with Ray Train, and starts them again after a transient fault."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ from ray.util.placement_group import PlacementGroup
 from swag_dist.core.distributed.mesh import COLLECTIVE_TIMEOUT, GPU_BACKENDS
 from swag_dist.core.store.checkpoint import is_finished, newest_first
 from swag_dist.core.store.run import RunFolder, read_if_present
-from swag_dist.errors import ConnectError, LostWorkerError, SwagError, error_named, may_pass
+from swag_dist.errors import ConnectError, LostWorkerError, SwagError, error_named, is_transient
 from swag_dist.redaction import redact
 from swag_dist.service.ray import nodes
 from swag_dist.service.ray.capacity import Needs, Request, room_for
@@ -163,7 +163,7 @@ class Attempt:
 def run_on_ray(
     job: Job, warn: Callable[[str], None], say: Callable[[str], None], *, queues: bool = False
 ) -> None:
-    """Run a job's workers on Ray Train, and start them again after a fault that may pass.
+    """Run a job's workers on Ray Train, and start them again after a transient fault.
 
     Each start resumes from the last checkpoint. `queues` waits for other jobs without a limit.
     """
@@ -184,7 +184,7 @@ def run_on_ray(
             if queues and any(isinstance(e, WorkerGroupStartupTimeoutError) for e in _chain(error)):
                 continue  # another trial took the room
             cause = _cause(error, attempt, run, started_on)
-            if not may_pass(cause):
+            if not is_transient(cause):
                 raise cause from None
             with suppress(SwagError):  # the storage may be what failed
                 if saved != (saved := _saved_work(run)):

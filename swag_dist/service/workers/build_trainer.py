@@ -26,7 +26,7 @@ from swag_dist.training.models.build import initial_seed, place_model
 from swag_dist.training.models.sharding import Sharding, checkpoint_activations
 from swag_dist.training.optimizers import SGLD, build_optimizer
 from swag_dist.training.reporter import Reporter
-from swag_dist.training.resuming import ExportBurnIn, ImportBurnIn, SaveCheckpoints
+from swag_dist.training.resuming import ExportBurnIn, ImportBurnIn, ResumeAndSave
 from swag_dist.training.tasks.base import Task
 from swag_dist.training.trainer import Hook, Trainer
 
@@ -83,9 +83,7 @@ def build_trainer(
     files = Checkpointer(run, mesh, data.device, aggregator, config.checkpoint, reporter)
     saving = files, whole.fingerprint, config.checkpoint.every_steps
     checkpoint = (
-        CheckpointAndStop(*saving, held_out)
-        if config.train.stop_early
-        else SaveCheckpoints(*saving)
+        CheckpointAndStop(*saving, held_out) if config.train.stop_early else ResumeAndSave(*saving)
     )
     hooks += [ImportBurnIn(files, burn_in), checkpoint] if burn_in else [checkpoint]
     if burn_in and collects:

@@ -109,7 +109,7 @@ def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener
             windows = world.first(lambda: read_last(run.checkpoints)["windows"])
             data.config = config = as_trained(config, windows)
         train_baselines(data, task, run, world, reporter)
-        methods = methods_for(config, has_validation="validation" in job.dataset.splits)
+        methods = methods_for(config, has_validation="validation" in data.sizes)
         evaluate_run(TrainedJob(data, task, run, world).context(reporter), methods, config.task)
         if listener:
             metrics = world.first(partial(_final_metrics, run))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.training.data.examples import IGNORED
-from swag_dist.training.data.spec import Target
+from swag_dist.training.data.schema.target import Target
 
 NO_LABEL = (-100, 255)  # torch's `ignore_index`, and what masks of bytes use
 _FEW = 40

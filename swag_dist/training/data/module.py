@@ -1,4 +1,7 @@
-"""`DataModule`: all that training and evaluation ask of a run's data."""
+"""`DataModule`: what the trainer, the hooks and the methods ask of a run's data.
+
+A job builds its own in `service/workers/job.py`, from the shards that the driver has prepared.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -81,7 +84,7 @@ class DataModule(ABC):
     @property
     @abstractmethod
     def batchnorm_batches(self) -> list[Batch]:
-        """The fixed training examples behind every BatchNorm refresh, in shuffled, training-sized batches."""
+        """The fixed training examples that BatchNorm is refreshed from, in shuffled, training-sized batches."""
 
     @abstractmethod
     def with_config(self, config: Config) -> "DataModule":

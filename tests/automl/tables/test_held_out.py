@@ -13,7 +13,7 @@ from PIL import Image
 from swag_dist import SwagError
 from swag_dist.automl.language import corpus
 from swag_dist.automl.language.kind import Language
-from swag_dist.automl.tables import packing as table_packing
+from swag_dist.automl.tables import sampling
 from swag_dist.automl.text.tokens import TextInput
 from swag_dist.core.store.location import Location
 from swag_dist.training.data import splitting
@@ -71,8 +71,8 @@ def test_copies_of_a_row_stay_together_whatever_their_ids_and_targets(
     tmp_path, monkeypatch, is_large
 ):
     if is_large:
-        monkeypatch.setattr(table_packing, "_LEAST_SAMPLE", 100)
-        monkeypatch.setattr(table_packing, "_SAMPLE_CELLS", 100)
+        monkeypatch.setattr(sampling, "_LEAST_SAMPLE", 100)
+        monkeypatch.setattr(sampling, "_SAMPLE_CELLS", 100)
     table = pd.concat([coin_flips(200)] * 4, ignore_index=True).assign(id=range(800))
     table.loc[::7, "y"] = "yes"
     source, assigned = split(tmp_path, table)

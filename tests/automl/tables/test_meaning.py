@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from swag_dist import SwagError
-from swag_dist.automl.tables import packing as table_packing
+from swag_dist.automl.tables import sampling
 from swag_dist.core.store.location import Location
 from swag_dist.keys import digest
 from swag_dist.training.data import decoding
@@ -65,8 +65,8 @@ def test_the_order_of_the_rows_changes_no_kind_task_or_unit(tmp_path):
 
 
 def test_rare_categories_outside_the_sample_are_known(tmp_path, monkeypatch):
-    monkeypatch.setattr(table_packing, "_LEAST_SAMPLE", 1000)
-    monkeypatch.setattr(table_packing, "_SAMPLE_CELLS", 1000)
+    monkeypatch.setattr(sampling, "_LEAST_SAMPLE", 1000)
+    monkeypatch.setattr(sampling, "_SAMPLE_CELLS", 1000)
     shops = ["big"] * 8000 + [f"s{number}" for number in range(1000)]
     (column,) = source_of(
         tmp_path, pd.DataFrame({"shop": shops, "price": np.arange(9000) / 2})

@@ -18,7 +18,7 @@ from swag_dist.training.data import splitting
 from swag_dist.training.data.examples import join
 from swag_dist.training.data.options import SourceOptions
 from swag_dist.training.data.packing import open_source
-from swag_dist.training.data.spec import Field
+from swag_dist.training.data.schema.inputs import Field
 
 CLEAN = "size,city,price\n1234.5,Köln,10.25\n-2,Oslo,20.5\n0.125,Köln,7\n"
 

@@ -9,7 +9,7 @@ from scipy import stats
 from swag_dist import Predictor, SwagError, monitor
 from swag_dist.automl.triage.drift import Sample, compare
 from swag_dist.cli.main import app
-from swag_dist.training.data.spec import Histogram
+from swag_dist.training.data.schema.drift import Histogram
 from tests.automl.triage.conftest import fit, loans
 from tests.support.runs import results_of
 

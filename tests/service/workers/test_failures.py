@@ -12,7 +12,7 @@ from swag_dist.core.distributed.mesh import Axis, Mesh
 from swag_dist.core.store import location
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import RunFolder
-from swag_dist.errors import ConnectError, may_pass
+from swag_dist.errors import ConnectError, is_transient
 from swag_dist.service.workers.connection import check_connection, nccl_networks
 from swag_dist.service.workers.failures import classified
 from swag_dist.service.workers.reporter import RankLog
@@ -35,10 +35,10 @@ def failure_of(action, world=None):
 def test_a_gpu_s_fault_is_tried_again_but_not_the_program_s(code, passes):
     error = torch.AcceleratorError("CUDA error: something\nadvice")
     error.error_code = code  # ECC, a failed launch, a failed assertion, an illegal address
-    assert may_pass(classified(error, RUN, Axis())) == passes
+    assert is_transient(classified(error, RUN, Axis())) == passes
     with pytest.raises(SwagError) as in_the_model, wrap_user_errors("The model"):
         raise error
-    assert may_pass(in_the_model.value) == passes
+    assert is_transient(in_the_model.value) == passes
 
 
 @pytest.mark.parametrize(("code", "passes"), [(errno.EIO, True), (errno.ENOSPC, False)])
@@ -47,7 +47,7 @@ def test_a_storage_fault_is_tried_again_but_not_a_full_disk(tmp_path, monkeypatc
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(location, "_write_local", fail)
-    assert may_pass(failure_of(lambda: Location.of(tmp_path / "a").write_bytes(b""))) == passes
+    assert is_transient(failure_of(lambda: Location.of(tmp_path / "a").write_bytes(b""))) == passes
 
 
 def wrapped(loss):
@@ -65,7 +65,7 @@ def own_errors():
         raise RuntimeError("NCCL and gloo: connection reset")
 
     return [
-        may_pass(failure_of(lambda loss=loss: wrapped(loss))) for loss in (in_place, misleading)
+        is_transient(failure_of(lambda loss=loss: wrapped(loss))) for loss in (in_place, misleading)
     ]
 
 
@@ -90,7 +90,7 @@ def test_a_lost_peer_is_tried_again_but_not_a_failure_to_connect(tmp_path):
     with pytest.raises(AssertionError, match="a rank died"):
         on_ranks(2, leave_or_go_on, tmp_path)
     assert (tmp_path / "kinds").read_text() == "LostWorkerError LostWorkerError ConnectError"
-    assert not may_pass(ConnectError.because("NCCL error: unhandled system error"))
+    assert not is_transient(ConnectError.because("NCCL error: unhandled system error"))
 
 
 def go_on_without_a_group(folder):

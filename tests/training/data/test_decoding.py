@@ -12,7 +12,7 @@ from swag_dist.errors import UsageError
 from swag_dist.training.data.kinds.images.files import resized_crop_box, to_array
 from swag_dist.training.data.kinds.images.kind import Images
 from swag_dist.training.data.prefetch import in_processes, read_ahead
-from swag_dist.training.data.spec import Field
+from swag_dist.training.data.schema.inputs import Field
 from tests.support.runs import command, data_of, small
 
 

@@ -13,8 +13,8 @@ from swag_dist.training.data.index import Dataset
 from swag_dist.training.data.kinds.arrays import Arrays
 from swag_dist.training.data.kinds.images import augment
 from swag_dist.training.data.loader import Loader, Preprocessor
+from swag_dist.training.data.schema.inputs import Field
 from swag_dist.training.data.shards import Shards, write_shard
-from swag_dist.training.data.spec import Field
 
 CPU = torch.device("cpu")
 

@@ -14,7 +14,7 @@ from swag_dist.training.config.stored import folder_of
 from swag_dist.training.data.batch import select_rows
 from swag_dist.training.data.kinds.arrays import Arrays
 from swag_dist.training.data.module import DataModule
-from swag_dist.training.data.spec import Field
+from swag_dist.training.data.schema.inputs import Field
 from swag_dist.training.reporter import Reporter
 from tests.support.runs import small
 

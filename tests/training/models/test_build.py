@@ -10,7 +10,7 @@ from swag_dist.training.config.load import change, examples, load_config
 from swag_dist.training.config.sections.model import ModelConfig
 from swag_dist.training.data.kinds.arrays import Arrays
 from swag_dist.training.data.prepare import settings_for_data
-from swag_dist.training.data.spec import Field
+from swag_dist.training.data.schema.inputs import Field
 from swag_dist.training.models.build import build_model
 from swag_dist.training.models.pretrained import load_pretrained
 from tests.support.dense import flatten

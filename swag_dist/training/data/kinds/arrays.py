@@ -24,7 +24,9 @@ from swag_dist.training.data.examples import Examples, Keys, count, rebatch, sel
 from swag_dist.training.data.labels import ignored_label, targets_of
 from swag_dist.training.data.options import InputOptions, ProgressCallback, SourceOptions
 from swag_dist.training.data.replicates import vectors_are_replicates
-from swag_dist.training.data.spec import Field, Served, Source, Spec, Stream
+from swag_dist.training.data.schema.inputs import Field
+from swag_dist.training.data.schema.requests import Served
+from swag_dist.training.data.spec import Source, Spec, Stream
 
 MAX_CLASSES = 100_000
 _SAMPLE_BYTES = 8 << 20

@@ -37,7 +37,9 @@ from swag_dist.training.data.kinds.images.folders import (
 )
 from swag_dist.training.data.labels import targets_of
 from swag_dist.training.data.options import InputOptions, ProgressCallback, SourceOptions
-from swag_dist.training.data.spec import Field, Served, Source, Spec, Stream
+from swag_dist.training.data.schema.inputs import Field
+from swag_dist.training.data.schema.requests import Served
+from swag_dist.training.data.spec import Source, Spec, Stream
 
 if TYPE_CHECKING:
     import torch
