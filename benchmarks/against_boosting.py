@@ -69,7 +69,7 @@ def read(folder: Path, name: str, table: Table) -> pd.DataFrame:
     rows = rows.drop(columns=list(table.drop)).rename(
         columns={table.target or rows.columns[-1]: "y"}
     )
-    rows = rows.rename(columns=lambda own: own if isinstance(own, str) else f"x{own}")
+    rows = rows.rename(columns=lambda name: name if isinstance(name, str) else f"x{name}")
     rows = rows.dropna(subset="y").drop_duplicates().reset_index(drop=True)
     if table.task == "classification":
         rows["y"] = "c" + rows["y"].astype(str).str.strip("'")
@@ -101,11 +101,13 @@ def _bagged(
 ) -> tuple[Any, Any, Scores]:
     """The predictions out of fold, those of each model for the test rows, and the CPU time."""
     words = list(train.drop(columns="y").select_dtypes(exclude="number"))
-    x, new = (own.drop(columns="y").fillna(dict.fromkeys(words, "none")) for own in (train, test))
+    x, new = (part.drop(columns="y").fillna(dict.fromkeys(words, "none")) for part in (train, test))
     rows, held_out, tested, started = [], [], [], time.process_time()
     for fit, stop in folds.split(x, y):
-        model, own = make(), (x.iloc[stop], y[stop])
-        model.fit(x.iloc[fit], y[fit], cat_features=words, eval_set=own, early_stopping_rounds=100)
+        model, stopping = make(), (x.iloc[stop], y[stop])
+        model.fit(
+            x.iloc[fit], y[fit], cat_features=words, eval_set=stopping, early_stopping_rounds=100
+        )
         predict = getattr(model, "predict_proba", model.predict)
         rows.append(stop)
         held_out.append(predict(x.iloc[stop]))
@@ -122,7 +124,7 @@ def _catboost_numbers(make: Any, train: pd.DataFrame, test: pd.DataFrame, seed: 
         held_out, tested, cost = _bagged(partial(make, loss_function=loss), folds, train, y, test)
         if loss == "RMSE":
             held_out, tested = (
-                np.stack([own, np.ones_like(own)], -1) for own in (held_out, tested)
+                np.stack([values, np.ones_like(values)], -1) for values in (held_out, tested)
             )
         errors = np.abs(y - held_out[:, 0]) / held_out[:, 1] ** 0.5
         reach = conformal_threshold(torch.from_numpy(errors), LEVEL)
@@ -133,7 +135,7 @@ def _catboost_numbers(make: Any, train: pd.DataFrame, test: pd.DataFrame, seed: 
             return number_scores(mean, quantiles, mean - reach * std, mean + reach * std, truth)
 
         factors = np.sqrt(np.mean(errors**2)) * np.geomspace(0.25, 1.2, 12)
-        crps, factor = min((scores(held_out, y, own)["loss"], own) for own in factors)
+        crps, factor = min((scores(held_out, y, factor)["loss"], factor) for factor in factors)
         found[crps] = cost | scores(tested.mean(0), truth, factor)
     return found[min(found)]
 
@@ -150,7 +152,7 @@ def catboost(train: pd.DataFrame, test: pd.DataFrame, task: str, seed: int) -> S
     if task == "regression":
         return _catboost_numbers(partial(CatBoostRegressor, **settings), train, test, seed)
     classes, folds = np.unique(train["y"]), StratifiedKFold(FOLDS, shuffle=True, random_state=seed)
-    y, truth = (classes.searchsorted(own["y"]) for own in (train, test))
+    y, truth = (classes.searchsorted(part["y"]) for part in (train, test))
     held_out, tested, cost = _bagged(partial(CatBoostClassifier, **settings), folds, train, y, test)
 
     def tempered(probabilities: Any, temperature: float) -> Any:
@@ -159,7 +161,9 @@ def catboost(train: pd.DataFrame, test: pd.DataFrame, task: str, seed: int) -> S
     def scores_of(temperature: float) -> Any:
         return tempered(held_out, temperature)[np.arange(len(y)), y]
 
-    best = optimize.minimize_scalar(lambda own: -np.log(scores_of(own)).mean(), bounds=(0.2, 5)).x
+    best = optimize.minimize_scalar(
+        lambda temperature: -np.log(scores_of(temperature)).mean(), bounds=(0.2, 5)
+    ).x
     rules = Classification(Arrays(inputs={}, classes=classes.tolist()))
     conformal = Conformal.fit("classes", LEVEL, rules, *map(torch.tensor, (1 - scores_of(best), y)))
     probabilities = tempered(tested.mean(0), best)
@@ -170,7 +174,7 @@ def catboost(train: pd.DataFrame, test: pd.DataFrame, task: str, seed: int) -> S
 def _scores_of(predictor: Predictor, test: pd.DataFrame, task: str) -> Scores:
     if task == "classification":
         frame, classes = predictor.predict(test), np.array(sorted(predictor.spec.classes or ()))
-        sets = np.array([np.isin(classes, json.loads(own)) for own in frame["conformal_set"]])
+        sets = np.array([np.isin(classes, json.loads(listed)) for listed in frame["conformal_set"]])
         probabilities = frame[[f"probability_{name}" for name in classes]].to_numpy()
         return class_scores(probabilities, sets, classes.searchsorted(test["y"]))
     frame = predictor.predict(test)
@@ -183,7 +187,7 @@ def _far_auroc(predictor: Predictor, test: pd.DataFrame) -> float:
     """How well `model_uncertainty` tells the test rows from the same with numbers three times as far out."""
     numbers = test.drop(columns="y").select_dtypes("number")
     far = test.assign(**(numbers.mean() + 3 * (numbers - numbers.mean())))
-    near, far = (predictor.predict(own)["model_uncertainty"] for own in (test, far))
+    near, far = (predictor.predict(rows)["model_uncertainty"] for rows in (test, far))
     return float(stats.mannwhitneyu(far, near).statistic / len(test) ** 2)
 
 
@@ -198,8 +202,8 @@ def ours(train: pd.DataFrame, test: pd.DataFrame, task: str, seed: int) -> Score
         cost = {"seconds": time.process_time() - started}
         levels = QUANTILES.tolist() if task == "regression" else []
         drawn, means = (
-            Predictor(f"{work}/t", method=own, quantiles=levels)
-            for own in (None, "multiswa_temperature")
+            Predictor(f"{work}/t", method=method, quantiles=levels)
+            for method in (None, "multiswa_temperature")
         )
         return (
             cost
@@ -215,12 +219,12 @@ def ours(train: pd.DataFrame, test: pd.DataFrame, task: str, seed: int) -> Score
 def summarise(scores: pd.DataFrame) -> None:
     """`scores` has a row for each side, table and split."""
     means = scores.groupby(level=["side", "table"]).mean()
-    own, rival = means.loc["ours"], means.loc["catboost"].loc[means.loc["ours"].index]
-    ratios = (own / rival)[["loss", "error", "size", "seconds"]]
-    print(ratios.join(own[["coverage", "seconds"]].add_suffix(", ours")).round(3).to_string())
+    ours, rival = means.loc["ours"], means.loc["catboost"].loc[means.loc["ours"].index]
+    ratios = (ours / rival)[["loss", "error", "size", "seconds"]]
+    print(ratios.join(ours[["coverage", "seconds"]].add_suffix(", ours")).round(3).to_string())
     for task in ("classification", "regression", None):
         names = [name for name in ratios.index if task in (TABLES[name].task, None)]
-        part, mine = ratios.loc[names], own.loc[names]
+        part, mine = ratios.loc[names], ours.loc[names]
         print(
             f"\n{task or 'all'}: a lower NLL or CRPS on {(part['loss'] < 1).sum()} of {len(part)}"
         )

@@ -35,7 +35,7 @@ def main() -> None:
     results = [json.loads((run / "results.json").read_text()) for run in runs]
 
     def figure(table: str, method: str, key: str) -> np.ndarray:
-        return np.array([own[table][method][key] for own in results])
+        return np.array([result[table][method][key] for result in results])
 
     worst, best = (figure("test", method, "nll") for method in (METHODS[0], METHODS[-1]))
     print("| Method | Passes | NLL | Share of the gain, by seed | AUROC | AURC |")

@@ -96,14 +96,19 @@ def loader(source: Path | None, work: Path) -> None:
         case(count)
 
     seconds = medians(
-        {f"{own.__name__} {n}": partial(on, n, own) for own in (ours, theirs) for n in (1, 2)}, 3
+        {
+            f"{loader.__name__} {n}": partial(on, n, loader)
+            for loader in (ours, theirs)
+            for n in (1, 2)
+        },
+        3,
     )
     for count in (1, 2):
-        own, peer = seconds[f"ours {count}"], seconds[f"theirs {count}"]
+        our_seconds, peer = seconds[f"ours {count}"], seconds[f"theirs {count}"]
         report(
             f"Images a second on {count} core(s), against torchvision",
-            f"{peer / own:.2f}×",
-            f"{IMAGES / own:.0f}",
+            f"{peer / our_seconds:.2f}×",
+            f"{IMAGES / our_seconds:.0f}",
         )
     report("Two cores against one", f"{seconds['ours 1'] / seconds['ours 2']:.2f}×")
 
@@ -147,7 +152,7 @@ def checkpoints(work: Path) -> None:
 
     store, waits = DomainDispatcherApplication(create_backend_app), []
     server = make_server(
-        "127.0.0.1", 0, lambda *own: time.sleep(DELAY) or store(*own), threaded=True
+        "127.0.0.1", 0, lambda *arguments: time.sleep(DELAY) or store(*arguments), threaded=True
     )
     threading.Thread(target=server.serve_forever, daemon=True).start()
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
@@ -163,7 +168,7 @@ def checkpoints(work: Path) -> None:
     step, ended = Trainer.train_step, []
 
     def timed_step(trainer: Trainer, batch: Any) -> None:
-        waits.extend(time.perf_counter() - own for own in ended[-1:])
+        waits.extend(time.perf_counter() - moment for moment in ended[-1:])
         step(trainer, batch)
         time.sleep(4 / trainer.schedule.epoch_steps)
         ended.append(time.perf_counter())
@@ -171,7 +176,7 @@ def checkpoints(work: Path) -> None:
     (work / "c.yaml").write_text(
         "data: {source: digits}\ntrain: {epochs: 9, batch_size: 8, validate_every: 0, lr: 0.005}"
     )
-    storage = "s3://bucket/runs?" + "&".join(f"{key}={own}" for key, own in options.items())
+    storage = "s3://bucket/runs?" + "&".join(f"{key}={value}" for key, value in options.items())
     settings = [
         "swag.start_epoch=0",
         "swag.max_rank=3",

@@ -118,7 +118,9 @@ def memory(folder: Path, weights: str) -> None:
         run_job(change(config, {"model.weights": weights}))
     with torch.device("meta"):
         model = Residual()
-    size, block = (4 * sum(p.numel() for p in own.parameters()) for own in (model, model.blocks[0]))
+    size, block = (
+        4 * sum(p.numel() for p in module.parameters()) for module in (model, model.blocks[0])
+    )
     activations = 4 * BATCH // RANKS * BLOCKS * 11 * WIDTH
     needed = (1 + 1 + 2 + K + 2) * size // RANKS + block + activations
     worst = max(Mesh.create().world.all_gather_object(peak[0] - idle))

@@ -55,12 +55,12 @@ def library(device: str, weights: int) -> Iterator[Row]:
     ours, offloaded, plain = SWAG(model, RANK), SWAG(model, RANK, offload=True), PlainSwag(model)
     for step in range(RANK + 1):
         nudge(model, step)
-        for own in (ours, offloaded, plain):
-            own.collect()
+        for variant in (ours, offloaded, plain):
+            variant.collect()
     torch.testing.assert_close(ours.posterior().mean, plain.mean)
 
-    def row(what: str, own, theirs, per: int = 1) -> Row:
-        seconds = medians({"ours": own, "plain": theirs}, 5)
+    def row(what: str, ours, theirs, per: int = 1) -> Row:
+        seconds = medians({"ours": ours, "plain": theirs}, 5)
         each, ratio = seconds["ours"] / per, seconds["plain"] * per / seconds["ours"]
         what = f"{what}, {weights / 1e6:g}M weights"
         return what, f"{1e3 * each:.2f} ms", f"{ratio:.1f}× as fast as plain PyTorch"
@@ -117,7 +117,13 @@ def jobs(device: str, examples: int, folder: Path) -> Iterator[Row]:
             f"{speed['data_wait_share']:.0%} waiting for data; NLL {scores['nll']:.3f}; {seconds:.0f} s in all",
         )
     predictors = {m: Predictor(folder / "plain", method=m, device=device) for m in ("swag", "swa")}
-    seconds = medians({m: lambda own=own: own.predict(x[:256]) for m, own in predictors.items()}, 5)
+    seconds = medians(
+        {
+            m: lambda predictor=opened: predictor.predict(x[:256])
+            for m, opened in predictors.items()
+        },
+        5,
+    )
     ratio = f"{seconds['swag'] / seconds['swa']:.1f}× the time of one network"
     yield "Predict 256 images with 10 draws", f"{1e3 * seconds['swag']:.1f} ms", ratio
 

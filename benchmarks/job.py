@@ -108,7 +108,7 @@ def training(folder: Path, name: str, epochs: int, device: str) -> None:
 
     task = build_task(config.task, data.shards.spec)
     trainer = build_trainer(config, data, task, mesh, folder_of(config), TakesTurns())
-    checkpoint = next(own for own in trainer.hooks if isinstance(own, Checkpoint))
+    checkpoint = next(hook for hook in trainer.hooks if isinstance(hook, Checkpoint))
     aggregator = checkpoint.files.aggregator
     aggregator.collect, checkpoint.after_epoch = map(
         timed, (aggregator.collect, checkpoint.after_epoch)
@@ -185,13 +185,15 @@ def start() -> None:
             ours.append(until(train, Path(storage, repeat, "progress.json"), interrupt=True)[0])
             other = Path(storage, f"empty-{repeat}")
             empty.append(until(["-c", EMPTY_RUN, str(other)], other / "entered", interrupt=False))
-    own, (entered, whole) = (
+    our_seconds, (entered, whole) = (
         statistics.median(ours),
         map(statistics.median, zip(*empty, strict=True)),
     )
-    detail = f"{own:.1f} s against {whole:.1f} s, which enters its function after {entered:.1f} s"
+    detail = f"{our_seconds:.1f} s against {whole:.1f} s, which enters its function after {entered:.1f} s"
     report(
-        "To the first step, against an empty TorchTrainer run", f"{own / whole:.2f}× time", detail
+        "To the first step, against an empty TorchTrainer run",
+        f"{our_seconds / whole:.2f}× time",
+        detail,
     )
 
 

@@ -60,15 +60,15 @@ def compare(
     per: int = 1,
 ) -> None:
     seconds = medians({"ours": ours} | ({"peer": peer} if peer else {}), repeats)
-    own = seconds["ours"] / per
+    our_seconds = seconds["ours"] / per
     if peer:
         report(
             what,
-            f"{seconds['peer'] / own:.1f}× peer",
-            f"{own:.3f} s against {seconds['peer']:.3f} s",
+            f"{seconds['peer'] / our_seconds:.1f}× peer",
+            f"{our_seconds:.3f} s against {seconds['peer']:.3f} s",
         )
     else:
-        report(what, f"{own:.4f} s")
+        report(what, f"{our_seconds:.4f} s")
 
 
 def storage(swag: SWAG, model: nn.Module, repeats: int) -> None:
@@ -98,8 +98,10 @@ def storage(swag: SWAG, model: nn.Module, repeats: int) -> None:
         ("Save, against torch.save", saves),
         ("Open and draw once, against torch.load", loads),
     ):
-        own, plain = (statistics.median(run[name] for run in runs) for name in ("ours", "torch"))
-        report(what, f"{own / plain:.2f}× time", f"{own:.2f} s against {plain:.2f} s")
+        our_median, plain = (
+            statistics.median(run[name] for run in runs) for name in ("ours", "torch")
+        )
+        report(what, f"{our_median / plain:.2f}× time", f"{our_median:.2f} s against {plain:.2f} s")
 
 
 def main() -> None:

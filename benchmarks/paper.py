@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     options = parser.parse_args()
     folders = {name: getattr(options, name) for name in PUBLISHED if getattr(options, name)}
-    if not folders or not all((own / "train").is_dir() for own in folders.values()):
+    if not folders or not all((folder / "train").is_dir() for folder in folders.values()):
         parser.error("--cifar10, --cifar100 or both must name a folder with train/ and test/.")
     storage = options.storage / "rehearsal" if options.rehearse else options.storage
     settings = [f"run.storage={storage}", "data.validation=null", "tracking.enabled=false"]
@@ -84,8 +84,8 @@ def main() -> None:
             tests = []
             for seed in range(options.seeds):
                 run = f"{name}-{network}-seed{seed}"
-                own = [f"data.source={packed}", f"run.name={run}", f"run.seed={seed}"]
-                swag_dist("train", f"{name}-{network}", *own, *settings, "--no-ray")
+                overrides = [f"data.source={packed}", f"run.name={run}", f"run.seed={seed}"]
+                swag_dist("train", f"{name}-{network}", *overrides, *settings, "--no-ray")
                 tests.append(json.loads((storage / run / "results.json").read_text())["test"])
             ours = [fmean(test[method]["nll"] for test in tests) for method in METHODS]
             cells = [f"{a:.2f} ({b:.2f})" for a, b in zip(ours, published, strict=True)]

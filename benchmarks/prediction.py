@@ -104,10 +104,10 @@ def table(folder: Path, release: Path | None) -> None:
     for form in ("a DataFrame", "a dict"):
         seconds: list[list[float]] = [[], []]
         for _ in range(31):
-            for process, own in zip(timers, seconds, strict=True):
+            for process, times in zip(timers, seconds, strict=True):
                 print(form, file=process.stdin, flush=True)
-                own.append(float(process.stdout.readline()))
-        ours, theirs = (median(own[1:]) for own in seconds)
+                times.append(float(process.stdout.readline()))
+        ours, theirs = (median(durations[1:]) for durations in seconds)
         ratio = f"{theirs / ours:.1f}× as fast" if release else ""
         detail = f"{1e3 * ours:.2f} ms" + (f" against {1e3 * theirs:.2f} ms" if release else "")
         report(f"One row of a table of 9 columns, as {form}", ratio, detail)

@@ -62,12 +62,13 @@ def _hiding(
 
 def _files(folder: Path) -> pd.DataFrame:
     return pd.DataFrame(
-        [(own, own.parent.name) for own in sorted(folder.glob("*/*"))], columns=["input", "label"]
+        [(file, file.parent.name) for file in sorted(folder.glob("*/*"))],
+        columns=["input", "label"],
     )
 
 
 def clothes(folder: Path) -> Data:
-    train, test = (_files(folder / "clothes" / own) for own in ("train", "test"))
+    train, test = (_files(folder / "clothes" / split) for split in ("train", "test"))
     return _hiding(train, test, ["outwear", "skirt"], (600, 400, 100))
 
 
@@ -78,7 +79,7 @@ def solar(folder: Path) -> Data:
         frac=1, random_state=0
     )
     rows = rows.assign(
-        input=[root / own for own in rows.input], label=rows.label.map("grade {:.1f}".format)
+        input=[root / path for path in rows.input], label=rows.label.map("grade {:.1f}".format)
     )
     mono = rows[rows.type == "mono"]
     return Data(mono[:400], mono[400:650], rows[rows.type == "poly"][:80])
@@ -96,19 +97,19 @@ def clinc(folder: Path) -> Data:
     parts = json.loads((folder / "clinc/data/data_full.json").read_text())
     return Data(
         *(
-            pd.DataFrame(parts[own], columns=["input", "label"])
-            for own in ("train", "test", "oos_test")
+            pd.DataFrame(parts[split], columns=["input", "label"])
+            for split in ("train", "test", "oos_test")
         )
     )
 
 
 def banking(folder: Path) -> Data:
-    files = (folder / f"banking/banking_data/{own}.csv" for own in ("train", "test"))
-    train, test = (pd.read_csv(own, names=["input", "label"], header=0) for own in files)
+    files = (folder / f"banking/banking_data/{split}.csv" for split in ("train", "test"))
+    train, test = (pd.read_csv(file, names=["input", "label"], header=0) for file in files)
     return _hiding(train, test, sorted(set(train.label))[::8], (10_000, 3000, 1000))
 
 
-SETS = {own.__name__: own for own in (clothes, solar, cifar, clinc, banking)}
+SETS = {loader.__name__: loader for loader in (clothes, solar, cifar, clinc, banking)}
 
 
 def _written(rows: pd.DataFrame, path: Path) -> list[object]:
@@ -139,13 +140,16 @@ def _far(name: str, folder: Path) -> Iterator[tuple[str, list[Any]]]:
     yield (
         "noise",
         [
-            Image.fromarray(own)
-            for own in generator.integers(256, size=(20, 224, 224, 3), dtype=np.uint8)
+            Image.fromarray(pixels)
+            for pixels in generator.integers(256, size=(20, 224, 224, 3), dtype=np.uint8)
         ],
     )
     yield (
         "blank",
-        [Image.new("RGB", (224, 224), tuple(own)) for own in generator.integers(256, size=(20, 3))],
+        [
+            Image.new("RGB", (224, 224), tuple(colour))
+            for colour in generator.integers(256, size=(20, 3))
+        ],
     )
     yield "other", list((clothes if name == "solar" else solar)(folder).hidden.input)
 
@@ -180,7 +184,7 @@ def logistic(predictor: Predictor, run_folder: Path, data: Data) -> dict[str, fl
     """Its penalty is chosen by the cross-validated NLL."""
     features = prepare_data(open_run(str(run_folder))[1])
     shards, classes = features.splits["train"], features.spec.classes
-    train = join([read_shard(shards, own, features.spec) for own in shards.records])
+    train = join([read_shard(shards, record, features.spec) for record in shards.records])
     search = LogisticRegressionCV(
         Cs=np.logspace(-3, 1, 9),
         cv=3,
@@ -191,7 +195,10 @@ def logistic(predictor: Predictor, run_folder: Path, data: Data) -> dict[str, fl
     )
     model = make_pipeline(StandardScaler(), search).fit(train["x"], train["y"])
     x = np.concatenate(
-        [predictor.stored.taken(own, [])["x"] for own in predictor.blocks(list(data.test.input))]
+        [
+            predictor.stored.taken(block, [])["x"]
+            for block in predictor.blocks(list(data.test.input))
+        ]
     )
     y = data.test.label.map(classes.index)
     return {
@@ -210,7 +217,7 @@ def one_seed(name: str, folder: Path, seed: int) -> dict[str, float]:
     ]
     run("fit", *_written(data.train, work / name), *settings, "tracking.enabled=false")
     predictor = Predictor(work / f"{name}-{seed}")
-    test, hidden = (_predicted(predictor, own.input) for own in data[1:])
+    test, hidden = (_predicted(predictor, part.input) for part in data[1:])
     truth = [test[f"probability_{label}"][row] for row, label in enumerate(data.test.label)]
     found = {
         "nll": -np.log(truth).mean(),

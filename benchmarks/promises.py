@@ -92,10 +92,10 @@ class World:
         is_grouped = self.structure in ("groups", "both", "numbered")
         sizes = generator.geometric(0.25, count) if is_grouped else np.ones(count, int)
         group = np.repeat(np.arange(count), sizes)[:count]
-        own = 0.2 if is_grouped else 0.0  # how far a row is from its group
+        spread = 0.2 if is_grouped else 0.0  # how far a row is from its group
 
         def shared(width: int) -> Any:
-            return generator.normal(size=(count, width))[group] + own * generator.normal(
+            return generator.normal(size=(count, width))[group] + spread * generator.normal(
                 size=(count, width)
             )
 
@@ -144,7 +144,7 @@ def outcomes(world: World) -> Iterator[tuple[str, float]]:
     yield "rows are unseen", frame["unseen"].mean()
     if "conformal_set" in frame:
         sets = frame["conformal_set"].map(json.loads)
-        covered = pd.Series([label in own for label, own in zip(truth, sets, strict=True)])
+        covered = pd.Series([label in members for label, members in zip(truth, sets, strict=True)])
         yield "90% sets cover", covered.mean()
         yield (
             "90% sets cover the rarest class",
@@ -171,11 +171,11 @@ def simulate(tables: int, trend: bool) -> None:
     rows = []
     for world in (World(seed, trend) for seed in range(tables)):
         rows += [(what, world.structure, float(value)) for what, value in outcomes(world)]
-    for what, own in pd.DataFrame(rows, columns=["what", "structure", "value"]).groupby("what"):
+    for what, values in pd.DataFrame(rows, columns=["what", "structure", "value"]).groupby("what"):
         parts = ", ".join(
-            f"{n} {v:.1%}" for n, v in own.groupby("structure")["value"].mean().items()
+            f"{n} {v:.1%}" for n, v in values.groupby("structure")["value"].mean().items()
         )
-        report(str(what), f"{own['value'].mean():.1%}", f"{len(own)} tables; {parts}")
+        report(str(what), f"{values['value'].mean():.1%}", f"{len(values)} tables; {parts}")
 
 
 def public(folder: Path) -> None:
@@ -191,7 +191,7 @@ def public(folder: Path) -> None:
         rows = pd.read_csv(
             file, dtype=str, keep_default_na=False, header=None if target.isdigit() else 0
         )
-        rows.columns = [str(own + 1) if target.isdigit() else own for own in rows]
+        rows.columns = [str(column + 1) if target.isdigit() else column for column in rows]
         rows = rows[~rows[target].isin(["", "NA"])][source.assignment.owners["train"] > 0]
         with tempfile.TemporaryDirectory() as work:
             predictor = train(file, target, Path(work), "--test-size", "0.2", "train.epochs=2")

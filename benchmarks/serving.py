@@ -68,7 +68,10 @@ async def load(port: int, path: str, bodies: list[bytes]) -> tuple[float, list[f
 
 def megabytes(pid: int) -> float:
     root = psutil.Process(pid)
-    return sum(own.memory_full_info().uss for own in (root, *root.children(recursive=True))) / 1e6
+    return (
+        sum(process.memory_full_info().uss for process in (root, *root.children(recursive=True)))
+        / 1e6
+    )
 
 
 def fitted(folder: Path) -> tuple[Path, Path]:
@@ -109,12 +112,12 @@ def compare(run: Path, table: Path) -> None:
         "swag-dist serve": (
             ports[0],
             "/predict",
-            [json.dumps({"rows": [own]}).encode() for own in rows],
+            [json.dumps({"rows": [row]}).encode() for row in rows],
         ),
         "mlflow models serve": (
             ports[1],
             "/invocations",
-            [json.dumps({"dataframe_records": [own]}).encode() for own in rows],
+            [json.dumps({"dataframe_records": [row]}).encode() for row in rows],
         ),
     }
     with (
@@ -124,7 +127,7 @@ def compare(run: Path, table: Path) -> None:
         turns = [[asyncio.run(load(*case)) for case in cases.values()] for _ in range(TURNS + 1)][
             1:
         ]
-        rates = np.median([[own[0] for own in turn] for turn in turns], 0)
+        rates = np.median([[result[0] for result in turn] for turn in turns], 0)
         for index, name in enumerate(cases):
             median, tail = 1000 * np.quantile([turn[index][1] for turn in turns], [0.5, 0.99])
             report(
@@ -133,7 +136,7 @@ def compare(run: Path, table: Path) -> None:
                 f"median {median:.0f} ms, 99th percentile {tail:.0f} ms",
             )
         frames = [
-            pd.DataFrame([json.loads(own)["predictions"][0] for own in case[2]])
+            pd.DataFrame([json.loads(body)["predictions"][0] for body in case[2]])
             for case in turns[0]
         ]
         numbers = frames[0].select_dtypes("number").columns.drop("unfamiliarity")

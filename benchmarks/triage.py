@@ -60,7 +60,7 @@ def load(name: str, tables: Path, pretrained: Path) -> pd.DataFrame:
     """With the label as `y`, and a text as `text` or a photo's path as `file`."""
     if name == "clothes":
         files = sorted((pretrained / "clothes/train").glob("*/*"))
-        return pd.DataFrame({"file": files, "y": [own.parent.name for own in files]}).sample(
+        return pd.DataFrame({"file": files, "y": [file.parent.name for file in files]}).sample(
             2000, random_state=0
         )
     if name == "banking":
@@ -78,19 +78,22 @@ def remembering_features(file: Path) -> Iterator[None]:
 
     def embed(self: Embedder, examples: stored.Examples, *_: Any) -> Any:
         if "x" in examples and examples["x"].dtype == object:
-            examples = {"x": np.stack([self._spec.decode(own, None) for own in examples["x"]])}
+            examples = {
+                "x": np.stack([self._spec.decode(content, None) for content in examples["x"]])
+            }
         inputs = (
             examples["x"]
             if "x" in examples
             else map(np.extract, examples["attention_mask"], examples["input_ids"])
         )
         keys = [
-            f"{zlib.crc32(own := np.ascontiguousarray(one))}-{zlib.adler32(own)}" for one in inputs
+            f"{zlib.crc32(contiguous := np.ascontiguousarray(one))}-{zlib.adler32(contiguous)}"
+            for one in inputs
         ]
         if new := [index for index, key in enumerate(keys) if key not in known]:
             known.update(
                 zip(
-                    (keys[own] for own in new),
+                    (keys[row] for row in new),
                     real(self, stored.select(examples, new)),
                     strict=True,
                 )
@@ -138,7 +141,7 @@ def accuracy(predictor: Predictor, rows: pd.DataFrame) -> float:
 
 
 def selecting(pool: pd.DataFrame, test: pd.DataFrame, sizes: Sizes, folder: Path) -> dict[str, Any]:
-    labels = [sizes.first + own * sizes.batch for own in range(ROUNDS + 1)]
+    labels = [sizes.first + turn * sizes.batch for turn in range(ROUNDS + 1)]
     sources, unlabelled = (
         [written(pool[: sizes.first], folder / "first")],
         written(pool.drop(columns="y"), folder / "pool"),
@@ -152,7 +155,7 @@ def selecting(pool: pd.DataFrame, test: pd.DataFrame, sizes: Sizes, folder: Path
         if turn < ROUNDS:
             chosen = select(predictor, unlabelled, sizes.batch)
             if "file" in pool:
-                chosen["label"] = [by_name[Path(own).name] for own in chosen["file"]]
+                chosen["label"] = [by_name[Path(file).name] for file in chosen["file"]]
             else:
                 chosen["y"] = pool["y"].to_numpy()[chosen["row"]]
             sources.append(folder / f"chosen-{turn}.csv")
@@ -161,8 +164,8 @@ def selecting(pool: pd.DataFrame, test: pd.DataFrame, sizes: Sizes, folder: Path
         turn: accuracy(fit(pool[: labels[turn]], folder / f"random-{turn}"), test)
         for turn in (1, 3, ROUNDS)
     }
-    return {f"ours {turn}": own for turn, own in enumerate(ours)} | {
-        f"random {turn}": own for turn, own in random.items()
+    return {f"ours {turn}": result for turn, result in enumerate(ours)} | {
+        f"random {turn}": result for turn, result in random.items()
     }
 
 
@@ -178,10 +181,11 @@ def _rival(rows: pd.DataFrame, predictor: Predictor, y: Any) -> Any:
     if predictor.spec.backbone:
         blocks = predictor.blocks(inputs_of(rows))
         x = StandardScaler().fit_transform(
-            np.concatenate([predictor.stored.embedder(own) for own in blocks])
+            np.concatenate([predictor.stored.embedder(block) for block in blocks])
         )
         models = [
-            LogisticRegression(C=own, max_iter=300) for own in (0.001, 0.003, 0.01, 0.03, 0.1)
+            LogisticRegression(C=strength, max_iter=300)
+            for strength in (0.001, 0.003, 0.01, 0.03, 0.1)
         ]
     else:
         x = pd.get_dummies(inputs_of(rows))
@@ -190,10 +194,10 @@ def _rival(rows: pd.DataFrame, predictor: Predictor, y: Any) -> Any:
             {"early_stopping": True},
             {"early_stopping": True, "max_leaf_nodes": 8, "max_iter": 300},
         ]
-        models = [HistGradientBoostingClassifier(random_state=0, **own) for own in settings]
+        models = [HistGradientBoostingClassifier(random_state=0, **setting) for setting in settings]
     folds = StratifiedKFold(5, shuffle=True, random_state=0)
-    found = (cross_val_predict(own, x, y, cv=folds, method="predict_proba") for own in models)
-    return min(found, key=lambda own: log_loss(y, own))
+    found = (cross_val_predict(model, x, y, cv=folds, method="predict_proba") for model in models)
+    return min(found, key=lambda probabilities: log_loss(y, probabilities))
 
 
 def auditing(pool: pd.DataFrame, _: pd.DataFrame, sizes: Sizes, folder: Path) -> dict[str, Any]:
@@ -206,8 +210,8 @@ def auditing(pool: pd.DataFrame, _: pd.DataFrame, sizes: Sizes, folder: Path) ->
     predictor = fit(rows := rows.assign(y=classes[y]), folder / "noisy")
     found = audit(folder / "noisy-run")
     if "file" in rows:
-        places = {Path(own).name: index for index, own in enumerate(rows["file"])}
-        found["row"] = [places[Path(own).name] for own in found["file"]]
+        places = {Path(file).name: index for index, file in enumerate(rows["file"])}
+        found["row"] = [places[Path(file).name] for file in found["file"]]
     assert len(found) == len(rows)
     is_wrong, theirs = (
         flipped[found["row"]],
@@ -229,7 +233,7 @@ def _drifts(
     if "file" in test:
         for file in sample["file"]:
             Image.open(file).filter(ImageFilter.GaussianBlur(6)).save(folder / file.name)
-        yield "blurred", None, sample.assign(file=[folder / own.name for own in sample["file"]])
+        yield "blurred", None, sample.assign(file=[folder / file.name for file in sample["file"]])
     if {"file", "text"} & set(test):
         classes = generator.permutation(sorted(set(test["y"])))
         yield "subgroup", None, test[test["y"].isin(classes[: len(classes) // 3])][: sizes.sample]
@@ -250,7 +254,7 @@ def monitoring(
     predictor, seed = fit(pool[: sizes.train], folder / "clean"), int(test.index[0])
     inputs = inputs_of(test)
     if "file" in test:  # decoded once
-        inputs = np.concatenate([own["x"] for own in predictor.blocks(inputs)])
+        inputs = np.concatenate([block["x"] for block in predictor.blocks(inputs)])
     correct, alarms, errors, held = (
         predictor.predict(inputs)["label"].to_numpy() == test["y"].to_numpy(),
         0,
@@ -261,9 +265,9 @@ def monitoring(
         rows = np.random.default_rng(index).permutation(len(test))[: sizes.sample]
         found = monitor(predictor, inputs[rows] if "file" in test else inputs.iloc[rows])
         alarms += found["drift"]
-        if not (own := found["estimated"])["withheld"]:
-            errors.append(own["accuracy"] - correct[rows].mean())
-            held.append(own["interval"][0] <= correct[rows].mean() <= own["interval"][1])
+        if not (guess := found["estimated"])["withheld"]:
+            errors.append(guess["accuracy"] - correct[rows].mean())
+            held.append(guess["interval"][0] <= correct[rows].mean() <= guess["interval"][1])
     scores = {
         "alarms": alarms,
         "withheld": SAMPLES - len(errors),
@@ -301,7 +305,7 @@ def scored(part: str, name: str, seed: int, tables: Path, pretrained: Path) -> d
             scores = PARTS[part](
                 rows[sizes.test :][: sizes.pool], rows[: sizes.test], sizes, Path(folder)
             )
-        kept.write_text(json.dumps({key: float(own) for key, own in scores.items()}))
+        kept.write_text(json.dumps({key: float(value) for key, value in scores.items()}))
     return json.loads(kept.read_text())
 
 
@@ -317,12 +321,12 @@ def main() -> None:
     for part in options.parts:
         cases = [(name, seed) for name in options.only for seed in range(options.seeds)]
         table = pd.DataFrame(
-            {own: scored(part, *own, options.tables, options.pretrained) for own in cases}
+            {case: scored(part, *case, options.tables, options.pretrained) for case in cases}
         ).T
         means = table.groupby(level=0, sort=False).mean()
         if part == "select":
             means["labels needed"] = [
-                labels_needed(own, SETS[name]) for name, own in means.iterrows()
+                labels_needed(curve, SETS[name]) for name, curve in means.iterrows()
             ]
         print(
             f"{part}\n{table.round(3).to_string()}\n\nMeans\n{means.round(3).to_string()}\n",

@@ -51,11 +51,11 @@ def one_split(table: Path, split: int, work: Path) -> dict[str, float]:
         run("train", work / "mlp.yaml", f"run.name={index}", *candidate, *common)
         results.append(json.loads((work / f"{index}/results.json").read_text()))
     chosen = min(results, key=lambda result: result["validation"]["swag_calibrated"]["nll"])
-    own = chosen["test"]["swag_calibrated"]
+    metrics = chosen["test"]["swag_calibrated"]
     return {
-        "log-likelihood": -own["nll"],
-        "rmse": own["rmse"],
-        "coverage_95": own["coverage_95"],
+        "log-likelihood": -metrics["nll"],
+        "rmse": metrics["rmse"],
+        "coverage_95": metrics["coverage_95"],
         "swag, uncalibrated": -chosen["test"]["swag"]["nll"],
         "swa_temperature": -chosen["test"]["swa_temperature"]["nll"],
     }

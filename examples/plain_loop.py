@@ -17,7 +17,7 @@ from swag_dist import SWAG, Predictor, calibrate  # +
 torch.manual_seed(0)
 x, y = map(torch.tensor, load_digits(return_X_y=True))
 splits = random_split(TensorDataset(x.float() / 16, y), [0.5, 0.25, 0.25])
-train, validation, test = (DataLoader(own, 32, shuffle=own is splits[0]) for own in splits)
+train, validation, test = (DataLoader(split, 32, shuffle=split is splits[0]) for split in splits)
 
 model = nn.Sequential(nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 10))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-3)

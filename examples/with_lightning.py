@@ -37,7 +37,7 @@ lightning.seed_everything(0)
 x, y = map(torch.tensor, load_digits(return_X_y=True))
 splits = random_split(TensorDataset(x.float() / 16, y), [0.5, 0.25, 0.25])
 train = DataLoader(splits[0], 32, shuffle=True, drop_last=True)
-validation, test = (DataLoader(own, 256) for own in splits[1:])
+validation, test = (DataLoader(split, 256) for split in splits[1:])
 
 model = Digits()
 swag = SWAGCallback("lightning-swag", start_epoch=10, lr=0.05, validation=validation, test=test)

@@ -27,7 +27,7 @@ def digits():
 
 
 def train_on_each_worker(config):
-    loaders = (DataLoader(own, 16, shuffle=True) for own in digits())
+    loaders = (DataLoader(split, 16, shuffle=True) for split in digits())
     train, validation, test = map(ray.train.torch.prepare_data_loader, loaders)
     model = ray.train.torch.prepare_model(network())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-3)

@@ -33,7 +33,7 @@ rows = [
 ]
 random.shuffle(rows)
 pad = transformers.DataCollatorWithPadding(tokenizer)
-validation, test = (DataLoader(own, 16, collate_fn=pad) for own in (rows[:36], rows[36:72]))
+validation, test = (DataLoader(split, 16, collate_fn=pad) for split in (rows[:36], rows[36:72]))
 
 swag = SWAGCallback(
     "lora-swag", validation=validation, test=test, classes=["bad", "good"], num_samples=5

@@ -40,7 +40,10 @@ def drawing():
 @pytest.fixture(autouse=True)
 def user_modules_of():
     """Opening a run imports its copy of the user's code, which here may be the tests themselves."""
-    path, modules = sys.path[:], {n: own for n, own in sys.modules.items() if n.startswith("tests")}
+    path, modules = (
+        sys.path[:],
+        {n: module for n, module in sys.modules.items() if n.startswith("tests")},
+    )
     yield
     sys.path[:] = path
     sys.modules.update(modules)

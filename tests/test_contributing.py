@@ -92,5 +92,7 @@ def test_a_new_method_gets_a_row_and_predicts(follow):
     x = pack_counts()
     command("train", "tabular-regression", "tracking.enabled=false", *QUICK)
     assert results_of("runs/r")["fitted"]["wide_swag"]["temperature"] > 0
-    wide, plain = (Predictor("runs/r", method=own).predict(x) for own in ("wide_swag", "swag"))
+    wide, plain = (
+        Predictor("runs/r", method=method).predict(x) for method in ("wide_swag", "swag")
+    )
     assert wide["model_uncertainty"].mean() > plain["model_uncertainty"].mean()

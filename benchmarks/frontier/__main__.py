@@ -26,7 +26,10 @@ from swag_dist.training.data.prepare import prepare_data
 
 def tried_configs(case: Case, common: Settings) -> list[Config]:
     together = zip(*case.tries.values(), strict=True)
-    return [config_of(case, common, dict(zip(case.tries, own, strict=True)), 0) for own in together]
+    return [
+        config_of(case, common, dict(zip(case.tries, values, strict=True)), 0)
+        for values in together
+    ]
 
 
 def measure(case: Case, common: Settings, seeds: int, pool: Executor) -> Measured:
@@ -40,7 +43,7 @@ def measure(case: Case, common: Settings, seeds: int, pool: Executor) -> Measure
     runs = [{family: tried[index] for family, index in best.items()}]
     runs += [dict.fromkeys(best, config_of(case, common, chosen, seed)) for seed in range(1, seeds)]
     by_seed = list(pool.map(partial(seed_points, case), runs))
-    measured = {family: [own[family] for own in by_seed] for family in best}
+    measured = {family: [of_seed[family] for of_seed in by_seed] for family in best}
     print_table(case, measured)
     return measured
 
@@ -71,9 +74,9 @@ def main() -> None:
         results = [
             (
                 CASES[name],
-                measure(CASES[name], own | {"run.storage": str(storage)}, options.seeds, pool),
+                measure(CASES[name], source | {"run.storage": str(storage)}, options.seeds, pool),
             )
-            for name, own in data.items()
+            for name, source in data.items()
         ]
     save_plot(results, storage / "frontier.png")
     print(f"\nPlot: {storage / 'frontier.png'}")

@@ -84,7 +84,7 @@ def validation_nlls(case: Case, config: Config) -> dict[str, float]:
     def compute(context: FitContext) -> dict[str, float]:
         fitted = {family: _candidate(context, family) for family in case.families}
         return {
-            f: context.validation_nll(own.ensemble, own.temperature) for f, own in fitted.items()
+            f: context.validation_nll(fit.ensemble, fit.temperature) for f, fit in fitted.items()
         }
 
     return _stored(config, "validation", compute)
@@ -161,6 +161,8 @@ def seed_points(case: Case, configs: dict[str, Config]) -> dict[str, list[Point]
 
     def points(family: str) -> list[Point]:
         config = change(configs[family], {"distill.epochs": case.student_epochs})
-        return _stored(config, f"test-{family}", lambda own: list(makers[family](case, own)))
+        return _stored(
+            config, f"test-{family}", lambda context: list(makers[family](case, context))
+        )
 
     return {family: points(family) for family in configs}

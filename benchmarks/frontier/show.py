@@ -33,7 +33,8 @@ def print_tries(case: Case, nlls: list[dict[str, float]]) -> None:
     print(f"\n{case.title}: validation NLL of each try, with seed 0\n")
     for family, recipes in case.families.items():
         tried = sorted(
-            (own[family], _in_words(family, r)) for own, r in zip(nlls, recipes, strict=True)
+            (of_seed[family], _in_words(family, r))
+            for of_seed, r in zip(nlls, recipes, strict=True)
         )
         print(f"- {_NAMES[family]}: " + "; ".join(f"{words}: {nll:.4f}" for nll, words in tried))
 
@@ -44,7 +45,7 @@ def print_table(case: Case, measured: Measured) -> None:
         "| Method | Epochs | Passes | NLL | Accuracy, % | AUROC, total | AUROC, model | NLL by seed |"
     )
     print("|---" * 8 + "|")
-    for seeds in (own for points in measured.values() for own in zip(*points, strict=True)):
+    for seeds in (values for points in measured.values() for values in zip(*points, strict=True)):
         if not seeds[0]["row"]:
             continue
         figures = {key: [point.get(key) for point in seeds] for key in seeds[0]}
@@ -66,7 +67,7 @@ def save_plot(results: list[tuple[Case, Measured]], file: Path) -> None:
     for (case, measured), axes in zip(results, rows, strict=True):
         for family, by_seed in measured.items():
             colour = _COLOURS[family]
-            points = [own for own in zip(*by_seed, strict=True) if not own[0].get("aside")]
+            points = [values for values in zip(*by_seed, strict=True) if not values[0].get("aside")]
             for axis, cost in zip(axes, ("epochs", "passes"), strict=True):
                 lowest: dict[float, tuple[Point, ...]] = {}
                 for seeds in sorted(points, key=_mean_nll):
@@ -82,9 +83,9 @@ def save_plot(results: list[tuple[Case, Measured]], file: Path) -> None:
                             label=seeds[0]["label"],
                         )
                 costs = sorted(lowest)
-                means = [_mean_nll(lowest[own]) for own in costs]
+                means = [_mean_nll(lowest[cost]) for cost in costs]
                 axis.plot(costs, means, "o-", color=colour, label=_NAMES[family])
-                dots = [(own, point["nll"]) for own in costs for point in lowest[own]]
+                dots = [(cost, point["nll"]) for cost in costs for point in lowest[cost]]
                 axis.plot(*zip(*dots, strict=True), ".", color=colour, alpha=0.35)
         axes[0].set(xlabel="epochs of training in all", ylabel="test NLL")
         axes[0].set_title(case.title, loc="left")

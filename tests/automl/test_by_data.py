@@ -32,8 +32,12 @@ def test_an_entry_applies_only_to_the_kind_and_the_task_that_it_names(tmp_path):
 
 
 def test_the_command_line_wins_also_inside_a_mapping_that_an_entry_replaces(tmp_path):
-    own = ["by_data=[{set: {model.args: {a: 1}, train.lr: 0.1}}]", "model.args.b=2", "train.lr=0.5"]
-    config = recipe_for(tmp_path, "tabular-regression", 100, *own)
+    overrides = [
+        "by_data=[{set: {model.args: {a: 1}, train.lr: 0.1}}]",
+        "model.args.b=2",
+        "train.lr=0.5",
+    ]
+    config = recipe_for(tmp_path, "tabular-regression", 100, *overrides)
     assert (config.model.args, config.train.lr) == ({"a": 1, "b": 2}, 0.5)
 
 

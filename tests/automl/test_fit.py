@@ -136,7 +136,7 @@ def test_free_text_and_other_columns_are_both_used(fit):
     generator, table = np.random.default_rng(0), houses(300, 0, noise=5)
     has_pool = generator.random(300) < 0.5
     notes = [
-        f"a house with a {'Pool' if own else 'yard'}, no. {i}" for i, own in enumerate(has_pool)
+        f"a house with a {'Pool' if pool else 'yard'}, no. {i}" for i, pool in enumerate(has_pool)
     ]
     fit(table.assign(notes=notes, price=table.price + 200 * has_pool), "--target", "price")
     new = {"area": [100, 100, 150], "city": ["Oslo"] * 3, "notes": ["a yard", "a pool!", "a yard"]}
@@ -157,7 +157,11 @@ def test_gradient_boosting_learns_from_categories_and_the_verdict_says_if_it_win
     generator = np.random.default_rng(0)
     shop = generator.integers(40, size=600)
     table = pd.DataFrame(
-        {"x": generator.normal(size=600), "shop": [f"s{own}" for own in shop], "y": shop % 3 == 0}
+        {
+            "x": generator.normal(size=600),
+            "shop": [f"s{number}" for number in shop],
+            "y": shop % 3 == 0,
+        }
     )
     table.to_csv(tmp_path / "t.csv", index=False)
     barely = ["train.epochs=2", "train.lr=1e-5", "evaluate.num_samples=2", "tracking.enabled=false"]

@@ -319,9 +319,12 @@ def test_a_logged_model_lists_what_the_user_s_model_imports(guide, tmp_path):
     )
     (tmp_path / "helper.py").write_text("import torch, swag_dist")
     record = read_predictor(Location.of(guide / "runs/houses/predictor"))
-    plain, own = (
+    plain, custom = (
         pip_requirements(record.model_copy(update={"model": {"name": name}}), folder)
         for name, folder in (("mlp", tmp_path / "none"), ("optuna.nets:Net", tmp_path))
     )
-    assert [line.split("==")[0] for line in own if line not in plain] == ["optuna", "torchmetrics"]
-    assert not any("+" in line or "swag" in line for line in own)
+    assert [line.split("==")[0] for line in custom if line not in plain] == [
+        "optuna",
+        "torchmetrics",
+    ]
+    assert not any("+" in line or "swag" in line for line in custom)

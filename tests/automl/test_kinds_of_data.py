@@ -116,7 +116,7 @@ def test_multilabel_scores_agree_with_scikit_learn():
     )
     assert results["accuracy"] == pytest.approx(metrics.accuracy_score(y, p > 0.5))
     assert json.loads(frame["labels"][0]) == [
-        name for name, own in zip("abc", p[0], strict=True) if own > 0.5
+        name for name, probability in zip("abc", p[0], strict=True) if probability > 0.5
     ]
     assert "review" in Predictor("runs/r").predict("test.csv", max_error=0.6)
 

@@ -43,7 +43,9 @@ def case(spread, examples=9):
     x = torch.randint(20, (examples, LENGTH), generator=generator)
     y = torch.multinomial(shared[x.flatten()].softmax(1), 1, generator=generator).view(x.shape)
     y[1, 3:], y[2, :2] = -1, -1
-    ensemble = TrainedNetworks(Table(20, WORDS), [{"weight": own}.copy for own in tables], Axis())
+    ensemble = TrainedNetworks(
+        Table(20, WORDS), [{"weight": weight}.copy for weight in tables], Axis()
+    )
     return ensemble, {"input_ids": x, "y": y}, torch.stack(tables).double()[:, x].softmax(3)
 
 
@@ -122,11 +124,13 @@ def test_windows_score_each_token_once_after_its_own_context(count, first, lengt
 
 def choices_of(inputs):
     (block,) = read_inputs(inputs, TASK.spec, InputOptions(), 100)
-    return [json.loads(own) for own in block[CHOICES]]
+    return [json.loads(listed) for listed in block[CHOICES]]
 
 
 def test_choices_are_read_as_they_were_written(tmp_path):
-    rows = [{"t": "a", "choices": ["1969-07-20", "2001-01-01"], "meta": own} for own in (1, "x")]
+    rows = [
+        {"t": "a", "choices": ["1969-07-20", "2001-01-01"], "meta": choice} for choice in (1, "x")
+    ]
     (tmp_path / "rows.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
     assert choices_of(tmp_path / "rows.jsonl") == [["1969-07-20", "2001-01-01"]] * 2
     frame = pd.DataFrame(

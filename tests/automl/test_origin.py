@@ -82,13 +82,13 @@ def test_so_is_one_whose_model_was_edited_and_its_secrets_are_in_no_file(tmp_pat
         "github_token": "FAKE-1-SECRET",
         "url": "https://example.invalid/w?X-Amz-Signature=FAKE-2-SECRET",
     }
-    train("a", own := {"model.name": "mine:build", "model.args": args})
+    train("a", custom := {"model.name": "mine:build", "model.args": args})
     assert not [
         f for f in (tmp_path / "runs").rglob("*") if f.is_file() and b"-SECRET" in f.read_bytes()
     ]
     (tmp_path / "mine.py").write_text(MODEL.replace("outputs)\n", "outputs, False)\n"))
     with pytest.raises(SwagError, match=r"mine.py has changed"):
-        train("a", own)
+        train("a", custom)
 
 
 def test_a_config_of_the_user_s_in_the_run_s_folder_is_not_replaced(tmp_path):
@@ -156,7 +156,7 @@ def test_a_temperature_leaves_the_mean_of_a_logarithm_s_model_alone():
     pack(table, "a", "--log-target")
     train("a")
     plain, tempered = (
-        Predictor("runs/a", method=own).predict(table) for own in ("swa", "swa_temperature")
+        Predictor("runs/a", method=method).predict(table) for method in ("swa", "swa_temperature")
     )
     assert not np.allclose(plain["upper_95"], tempered["upper_95"], rtol=1e-2)
     np.testing.assert_allclose(plain["mean"], tempered["mean"])

@@ -29,7 +29,9 @@ def test_it_passes_scikit_learn_s_checks(kind):
     outcomes = check_estimator(kind(QUICK), on_skip=None, on_fail=None)
     assert len(outcomes) > 40
     assert not {
-        own["check_name"]: own["exception"] for own in outcomes if own["status"] == "failed"
+        outcome["check_name"]: outcome["exception"]
+        for outcome in outcomes
+        if outcome["status"] == "failed"
     }
 
 
@@ -47,7 +49,7 @@ def test_a_dataframe_gives_means_spreads_and_intervals_and_leaves_no_file(tmp_pa
     assert np.sqrt(np.mean((mean - new.price) ** 2)) < 23 and 17 < np.median(std) < 25
     assert 0.86 < new.price.between(lower, upper).mean() < 0.95
     assert not hasattr(clone(model), "files_")
-    assert not [own for own in tmp_path.iterdir() if not own.name.startswith("torchinductor")]
+    assert not [path for path in tmp_path.iterdir() if not path.name.startswith("torchinductor")]
 
 
 def test_it_is_cross_validated_in_a_pipeline():

@@ -86,12 +86,12 @@ def test_evaluate_repeats_a_moved_run_and_keeps_its_results(demo, tmp_path, caps
     run = shutil.copytree(demo[0], tmp_path / "moved")
     command("evaluate", run, "--no-ray")
     command("evaluate", run, "--no-ray", "evaluate.scale=20", "tracking.enabled=false")
-    own, same, other = (
+    first, same, other = (
         results_of(f)["test"]["swag"]["nll"]
         for f in (run, run / "evaluations/1", run / "evaluations/2")
     )
-    assert own == results_of(demo[0])["test"]["swag"]["nll"] == pytest.approx(same, abs=1e-6)
-    assert abs(other - own) > 1e-3
+    assert first == results_of(demo[0])["test"]["swag"]["nll"] == pytest.approx(same, abs=1e-6)
+    assert abs(other - first) > 1e-3
     with pytest.raises(SwagError, match=r"train\.lr was fixed by training"):
         command("evaluate", run, "train.lr=1")
     command("inspect", run)
@@ -143,12 +143,12 @@ def test_the_demo_shows_sure_and_unsure_predictions_as_predict_gives_them(tmp_pa
     shown = results_of(tmp_path / "demo")["predictions"]
     frame = Predictor(tmp_path / "demo").predict(next(tmp_path.glob("_data/digits-*")))
     ranked = frame.sort_values("confidence", ascending=False)
-    for own, (row, predicted) in zip(
+    for example, (row, predicted) in zip(
         shown, ranked.iloc[[0, 1, 2, -3, -2, -1]].iterrows(), strict=True
     ):
-        assert (own["row"], own["target"], own["labels"][0]) == (
+        assert (example["row"], example["target"], example["labels"][0]) == (
             row,
             predicted["target"],
             predicted["label"],
         )
-        assert own["probabilities"][0] == pytest.approx(predicted["confidence"], abs=1e-5)
+        assert example["probabilities"][0] == pytest.approx(predicted["confidence"], abs=1e-5)

@@ -51,7 +51,9 @@ def test_each_aws_node_has_a_disk_an_image_and_a_role_that_the_head_may_pass_on(
         assert node["ImageId"] and node["IamInstanceProfile"]
         assert node["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"] >= 200
     statements = json.loads((ROOT / "cluster/aws-head-policy.json").read_text())["Statement"]
-    (passed,) = [own["Resource"] for own in statements if own["Action"] == "iam:PassRole"]
+    (passed,) = [
+        statement["Resource"] for statement in statements if statement["Action"] == "iam:PassRole"
+    ]
     assert passed.endswith("role/" + nodes["gpu"]["node_config"]["IamInstanceProfile"]["Name"])
 
 
@@ -59,9 +61,11 @@ def test_the_launcher_takes_the_efa_cards_and_the_image_has_what_it_and_the_comp
     from ray.autoscaler._private.aws.config import _configure_from_network_interfaces
 
     config = _configure_from_network_interfaces(prepare_config(read("cluster/launcher-aws.yaml")))
-    head, gpu = (config["available_node_types"][own]["node_config"] for own in ("head", "gpu"))
+    head, gpu = (
+        config["available_node_types"][node_type]["node_config"] for node_type in ("head", "gpu")
+    )
     assert set(gpu["SecurityGroupIds"]) == set(head["SecurityGroupIds"]) and gpu["Placement"]
-    assert [own["NetworkCardIndex"] for own in gpu["NetworkInterfaces"]] == [0, 1, 2, 3]
+    assert [card["NetworkCardIndex"] for card in gpu["NetworkInterfaces"]] == [0, 1, 2, 3]
     assert {"openssh-client", "g++"} <= set(DOCKERFILE.split())
     assert "/usr/local/nvidia/lib64" in IMAGE_ENV["LD_LIBRARY_PATH"].split(":")
 

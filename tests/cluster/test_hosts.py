@@ -64,8 +64,8 @@ def test_a_submitted_job_of_two_chains_outlives_a_cut_link(images, tmp_path):
             (first, ["--head", f"--dashboard-host={first.address}"]),
             (second, [f"--address={first.address}:6379"]),
         ):
-            own = f"--node-ip-address={host.address}"
-            host.start("ray", *node, *role, own, until="Ray runtime started")
+            address_flag = f"--node-ip-address={host.address}"
+            host.start("ray", *node, *role, address_flag, until="Ray runtime started")
         wait_for(lambda: "startup complete" in mlflow_log.read_text())
 
         settings = [f"run.storage=s3://bucket/runs?{S3}", f"data.source=s3://bucket/data?{S3}"]
@@ -78,7 +78,7 @@ def test_a_submitted_job_of_two_chains_outlives_a_cut_link(images, tmp_path):
         found = json.loads(services.python(INSPECT))
 
     assert re.search("(?s)Resuming from the last.*2 of 4 workers.*multiswag", log.read_text())
-    assert {re.search(r"of 4, process \d+ on (\w+)", own)[1] for own in found["logs"]} == {
+    assert {re.search(r"of 4, process \d+ on (\w+)", log)[1] for log in found["logs"]} == {
         "first",
         "second",
     }

@@ -33,7 +33,7 @@ def is_ready(port):
 def replicas(cluster):
     nodes = [psutil.Process(pid) for pid in cluster["raylet_pids"]]
     found = []
-    for process in (own for node in nodes for own in node.children(recursive=True)):
+    for process in (child for node in nodes for child in node.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
             found += (
                 [process] if re.search("ServeReplica.*:Model", " ".join(process.cmdline())) else []
@@ -77,15 +77,15 @@ def test_submit_list_follow_stop_resume_register_serve_and_move_the_alias_under_
         "--no-ray",
     )
     unbroken, resumed = (
-        Posterior.load(own) for own in (tmp_path / "job/posterior", (run / "posterior").uri)
+        Posterior.load(uri) for uri in (tmp_path / "job/posterior", (run / "posterior").uri)
     )
     assert torch.equal(unbroken.sample(0), resumed.sample(0))
 
     client, port, x = MlflowClient(store, store), free_port(), image_arrays(1, 5)[0]
     client.set_registered_model_alias("story", "champion", 1)
     expected = [
-        Predictor(f"models:/story/{own}", trust_code=True).predict(x).confidence[0]
-        for own in (1, 2)
+        Predictor(f"models:/story/{version}", trust_code=True).predict(x).confidence[0]
+        for version in (1, 2)
     ]
     serve = ["serve", "models:/story@champion", "--port", port, "--replicas", 2]
     assert "--trust-code" in cli(*serve, fails=True)
@@ -96,7 +96,7 @@ def test_submit_list_follow_stop_resume_register_serve_and_move_the_alias_under_
             answers.append(call(port, {"rows": [{"x": x[0].tolist()}]}))
 
     def all_from(version, count=40):
-        latest = [own["predictions"][0]["confidence"] for _, own in answers[-count:]]
+        latest = [answer["predictions"][0]["confidence"] for _, answer in answers[-count:]]
         return latest == [pytest.approx(expected[version - 1], rel=1e-6)] * count
 
     env = os.environ | {"RAY_ADDRESS": cluster["ray_address"]}
@@ -118,7 +118,9 @@ def test_submit_list_follow_stop_resume_register_serve_and_move_the_alias_under_
             wait_for(lambda: len(set(replicas(cluster)) - {victim}) == 2)
         finally:
             is_over.set()
-        assert [own.result() for own in clients] and {status for status, _ in answers} == {200}
+        assert [pending.result() for pending in clients] and {status for status, _ in answers} == {
+            200
+        }
         assert call(port, path="/health")[1]["model"] == "models:/story/2"
         server.terminate()
         assert server.wait(120) == 0 and "Traceback" not in (tmp_path / "log").read_text()
@@ -165,6 +167,6 @@ def test_sigterm_to_all_of_its_processes_ends_the_service_cleanly(tmp_path):
     serve = ["serve", str(ROOT / "tests/formats/v3/table"), "--port", str(port := free_port())]
     with started([sys.executable, "-m", "swag_dist", *serve], tmp_path / "log", None) as server:
         wait_for(lambda: server.poll() is not None or is_ready(port))
-        for process in (own := psutil.Process(server.pid), *own.children(recursive=True)):
+        for process in (parent := psutil.Process(server.pid), *parent.children(recursive=True)):
             process.terminate()
         assert server.wait(120) == 0, (tmp_path / "log").read_text()

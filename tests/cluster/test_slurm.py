@@ -67,6 +67,6 @@ def test_a_job_runs_on_two_nodes_and_each_has_the_cpus_that_were_asked_for(job, 
         client, log = first.start("sbatch", *sbatch, tmp_path / "slurm.sh", "train", job, *settings)
         assert client.wait(600) == 0, log.read_text() + (tmp_path / "out").read_text()
     logs = [(tmp_path / f"job/logs/rank-{rank}.log").read_text() for rank in (0, 1)]
-    assert {re.search(r"process \d+ on (\w+)", own)[1] for own in logs} == {"first", "second"}
-    assert all(int(re.search(r"cores (\d+)", own)[1]) >= 2 for own in logs)
+    assert {re.search(r"process \d+ on (\w+)", log)[1] for log in logs} == {"first", "second"}
+    assert all(int(re.search(r"cores (\d+)", log)[1]) >= 2 for log in logs)
     assert_each_collection_counted_once(tmp_path / "job")

@@ -85,20 +85,20 @@ def test_no_training_step_makes_the_host_wait_between_two_looks_at_the_loss(
     waits = {}
 
     class Count(Hook):
-        def after_step(self, own):
-            waits[own.step] = counts["waits"]
+        def after_step(self, trainer):
+            waits[trainer.step] = counts["waits"]
 
     with pretend_gpu() as counts:
-        own = trainer(small(images, tmp_path, CNN | changes), device="cuda:0")
-        own.hooks = [Count(), *own.hooks]
-        own.run()
+        training = trainer(small(images, tmp_path, CNN | changes), device="cuda:0")
+        training.hooks = [Count(), *training.hooks]
+        training.run()
     assert waits[2 * POLL_STEPS - 1] == waits[POLL_STEPS + 1] > 0
 
 
 @pytest.mark.parametrize("offload", [False, True])
 def test_the_library_collects_and_calibrates(tmp_path, offload):
     x = torch.randn(120, 4)
-    batches = [(own, (own[:, 0] > 0).long()) for own in x.split(40)]
+    batches = [(part, (part[:, 0] > 0).long()) for part in x.split(40)]
     with pretend_gpu():
         layers = torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 2)
         swag = SWAG(model := torch.nn.Sequential(*layers).cuda(), offload=offload)

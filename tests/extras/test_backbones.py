@@ -50,13 +50,15 @@ def here(tmp_path, monkeypatch):
 
 def accuracy(run):
     frame = Predictor(run).predict("new")
-    return (frame.label == [Path(own).parent.name for own in frame.file]).mean()
+    return (frame.label == [Path(file).parent.name for file in frame.file]).mean()
 
 
 def test_features_are_computed_once_and_the_run_predicts_without_the_model_or_the_data(monkeypatch):
     embedded, embed = [], Embedder.__call__
     monkeypatch.setattr(
-        Embedder, "__call__", lambda *own: embedded.append(len(own[1]["x"])) or embed(*own)
+        Embedder,
+        "__call__",
+        lambda *arguments: embedded.append(len(arguments[1]["x"])) or embed(*arguments),
     )
     command("fit", "photos", "--test", "new", "model.backbone=vit", *QUICK)
     command(
@@ -74,8 +76,8 @@ def test_features_are_computed_once_and_the_run_predicts_without_the_model_or_th
     command("evaluate", "runs/photos", "--data", "new")
     assert sum(embedded) == 120 + 3 * 32
     nll = [
-        results_of(own)["test"]["multiswag_calibrated"]["nll"]
-        for own in ("runs/photos", "runs/photos/evaluations/1")
+        results_of(run)["test"]["multiswag_calibrated"]["nll"]
+        for run in ("runs/photos", "runs/photos/evaluations/1")
     ]
     assert nll[0] == pytest.approx(nll[1], abs=1e-4)
     odd = [Image.new("RGB", (30, 30), "white")]
@@ -89,9 +91,9 @@ def test_training_photos_are_known_again_and_a_logged_model_predicts_the_same():
     command("fit", "photos", "model.backbone=vit", *QUICK[1:])
     with pytest.raises(SwagError, match="Every example of photos has trained this run"):
         command("evaluate", "runs/photos", "--data", "photos")
-    (folder,) = {own.parent for own in Path("runs/mlartifacts").rglob("MLmodel")}
+    (folder,) = {file.parent for file in Path("runs/mlartifacts").rglob("MLmodel")}
     assert "transformers==" in (folder / "requirements.txt").read_text()
-    images = [own.read_bytes() for own in Path("new/red").iterdir()]
+    images = [file.read_bytes() for file in Path("new/red").iterdir()]
     served = mlflow.pyfunc.load_model(str(folder)).predict(pd.DataFrame({"image": images}))
     pd.testing.assert_frame_equal(served, Predictor("runs/photos").predict(images))
 
@@ -137,7 +139,8 @@ def reviews(count, seed):
     generator = np.random.default_rng(seed)
     word, price = generator.choice(["good", "bad"], count), generator.uniform(0, 10, count).round(2)
     texts = [
-        " ".join([own] * 5 + list(generator.choice(["film", "meal", "fine"], 8))) for own in word
+        " ".join([topic] * 5 + list(generator.choice(["film", "meal", "fine"], 8)))
+        for topic in word
     ]
     return pd.DataFrame({"review": texts, "price": price, "stars": 5 * (word == "good") + price})
 

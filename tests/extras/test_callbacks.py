@@ -58,7 +58,9 @@ def fit_lightning(folder, resume=None, calibrates=False, stale=None, sharded=Fal
             ]
             optimizer = torch.optim.SGD(groups, 0.4, momentum=0.5)
             optimizer.register_step_post_hook(
-                lambda own, *_: steps.append(([g["lr"] for g in own.param_groups], flatten(self)))
+                lambda optimizer, *_: steps.append(
+                    ([g["lr"] for g in optimizer.param_groups], flatten(self))
+                )
             )
             scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
             return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
@@ -210,7 +212,7 @@ def fit_transformers(folder, resume=None, calibrates=False, sharded=False):
         swag := SWAGCallback(folder / "swag", start_epoch=1, every=2, max_rank=3, **options)
     )
     trainer.train(resume_from_checkpoint=resume and str(resume))
-    assert sharded == any(hasattr(own, "full_tensor") for own in model.parameters())
+    assert sharded == any(hasattr(parameter, "full_tensor") for parameter in model.parameters())
     return steps, swag.results
 
 

@@ -23,7 +23,9 @@ def agree(run, inputs, given, *more, **options):
     onnx.checker.check_model(file)
     session, predictor = onnxruntime.InferenceSession(file), Predictor(run, **options)
     outputs = zip(session.get_outputs(), session.run(None, given), strict=True)
-    frame = pd.DataFrame(as_columns({own.name: values for own, values in outputs}, predictor.spec))
+    frame = pd.DataFrame(
+        as_columns({output.name: values for output, values in outputs}, predictor.spec)
+    )
     expected = predictor.predict(inputs)
     assert {name for name in expected if name not in frame and "unfamiliar" not in name} == set()
     pd.testing.assert_frame_equal(
@@ -82,7 +84,9 @@ def test_text_on_a_pretrained_encoder(tmp_path):
 
     words = {"good": ["fine", "great", "lovely"], "bad": ["awful", "poor", "broken"]}
     rows = [
-        (f"number {i} was {own[i % 3]}", label) for i in range(40) for label, own in words.items()
+        (f"number {i} was {choices[i % 3]}", label)
+        for i in range(40)
+        for label, choices in words.items()
     ]
     pd.DataFrame(rows, columns=["text", "label"]).to_csv(tmp_path / "t.csv", index=False)
     command(

@@ -39,10 +39,10 @@ def hub(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("hub")
     words = ["<s>", "?", "the", "is", ".", *itertools.chain(*FACTS.items())]
-    own = tokenizers.Tokenizer(
+    made = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "?")
     )
-    own.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    made.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     sizes = {
         "vocab_size": len(words),
         "bos_token_id": 0,
@@ -64,9 +64,9 @@ def hub(tmp_path_factory):
     for name, config in configs.items():
         model = transformers.AutoModelForCausalLM.from_config(config)
         model.to(torch.bfloat16).save_pretrained(folder / name, max_shard_size="10KB")
-        transformers.PreTrainedTokenizerFast(tokenizer_object=own, bos_token="<s>").save_pretrained(
-            folder / name
-        )
+        transformers.PreTrainedTokenizerFast(
+            tokenizer_object=made, bos_token="<s>"
+        ).save_pretrained(folder / name)
     return folder
 
 
@@ -85,7 +85,9 @@ def pack(source, model, out, *more):
         *more,
     )
     dataset = Dataset.open(Location.of(out))
-    return [read_shard(own, own.records[0], dataset.spec) for own in dataset.splits.values()]
+    return [
+        read_shard(shards, shards.records[0], dataset.spec) for shards in dataset.splits.values()
+    ]
 
 
 def test_text_is_packed_in_order_however_it_was_saved(hub, tmp_path):
@@ -161,7 +163,7 @@ def test_it_learns_and_scores_texts_and_choices_as_transformers_does(hub, tmp_pa
     )
     wide.to_csv("rows.csv", index=False)
     served = mlflow.pyfunc.load_model(str(next(tmp_path.rglob("MLmodel")).parent))
-    frames = [Predictor(run).predict(own) for own in (rows, "rows.jsonl", "rows.csv")]
+    frames = [Predictor(run).predict(given) for given in (rows, "rows.jsonl", "rows.csv")]
     for frame in (*frames, served.predict(pd.DataFrame(rows))):
         assert list(frame["choice"]) == list(FACTS.values()) and list(frame["tokens"]) == [1] * 4
         assert sum(json.loads(frame["probabilities"][0])) == pytest.approx(1)
@@ -183,23 +185,23 @@ def test_sharded_with_or_without_adapters_it_equals_one_process(hub, tmp_path):
     alone, sharded = [], []
     for name, rank in (("llama", 4), ("gpt2", 0)):
         pack(tmp_path / "facts.txt", hub / name, tmp_path / f"packed-{name}")
-        own = [*SETTINGS, f"data.source={tmp_path}/packed-{name}", f"run.storage={tmp_path}"]
-        own += [f"model.args.lora_rank={rank}", "train.optimizer=sgd", "train.lr=0.05"]
-        alone.append(load_config("language-model", [*own, f"run.name={name}"]))
+        overrides = [*SETTINGS, f"data.source={tmp_path}/packed-{name}", f"run.storage={tmp_path}"]
+        overrides += [f"model.args.lora_rank={rank}", "train.optimizer=sgd", "train.lr=0.05"]
+        alone.append(load_config("language-model", [*overrides, f"run.name={name}"]))
         more = [
             "scaling.sharding=fsdp",
             "train.activation_checkpointing=true",
             "evaluate.memory_mb=0.01",
         ]
-        sharded.append(load_config("language-model", [*own, f"run.name={name}-fsdp", *more]))
+        sharded.append(load_config("language-model", [*overrides, f"run.name={name}-fsdp", *more]))
     for config, expected, results in zip(
         alone, train_each(alone), on_ranks(2, train_each, sharded)[0], strict=True
     ):
         name = config.run.name
         close(
             *(
-                Posterior.load(tmp_path / own / "posterior").sample(1)
-                for own in (name, f"{name}-fsdp")
+                Posterior.load(tmp_path / run / "posterior").sample(1)
+                for run in (name, f"{name}-fsdp")
             ),
             1e-3,
         )
@@ -274,8 +276,8 @@ def test_a_mixture_of_experts_is_loaded_through_files_and_predicts_as_the_origin
     original.save_pretrained(tmp_path)
     text = TextInput.model_construct(name=str(tmp_path), config=config.to_dict())
     model = CausalModel(Language.model_construct(text=text, vocabulary=11)).to_empty(device="cpu")
-    for own, buffer in zip(model.buffers(), original.buffers(), strict=True):
-        own.copy_(buffer)
+    for loaded, buffer in zip(model.buffers(), original.buffers(), strict=True):
+        loaded.copy_(buffer)
     model.load_checkpoint()
     ids = torch.arange(8)[None]
     close(model.eval()(ids), original(ids).logits)

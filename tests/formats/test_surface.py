@@ -28,7 +28,9 @@ def test_a_released_call_still_binds(name):
     released, now = RELEASED["python"][name], NOW["python"][name]
     positional = released[: released.index("*")] if "*" in released else released
     assert now[: len(positional)] == positional and set(released) <= set(now)
-    assert all("=" in own or "*" in own for own in now if own not in released)
+    assert all(
+        "=" in parameter or "*" in parameter for parameter in now if parameter not in released
+    )
 
 
 @pytest.mark.parametrize("name", RELEASED["commands"])
@@ -36,10 +38,10 @@ def test_a_released_command_line_still_parses(name):
     released, now = RELEASED["commands"][name], NOW["commands"][name]
     assert now["arguments"] == released["arguments"]
     assert released["flags"].keys() <= now["flags"].keys()
-    assert {own for own in released["flags"].items() if own[1] != "required"} <= now[
+    assert {flag for flag in released["flags"].items() if flag[1] != "required"} <= now[
         "flags"
     ].items()
-    assert {own for own in now["flags"].items() if own[1] == "required"} <= released[
+    assert {flag for flag in now["flags"].items() if flag[1] == "required"} <= released[
         "flags"
     ].items()
 

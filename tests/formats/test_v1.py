@@ -192,6 +192,11 @@ def test_an_unfinished_sweep_goes_on_and_chooses_the_same(table):
 def test_a_table_of_version_1_marks_what_it_never_saw_and_trains_with_today_s_recipe(table):
     rows = {"area": [50, 50, None], "city": ["Oslo", "Olso", "Oslo"]}
     assert Predictor("houses").predict(rows)["unseen"].tolist() == [False, True, True]
-    own = ("data.source=houses-packed", "train.epochs=8", "run.name=new", "tracking.enabled=false")
-    config = recipe("tabular-regression", *own)
+    overrides = (
+        "data.source=houses-packed",
+        "train.epochs=8",
+        "run.name=new",
+        "tracking.enabled=false",
+    )
+    config = recipe("tabular-regression", *overrides)
     assert config.model.name == "tablenet" and complete(config)["test"]["swag"]["rmse"] > 0

@@ -108,7 +108,7 @@ def test_it_gives_the_results_of_the_job_on_one_rank_and_on_two(job, tmp_path, c
     for results in (alone, *same_order):
         assert results["data"]["examples"] == {"validation": 1000, "test": 301}
         ours, theirs = (
-            flatten({name: own[name] for name in tables}) for own in (results, expected)
+            flatten({name: outcome[name] for name in tables}) for outcome in (results, expected)
         )
         assert ours == pytest.approx(theirs, abs=1e-4)
         assert results["diagnostics"]["straightness"] == pytest.approx(
@@ -153,7 +153,7 @@ def examples(width=36, seed=0):
 
 
 def batches_of(*tensors):
-    return list(zip(*(own.split(40) for own in tensors), strict=True))
+    return list(zip(*(tensor.split(40) for tensor in tensors), strict=True))
 
 
 def classifier(model):
@@ -245,7 +245,7 @@ def test_dict_batches_of_any_length_and_outputs_with_logits(tmp_path):
 
 def test_one_output_is_a_regression_with_fitted_noise_or_a_binary_logit(tmp_path):
     (x, _), (new, _) = examples(2), examples(2, seed=1)
-    y, new_y = (100 + 3 * own[:, 0] + torch.randn(200) for own in (x, new))
+    y, new_y = (100 + 3 * inputs[:, 0] + torch.randn(200) for inputs in (x, new))
     model, batches = nn.Linear(2, 1).double(), batches_of(x, y[:, None])
     _, posterior = trained(model, batches, lambda b: (model(b[0].double()) - b[1]).square().mean())
     results = calibrate(
@@ -256,9 +256,12 @@ def test_one_output_is_a_regression_with_fitted_noise_or_a_binary_logit(tmp_path
         out=tmp_path,
         num_samples=5,
     )
-    own, frame = results["test"]["swag_calibrated"], Predictor(tmp_path, model=model).predict(new)
-    assert own["nll"] == pytest.approx(1.42, abs=0.15) and 0.9 < own["coverage_95"] < 0.99
-    assert np.sqrt(((frame["mean"] - new_y.numpy()) ** 2).mean()) == pytest.approx(own["rmse"])
+    metrics, frame = (
+        results["test"]["swag_calibrated"],
+        Predictor(tmp_path, model=model).predict(new),
+    )
+    assert metrics["nll"] == pytest.approx(1.42, abs=0.15) and 0.9 < metrics["coverage_95"] < 0.99
+    assert np.sqrt(((frame["mean"] - new_y.numpy()) ** 2).mean()) == pytest.approx(metrics["rmse"])
 
     model, batches = nn.Linear(2, 1), batches_of(x, (x[:, :1] > 0).float())
     loss = nn.functional.binary_cross_entropy_with_logits
@@ -317,7 +320,7 @@ def test_mistakes_are_named_before_anything_is_written(tmp_path):
     for wrong, message in (
         ({"refresh": None}, r"BatchNorm \(blocks.0.1\).*`refresh`"),
         ({"validation": iter(batches)}, "`validation` is an iterator"),
-        ({"refresh": (own for own in batches)}, "`refresh` is an iterator"),
+        ({"refresh": (batch for batch in batches)}, "`refresh` is an iterator"),
         ({"test": []}, "`test` has no batches"),
         ({"test": [(x, y, y)]}, "2 items before its last"),
         ({"task": "multilabel"}, "a row of 3 zeros and ones"),
@@ -357,10 +360,10 @@ def test_a_stored_posterior_is_neither_cut_down_nor_taken_for_another(tmp_path):
     swag.save(tmp_path / "head/posterior")
     calibrate(model, swag.posterior(), validation=batches, out=tmp_path / "head", num_samples=1)
     model.gate.bias.data += 5
-    own = calibrate(
+    of_head = calibrate(
         model, swag.posterior(), validation=batches, out=tmp_path / "head", num_samples=1
     )
-    assert own["validation"]["swa"] == own["validation"]["last_iterate"]
+    assert of_head["validation"]["swa"] == of_head["validation"]["last_iterate"]
 
 
 def test_a_model_may_return_a_tuple_of_its_logits_and_take_prepared_batches(tmp_path):
@@ -398,8 +401,8 @@ def test_its_folder_predicts_scores_new_data_and_compares_given_a_factory(
     for _ in range(4):
         model[0].weight.data += 0.02 * torch.randn(3, 4)
         swag.collect()
-    own = {"validation": [(x[:300], y[:300])], "test": [(x[300:], y[300:])], "num_samples": 3}
-    results = calibrate(model, swag.posterior(), out="mine", **own)
+    arguments = {"validation": [(x[:300], y[:300])], "test": [(x[300:], y[300:])], "num_samples": 3}
+    results = calibrate(model, swag.posterior(), out="mine", **arguments)
     np.savez("new.npz", x=x[300:].numpy(), y=y[300:].numpy())
     factory = ("--model", "own_factory:build")
 

@@ -23,11 +23,11 @@ def only(requirements, folder):
         for top in {file.parts[0] for file in installed.files} - {"..", "__pycache__"}:
             if not (packages / top).exists():
                 (packages / top).symlink_to(installed.locate_file(top))
-        for own in map(Requirement, installed.requires or ()):
-            if not own.marker or any(
-                own.marker.evaluate({"extra": e}) for e in ("", *wanted.extras)
+        for requirement in map(Requirement, installed.requires or ()):
+            if not requirement.marker or any(
+                requirement.marker.evaluate({"extra": e}) for e in ("", *wanted.extras)
             ):
-                pending.append(own)
+                pending.append(requirement)
     for script in ("mlflow", "uvicorn"):
         body = Path(sys.executable).with_name(script).read_text().partition("\n")[2]
         (folder / "bin" / script).write_text(f"#!{folder}/bin/python\n{body}")

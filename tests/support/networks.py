@@ -122,9 +122,9 @@ class Blocks(nn.Module):
         self.blocks = nn.ModuleList(copy.deepcopy(block) for _ in range(2))
         self.first, self.again = nn.Linear(width, width), nn.Linear(width, width)
         self.again.weight = self.first.weight
-        for own in self.blocks:
-            nn.init.trunc_normal_(own[0].weight, std=0.2, a=-0.3, b=0.3)
-            own[3].weight.data.div_(own[0].weight.norm())
+        for layer in self.blocks:
+            nn.init.trunc_normal_(layer[0].weight, std=0.2, a=-0.3, b=0.3)
+            layer[3].weight.data.div_(layer[0].weight.norm())
         self.register_buffer("start", self.entry.weight.detach().clone(), persistent=False)
         self.entry.requires_grad_(False)
 

@@ -28,9 +28,9 @@ def on_gpu(value):
 
 
 def _tagged(values):
-    for own in tree_leaves(values):
-        if isinstance(own, T) and torch._C._has_storage(own):
-            T.untyped_storage(own).gpu = True
+    for leaf in tree_leaves(values):
+        if isinstance(leaf, T) and torch._C._has_storage(leaf):
+            T.untyped_storage(leaf).gpu = True
     return values
 
 
@@ -59,16 +59,16 @@ class _Calls(TorchFunctionMode):
             return function(*args, **kwargs)
         leaves = tree_leaves((args, kwargs))
         devices = [
-            own
-            for own in leaves
-            if isinstance(own, torch.device)
-            or (own.__class__ is str and own.split(":")[0] in ("cpu", "cuda"))
+            leaf
+            for leaf in leaves
+            if isinstance(leaf, torch.device)
+            or (leaf.__class__ is str and leaf.split(":")[0] in ("cpu", "cuda"))
         ]
         wanted = any(map(_is_cuda, devices)) if devices else any(map(on_gpu, leaves))
         if name in ("cuda", "cpu") or (name == "to" and isinstance(args[-1], T) and args[1:]):
             wanted, function = name == "cuda" or (on_gpu(args[-1]) and name == "to"), T.to
             args = args if name == "to" else (args[0], "cpu")
-        args, kwargs = tree_map(lambda own: "cpu" if _is_cuda(own) else own, (args, kwargs))
+        args, kwargs = tree_map(lambda value: "cpu" if _is_cuda(value) else value, (args, kwargs))
         self.allocates_on_gpu, self.moves = wanted, function is T.to and wanted != inside
         if self.moves:
             kwargs["copy"] = True
@@ -91,12 +91,12 @@ class _Kernels(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         calls, name = self._calls, function.overloadpacket.__name__
         with torch._C.DisableTorchFunction():
-            tensors = [own for own in tree_leaves((args, kwargs)) if isinstance(own, T)]
+            tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, T)]
             inside = any(map(on_gpu, tensors))
             if (
                 inside
                 and name not in _MAY_MIX
-                and any(own.ndim and not on_gpu(own) for own in tensors)
+                and any(tensor.ndim and not on_gpu(tensor) for tensor in tensors)
             ):
                 raise RuntimeError(
                     f"{name} expected all tensors on one device, but got cuda:0 and cpu"
@@ -130,7 +130,7 @@ def pretend_gpu():
         "cudart": mock.Mock(**{"cudaHostRegister.return_value": 0}),
         "get_device_properties": mock.Mock(total_memory=2**34),
     }
-    cuda = {name: lambda *_, own=own: own for name, own in answers.items()}
+    cuda = {name: lambda *_, answer=value: answer for name, value in answers.items()}
     cuda |= dict.fromkeys(
         ["Stream", "Event", "current_stream", "reset_peak_memory_stats", "synchronize"], mock.Mock()
     )
@@ -138,7 +138,7 @@ def pretend_gpu():
     calls, run = _Calls(Counter()), threading.Thread.run
 
     def run_pretending(thread):
-        with (own := _Calls(calls.counts)), _Kernels(own):
+        with (recorder := _Calls(calls.counts)), _Kernels(recorder):
             run(thread)
 
     with (

@@ -33,21 +33,21 @@ def packed(tmp_path_factory):
 
 
 def stopping(packed, storage):
-    own = [
+    by_chain = [
         f"data.source={packed}",
         f"run.storage={storage}",
         "train.stop_early=true",
         "train.epochs=8",
     ]
     return recipe(
-        "tabular-regression", *QUICK, *own, "train.batch_size=16", "checkpoint.every_steps=5"
+        "tabular-regression", *QUICK, *by_chain, "train.batch_size=16", "checkpoint.every_steps=5"
     )
 
 
 def chains_of(config):
     folder = folder_of(config).posterior.uri
     chains = [Posterior.load(folder, chain=c) for c in range(config.swag.chains)]
-    return [(own.mean, own.variance, own.deviations) for own in chains]
+    return [(chain.mean, chain.variance, chain.deviations) for chain in chains]
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,7 @@ def test_any_number_of_workers_gives_the_same_chains_and_results(
     torch.testing.assert_close(chains_of(config), unbroken[1], rtol=1e-2, atol=2e-3)
     assert results["kept_epochs"] == unbroken[0]["kept_epochs"]
     for split in ("validation", "test"):
-        nll = [own[split]["multiswag_calibrated"]["nll"] for own in (results, unbroken[0])]
+        nll = [outcome[split]["multiswag_calibrated"]["nll"] for outcome in (results, unbroken[0])]
         assert nll[0] == pytest.approx(nll[1], abs=2e-3)
 
 
@@ -93,16 +93,18 @@ def test_each_example_is_scored_by_the_one_chain_that_left_it_out(images, tmp_pa
     )
     results, data = complete(config), prepare_data(config)
     predictor, pool = Predictor(tmp_path / "run", method="swa"), data.splits["validation"]
-    shards = [read_shard(pool, own, data.spec) for own in pool.records]
+    shards = [read_shard(pool, record, data.spec) for record in pool.records]
     batch = predictor.stored.batch(
-        {name: np.concatenate([own[name] for own in shards]) for name in "xy"}
+        {name: np.concatenate([shard[name] for shard in shards]) for name in "xy"}
     )
     losses, model = [], predictor.stored.model.eval()
     for chain in range(3):
         Posterior.load(tmp_path / "run/posterior", chain=chain).sample_into(model, 0, scale=0)
-        own = torch.from_numpy(pool.metadata["folds"] == chain)
-        logits = model(batch["x"][own]).double()
-        losses.append(torch.nn.functional.cross_entropy(logits, batch["y"][own], reduction="none"))
+        in_fold = torch.from_numpy(pool.metadata["folds"] == chain)
+        logits = model(batch["x"][in_fold]).double()
+        losses.append(
+            torch.nn.functional.cross_entropy(logits, batch["y"][in_fold], reduction="none")
+        )
     assert len(torch.cat(losses)) == 1400 and results["out_of_fold"]
     assert results["validation"]["swa"]["nll"] == pytest.approx(
         torch.cat(losses).mean().item(), rel=1e-5
@@ -119,12 +121,13 @@ def test_folds_work_for_a_network_with_batchnorm_and_with_baselines(images, tmp_
     results = complete(small(images, tmp_path, CNN | changes))
     assert not results["failures"] and results["default_method"] == "multiswag_calibrated"
     for method in ("sgd_temperature", "multiswag_calibrated"):
-        assert min(results[own][method]["accuracy"] for own in ("validation", "test")) > 0.5
+        assert min(results[split][method]["accuracy"] for split in ("validation", "test")) > 0.5
 
 
 def windows(*by_chain):
     return [
-        {"epoch": 2 * i, "nll": np.mean(own), "by_chain": own} for i, own in enumerate(by_chain)
+        {"epoch": 2 * i, "nll": np.mean(losses), "by_chain": losses}
+        for i, losses in enumerate(by_chain)
     ]
 
 

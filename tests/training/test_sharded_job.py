@@ -72,7 +72,7 @@ def test_a_model_built_in_parts_has_the_weights_of_one_built_whole(images, tmp_p
     model = place_model(config.model, task_of(config), 3, torch.device("cpu"), pretrained=True)
     expected = dict(model.named_parameters()) | {"start": model.start}
     for weights, whole in on_ranks(3, build, config):
-        assert all(torch.equal(weights[name], own) for name, own in expected.items())
+        assert all(torch.equal(weights[name], tensor) for name, tensor in expected.items())
         assert whole <= model.entry.weight.nbytes + model.gate.weight.nbytes
     if pretrained:
         assert torch.equal(model.gate.weight, state["gate.weight"])
@@ -104,15 +104,17 @@ def test_a_sharded_job_gives_the_results_and_predictions_of_one_process(images, 
     assert results["test"].keys() == expected["test"].keys()
     for method, metrics in expected["test"].items():
         assert results["test"][method]["nll"] == pytest.approx(metrics["nll"], abs=1e-3), method
-    assert np.allclose(*(own["geometry"][0]["loss"][12] for own in (results, expected)), atol=1e-4)
-    rows = [read_last(folder_of(own).checkpoints)["history"][-1] for own in (config, alone)]
+    assert np.allclose(
+        *(outcome["geometry"][0]["loss"][12] for outcome in (results, expected)), atol=1e-4
+    )
+    rows = [read_last(folder_of(variant).checkpoints)["history"][-1] for variant in (config, alone)]
     assert rows[0] == pytest.approx(rows[1], abs=5e-3)
 
     x, uri = image_arrays(7, 2)[0], folder_of(config).root.uri
     for method in ("swag", "sgd"):
         frames = [
-            Predictor(own, method=method, trust_code=True).predict(x)
-            for own in (uri, folder_of(alone).root.uri)
+            Predictor(run, method=method, trust_code=True).predict(x)
+            for run in (uri, folder_of(alone).root.uri)
         ]
         frames.append(on_ranks(2, predict_together, uri, x, method)[1])
         for frame in frames[1:]:
@@ -163,7 +165,7 @@ def test_killed_and_resumed_on_the_same_ranks_it_ends_bit_for_bit_the_same(
     on_ranks(2, train, config)
     on_ranks(2, train, broken, 17, 38)
     assert torch.equal(posterior_of(config).sample(0), posterior_of(broken).sample(0))
-    history = [read_last(folder_of(own).checkpoints)["history"] for own in (config, broken)]
+    history = [read_last(folder_of(variant).checkpoints)["history"] for variant in (config, broken)]
     assert history[0] == history[1]
 
 
@@ -191,7 +193,7 @@ def test_a_damaged_shard_of_the_newest_checkpoint_falls_back_to_the_one_before(i
 
 def test_sharded_chains_share_their_burn_in_as_under_ddp(images, tmp_path):
     changes = BLOCKS | {"swag.chains": 2, "distill.epochs": 1, "evaluate.num_samples": 2}
-    configs = [small(images, tmp_path, changes | own) for own in ({}, FSDP)]
+    configs = [small(images, tmp_path, changes | sharding) for sharding in ({}, FSDP)]
     ddp, sharded = (on_ranks(4, complete, config)[0]["test"] for config in configs)
     close(*(posterior_of(config).deviations for config in configs), 1e-4)
     for method in ("multiswag", "swag_distilled"):
@@ -234,7 +236,7 @@ def test_the_memory_check_counts_a_worker_s_shards_without_building_the_model(im
     changes = {"model.args": {"hidden": [20_000] * 21}}  # 8 billion weights
     plans = [
         make_plan(c, prepare_data(c))
-        for c in (small(images, tmp_path, changes | own) for own in ({}, FSDP))
+        for c in (small(images, tmp_path, changes | sharding) for sharding in ({}, FSDP))
     ]
     with pytest.raises(SwagError, match=r"98\.5 GB of memory.*scaling\.sharding=fsdp"):
         plans[0].check_memory(64, 80e9, "on its GPU", gpu=True)

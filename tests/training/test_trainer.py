@@ -250,6 +250,6 @@ def test_early_stopping_trains_on_while_the_held_out_loss_falls_fast(images, tmp
     steps = {}
     for name, least_fall in (("falling", -math.inf), ("level", math.inf)):
         monkeypatch.setattr(early_stopping, "_STILL_FALLING", least_fall)
-        (own := trainer(small(images, tmp_path / name, changes))).run()
-        steps[name] = own.step
+        (training := trainer(small(images, tmp_path / name, changes))).run()
+        steps[name] = training.step
     assert steps["level"] < steps["falling"] <= 4 * steps["level"]

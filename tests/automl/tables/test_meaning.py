@@ -57,7 +57,7 @@ def test_the_order_of_the_rows_changes_no_kind_task_or_unit(tmp_path):
             "discount": np.where(late, ["5%", "5%", "10%"] * 10_000, ""),
         }
     )
-    first, second = (source_of(tmp_path, own).spec for own in (table, table[::-1]))
+    first, second = (source_of(tmp_path, rows).spec for rows in (table, table[::-1]))
     assert first.columns == second.columns and first.classes is second.classes is None
     assert (
         first.columns[0].categories == ["shop", "web", "(missing)"] and first.columns[1].unit == "%"
@@ -82,7 +82,7 @@ def test_codes_are_categories_and_classes(tmp_path):
     assert spec.columns[0].categories == ["00501", "10001"] and spec.classes[:2] == ["0000", "0001"]
     typed = parquet(zip=["94103", "10001"] * 5, size=["5", "12"] * 5, price=np.arange(10) / 3)
     assert [
-        bool(own.categories) for own in source_of(tmp_path, typed, "t.parquet").spec.columns
+        bool(column.categories) for column in source_of(tmp_path, typed, "t.parquet").spec.columns
     ] == [False, True]
     tickets = pd.DataFrame(
         {
@@ -105,8 +105,10 @@ def test_a_totals_row_is_left_out_and_named(tmp_path, label):
 
 def test_subtotals_are_left_out_but_not_a_category_named_total(tmp_path):
     parts = [
-        pd.concat([own, pd.DataFrame([{"id": f"{city} Total", "price": own["price"].sum()}])])
-        for city, own in houses(50, 0).groupby("city")
+        pd.concat(
+            [of_city, pd.DataFrame([{"id": f"{city} Total", "price": of_city["price"].sum()}])]
+        )
+        for city, of_city in houses(50, 0).groupby("city")
     ]
     assert source_of(tmp_path, pd.concat(parts)).streams["train"].examples == 50
     assert (
@@ -158,7 +160,7 @@ def test_examples_with_an_ignored_label_are_left_out_and_counted(tmp_path, file,
     command("pack", tmp_path / file, "--target", "y", *flags, "--out", tmp_path / "p")
     dataset = Dataset.open(Location.of(tmp_path / "p"))
     assert dataset.spec.classes == ["0", "1"] and "20 of the 100" in dataset.warnings[0]
-    assert sum(own.examples for own in dataset.splits.values()) == 80
+    assert sum(shards.examples for shards in dataset.splits.values()) == 80
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])

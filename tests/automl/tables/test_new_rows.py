@@ -146,7 +146,7 @@ def test_kept_columns_keep_their_types_and_every_digit(run, tmp_path):
     )
     table["cost"], table["tags"] = [Decimal("1.10")] * 3, [["a"], [], ["b", "c"]]
     table.to_parquet(tmp_path / "n.parquet")
-    (tmp_path / "n.jsonl").write_text("\n".join(json.dumps(ROW | {"id": own}) for own in ids))
+    (tmp_path / "n.jsonl").write_text("\n".join(json.dumps(ROW | {"id": key}) for key in ids))
     kept = ["id", "when", "cost", "tags", "paid"]
     command(
         "predict",
@@ -176,8 +176,8 @@ def test_only_earlier_predictions_are_replaced_without_overwrite(run, tmp_path, 
     command(*predict, "--max-error", "0.3")
     command(*predict)
     earlier = pd.read_csv(out) if name == "o.csv" else pd.read_parquet(out)
-    for own in (pd.DataFrame([ROW]), earlier.assign(checked="by me")):
-        (own.to_csv if name == "o.csv" else own.to_parquet)(out, index=False)
+    for other in (pd.DataFrame([ROW]), earlier.assign(checked="by me")):
+        (other.to_csv if name == "o.csv" else other.to_parquet)(out, index=False)
         before = out.read_bytes()
         with pytest.raises(SwagError, match="add --overwrite"):
             command(*predict)
@@ -200,7 +200,7 @@ def test_an_image_is_the_same_as_a_path_as_bytes_and_as_a_pillow_object(images, 
         predictor.predict(files).drop(columns="file"),
         [f.read_bytes() for f in files],
     )
-    for given in (contents, [Image.open(io.BytesIO(own)) for own in contents]):
+    for given in (contents, [Image.open(io.BytesIO(content)) for content in contents]):
         pd.testing.assert_frame_equal(predictor.predict(given), expected)
 
 

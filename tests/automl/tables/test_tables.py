@@ -224,8 +224,11 @@ def test_each_class_is_held_out_in_proportion(counts, seed):
     sizes = {"validation": len(labels) // 10, "test": len(labels) // 5}
     owners = splitting.stratified(labels, sizes, generator)
     for split, size in enumerate(sizes.values(), 1):
-        own = np.bincount(labels[owners == split], minlength=len(counts))
-        assert own.sum() == size and np.abs(own - np.array(counts) * size / len(labels)).max() < 2
+        in_split = np.bincount(labels[owners == split], minlength=len(counts))
+        assert (
+            in_split.sum() == size
+            and np.abs(in_split - np.array(counts) * size / len(labels)).max() < 2
+        )
 
 
 def test_a_feature_that_gives_the_target_away_is_named_and_no_other(tmp_path):

@@ -22,7 +22,7 @@ def loans(count, seed):
         generator.choice(["Oslo", "=Köln", "Rome"], count),
     )
     days = np.datetime64("2022-01-01") + 400 * seed + generator.integers(400, size=count)
-    table = {"id": [f"{seed}-{own}" for own in range(count)], "income": income, "town": town}
+    table = {"id": [f"{seed}-{number}" for number in range(count)], "income": income, "town": town}
     table |= {"shoes": generator.normal(42, 2, count).round(1), "day": days.astype(str)}
     is_repaid = income + 5 * (town == "Oslo") + generator.normal(0, 2, count) > 51
     return pd.DataFrame(table | {"repaid": np.where(is_repaid, "yes", "no")})

@@ -23,11 +23,11 @@ def test_later_data_of_the_same_kind_has_no_drift_and_a_true_estimate(predictor)
     new = loans(1500, 3)
     found = monitor(predictor, new.drop(columns="repaid"), time="day")
     low, high = found["estimated"]["interval"]
-    assert not found["drift"] and "day" not in [own["name"] for own in found["columns"]]
+    assert not found["drift"] and "day" not in [column["name"] for column in found["columns"]]
     assert low < (predictor.predict(new)["label"] == new["repaid"]).mean() < high < low + 0.12
     assert "can't see a change in how the inputs relate" in found["sentence"]
     assert (
-        sum(own["examples"] for own in found["periods"]) == 1500
+        sum(period["examples"] for period in found["periods"]) == 1500
         and found["periods"][0]["period"] == "2025-04"
     )
 
@@ -59,7 +59,7 @@ def test_a_time_may_be_a_timestamp_or_a_date_in_any_usual_form(predictor, unit):
     days = pd.to_datetime(rows.day)
     when = days.dt.strftime(unit) if "%" in unit else days.dt.as_unit(unit).astype("int64")
     periods = monitor(predictor, rows.assign(when=when), time="when")["periods"]
-    assert {own["period"]: own["examples"] for own in periods} == rows.day.str[
+    assert {period["period"]: period["examples"] for period in periods} == rows.day.str[
         :7
     ].value_counts().to_dict()
     for wrong, words in (
@@ -88,12 +88,15 @@ def test_the_command_finds_the_period_sets_its_status_and_logs_to_mlflow(run, tm
         app([*arguments, *more], standalone_mode=False) for more in ([], ["--fail-on-drift"])
     ] == [None, 3]
     found, note = (
-        json.loads(own.read_text()) for own in (tmp_path / "m.json", run / "mlflow.json")
+        json.loads(file.read_text()) for file in (tmp_path / "m.json", run / "mlflow.json")
     )
-    assert [own["period"] for own in found["periods"] if own["drift"]] == ["2024-02", "2024-03"]
+    assert [period["period"] for period in found["periods"] if period["drift"]] == [
+        "2024-02",
+        "2024-03",
+    ]
     assert (tmp_path / "m.html").read_text().count("data:image/png") == 2
     history = MlflowClient(note["uri"]).get_metric_history(note["run_id"], "monitor.drift")
-    assert [(own.step, own.value) for own in history] == [(0, 1), (1, 1)]
+    assert [(point.step, point.value) for point in history] == [(0, 1), (1, 1)]
     with pytest.raises(SwagError, match="isn't from an earlier monitor"):
         monitor(run, rows, run / "results.json")
 
@@ -120,7 +123,7 @@ def test_p_values_keep_their_level_and_are_fisher_s(is_ordered):
     p_values = []
     for _ in range(300):
         shares = generator.dirichlet(np.full(8, 0.5))
-        samples = [Sample(generator.multinomial(own, shares), own) for own in (400, 60)]
+        samples = [Sample(generator.multinomial(size, shares), size) for size in (400, 60)]
         p_values.append(compare(histogram, *samples).p_value)
     assert np.mean(np.array(p_values) < 0.05) <= 0.05
     pair = compare(

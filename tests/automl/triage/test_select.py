@@ -54,7 +54,7 @@ def test_it_picks_the_smallest_margins_without_copies_and_keeps_labels_that_were
         with pytest.raises(SwagError, match="would be lost"):
             command(*choose[:-1], target)
     assert out.read_bytes() == before
-    half = loans(300, 1).assign(repaid=lambda own: own.repaid.where(own.index % 2 == 0))
+    half = loans(300, 1).assign(repaid=lambda rows: rows.repaid.where(rows.index % 2 == 0))
     assert (select(run, half, 20)["row"] % 2 == 1).all()
     with pytest.raises(SwagError, match="Every example"):
         select(run, trained, 5)
@@ -79,7 +79,7 @@ def test_chosen_rows_train_every_chain_and_are_never_scored(run, tmp_path):
     assert dataset.spec.high[dataset.spec.feature_names.index("income")] < 100
     assert dataset.spec.categories()[0].values == ["=Köln", "Oslo", "Rome"]
     assert set(dataset.splits["validation"].metadata["rows"]) == set(range(650)) - {2}
-    assert all(set(own.metadata["rows"]) >= set(range(650, 690)) for own in dataset.chains)
+    assert all(set(chain.metadata["rows"]) >= set(range(650, 690)) for chain in dataset.chains)
     with pytest.warns(UserWarning, match="649 of 689"):
         last = audit(second).groupby("file")["row"].max()
     assert {Path(name).name: row for name, row in last.items()} == {
@@ -94,7 +94,7 @@ def test_pack_holds_out_no_chosen_row_and_names_the_file_of_a_mistake(run, tmp_p
     pack = ["pack", run.parent / "loans.csv", file, "--target", "repaid", "--out"]
     command(*pack, tmp_path / "packed")
     splits = Dataset.open(Location.of(tmp_path / "packed")).splits
-    assert [int((own.metadata["rows"] >= 600).sum()) for own in splits.values()] == [40, 0, 0]
+    assert [int((shards.metadata["rows"] >= 600).sum()) for shards in splits.values()] == [40, 0, 0]
     assert splits["test"].examples == 60
     for wrong, words in (
         (chosen.drop(columns="income"), "next.csv has no column 'income'"),
@@ -128,7 +128,7 @@ def test_photos_go_from_select_back_to_fit_and_on_to_audit_and_monitor(tmp_path)
         list(chosen) == ["row", "file", "label"]
         and "data:image/png" in (tmp_path / "next.html").read_text()
     )
-    chosen["label"] = [names[y[int(Path(own).stem)]].upper() for own in chosen["file"]][:30] + [
+    chosen["label"] = [names[y[int(Path(file).stem)]].upper() for file in chosen["file"]][:30] + [
         ""
     ] * 20
     chosen.to_csv(tmp_path / "next.csv", index=False)
@@ -144,7 +144,7 @@ def test_photos_go_from_select_back_to_fit_and_on_to_audit_and_monitor(tmp_path)
     )
     with pytest.warns(UserWarning, match="100 of 130"):
         found = audit(tmp_path / "runs/photos+next", tmp_path / "audit.csv")
-    assert [Path(own).parent.name for own in found["file"]] == found["label"].tolist()
+    assert [Path(file).parent.name for file in found["file"]] == found["label"].tolist()
     noise = np.random.default_rng(0).integers(256, size=(60, 3, 32, 32), dtype=np.uint8)
     checked = monitor(tmp_path / "runs/photos+next", noise, tmp_path / "drift.json")
     assert checked["drift"] and checked["estimated"]["accuracy"] is None

@@ -79,7 +79,7 @@ def test_shards_give_the_posterior_the_draws_and_the_outputs_of_one_process(
     expected = describe(collect(SWAG(plain, 4), plain, slice(7)).posterior(), plain)
     results = on_ranks(torch.Size(shape).numel(), sharded, tmp_path, shape, left_whole)
     alone = describe(Posterior.load(tmp_path), network(seed=1))
-    for described in [alone, *(own for both, _, _ in results for own in both)]:
+    for described in [alone, *(result for both, _, _ in results for result in both)]:
         for actual, wanted in zip(described[:3], expected, strict=False):
             assert_same(actual, wanted)
         close(described[3], expected[3], 1e-5)
@@ -161,4 +161,6 @@ def refusals():
 def test_a_sharding_that_would_be_collected_wrongly_is_refused_by_name():
     wanted = ("Shard(dim=1)", "this rank's chain has", "sharded after SWAG began", "drifted apart")
     for messages in on_ranks(2, refusals):
-        assert all(own in message for own, message in zip(wanted, messages, strict=True)), messages
+        assert all(words in message for words, message in zip(wanted, messages, strict=True)), (
+            messages
+        )

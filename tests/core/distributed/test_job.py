@@ -52,9 +52,9 @@ def test_a_job_with_more_ranks_than_members_scores_and_predicts_as_the_cpu_does(
 def train(config):
     compiled, compile_ = [], torch.compile
     torch.compile = lambda model: compiled.append(model) or compile_(model, backend="aot_eager")
-    own = trainer(config, device=own_device())
-    own.run()
-    weight = next(p for p in own.model.parameters() if p.ndim == 4 and p.shape[1] > 1)
+    training = trainer(config, device=own_device())
+    training.run()
+    weight = next(p for p in training.model.parameters() if p.ndim == 4 and p.shape[1] > 1)
     return bool(compiled), weight.is_contiguous(memory_format=torch.channels_last)
 
 

@@ -51,8 +51,8 @@ def validation(doubt, error):
 
 
 def test_a_rate_that_the_data_can_t_show_is_refused_with_one_that_it_can():
-    own = outcomes(np.random.default_rng(0), 300, CASES["rising"][0])
-    examples = validation(own.doubt, own.wrong)
+    observed = outcomes(np.random.default_rng(0), 300, CASES["rising"][0])
+    examples = validation(observed.doubt, observed.wrong)
     assert least_examples(0.01) == 299
     with pytest.raises(SwagError, match=r"100 held-out.*takes 299.*do support") as refusal:
         review_rule(examples, 0.01, None, SPEC)

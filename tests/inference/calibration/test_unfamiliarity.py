@@ -26,16 +26,16 @@ NEW = GENERATOR.normal(0, 4, (20, 6)).astype(np.float32)
 
 
 def reference(world, *, is_learned):
-    x, y = (torch.from_numpy(own).tensor_split(world.size)[world.rank] for own in (X, Y))
+    x, y = (torch.from_numpy(array).tensor_split(world.size)[world.rank] for array in (X, Y))
     return Reference.fit(
         zip(x.split(30), y.split(30), strict=True), 4, 1, world, is_learned=is_learned
     )
 
 
-def dense(own, hidden=None):
+def dense(fitted, hidden=None):
     """A table's bank is taken as it is stored."""
     x, new = X.astype(float), NEW.astype(float)
-    if own.is_learned:
+    if fitted.is_learned:
         lengths = [np.linalg.norm(rows, axis=1, keepdims=True) for rows in (x, new)]
         x, new = (
             np.hstack([rows / size, np.log(size)])
@@ -43,9 +43,9 @@ def dense(own, hidden=None):
         )
         bank = x[hidden != Y]
     else:
-        x, new, bank = (rows / x.std(0) for rows in (x, new, own.bank.numpy()))
+        x, new, bank = (rows / x.std(0) for rows in (x, new, fitted.bank.numpy()))
     means = np.array([x[label == Y].mean(0) for label in range(3)])
-    shrunk = (ShrunkCovariance(shrinkage=0.5) if own.is_learned else OAS()).fit(x - means[Y])
+    shrunk = (ShrunkCovariance(shrinkage=0.5) if fitted.is_learned else OAS()).fit(x - means[Y])
     to_means = cdist(new, means[np.arange(3) != hidden], "mahalanobis", VI=shrunk.precision_)
     return np.stack([to_means.min(1), np.sort(cdist(new, bank))[:, :3].mean(1)], 1)
 
@@ -53,9 +53,9 @@ def dense(own, hidden=None):
 @pytest.mark.parametrize("is_learned", [False, True])
 @pytest.mark.parametrize("hidden", [None, 1])
 def test_the_distances_are_the_dense_ones(is_learned, hidden):
-    own = reference(Axis(), is_learned=is_learned)
-    found = own.distances(torch.from_numpy(NEW), hidden and torch.full((20,), hidden))
-    np.testing.assert_allclose(found, dense(own, hidden), rtol=1e-4)
+    fitted = reference(Axis(), is_learned=is_learned)
+    found = fitted.distances(torch.from_numpy(NEW), hidden and torch.full((20,), hidden))
+    np.testing.assert_allclose(found, dense(fitted, hidden), rtol=1e-4)
 
 
 def test_no_row_of_a_table_is_kept():

@@ -14,12 +14,12 @@ def history(validation, noise=0.01, seed=0):
     return [
         {
             "epoch": int(epoch),
-            "validation_nll": own,
+            "validation_nll": nll,
             "train_loss": 1 / epoch,
             "lr": 0.1,
             "collections": epoch // 20,
         }
-        for epoch, own in zip(EPOCHS, noisy, strict=True)
+        for epoch, nll in zip(EPOCHS, noisy, strict=True)
     ]
 
 

@@ -68,7 +68,8 @@ def test_by_default_a_rare_class_is_covered_no_set_is_empty_and_its_ranking_is_s
     results = complete(small(rare, tmp_path))
     assert results["conformal"]["swag_calibrated"]["empty_share"] == 0
     assert all(
-        own["coverage"] > 0.8 for own in results["conformal_by_class"]["swag_calibrated"].values()
+        figures["coverage"] > 0.8
+        for figures in results["conformal_by_class"]["swag_calibrated"].values()
     )
     frame, scores = Predictor(tmp_path / "run").predict(rare), results["test"]["swag_calibrated"]
     truth, said = frame["target"] == "fraud", frame["label"] == "fraud"
@@ -97,7 +98,9 @@ def test_predict_gives_the_sets_that_were_evaluated(rare, tmp_path, kind):
     results = complete(small(rare, tmp_path, {"evaluate.conformal": kind}))
     frame = Predictor(tmp_path / "run").predict(rare)
     sets = frame["conformal_set"].map(json.loads)
-    covered = pd.Series([target in own for target, own in zip(frame["target"], sets, strict=True)])
+    covered = pd.Series(
+        [target in members for target, members in zip(frame["target"], sets, strict=True)]
+    )
     for name, figures in results["conformal_by_class"]["swag_calibrated"].items():
         assert covered[frame["target"] == name].mean() == pytest.approx(
             figures["coverage"], abs=0.006

@@ -59,7 +59,7 @@ def test_it_says_if_the_baseline_had_less_training(epochs, said):
 def test_allowances_count_against_a_method_unless_it_predicts_as_the_baseline_does():
     def gain(losses):
         allowances = {"swa": 0.01, "swag": 0.03}
-        own = verdict(
+        result = verdict(
             {"swa": BASE, "swag": losses},
             {},
             default="swag",
@@ -67,7 +67,7 @@ def test_allowances_count_against_a_method_unless_it_predicts_as_the_baseline_do
             split="out-of-fold",
             allowances=allowances,
         )
-        return own.default.gain
+        return result.default.gain
 
     assert (gain(BASE - 0.1), gain(BASE)) == pytest.approx((0.08, 0))
 

@@ -97,7 +97,7 @@ def test_the_student_s_loss_is_least_at_the_averaged_prediction(task, outputs):
 
     def loss():
         optimizer.zero_grad()
-        (total := sum(task.distillation_loss(student, own) for own in taught)).backward()
+        (total := sum(task.distillation_loss(student, member) for member in taught)).backward()
         return total
 
     optimizer.step(loss)

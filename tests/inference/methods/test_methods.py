@@ -145,8 +145,8 @@ def test_sgd_is_annealed_and_an_ensemble_averages_different_members(compared, tm
 @pytest.mark.parametrize("name", ["sgd_iterates", "sgld"])
 def test_iterate_ensembles_are_the_iterates_that_were_collected(compared, tmp_path, name):
     config, results = compared
-    own = {t.name: t.config(config) for t in trainings_for(config)}.get(name, config)
-    again, models = trainer(change(own, {"run.storage": str(tmp_path)})), []
+    trained_with = {t.name: t.config(config) for t in trainings_for(config)}.get(name, config)
+    again, models = trainer(change(trained_with, {"run.storage": str(tmp_path)})), []
     collect = again.hooks[1].aggregator.collect
 
     def keep():

@@ -50,7 +50,9 @@ def test_an_impossible_mix_of_ordinary_values_and_an_unseen_row_are_marked_for_r
     rows = people(4, 1).assign(
         age=[22, 60, 60, 60], years=38, height=[172, 172, 1.72, 172], town=list("aaaz")
     )
-    frames = [Predictor(run, method=own).predict(rows, max_error=0.2) for own in (None, "swa")]
+    frames = [
+        Predictor(run, method=method).predict(rows, max_error=0.2) for method in (None, "swa")
+    ]
     assert frames[0].unseen.tolist() == [False, False, True, True]
     assert frames[0].unfamiliar.tolist() == frames[0].review.tolist() == [True, False, True, True]
     assert frames[0].unfamiliarity.tolist() == frames[1].unfamiliarity.tolist()
@@ -73,7 +75,9 @@ def test_the_report_shows_the_least_familiar_and_predict_counts_them(run, tmp_pa
 def test_it_outlives_a_new_calibration(run, tmp_path):
     people(200, 2).to_csv(tmp_path / "new.csv", index=False)
     command("evaluate", run, "--data", tmp_path / "new.csv", "--recalibrate")
-    before, after = (Predictor(own).predict(people(20, 3)) for own in (run, run / "evaluations/1"))
+    before, after = (
+        Predictor(folder).predict(people(20, 3)) for folder in (run, run / "evaluations/1")
+    )
     assert before.unfamiliarity.tolist() == after.unfamiliarity.tolist()
 
 
@@ -86,8 +90,8 @@ def test_a_network_s_features_serve_every_method_on_any_ranks(images, tmp_path):
     odd = np.random.default_rng(0).choice([0, 255], (60, 6, 6)).astype(np.uint8)
     inputs = np.concatenate([image_arrays(300, 5)[0], odd])
     frames = {
-        own: Predictor(tmp_path / "run", method=own).predict(inputs)
-        for own in ("swag", "swa", "swag_cascade")
+        method: Predictor(tmp_path / "run", method=method).predict(inputs)
+        for method in ("swag", "swa", "swag_cascade")
     }
     assert (
         frames["swag"].unfamiliar[:300].mean() < 0.04
@@ -109,7 +113,7 @@ def test_calibrate_fits_it_on_the_validation_batches(tmp_path, shape):
         model[3].weight.data += 0.01 * torch.randn(2, 32)
         swag.collect()
     x = torch.randn(2600, *shape)
-    validation = [(own, (own.flatten(1)[:, 0] > 0).long()) for own in x[:600].split(100)]
+    validation = [(part, (part.flatten(1)[:, 0] > 0).long()) for part in x[:600].split(100)]
     calibrate(model, swag.posterior(), validation=validation, out=tmp_path, num_samples=3)
     predictor = Predictor(tmp_path, model=model)
     assert 0.002 < predictor.predict(x[600:]).unfamiliar.mean() < 0.03

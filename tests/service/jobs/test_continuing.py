@@ -20,7 +20,9 @@ CONSTANT = {"train.schedule": "constant", "evaluate.num_samples": 2, "evaluate.s
 def steps(monkeypatch):
     taken, step = [], Trainer.train_step
     monkeypatch.setattr(
-        Trainer, "train_step", lambda own, batch: (taken.append(own.stage), step(own, batch))
+        Trainer,
+        "train_step",
+        lambda trainer, batch: (taken.append(trainer.stage), step(trainer, batch)),
     )
     return taken
 
@@ -49,7 +51,9 @@ def test_continued_to_twice_its_epochs_it_equals_a_run_of_those(
     assert len(steps) == 2 * epochs * 3
     assert continued["test"] == complete(unbroken)["test"] != before["test"]
     assert torch.equal(draw(longer), draw(unbroken))
-    histories = [read_last(folder_of(own).checkpoints)["history"] for own in (longer, unbroken)]
+    histories = [
+        read_last(folder_of(variant).checkpoints)["history"] for variant in (longer, unbroken)
+    ]
     assert histories[0] == histories[1]
     assert len(Predictor(tmp_path / "run").predict(image_arrays(2, 0)[0])) == 2
     command("compare", tmp_path / f"run/earlier/{epochs}-epochs", tmp_path / "run")
@@ -96,9 +100,9 @@ def test_mistyped_epochs_can_be_taken_back(
     command("evaluate", tmp_path / "run", "--no-ray")
     step = Trainer.train_step
 
-    def failing(own, batch):
-        assert len(own.history) < stopped_in, "stopped"
-        step(own, batch)
+    def failing(trainer, batch):
+        assert len(trainer.history) < stopped_in, "stopped"
+        step(trainer, batch)
 
     with monkeypatch.context() as patch, pytest.raises(Exception, match="stopped"):
         patch.setattr(Trainer, "train_step", failing)
@@ -119,9 +123,12 @@ def test_a_baseline_s_epochs_are_checked_before_any_training(images, tmp_path, s
 def test_the_annealed_baseline_branches_from_the_burn_in_and_ends_as_if_it_had_not(
     images, tmp_path, steps
 ):
-    own = {"baselines.methods": ["deep_ensemble"], "baselines.ensemble_size": 2}
-    own |= {"baselines.epochs": {"sgd": 6, "deep_ensemble": 2}, "baselines.lr.deep_ensemble": 0.1}
-    results = complete(small(images, tmp_path, CONSTANT | CNN | own))
+    changes = {"baselines.methods": ["deep_ensemble"], "baselines.ensemble_size": 2}
+    changes |= {
+        "baselines.epochs": {"sgd": 6, "deep_ensemble": 2},
+        "baselines.lr.deep_ensemble": 0.1,
+    }
+    results = complete(small(images, tmp_path, CONSTANT | CNN | changes))
     assert (steps.count("baseline sgd"), steps.count("baseline member_0")) == ((6 - 2) * 12, 2 * 12)
     assert not (tmp_path / "run/branches").exists()
     costs = {name: cost["epochs"] for name, cost in results["cost"].items()}
@@ -139,8 +146,8 @@ def test_the_annealed_baseline_branches_from_the_burn_in_and_ends_as_if_it_had_n
 
 
 def test_the_chains_means_get_a_temperature_and_a_branch_is_the_first_chain_s(images, tmp_path):
-    own = {"swag.chains": 2, "swag.mode": "independent", "baselines.methods": ["sgd"]}
-    results = on_ranks(2, complete, config := small(images, tmp_path, CONSTANT | own))[0]
+    changes = {"swag.chains": 2, "swag.mode": "independent", "baselines.methods": ["sgd"]}
+    results = on_ranks(2, complete, config := small(images, tmp_path, CONSTANT | changes))[0]
     cost = results["cost"]["multiswa_temperature"]
     assert (cost["forward_passes"], cost["epochs"]) == (2, 8)
     model, x = (

@@ -89,13 +89,13 @@ def test_json_and_csv_give_predict_s_columns_and_values(table):
 @pytest.mark.automl
 def test_waiting_requests_share_a_batch_in_which_a_bad_row_fails_only_its_own(table):
     bodies = [{"rows": [row]} for row in ROWS * 2]
-    bodies += [{"rows": [ROWS[0], ROWS[0] | {"area": own}]} for own in ("1e999", 1e100, [1])]
+    bodies += [{"rows": [ROWS[0], ROWS[0] | {"area": value}]} for value in ("1e999", 1e100, [1])]
     gate, batches = threading.Event(), []
     with service(table, gate, batches) as (port, app), ThreadPoolExecutor(16) as pool:
         pending = [pool.submit(call, port, body) for body in bodies]
         wait_for(lambda: app._admitted == len(bodies))
         gate.set()
-        answers = [own.result() for own in pending]
+        answers = [future.result() for future in pending]
     assert len(batches) <= 2
     for body, (_, answer) in zip(bodies[:-3], answers, strict=False):
         same(answer["predictions"], Predictor(TABLE).predict(body["rows"]))
@@ -142,7 +142,7 @@ def test_a_large_body_and_a_full_queue_are_refused_without_waiting(table, monkey
         wait_for(lambda: app._admitted == 2)
         assert call(port, {"rows": ROWS})[0] == 503
         gate.set()
-        assert [own.result()[0] for own in pending] == [200, 200]
+        assert [future.result()[0] for future in pending] == [200, 200]
         assert call(port, {"rows": [{}] * 100_001})[0] == 413
 
 
@@ -153,7 +153,7 @@ def test_a_token_guards_all_but_readiness_and_the_example_in_the_docs_works(tabl
     monkeypatch.setenv(ingress.TOKEN, "sesame")
     with service(table) as (port, _):
         assert call(port, path="/health") == (200, {"status": "ready"})
-        assert {call(port, path=own, token="wrong")[0] for own in ("/docs", "/metrics")} == {401}
+        assert {call(port, path=page, token="wrong")[0] for page in ("/docs", "/metrics")} == {401}
         assert call(port, {"rows": ROWS})[0] == 401
         page = call(port, path="/docs", token="sesame")[1]
         curl = html.unescape(re.search("<pre>(curl .*?)</pre>", page)[1])

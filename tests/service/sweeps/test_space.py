@@ -48,8 +48,8 @@ def test_random_search_is_seeded_within_its_ranges_and_keeps_grids_whole():
         60,
         120,
     )
-    assert 20 < sum(1e-4 <= own["train.lr"] < 1e-2 for own in a.trainings()) < 40
-    assert {own["train.batch_size"] for own in a.trainings()} == {8, 9}
+    assert 20 < sum(1e-4 <= training["train.lr"] < 1e-2 for training in a.trainings()) < 40
+    assert {training["train.batch_size"] for training in a.trainings()} == {8, 9}
 
 
 @pytest.mark.parametrize(
@@ -112,13 +112,13 @@ def test_rows_are_ranked_by_what_predict_would_use():
 def test_the_default_recipes_cost_what_the_config_does_and_include_it(overrides, chains):
     config = load_config("fashion-mlp", overrides)
     default = Space(config)
-    configs = [default.config_of(own) for own in default.combinations]
-    assert {own.epochs_in_all for own in configs} == {config.epochs_in_all}
-    assert {own.swag.chains for own in configs} == chains
-    assert {own.swag_lr for own in configs} == {0.025, 0.05, 0.1}
+    configs = [default.config_of(combination) for combination in default.combinations]
+    assert {variant.epochs_in_all for variant in configs} == {config.epochs_in_all}
+    assert {variant.swag.chains for variant in configs} == chains
+    assert {variant.swag_lr for variant in configs} == {0.025, 0.05, 0.1}
     assert Schedule.of(configs[0], 55_000).collections == Schedule.of(config, 55_000).collections
-    assert all(Schedule.of(own, 55_000).collections >= 20 for own in configs[1:])
-    burn_ins = {burn_in_key(Schedule.of(own, 55_000)) for own in configs[1:]}
+    assert all(Schedule.of(variant, 55_000).collections >= 20 for variant in configs[1:])
+    burn_ins = {burn_in_key(Schedule.of(variant, 55_000)) for variant in configs[1:]}
     assert len(burn_ins) == 2 * len(chains)
 
 

@@ -37,7 +37,7 @@ def test_the_chains_equal_those_of_a_worker_each_also_when_either_continues_the_
         first(config)
         results = then(change(config, {"train.epochs": 4}))
         chains = [Posterior.load(folder_of(config).posterior.uri, chain=c) for c in range(2)]
-        found.append(([(own.mean, own.deviations) for own in chains], results["diagnostics"]))
+        found.append(([(chain.mean, chain.deviations) for chain in chains], results["diagnostics"]))
     assert not torch.equal(*(mean for mean, _ in found[0][0]))
     for tensors, diagnostics in found[1:]:
         torch.testing.assert_close(tensors, found[0][0], rtol=0, atol=0)

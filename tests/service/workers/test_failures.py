@@ -82,7 +82,9 @@ def leave_or_go_on(folder):
             lambda: world.all_gather_object(None),
             lambda: check_connection(world, torch.device("cpu")),
         )
-        (folder / "kinds").write_text(" ".join(type(failure_of(own)).__name__ for own in actions))
+        (folder / "kinds").write_text(
+            " ".join(type(failure_of(action)).__name__ for action in actions)
+        )
     os._exit(dist.get_rank() == 0)
 
 
@@ -103,7 +105,7 @@ def go_on_without_a_group(folder):
         later = (lambda: world.all_gather_object(None), dist.barrier, lambda: Mesh.create(chains=2))
         failures = [classified(in_flight.value, RUN, world)]
         failures += [failure_of(action, world) for action in later]
-        (folder / "kinds").write_text(" ".join(type(own).__name__ for own in failures))
+        (folder / "kinds").write_text(" ".join(type(failure).__name__ for failure in failures))
     os._exit(world.rank == 0)
 
 

@@ -78,7 +78,7 @@ def test_a_sharded_forward_pass_of_evaluation_is_a_step_and_each_counts_as_progr
     for _ in range(2):
         scorer.predict(model, {"x": torch.ones(1, 2)})
     look()
-    assert [own["state"] for own in found] == ["step", "step", "busy"]
+    assert [heartbeat["state"] for heartbeat in found] == ["step", "step", "busy"]
     assert found[1]["progress"] == found[0]["progress"] + 1
 
 

@@ -69,7 +69,7 @@ def test_an_augmented_refresh_decodes_once_for_all_draws(photos, tmp_path, monke
             torch.nn.BatchNorm2d(3), lambda model, batch: seen.append(model(batch["x"]))
         )
         monkeypatch.setattr(Images, "decode", None)
-    assert [len(own) for own in seen] == [16] * 6
+    assert [len(block) for block in seen] == [16] * 6
     torch.testing.assert_close(seen[:3], seen[3:], rtol=0, atol=0)
 
 

@@ -21,7 +21,7 @@ def folded(table, folder, *options):
 
 
 def targets(shards, spec):
-    return np.concatenate([read_shard(shards, own, spec)["y"] for own in shards.records])
+    return np.concatenate([read_shard(shards, record, spec)["y"] for record in shards.records])
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)
@@ -29,7 +29,7 @@ def targets(shards, spec):
 def test_each_fold_gets_its_share_of_every_class(sizes, folds, seed):
     classes = np.repeat(np.arange(len(sizes) + 1), [7, *sizes])
     assigned = assign_folds(classes, np.arange(len(classes), dtype=np.uint64), folds, seed)
-    for rows in (classes >= 0, *(classes == own for own in set(classes))):
+    for rows in (classes >= 0, *(classes == label for label in set(classes))):
         assert np.ptp(np.bincount(assigned[rows], minlength=folds)) <= 1
 
 
@@ -73,8 +73,8 @@ def test_with_time_chains_are_scored_only_on_later_rows_and_some_learn_from_the_
         targets(data.splits["validation"], data.spec),
         data.splits["validation"].metadata["folds"],
     )
-    trained = [targets(own, data.spec) for own in data.chains]
+    trained = [targets(chain, data.spec) for chain in data.chains]
     assert set(folds) == {0, 1}
     for chain in (0, 1):
         assert trained[chain].max() < scored[folds == chain].min()
-    assert [len(own) for own in trained[2:]] == [200] * 3
+    assert [len(examples) for examples in trained[2:]] == [200] * 3

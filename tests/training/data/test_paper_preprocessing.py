@@ -38,7 +38,7 @@ def test_predict_crops_files_as_evaluation_does_and_arrays_are_refused(images, t
     changes = {"data.center_crop": 0.5, "data.image_size": 8, "train.batch_size": 8}
     results = complete(config := small(tmp_path / "packed", tmp_path, changes))
     predictor = Predictor(folder_of(config).root.uri, method="swa")
-    true = [predictor.predict(tmp_path / "test" / own)[f"probability_{own}"] for own in "01"]
+    true = [predictor.predict(tmp_path / "test" / label)[f"probability_{label}"] for label in "01"]
     assert -np.log(np.concatenate(true)).mean() == pytest.approx(results["test"]["swa"]["nll"])
     with pytest.raises(SwagError, match="applies to image files"):
         data_of(small(images, tmp_path, {"data.center_crop": 0.5}))

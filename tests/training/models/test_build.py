@@ -40,11 +40,14 @@ def test_the_paper_s_networks_have_their_published_sizes(name, classes, millions
 def test_the_paper_s_wideresnet_has_biases_and_strides_late_and_the_default_is_unchanged():
     with torch.device("meta"):
         default, paper = (
-            load(MODELS["wideresnet28x10"].factory)((3, 32, 32), 10, own) for own in (False, True)
+            load(MODELS["wideresnet28x10"].factory)((3, 32, 32), 10, as_paper)
+            for as_paper in (False, True)
         )
     for model, strides, biased in ((default, [2, 1, 2], False), (paper, [1, 2, 2], True)):
-        convs = [own for own in model.body[5].modules() if isinstance(own, torch.nn.Conv2d)]
-        assert [(own.stride[0], own.bias is not None) for own in convs] == [
+        convs = [
+            module for module in model.body[5].modules() if isinstance(module, torch.nn.Conv2d)
+        ]
+        assert [(conv.stride[0], conv.bias is not None) for conv in convs] == [
             (s, biased) for s in strides
         ]
     assert sum(p.numel() for p in paper.parameters()) == 36_489_290
@@ -174,7 +177,7 @@ def test_no_recipe_for_a_user_s_images_mirrors_them():
 def test_the_recipe_for_images_shifts_them_only_if_their_target_is_a_class(images, tmp_path):
     positions = pack_arrays(tmp_path / "p", {"train": (np.ones((20, 6, 6)), np.arange(20) / 2)})
     configs = [
-        settings_for_data(load_config("image-folder", [f"data.source={own}"]))
-        for own in (images, positions)
+        settings_for_data(load_config("image-folder", [f"data.source={source}"]))
+        for source in (images, positions)
     ]
-    assert [own.data.augment.crop for own in configs] == [2, 0]
+    assert [config.data.augment.crop for config in configs] == [2, 0]

@@ -47,7 +47,9 @@ def test_the_loss_and_the_nll_are_those_of_the_target_s_bin(case):
     task, outputs, averaged, y = case
     edges = np.array(task.spec.grid.edges)
     bins = (edges.searchsorted(y.numpy()) - 1).clip(0)
-    first, mixed = (np.diff(dense_cdf(task, own))[range(6), bins] for own in (outputs[:1], outputs))
+    first, mixed = (
+        np.diff(dense_cdf(task, members))[range(6), bins] for members in (outputs[:1], outputs)
+    )
     assert task.loss(outputs[0], {"y": y}).item() == pytest.approx(-np.log(first).mean(), rel=1e-4)
     widths = np.diff(edges)[bins]
     np.testing.assert_allclose(
@@ -59,7 +61,7 @@ def test_quantiles_moments_and_crps_follow_from_the_distribution_function(case):
     task, outputs, averaged, y = case
     levels = (np.arange(400_000) + 0.5) / 400_000
     dense = np.array(
-        [np.interp(levels, own, task.spec.grid.edges) for own in dense_cdf(task, outputs)]
+        [np.interp(levels, cdf, task.spec.grid.edges) for cdf in dense_cdf(task, outputs)]
     )
     columns, scale = task.columns(averaged, None), task.spec.target_std
     np.testing.assert_allclose(columns["mean"], dense.mean(1), atol=5e-3 * scale)
@@ -75,7 +77,9 @@ def test_quantiles_moments_and_crps_follow_from_the_distribution_function(case):
 
 def test_a_temperature_widens_it_and_leaves_the_mean(case):
     task, _, averaged, _ = case
-    plain, warm = (task.columns(own, None) for own in (averaged, task.temper(averaged, 1.5)))
+    plain, warm = (
+        task.columns(statistics, None) for statistics in (averaged, task.temper(averaged, 1.5))
+    )
     np.testing.assert_array_equal(plain["mean"], warm["mean"])
     assert (warm["upper_95"] - warm["lower_95"] > plain["upper_95"] - plain["lower_95"]).all()
 
