@@ -93,7 +93,7 @@ class Method(ABC):
         """Raise UsageError, before any training, if it can't work with these settings or data."""
 
     def trainings(self) -> Sequence[Training]:
-        """The trainings that it is made from. None means the run's own."""
+        """The trainings that it is made from. With none, it is made from the run's own."""
         return ()
 
     @abstractmethod

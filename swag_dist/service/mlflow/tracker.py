@@ -1,4 +1,4 @@
-"""Keeps MLflow up to date from a thread, so that a slow or absent server never holds up a job."""
+"""Keeps MLflow up to date from a thread, so that a slow or absent server never holds up a training."""
 
 import threading
 from collections.abc import Callable, Iterator
