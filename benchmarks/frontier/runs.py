@@ -20,7 +20,7 @@ from swag_dist.inference.methods.baselines.sgd import Sgd
 from swag_dist.inference.methods.calibrated import SwagCalibrated
 from swag_dist.inference.methods.context import FitContext, Fitted, TrainedJob
 from swag_dist.inference.methods.distilled import SwagDistilled
-from swag_dist.inference.methods.registry import default_method
+from swag_dist.inference.methods.registry import best_swag_method
 from swag_dist.keys import tag
 from swag_dist.service.workers.trainings import branches_for, train_baselines, train_chains
 from swag_dist.training.config.load import change, load_config
@@ -71,7 +71,7 @@ def _tempered(context: FitContext, ensemble: Ensemble) -> Fitted:
 
 def _candidate(context: FitContext, family: str) -> Fitted:
     if family == "swag":
-        return default_method(context).fitted(context)
+        return best_swag_method(context).fitted(context)
     if family == "mean":
         return _tempered(context, context.draws(0))
     method = Sgd if family == "single" else DeepEnsemble
@@ -132,7 +132,7 @@ def _mean_points(case: Case, context: FitContext) -> Iterator[Point]:
 
 
 def _swag_points(case: Case, context: FitContext) -> Iterator[Point]:
-    config, best = context.job.config, default_method(context).fitted(context)
+    config, best = context.job.config, best_swag_method(context).fitted(context)
     chains, epochs, mixture = config.swag.chains, config.epochs_in_all, config.independent
     if mixture:
         first = SwagCalibrated(config.evaluate, config.swag.chains).fitted(context)

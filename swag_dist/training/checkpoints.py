@@ -74,8 +74,9 @@ class Checkpointer:
         return self._kept[0]
 
     def save(self, progress: TrainingState, state: Mapping[str, Tensor] | None) -> None:
-        """Begin a checkpoint. `state` is given by one rank of each chain that has one of its own, or by each
-        shard.
+        """Begin a checkpoint.
+
+        `state` holds the model's and the optimizer's tensors. It is None on a rank whose tensors another writes.
         """
         self._start_commit()
         stage = None

@@ -69,7 +69,7 @@ class Method(ABC):
     cheap_baseline: ClassVar[bool] = False  # the verdict may compare against it
     annealed: ClassVar[bool] = False  # ordinary training. The verdict says if it had none.
     plotted: ClassVar[bool] = False  # the report's plots show it, beside the verdict's two methods
-    # `predict` uses by default the method with the highest preference. Validation data breaks ties.
+    # Ranks the forms of SWAG for `registry.shipped_method`: calibrated 3, mixture 2, plain 1.
     preference: ClassVar[int] = 0
     is_fallback: ClassVar[bool] = (
         False  # it is the default instead, if validation data finds it better

@@ -5,7 +5,7 @@ from swag_dist.errors import UsageError
 from swag_dist.inference.ensembles.cascade import Cascade, fit_stages, stage_draws, stage_members
 from swag_dist.inference.methods.base import Method
 from swag_dist.inference.methods.context import FitContext, Fitted
-from swag_dist.inference.methods.registry import default_method
+from swag_dist.inference.methods.registry import best_swag_method
 from swag_dist.training.tasks.base import Task
 
 
@@ -34,7 +34,7 @@ class SwagCascade(Method):
     def fit(self, context: FitContext) -> Fitted:
         max_passes, calibrated = (
             context.settings.max_passes,
-            default_method(context).fitted(context),
+            best_swag_method(context).fitted(context),
         )
         assert max_passes is not None
         mean, draws = context.draws(scale=0), calibrated.ensemble

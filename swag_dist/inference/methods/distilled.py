@@ -13,7 +13,7 @@ from swag_dist.inference.ensembles.ensemble import Ensemble, SomeMembers
 from swag_dist.inference.hooks.distillation import build_distiller
 from swag_dist.inference.methods.base import JobMethod
 from swag_dist.inference.methods.context import FitContext, Fitted
-from swag_dist.inference.methods.registry import default_method
+from swag_dist.inference.methods.registry import best_swag_method
 from swag_dist.training.data.module import DataModule
 from swag_dist.training.models.sharding import checkpoint_activations
 from swag_dist.training.tasks.base import Task
@@ -50,7 +50,7 @@ class SwagDistilled(JobMethod):
     def fit(self, context: FitContext) -> Fitted:
         if context.world.size > self.config.train.batch_size:
             raise UsageError(f"train.batch_size is too small for {context.world.size} workers.")
-        teacher = default_method(context).fitted(context).ensemble
+        teacher = best_swag_method(context).fitted(context).ensemble
         assert teacher.recipe is not None
         # Other settings, or another teacher, get a folder of their own.
         settings = self.config.distill.model_dump() | {

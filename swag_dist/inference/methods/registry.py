@@ -70,7 +70,9 @@ def preferred(context: FitContext) -> dict[str, Method]:
     found = posterior_methods(
         context.settings, context.posterior.chains, has_validation=context.has_validation
     )
-    if context.out_of_fold:  # where one chain and their mixture score alike
+    if (
+        context.out_of_fold
+    ):  # each example is scored by one chain, so validation can't show what mixing gains
         found = [method for method in found if method.mixture]
     highest = max(method.preference for method in found if method.predicts)
     return {
@@ -78,8 +80,8 @@ def preferred(context: FitContext) -> dict[str, Method]:
     }
 
 
-def default_method(context: FitContext) -> Method:
-    """The preferred form of SWAG. Among several, it is the best on validation data."""
+def best_swag_method(context: FitContext) -> Method:
+    """Return the form of SWAG with the highest preference. Among several, it is the best on validation data."""
     rivals = preferred(context)
     fitted = {name: method.fitted(context) for name, method in rivals.items() if len(rivals) > 1}
     if not (fits := {name: fit.calibration for name, fit in fitted.items() if fit.calibration}):
@@ -90,8 +92,11 @@ def default_method(context: FitContext) -> Method:
 
 
 def shipped_method(context: FitContext) -> Method:
-    """What `predict` uses: the `default_method`, unless a fallback is better on validation data."""
-    best = default_method(context)
+    """Return the method that `predict` uses by default.
+
+    It is the `best_swag_method`, unless a fallback is better on validation data. So far only `initial` is one.
+    """
+    best = best_swag_method(context)
     if context.job is None or not context.has_validation:
         return best
     for method in methods_for(context.job.config):

@@ -15,7 +15,7 @@ from swag_dist.core.store.run import RunFolder, read_if_present
 from swag_dist.inference.ensembles.ensemble import Ensemble
 from swag_dist.inference.ensembles.splits import Scores
 from swag_dist.inference.methods.context import FitContext, TrainedJob
-from swag_dist.inference.methods.registry import default_method
+from swag_dist.inference.methods.registry import best_swag_method
 from swag_dist.keys import tag
 from swag_dist.service.sweeps.space import Settings, Space
 from swag_dist.service.sweeps.trials import Trial
@@ -110,8 +110,8 @@ def score(scoring: Scoring, cuda: bool, world: Axis | None = None) -> list[dict[
 
 
 def _row(context: FitContext) -> dict[str, Any]:
-    """The metrics of SWAG at the settings as they are, and those of what `predict` would use."""
-    method = default_method(context)
+    """The metrics of SWAG at the settings as they are, and those of its best calibrated form."""
+    method = best_swag_method(context)
     fitted = method.fitted(context)
     calibrated = _metrics(context, fitted.ensemble, fitted.temperature) | fitted.chosen
     calibrated |= {"temperature": fitted.temperature, "method": method.name}

@@ -51,7 +51,7 @@ class DataConfig(Section):
     pattern of shards. Packed data already has its splits."""
     test: Natural | Fraction | str | None = None
     """The examples that results are reported on, given like `data.validation`. Nothing is fitted or
-    chosen on them."""
+    chosen on those that are scored."""
     seed: Natural = 0
     """Seeds which examples are held out. Keep it the same for runs that you compare."""
     keep_apart: bool = True
