@@ -9,6 +9,8 @@ import pytest
 
 from swag_dist import Predictor, SwagError
 from swag_dist.training.config.load import change
+from swag_dist.training.data.options import SourceOptions
+from swag_dist.training.data.packing import open_source
 from swag_dist.training.data.prepare import prepare_data
 from tests.automl.tables.test_held_out import visits
 from tests.support.runs import command, houses, results_of, small
@@ -160,3 +162,12 @@ def test_a_temperature_leaves_the_mean_of_a_logarithm_s_model_alone():
     )
     assert not np.allclose(plain["upper_95"], tempered["upper_95"], rtol=1e-2)
     np.testing.assert_allclose(plain["mean"], tempered["mean"])
+
+
+def test_a_few_replicates_stay_examples_and_training_rows_are_still_known_again():
+    table = houses(300, 0).assign(area=lambda t: t["area"] + t.index / 1e4)
+    table = pd.concat([table, table[:8].assign(price=lambda t: t["price"] + 7)]).drop(columns="id")
+    table.to_csv("t.csv", index=False)
+    source = open_source("t.csv", SourceOptions(target=["price"]))
+    assert "replicates" in " ".join([*source.remarks, *source.assignment.remarks])
+    assert not source.spec.repeats_by_chance

@@ -1,6 +1,9 @@
 import math
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -38,12 +41,25 @@ class Script(Reporter):
         self.warnings.append(message)
 
 
+@contextmanager
+def background_writes_finished():
+    """A real kill would end the threads that write checkpoints. Here they must finish instead."""
+    pools = []
+
+    def new_pool(workers):
+        pools.append(ThreadPoolExecutor(workers))
+        return pools[-1]
+
+    with mock.patch("swag_dist.training.checkpoints.ThreadPoolExecutor", new_pool):
+        yield
+    for pool in pools:
+        pool.shutdown()
+
+
 def train(config, *ends):
     for end in ends:
-        with pytest.raises(Killed):
-            (broken := trainer(config, Script(end))).run()
-        broken.hooks[-1].files._thread.shutdown()
-        broken.hooks[-1].files._committer.shutdown()
+        with background_writes_finished(), pytest.raises(Killed):
+            trainer(config, Script(end)).run()
     (whole := trainer(config)).run()
     return torch.cat([p.detach().reshape(-1) for p in whole.model.parameters()]), whole.history
 

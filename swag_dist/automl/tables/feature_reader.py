@@ -24,7 +24,7 @@ from swag_dist.training.data.duplicates import scrambled
 from swag_dist.training.data.evidence import Probe
 from swag_dist.training.data.examples import Keys
 from swag_dist.training.data.labels import normalize_label
-from swag_dist.training.data.replicates import are_replicates
+from swag_dist.training.data.replicates import are_replicates, repeat_often
 from swag_dist.training.data.rounding import coarse
 from swag_dist.training.data.spec import Source
 
@@ -239,6 +239,7 @@ class FeatureReader(TableReader):
             self.warnings += leaks.leak_warnings(x, y, columns)
         if self.groups is None and not self.options.backbone:  # pooling may have made rows equal
             fields["repeats_by_chance"] |= are_replicates(x, columns, y)
+        fields["repeats_by_chance"] &= repeat_often(x)
         for column, values in zip(columns, x.T, strict=True):
             if column.part == "value" and not column.categories:
                 self._limit_time(column, values, x, columns, y, fields["table"])

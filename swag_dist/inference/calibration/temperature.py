@@ -38,13 +38,12 @@ class ValidationRows:
     """What each validation example is used for. The rows are in a seeded random order."""
 
     fitting: Tensor  # these fit temperatures
-    held_out: Tensor  # these give guarantees, so they are of different groups, none of which fits
-    spare: Tensor  # one of each group that fits
+    held_out: Tensor  # these give guarantees, so each is of another group, and none of those is in `fitting`
+    spare: Tensor  # one example of each group in `fitting`, on which rare classes fall back
     overlap: bool = False  # the examples that fit also give the conformal thresholds
 
-    def crossed(self, examples: int) -> "ValidationRows":
-        """Use all rows for everything, as suits predictions out of fold. A temperature is one number, so all of
-        them fit it.
+    def for_folds(self, examples: int) -> "ValidationRows":
+        """Return the rows for predictions out of fold, all of which fit the temperature, as it is one number.
 
         The larger part is then the one that tests the review threshold.
         """

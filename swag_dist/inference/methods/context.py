@@ -86,7 +86,7 @@ def split_scorer(
     least = least_examples(level) if level else None
     rows = split_validation(first.examples, least, settings.seed, first.metadata.get("groups"))
     if "folds" in first.metadata:
-        rows = rows.crossed(first.examples)
+        rows = rows.for_folds(first.examples)
     return SplitScorer(Scorer(task, refresh, budget), splits, rows, model, budget)
 
 

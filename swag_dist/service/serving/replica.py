@@ -1,4 +1,4 @@
-"""What a replica does: it answers a batch of requests with one pass of the model."""
+"""What a replica does: it answers a batch of requests together, as far as their methods and shapes agree."""
 
 import json
 import logging

@@ -49,6 +49,11 @@ def groups_can_stay_together(probe: Probe, groups: Keys) -> bool:
     return ours < base_rate or not evidence.shared_variance(groups, probe.targets)
 
 
+def repeat_often(x: NDArray[Any]) -> bool:
+    """Whether so many rows of `x` are equal that a training row can't be known again by its inputs."""
+    return len(distinct(input_keys(x))) < (1 - _FEW_REPEATS) * len(x)
+
+
 def are_replicates(x: NDArray[Any], columns: Sequence[ProbedColumn], y: NDArray[Any]) -> bool:
     """Whether rows with equal inputs `x` (n, columns) are separate observations, and no duplicates.
 
@@ -56,8 +61,8 @@ def are_replicates(x: NDArray[Any], columns: Sequence[ProbedColumn], y: NDArray[
     Replicates do neither. Rows that do only one stay together, unless that is a wrong guess.
     """
     keys = input_keys(x)
-    if (repeats := len(x) - len(distinct(keys))) <= _FEW_REPEATS * len(x):
-        return False  # which costs little, and lets a training row be known again by its inputs
+    if not (repeats := len(x) - len(distinct(keys))):
+        return False
     shuffled = input_keys(np.random.default_rng(0).permuted(x, axis=0))
     by_chance = (len(x) - len(distinct(shuffled))) / repeats
     agree = evidence.agreement(y, evidence.related_pairs(keys)) >= _AGREEING
@@ -73,8 +78,8 @@ def are_replicates(x: NDArray[Any], columns: Sequence[ProbedColumn], y: NDArray[
 
 
 def vectors_are_replicates(x: NDArray[Any], y: NDArray[Any]) -> bool:
-    """`are_replicates` for plain vectors (n, features), whose targets may also be the names of classes."""
+    """Whether plain vectors (n, features) have many replicates. Their targets may also be the names of classes."""
     targets = (
         y if y.dtype.kind == "f" or y.ndim > 1 else np.unique(y.astype(str), return_inverse=True)[1]
     )
-    return are_replicates(x, [_PlainNumber()] * x.shape[1], targets)
+    return repeat_often(x) and are_replicates(x, [_PlainNumber()] * x.shape[1], targets)
