@@ -19,7 +19,7 @@ def task_loss(task: Task, data: DataModule) -> Loss:
     def loss(model: nn.Module, batch: Batch) -> Tensor:
         dtype = data.autocast_dtype
         precision = torch.autocast(data.device.type, dtype) if dtype else nullcontext()
-        with precision, auxiliary_losses() as others:
+        with precision, auxiliary_losses() as others:  # which `call_model` fills
             output = task.forward(model, batch)
         if takes_logits:
             refuse_probabilities(output)

@@ -36,7 +36,7 @@ def auxiliary_losses() -> Iterator[list[Tensor]]:
 
 
 def _losses_in(output: Any, model: nn.Module) -> Iterator[Tensor]:
-    """Its `loss` or else, as that would be their total, all that are named as in `aux_loss`."""
+    """Yield the losses in a model's output, such as `aux_loss`. One named `loss` is their total, and stands alone."""
     fields = (
         output._asdict() if isinstance(output, tuple) and hasattr(output, "_asdict") else output
     )

@@ -25,4 +25,4 @@ class TrackingConfig(Section):
     tags. It can be added to a finished run."""
     callbacks: list[Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")]] = []
     """Subclasses of `ray.train.UserCallback`, each as `module:Class`. They get the metrics and
-    checkpoints that the workers report to Ray Train. `--no-ray` ignores them."""
+    checkpoints that the workers report to Ray Train. A job without Ray, such as a `fit` on one worker, ignores them."""
