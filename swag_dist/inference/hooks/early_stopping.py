@@ -45,7 +45,7 @@ class CheckpointAndStop(ResumeAndSave):
             trainer.steps = self.files.last["steps"]
             return
         trainer.parallel.regroup(trainer.mesh.replicas)
-        for _ in range(2):  # as a posterior needs
+        for _ in range(2):  # as a posterior needs two iterates
             self._aggregator.collect()
         self._end_window(trainer)
 
@@ -65,7 +65,7 @@ class CheckpointAndStop(ResumeAndSave):
             trainer.history[-1]["window_nll"] = window["nll"]
         since_best = len(self._windows) - 1 - best_window(self._windows)
         if since_best >= _PATIENCE and trainer.step >= _LEAST_STEPS:
-            trainer.steps = trainer.step
+            trainer.steps = trainer.step  # which ends the training
         elif trainer.step == trainer.steps and not since_best and self._is_falling():
             later = [end for end in trainer.schedule.windows if end > trainer.step]
             trainer.steps = min(later, default=trainer.step)
