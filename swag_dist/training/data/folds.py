@@ -45,7 +45,7 @@ def _strata_and_groups(pool: Shards, dataset: Dataset) -> tuple[NDArray[Any], Ke
 
 
 def assign_folds(strata: NDArray[Any], groups: Keys, folds: int, seed: int) -> NDArray[np.int8]:
-    """Return each example's fold. Groups are assigned in turn, in the order of their rough sizes and then their targets."""
+    """Return each example's fold. Groups are assigned in turn, ordered by rough size and then by target."""
     _, first, group, sizes = np.unique(
         groups, return_index=True, return_inverse=True, return_counts=True
     )
