@@ -77,10 +77,8 @@ class NameUntrained(Hook):
     def after_epoch(self, trainer: Trainer) -> None:
         if not self._is_due:
             return
-        self._is_due, each = (
-            False,
-            trainer.mesh.world.all_gather_object(list(trainer.without_gradient)),
-        )
+        self._is_due = False
+        each = trainer.mesh.world.all_gather_object(list(trainer.without_gradient))
         if names := [name for name in each[0] if all(name in others for others in each)]:
             self._reporter.warn(
                 f"These weights got no gradient in a whole epoch, so they don't train: {listing(names)}. "

@@ -24,7 +24,7 @@ from swag_dist.training.data.duplicates import scrambled
 from swag_dist.training.data.evidence import Probe
 from swag_dist.training.data.examples import Keys
 from swag_dist.training.data.labels import normalize_label
-from swag_dist.training.data.replicates import are_replicates, repeat_often
+from swag_dist.training.data.replicates import are_replicates, repeat_often, sampled_probe
 from swag_dist.training.data.rounding import coarse
 from swag_dist.training.data.spec import Source
 
@@ -111,12 +111,8 @@ class FeatureReader(TableReader):
     def settle_inputs(self) -> None:
         sample = self.train.sample
         columns = _columns_of(self.plain_features(sample, keeps_rare=True))
-        x, y, rows = (
-            self._inputs_of(sample, columns),
-            self._targets_of(sample),
-            evidence.probed_rows(len(sample)),
-        )
-        for name in leaks.recoded_targets(Probe(x[rows], columns, y[rows]), columns):
+        x, y = self._inputs_of(sample, columns), self._targets_of(sample)
+        for name in leaks.recoded_targets(sampled_probe(x, columns, y)[0], columns):
             if name not in (*self.options.numeric, *self.options.categorical, self.options.time):
                 flag = "--numeric" if self.types[name] == "number" else "--categorical"
                 self.column_uses[name] = (
@@ -237,9 +233,10 @@ class FeatureReader(TableReader):
         x, y = self._inputs_of(training, columns), self._targets_of(training)
         if not self.target.target_shape:
             self.warnings += leaks.leak_warnings(x, y, columns)
-        if self.groups is None and not self.options.backbone:  # pooling may have made rows equal
-            fields["repeats_by_chance"] |= are_replicates(x, columns, y)
-        fields["repeats_by_chance"] &= repeat_often(x)
+        may_be_pooled_alike = self.groups is None and not self.options.backbone
+        fields["repeats_by_chance"] = repeat_often(x) and (
+            fields["repeats_by_chance"] or (may_be_pooled_alike and are_replicates(x, columns, y))
+        )
         for column, values in zip(columns, x.T, strict=True):
             if column.part == "value" and not column.categories:
                 self._limit_time(column, values, x, columns, y, fields["table"])

@@ -267,7 +267,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _cells(values: Any, decimal: str) -> Cells:
-    """Numbers stay numbers. Among texts they are written with the decimal `decimal`, as those are."""
+    """Numbers stay numbers. Among texts they are written with the `decimal` separator, as those are."""
     if isinstance(values, list):
         if (
             set(map(type, values)) in ({int}, {float})

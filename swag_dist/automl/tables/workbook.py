@@ -66,7 +66,7 @@ def _rows(path: Path, decimal: str) -> dict[int, list[str]]:
 class Workbook(DelimitedTable):
     """An Excel workbook's first visible sheet. It is read as CSV, so that titles and totals are found alike.
 
-    Its numbers are written with the decimal `decimal` with which they will be read.
+    Its numbers are written with the `decimal` separator with which they will be read.
 
     Attributes:
         fractions: the columns in which a cell such as 7.5% is taken as it is stored, as 0.075.

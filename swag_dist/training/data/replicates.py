@@ -42,9 +42,8 @@ def groups_can_stay_together(probe: Probe, groups: Keys) -> bool:
     """Whether holding out whole groups still leaves the model something to learn from."""
     if len(distinct(groups)) < LEAST_GROUPS or probe.loses_categories(folds := probe.folds(groups)):
         return False
-    ours, base_rate = probe.errors(
-        folds
-    )  # any gain counts, as a rare class allows only a small one
+    # Any gain counts, as a rare class allows only a small one.
+    ours, base_rate = probe.errors(folds)
     # In a random split, a row's group would tell its target.
     return ours < base_rate or not evidence.shared_variance(groups, probe.targets)
 

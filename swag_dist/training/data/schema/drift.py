@@ -1,15 +1,12 @@
 """`DriftSchema`: the bins in which `monitor` counts a kind's values."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from swag_dist.training.data.examples import Examples
 from swag_dist.training.data.schema.inputs import Inputs
-
-if TYPE_CHECKING:
-    pass
 
 
 class Histogram(NamedTuple):

@@ -1,15 +1,12 @@
 """`RequestSchema`: how a served model is sent its inputs."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from swag_dist.errors import UsageError
 from swag_dist.training.data.schema.inputs import Inputs
-
-if TYPE_CHECKING:
-    pass
 
 
 class Served(NamedTuple):

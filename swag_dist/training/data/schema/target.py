@@ -1,14 +1,10 @@
 """`Target`: what is predicted."""
 
 import math
-from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, ConfigDict
 
 from swag_dist.training.data.target_grid import TargetGrid
-
-if TYPE_CHECKING:
-    pass
 
 
 class Target(BaseModel):
