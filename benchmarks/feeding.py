@@ -47,8 +47,7 @@ def loader(source: Path | None, work: Path) -> None:
     from torchvision import datasets, transforms
 
     from swag_dist.training.config.load import validate
-    from swag_dist.training.data.prepare import prepare_data
-    from swag_dist.training.data.shard_module import ShardDataModule
+    from swag_dist.training.data.sources import open_data
 
     _write_images(source, work / "raw")
     run(
@@ -80,11 +79,7 @@ def loader(source: Path | None, work: Path) -> None:
             "memory_mb": 100,
         }
         config = validate({"data": data | {"augment": {"resized_crop": True, "flip": True}}})
-        for _ in (
-            ShardDataModule(config, prepare_data(config), torch.device("cpu"))
-            .loader("train")
-            .epoch(0, BATCH, 0, 1)
-        ):
+        for _ in open_data(config).on(torch.device("cpu")).loader("train").epoch(0, BATCH, 0, 1):
             pass
 
     def theirs(count: int) -> None:

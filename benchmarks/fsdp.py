@@ -31,8 +31,7 @@ from swag_dist.training.config.stored import folder_of
 from swag_dist.training.data.array_files import StoredArray
 from swag_dist.training.data.kinds.arrays import array_source
 from swag_dist.training.data.packing import pack
-from swag_dist.training.data.prepare import prepare_data
-from swag_dist.training.data.shard_module import ShardDataModule
+from swag_dist.training.data.sources import open_data
 from swag_dist.training.models.sharding import return_freed_buffers
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.tasks.registry import build_task
@@ -96,7 +95,7 @@ def run_job(config: Config) -> None:
     with lease(run.root) if world.rank == 0 else nullcontext() as token:
         job = Job(
             config,
-            prepare_data(config),
+            open_data(config),
             run,
             world.all_gather_object(token)[0],
             False,
@@ -131,7 +130,7 @@ def memory(folder: Path, weights: str) -> None:
 
 def speed(folder: Path) -> None:
     config, mesh = prepared(folder), Mesh.create()
-    data = ShardDataModule(config, prepare_data(config), torch.device("cpu"))
+    data = open_data(config).on(torch.device("cpu"))
     task = build_task(None, data.shards.spec)
     trainer = build_trainer(config, data, task, mesh, folder_of(config), Reporter())
     trainer.parallel.regroup(mesh.replicas)

@@ -29,6 +29,7 @@ from swag_dist.training.config.load import load_config
 from swag_dist.training.config.stored import folder_of, open_run
 from swag_dist.training.data.prepare import prepare_data
 from swag_dist.training.data.shard_module import ShardDataModule
+from swag_dist.training.data.sources import open_data
 from swag_dist.training.models.build import build_model
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.resuming import Checkpoint
@@ -88,7 +89,7 @@ def training(folder: Path, name: str, epochs: int, device: str) -> None:
     )
     mesh = Mesh.create()
     mesh.world.first(lambda: prepare_data(config) and None)
-    data = ShardDataModule(config, prepare_data(config), own_device(device))
+    data = open_data(config).on(own_device(device))
     bare, marks, spent = bare_loop(data), [], [0.0]
 
     class TakesTurns(Reporter):
@@ -128,7 +129,7 @@ def evaluation(_: Path, uri: str, device: str) -> None:
     """The same 30 draws on the test set. The authors refresh each on all training examples."""
     run, config = open_run(uri)
     data, world = (
-        ShardDataModule(config, prepare_data(config), own_device(device)),
+        open_data(config).on(own_device(device)),
         Mesh.create().world,
     )
     (x, _), (test, labels) = in_memory(data, "train"), in_memory(data, "test")

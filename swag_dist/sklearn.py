@@ -34,7 +34,8 @@ from swag_dist.training.config.load import examples, load_config
 from swag_dist.training.config.stored import folder_of
 from swag_dist.training.data.options import SourceOptions
 from swag_dist.training.data.packing import open_source, pack
-from swag_dist.training.data.prepare import prepare_data, settings_for_data
+from swag_dist.training.data.prepare import settings_for_data
+from swag_dist.training.data.sources import open_data
 from swag_dist.training.data.splitting import IfPlenty
 
 _TARGET = "swag_dist target"
@@ -131,12 +132,12 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         ]
         overrides += [f"data.source={packed}", f"run.storage={file.parent}"]
         config = settings_for_data(load_config(str(examples()[f"tabular-{task}"]), overrides))
-        run, plan = folder_of(config), make_plan(config, prepare_data(config))
+        run, plan = folder_of(config), make_plan(config, open_data(config))
         with lease(run.root) as token:
             work(
                 Job(
                     config,
-                    plan.dataset,
+                    plan.data,
                     run,
                     token,
                     plan.check_this_machine(1, 1, may_shrink=False),

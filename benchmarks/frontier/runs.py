@@ -26,8 +26,7 @@ from swag_dist.service.workers.trainings import branches_for, train_baselines, t
 from swag_dist.training.config.load import change, load_config
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import folder_of
-from swag_dist.training.data.prepare import prepare_data
-from swag_dist.training.data.shard_module import ShardDataModule
+from swag_dist.training.data.sources import open_data
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.tasks.metrics import auroc
 from swag_dist.training.tasks.registry import build_task
@@ -48,7 +47,7 @@ def config_of(case: Case, common: Settings, recipes: dict[str, Settings], seed: 
 
 def _trained(config: Config) -> FitContext:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    run, data = folder_of(config), ShardDataModule(config, prepare_data(config), device)
+    run, data = folder_of(config), open_data(config).on(device)
     task = build_task(config.task, data.shards.spec)
     train_chains(data, task, run, Reporter(), branches=branches_for(data, run))
     train_baselines(data, task, run, Axis(), Reporter())

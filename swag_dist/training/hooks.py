@@ -3,6 +3,7 @@
 import time
 
 import torch
+from torch import nn
 
 from swag_dist.core.distributed.aggregator import ShardedMomentAggregator
 from swag_dist.errors import listing
@@ -73,12 +74,23 @@ class NameUntrained(Hook):
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter, self._is_due = reporter, True
+        self._unreached: dict[str, nn.Parameter] = {}
+
+    def before_training(self, trainer: Trainer) -> None:
+        self._unreached = dict(trainer.model.named_parameters())
+
+    def before_update(self, trainer: Trainer) -> None:
+        self._unreached = {
+            name: parameter
+            for name, parameter in self._unreached.items()
+            if parameter.requires_grad and parameter.grad is None
+        }
 
     def after_epoch(self, trainer: Trainer) -> None:
         if not self._is_due:
             return
         self._is_due = False
-        each = trainer.mesh.world.all_gather_object(list(trainer.without_gradient))
+        each = trainer.mesh.world.all_gather_object(list(self._unreached))
         if names := [name for name in each[0] if all(name in others for others in each)]:
             self._reporter.warn(
                 f"These weights got no gradient in a whole epoch, so they don't train: {listing(names)}. "

@@ -7,7 +7,6 @@ from typing import Any
 from swag_dist.core.posterior.state import check_fit, load_tensors, model_state
 from swag_dist.core.posterior.summary import health_figures
 from swag_dist.core.store import checkpoint as stored
-from swag_dist.core.store.checkpoint import Window
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import RunFolder
 from swag_dist.errors import UsageError
@@ -25,33 +24,57 @@ def check_same_data(checkpoint: Mapping[str, Any], fingerprint: str, run: RunFol
         )
 
 
-class ResumeAndSave(Hook):
-    """Resumes from the newest checkpoint, and writes one after each epoch and `every_steps`.
+class Resume(Hook):
+    """Moves the trainer to the newest checkpoint, if there is one.
 
-    It must come after the hooks that change the model, the posterior or the history.
     `data_fingerprint` ties the checkpoints to the training examples.
     """
 
-    def __init__(self, files: Checkpointer, data_fingerprint: str, every_steps: int | None) -> None:
-        self.files, self._data_fingerprint, self._every_steps = files, data_fingerprint, every_steps
-        self._seconds, self._clock = 0.0, 0.0
-        self._windows: list[Window] = []
+    def __init__(self, files: Checkpointer, data_fingerprint: str) -> None:
+        self._files, self._data_fingerprint = files, data_fingerprint
 
     def before_training(self, trainer: Trainer) -> None:
-        if (state := self.files.restore(trainer.schedule.burn_in)) is not None:
-            last, run = self.files.last, self.files.run
-            check_same_data(last, self._data_fingerprint, run)
-            shapes = {name: tensor.shape for name, tensor in state["model"].items()}
-            check_fit(trainer.model, shapes, str(run.checkpoints))
-            load_tensors(trainer.model, state["model"])
-            load_optimizer(trainer.model, trainer.optimizer, state["optimizer"])
-            trainer.step, trainer.history = last["step"], list(last["history"])
-            if trainer.step <= trainer.schedule.burn_in:
-                trainer.history = [row | {"collections": 0} for row in trainer.history]
-            trainer.loss_sum.fill_(last["loss_sum"])
-            self._seconds, self._windows = last["seconds"], last.get("windows", [])
-            self.files.tidy()
-        self._clock = time.perf_counter()
+        if (state := self._files.restore(trainer.schedule.burn_in)) is None:
+            return
+        last, run = self._files.last, self._files.run
+        check_same_data(last, self._data_fingerprint, run)
+        shapes = {name: tensor.shape for name, tensor in state["model"].items()}
+        check_fit(trainer.model, shapes, str(run.checkpoints))
+        load_tensors(trainer.model, state["model"])
+        load_optimizer(trainer.model, trainer.optimizer, state["optimizer"])
+        trainer.step, trainer.history = last["step"], list(last["history"])
+        if trainer.step <= trainer.schedule.burn_in:
+            trainer.history = [row | {"collections": 0} for row in trainer.history]
+        trainer.loss_sum.fill_(last["loss_sum"])
+        trainer.seconds, trainer.windows = last["seconds"], list(last.get("windows", []))
+        if trainer.windows:  # early stopping may have moved the end
+            trainer.steps = last["steps"]
+        self._files.tidy()
+
+
+class SaveCheckpoints(Hook):
+    """Writes a checkpoint after each epoch, and `every_steps`. It also sees a request to stop.
+
+    It must come after the hooks that change the model, the posterior or the history.
+    With `least_seconds`, an epoch that ends sooner than that after the last checkpoint gets none, unless
+    it is the last or the best.
+    """
+
+    def __init__(
+        self,
+        files: Checkpointer,
+        data_fingerprint: str,
+        every_steps: int | None,
+        least_seconds: float = 0,
+    ) -> None:
+        self.files, self._data_fingerprint = files, data_fingerprint
+        self._every_steps, self._least_seconds = every_steps, least_seconds
+        self._last_saved = 0.0
+
+    def before_training(self, trainer: Trainer) -> None:
+        self._last_saved = time.perf_counter()
+        if trainer.is_best:
+            self._save(trainer)
 
     def after_step(self, trainer: Trainer) -> None:
         is_inside_epoch = trainer.step % trainer.schedule.epoch_steps
@@ -65,8 +88,11 @@ class ResumeAndSave(Hook):
             self._save(trainer)
 
     def after_epoch(self, trainer: Trainer) -> None:
-        self._save(trainer)
-        trainer.stop_requested = self.files.stop_requested or self.files.is_halted()
+        is_needed = trainer.is_best or trainer.stop_requested or trainer.step == trainer.steps
+        if is_needed or not self._least_seconds or trainer.mesh.world.first(self._is_late):
+            self._save(trainer)
+            trainer.stop_requested |= self.files.is_halted()
+        trainer.stop_requested |= self.files.stop_requested
 
     def after_training(self, trainer: Trainer) -> None:
         self.files.finish()
@@ -78,7 +104,10 @@ class ResumeAndSave(Hook):
         if finished:
             self.files.tidy()
 
-    def _save(self, trainer: Trainer, *, is_best: bool = False) -> None:
+    def _is_late(self) -> bool:
+        return time.perf_counter() > self._last_saved + self._least_seconds
+
+    def _save(self, trainer: Trainer) -> None:
         tensors, parallel = None, trainer.parallel
         if parallel.sharded:  # DDP does this in each step
             parallel.share_buffers()
@@ -87,31 +116,32 @@ class ResumeAndSave(Hook):
             tensors = {f"model/{name}": t for name, t in model_state(trainer.model).items()}
             tensors |= {f"optimizer/{name}": t for name, t in optimizer.items()}
         now, aggregator = time.perf_counter(), self.files.aggregator
-        self._seconds, self._clock = self._seconds + now - self._clock, now
-        finished = trainer.step == trainer.steps
+        trainer.seconds += now - self._last_saved
+        self._last_saved = now
         state: stored.TrainingState = {
             "step": trainer.step,
             "steps": trainer.steps,
             "data": self._data_fingerprint,
             "loss_sum": trainer.mean_loss_sum(),
-            "seconds": self._seconds,
+            "seconds": trainer.seconds,
             "history": list(trainer.history),
             "diagnostics": None,
-            "windows": list(self._windows),
-            "is_best": is_best,
+            "windows": list(trainer.windows),
+            "is_best": trainer.is_best,
         }
-        if aggregator and (finished or is_best):
+        if aggregator and (trainer.step == trainer.steps or trainer.is_best):
             chains = aggregator.mesh.chains.size
             state["diagnostics"] = health_figures(
                 aggregator.summary(), chains, aggregator.independent
             )
         self.files.save(state, tensors)
+        trainer.is_best = False
 
 
 class ImportBurnIn(Hook):
     """Starts a new training from the burn-in that another left in `shared`.
 
-    It must come before `ResumeAndSave`, which then resumes from it.
+    It must come before `Resume`, which then resumes from it.
     """
 
     def __init__(self, files: Checkpointer, shared: Location) -> None:
@@ -128,7 +158,7 @@ class ImportBurnIn(Hook):
 
 
 class ExportBurnIn(Hook):
-    """Copies the checkpoint after an `epoch` of the burn-in to `shared`. It must follow `ResumeAndSave`."""
+    """Copies the checkpoint after an `epoch` of the burn-in to `shared`. It must follow `SaveCheckpoints`."""
 
     def __init__(self, files: Checkpointer, shared: Location, epoch: int) -> None:
         self._files, self._shared, self._epoch = files, shared, epoch

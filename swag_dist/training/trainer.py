@@ -16,6 +16,7 @@ from torch import nn
 
 from swag_dist.core.distributed.mesh import Mesh
 from swag_dist.core.posterior.shards import mesh_of
+from swag_dist.core.store.checkpoint import Window
 from swag_dist.errors import DivergedError
 from swag_dist.keys import derive_seed
 from swag_dist.training.config.schedule import Schedule
@@ -111,6 +112,9 @@ class Trainer:
         self.step = 0
         self.steps = self.schedule.steps  # a hook may change this, to finish earlier or later
         self.history: list[dict[str, float]] = []  # one row an epoch
+        self.seconds = 0.0  # spent training, up to the last checkpoint
+        self.windows: list[Window] = []  # of iterates, that early stopping has scored
+        self.is_best = False  # early stopping sets it, to have this step's checkpoint kept
         self.stop_requested = False  # a hook sets it, once it has written a checkpoint
         device = next(self.model.parameters()).device
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=device)  # of this epoch
@@ -120,7 +124,6 @@ class Trainer:
         default_lr = self.optimizer.defaults["lr"]
         self._lr_shares = [group["lr"] / default_lr for group in self.optimizer.param_groups]
         self.timing = EpochTiming()
-        self.without_gradient = dict(self.model.named_parameters())  # in all steps so far
         self.data_chain = self.mesh.chain  # whose data order this rank follows
 
     def run(self) -> bool:
@@ -187,9 +190,6 @@ class Trainer:
         for group, share in zip(groups, self._lr_shares, strict=True):
             group["lr"] = share * rate
         self.loss_sum += self.parallel.backward(batch, self._dropout_seed())
-        if self.without_gradient:
-            left = self.without_gradient.items()
-            self.without_gradient = {n: p for n, p in left if p.requires_grad and p.grad is None}
         if clip := self.settings.clip_norm:
             nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], clip)
         for hook in self.hooks:

@@ -19,6 +19,7 @@ from swag_dist.service.jobs.plan import make_plan
 from swag_dist.training.config.load import load_config
 from swag_dist.training.data.index import Dataset
 from swag_dist.training.data.schema.inputs import Field
+from swag_dist.training.data.shard_module import ShardDataModule
 from swag_dist.training.data.shards import Shards, read_shard
 from tests.support.dense import close
 from tests.support.ranks import on_ranks
@@ -235,7 +236,9 @@ def plan_of(size, overrides):
     )
     split = Shards(Location("."), [{"examples": 10_000}])
     config = load_config("language-model", overrides)
-    return make_plan(config, Dataset(spec, {"train": split, "validation": split}))
+    return make_plan(
+        config, ShardDataModule(config, Dataset(spec, {"train": split, "validation": split}))
+    )
 
 
 def test_the_sizing_guide_and_its_kuberay_example_agree_with_the_job_s_own_check():

@@ -25,7 +25,7 @@ from swag_dist.training.data.kinds.images.kind import ImageArrays
 from swag_dist.training.data.options import SourceOptions
 from swag_dist.training.data.packing import pack
 from swag_dist.training.data.prepare import prepare_data, settings_for_data
-from swag_dist.training.data.shard_module import ShardDataModule
+from swag_dist.training.data.sources import open_data
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.tasks.registry import build_task
 from tests.support.devices import own_device
@@ -76,7 +76,7 @@ CNN = {"model.name": "cnn", "model.args": {"channels": [4], "hidden": 8}}
 
 
 def data_of(config, device="cpu"):
-    return ShardDataModule(config, prepare_data(config), torch.device(device))
+    return open_data(config).on(torch.device(device))
 
 
 def task_of(config):
@@ -102,7 +102,7 @@ def complete(config, trains=True):
             if trains:
                 claim(run, config)
         token = world.all_gather_object(token)[0]
-        work(Job(config, prepare_data(config), run, token, cuda, trains, evaluates=True))
+        work(Job(config, open_data(config), run, token, cuda, trains, evaluates=True))
         if world.rank == 0:  # published without a report, which is slow to draw
             run.pending.config.write_bytes(config_text(config).encode())
             run.pending.report.write_bytes(b"")

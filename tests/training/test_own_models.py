@@ -20,7 +20,7 @@ from swag_dist.training.data import loader
 from swag_dist.training.data.index import Dataset
 from swag_dist.training.data.options import SourceOptions
 from swag_dist.training.data.packing import open_source, pack
-from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.sources import open_data
 from swag_dist.training.reporter import Reporter
 from swag_dist.user_code import code_files
 from tests.support.runs import command, complete, pack_arrays, small, trainer
@@ -126,9 +126,9 @@ def test_weights_hold_across_the_windows_of_a_split_that_streams(tmp_path, repli
 def test_an_unfinished_run_that_streams_keeps_its_memory_setting(config):
     claim(run := folder_of(config), config)
     trainer(config, mock.Mock(wraps=Reporter(), asks_to_stop=lambda: True)).run()
-    check_same_order(change(config, {"data.memory_mb": 100}), prepare_data(config), run)
+    check_same_order(change(config, {"data.memory_mb": 100}), open_data(config), run)
     with pytest.raises(SwagError, match="decides the order of its batches"):
-        check_same_order(change(config, {"data.memory_mb": 0.001}), prepare_data(config), run)
+        check_same_order(change(config, {"data.memory_mb": 0.001}), open_data(config), run)
 
 
 def test_with_folds_a_baseline_that_runs_out_of_memory_costs_only_its_row(config, monkeypatch):

@@ -14,7 +14,7 @@ from swag_dist.inference.prediction.predictor import ShardedPredictor
 from swag_dist.service.jobs.plan import make_plan
 from swag_dist.training.config.load import change
 from swag_dist.training.config.stored import folder_of
-from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.sources import open_data
 from swag_dist.training.models import build as building
 from swag_dist.training.models import in_parts
 from swag_dist.training.models.build import place_model
@@ -220,7 +220,7 @@ def scalar():
 def test_what_can_t_be_sharded_is_refused_before_training(images, tmp_path, changes, message):
     config = small(images, tmp_path, BLOCKS | FSDP | changes)
     with pytest.raises(SwagError, match=message):
-        make_plan(config, prepare_data(config))
+        make_plan(config, open_data(config))
 
 
 def test_blocks_are_named_by_class_or_by_name():
@@ -235,7 +235,7 @@ def test_blocks_are_named_by_class_or_by_name():
 def test_the_memory_check_counts_a_worker_s_shards_without_building_the_model(images, tmp_path):
     changes = {"model.args": {"hidden": [20_000] * 21}}  # 8 billion weights
     plans = [
-        make_plan(c, prepare_data(c))
+        make_plan(c, open_data(c))
         for c in (small(images, tmp_path, changes | sharding) for sharding in ({}, FSDP))
     ]
     with pytest.raises(SwagError, match=r"98\.5 GB of memory.*scaling\.sharding=fsdp"):

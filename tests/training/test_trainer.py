@@ -142,9 +142,9 @@ def test_the_replicas_may_change_on_resume(images, tmp_path):
 
 
 def test_storage_stays_bounded_and_a_column_is_written_once(images, tmp_path, monkeypatch):
-    written, real = [], location._write_local
+    written, real = [], location.write_atomically
     monkeypatch.setattr(
-        location, "_write_local", lambda path, *a: (written.append(path), real(path, *a))[1]
+        location, "write_atomically", lambda path, *a: (written.append(path), real(path, *a))[1]
     )
     train(small(images, tmp_path, {"train.epochs": 12, "swag.every": 1}))
     assert sum("-column-" in path for path in written) == 10
@@ -171,7 +171,7 @@ def test_a_fault_at_each_write_of_a_checkpoint_leaves_a_state_that_loads_and_res
 ):
     train(small(images, tmp_path / "a"))
     until(small(images, tmp_path / "start"), 40)
-    real = location._write_local
+    real = location.write_atomically
     for failing in range(
         11
     ):  # two to republish, six files, the checkpoint, the manifest, the history
@@ -186,7 +186,7 @@ def test_a_fault_at_each_write_of_a_checkpoint_leaves_a_state_that_loads_and_res
             return real(path, produce, durable)
 
         with monkeypatch.context() as patch, pytest.raises(SwagError, match="No space left"):
-            patch.setattr(location, "_write_local", write)
+            patch.setattr(location, "write_atomically", write)
             trainer(config).run()
         assert Posterior.load(tmp_path / f"b{failing}/run/posterior").count in (2, 4)
         train(config)

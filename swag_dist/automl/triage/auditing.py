@@ -20,7 +20,6 @@ from swag_dist.inference.ensembles.scorer import Block, Scorer
 from swag_dist.inference.evaluation.examples import examples_at, shown
 from swag_dist.inference.prediction.output import check_output
 from swag_dist.inference.prediction.stored_model import StoredModel
-from swag_dist.service.jobs.origin import data_tag
 from swag_dist.service.report.page import Gallery
 from swag_dist.training.config.stored import open_run
 from swag_dist.training.data.index import Dataset
@@ -170,7 +169,8 @@ def audit(
             f"audit needs one class or one number an example, which this isn't: {opened.spec.description()}."
         )
     dataset = prepare_data(config, run=opened.folder)
-    if (origin := stored_origin(opened.folder)) and origin["data.source"] != data_tag(dataset):
+    data = ShardDataModule(config, dataset, opened.preprocess.device)
+    if (origin := stored_origin(opened.folder)) and origin["data.source"] != data.content_tag:
         raise UsageError(
             f"{config.data.source} isn't the data that {opened.folder.root} was trained on."
         )
@@ -181,7 +181,7 @@ def audit(
         raise UsageError(
             "This run's data doesn't record where each example came from. Pack it and train again."
         )
-    found = _scored(opened, ShardDataModule(config, dataset, opened.preprocess.device), progress)
+    found = _scored(opened, data, progress)
     classes = opened.spec.classes
     unknown = _unknown_classes(found) if classes else []
     found = _with_suspects(found, classes, unknown).sort_values(

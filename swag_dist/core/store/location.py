@@ -193,7 +193,7 @@ class Location:
         `durable` waits until a local file is on the disk.
         """
         if self.is_local:
-            return self._attempt("write", lambda _, path: _write_local(path, produce, durable))
+            return self._attempt("write", lambda _, path: write_atomically(path, produce, durable))
         # pyarrow publishes a partial object when an error interrupts its stream. So the upload
         # goes to another name, and the server copies it. Shards skip that: their names are new,
         # and they count only once a manifest names them.
@@ -266,7 +266,8 @@ def _rewound(file: IO[bytes]) -> IO[bytes]:
     return file
 
 
-def _write_local(path: str, produce: Callable[[IO[bytes]], T], durable: bool) -> T:
+def write_atomically(path: str, produce: Callable[[IO[bytes]], T], durable: bool) -> T:
+    """Write a local file under another name, and then rename it. Every local write goes through here."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     partial = path + _partial_suffix()
     try:

@@ -14,9 +14,6 @@ from swag_dist.keys import digest
 
 Document = dict[str, Any]
 
-# A run that was finished with one of these keeps it, although its config file doesn't name the key.
-FORMER_DEFAULTS = {"evaluate.conformal": "marginal"}
-
 
 def _tag_spec(spec: Document) -> None:
     """Before version 3 one class described all data, and `kind` only said how `x` was normalised."""
@@ -49,7 +46,7 @@ def _complete_table(spec: Document) -> None:
 def _data_2(index: Document) -> None:
     _tag_spec(index["spec"])
     index.setdefault("warnings", [])
-    index.update(remarks=[], knows_relations=False)
+    index.update(remarks=[], allows_folds=False)
     for split in index["splits"].values():
         split.setdefault("fields", {})
 

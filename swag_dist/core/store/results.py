@@ -87,7 +87,6 @@ class Results(BaseModel):
     verdict: Verdict
     losses: Losses | None = None
     failures: dict[str, str] = {}  # why a method has no results
-    plotted: list[str] = []
     reliability_axes: tuple[str, str]
     data: DataFigures
     posterior: PosteriorFigures

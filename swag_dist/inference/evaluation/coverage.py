@@ -21,7 +21,6 @@ from swag_dist.inference.methods.context import conformal_level
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
 from swag_dist.training.data.examples import distinct
 from swag_dist.training.data.module import Split
-from swag_dist.training.data.shards import Shards
 from swag_dist.training.tasks.base import Task
 from swag_dist.training.tasks.metrics import mean_of
 
@@ -103,7 +102,7 @@ def uncovered_classes_warning(
 
 
 def validation_size_warning(
-    settings: EvaluateConfig, task: Task, validation: Split | Shards | None
+    settings: EvaluateConfig, task: Task, validation: Split | None
 ) -> list[str]:
     """Say if the validation examples, or their groups, are too few for any conformal threshold."""
     examples, groups = (

@@ -60,7 +60,7 @@ def evaluate_run(context: FitContext, methods: Sequence[Method], task: str | Non
             failures[method.name] = failure
             continue
         try:
-            _evaluate_method(context, method)
+            evaluate_method(context, method)
         except SwagError as error:
             # A shard that fails alone leaves the others in a collective, so they can't go on.
             ends_job = method.essential or context.posterior.sharded
@@ -92,7 +92,8 @@ def _failed_training(context: FitContext, method: Method) -> str | None:
     return next((failure["message"] for failure in found if failure), None)
 
 
-def _evaluate_method(context: FitContext, method: Method) -> None:
+def evaluate_method(context: FitContext, method: Method) -> None:
+    """Fit and score one method, and store its result in the pending folder. Call on every rank."""
     context.announce(f"evaluating {method.name}")
     fitted, splits = method.fitted(context), context.splits
     is_stored = method.predicts and (
@@ -252,7 +253,7 @@ def _write_results(
         else {name: split.examples for name, split in splits.items()},
         remedies=remedies,
         warnings=[
-            *(data.shards.warnings if data and data.shards else ()),
+            *(data.warnings if data else ()),
             *(f"{name} is missing from the results. {why}" for name, why in failures.items()),
             *validation_size_warning(context.settings, context.task, splits.get("validation")),
             *(stopping_warnings(windows) if windows else warnings_from(diagnostics, remedies)),

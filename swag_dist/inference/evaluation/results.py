@@ -179,7 +179,6 @@ def write_results(
             how_to_anneal=remedies.no_annealing,
         ),
         losses=_write_losses(out, losses[default], judged, task.spec),
-        plotted=[kind.name for kind in kinds if kind.plotted],
         reliability_axes=task.reliability_axes,
         data=DataFigures(
             examples=dict(sizes),

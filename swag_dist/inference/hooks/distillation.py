@@ -27,7 +27,7 @@ from swag_dist.training.data.module import DataModule
 from swag_dist.training.hooks import ReportProgress
 from swag_dist.training.optimizers import build_optimizer
 from swag_dist.training.reporter import Reporter
-from swag_dist.training.resuming import ResumeAndSave
+from swag_dist.training.resuming import Resume, SaveCheckpoints
 from swag_dist.training.trainer import Hook, Trainer
 
 # Making a draw costs more than a step, so a member teaches for up to this many, as long as each
@@ -104,7 +104,8 @@ def build_distiller(
     hooks = [
         _ChangeTeacher(teacher, scorer, schedule.steps),
         ReportProgress(reporter),
-        ResumeAndSave(files, data.fingerprint, config.checkpoint.every_steps),
+        Resume(files, data.fingerprint),
+        SaveCheckpoints(files, data.fingerprint, config.checkpoint.every_steps),
     ]
     optimizer = build_optimizer(student, config.train, examples)
     return Trainer(

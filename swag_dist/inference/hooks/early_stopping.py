@@ -1,48 +1,40 @@
 """Lets held-out examples choose the window of iterates that the posterior keeps, and ends the training."""
 
-import time
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from swag_dist.core.distributed.aggregator import ShardedMomentAggregator
 from swag_dist.core.store.checkpoint import Window, best_window
 from swag_dist.inference.ensembles.splits import Scores
 from swag_dist.inference.hooks.validation import HeldOut
-from swag_dist.training.checkpoints import Checkpointer
 from swag_dist.training.config.load import change
 from swag_dist.training.config.schema import Config
-from swag_dist.training.resuming import ResumeAndSave
 from swag_dist.training.tasks.metrics import mean_of
-from swag_dist.training.trainer import Trainer
+from swag_dist.training.trainer import Hook, Trainer
 
 # A window is judged at the best of these, since calibration will mend its overconfidence.
 _TEMPERATURES = (0.8, 1.0, 1.3, 1.7, 2.5)
 _PATIENCE = 2  # windows after the best one
 _STILL_FALLING = 0.05  # of NLL from one window to the next, for which it trains past `train.epochs`
 _LEAST_STEPS = 400  # for a network that is slow to start
-# It also saves at each best window. A small table's epoch takes less time than a checkpoint.
-_SAVING_SECONDS = 30
+# The least time between other checkpoints than the best windows'. A small table's epoch takes less than one.
+SAVING_SECONDS = 30
 
 
-class CheckpointAndStop(ResumeAndSave):
-    """Keeps the best window of iterates, and stops the training once later ones are worse.
+class EarlyStopping(Hook):
+    """Marks the best window of iterates, and stops the training once later ones are worse.
 
-    It takes the place of `ResumeAndSave`. The initial weights compete as a window of their own.
+    The initial weights compete as a window of their own. It goes between `Resume` and `SaveCheckpoints`.
     """
 
-    def __init__(
-        self, files: Checkpointer, data_fingerprint: str, every_steps: int | None, held_out: HeldOut
-    ) -> None:
-        super().__init__(files, data_fingerprint, every_steps)
-        assert files.aggregator is not None
-        self._aggregator, self._held_out = files.aggregator, held_out
+    def __init__(self, aggregator: ShardedMomentAggregator, held_out: HeldOut) -> None:
+        self._aggregator, self._held_out = aggregator, held_out
 
     def before_training(self, trainer: Trainer) -> None:
-        super().before_training(trainer)
-        if self._windows:
-            trainer.steps = self.files.last["steps"]
+        if trainer.windows:  # it has resumed
             return
         trainer.parallel.regroup(trainer.mesh.replicas)
         for _ in range(2):  # as a posterior needs two iterates
@@ -52,28 +44,19 @@ class CheckpointAndStop(ResumeAndSave):
     def after_epoch(self, trainer: Trainer) -> None:
         if trainer.step in trainer.schedule.windows:
             self._end_window(trainer)
-        is_late = trainer.mesh.world.first(
-            lambda: time.perf_counter() > self._clock + _SAVING_SECONDS
-        )
-        if is_late or (trainer.stop_requested and trainer.step < trainer.steps):
-            self._save(trainer)
-        trainer.stop_requested |= self.files.stop_requested
 
     def _end_window(self, trainer: Trainer) -> None:
-        self._windows.append(window := self._score(trainer))
+        windows = trainer.windows
+        windows.append(self._score(trainer))
         if trainer.history:
-            trainer.history[-1]["window_nll"] = window["nll"]
-        since_best = len(self._windows) - 1 - best_window(self._windows)
+            trainer.history[-1]["window_nll"] = windows[-1]["nll"]
+        since_best = len(windows) - 1 - best_window(windows)
+        trainer.is_best = since_best == 0
         if since_best >= _PATIENCE and trainer.step >= _LEAST_STEPS:
             trainer.steps = trainer.step  # which ends the training
-        elif trainer.step == trainer.steps and not since_best and self._is_falling():
+        elif trainer.step == trainer.steps and trainer.is_best and _is_falling(windows):
             later = [end for end in trainer.schedule.windows if end > trainer.step]
             trainer.steps = min(later, default=trainer.step)
-        if not since_best or trainer.step == trainer.steps:
-            self._save(trainer, is_best=not since_best)
-
-    def _is_falling(self) -> bool:
-        return self._windows[-2]["nll"] - self._windows[-1]["nll"] >= _STILL_FALLING
 
     def _score(self, trainer: Trainer) -> Window:
         task = self._held_out.task
@@ -100,6 +83,10 @@ class CheckpointAndStop(ResumeAndSave):
             "nll": float(by_chain.mean()),
             "by_chain": by_chain.tolist(),
         }
+
+
+def _is_falling(windows: Sequence[Window]) -> bool:
+    return windows[-2]["nll"] - windows[-1]["nll"] >= _STILL_FALLING
 
 
 def as_trained(config: Config, windows: Sequence[Window]) -> Config:

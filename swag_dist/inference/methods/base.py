@@ -68,7 +68,6 @@ class Method(ABC):
     predicts: ClassVar[bool] = True  # it is stored, so that `predict --method` can use it
     cheap_baseline: ClassVar[bool] = False  # the verdict may compare against it
     annealed: ClassVar[bool] = False  # ordinary training. The verdict says if it had none.
-    plotted: ClassVar[bool] = False  # the report's plots show it, beside the verdict's two methods
     # Ranks the forms of SWAG for `registry.shipped_method`: calibrated 3, mixture 2, plain 1.
     preference: ClassVar[int] = 0
     is_fallback: ClassVar[bool] = (

@@ -124,9 +124,12 @@ class TrainedJob:
         made = TrainedNetworks(network, readers, self.posterior.world)
         return self._networks.setdefault((*runs, model), made)
 
-    def context(self, reporter: Reporter) -> "FitContext":
+    def context(
+        self, reporter: Reporter, scored_splits: Sequence[str] = ("validation", "test", "ood")
+    ) -> "FitContext":
+        """Make what the methods are fitted in. They see only those `scored_splits` that the data has."""
         data, settings, task = self.data, self.config.evaluate, self._task
-        names = [name for name in ("validation", "test", "ood") if name in data.sizes]
+        names = [name for name in scored_splits if name in data.sizes]
         splits: dict[str, Split] = {name: data.ordered(name) for name in names}
         for size in settings.shift if "test" in splits else ():
             splits[f"{SHIFT}{size:g}"] = data.ordered("test", noise_std=size)

@@ -8,7 +8,7 @@ class LastIterate(Method):
     """The weights that training ended with: what one would have without SWAG, and without annealing."""
 
     name, position = "last_iterate", 10
-    essential, cheap_baseline, plotted, predicts = True, True, True, False
+    essential, cheap_baseline, predicts = True, True, False
 
     def fit(self, context: FitContext) -> Fitted:
         return Fitted(context.last_iterate)

@@ -29,7 +29,7 @@ class Swag(Method):
     """The paper's method. It also measures how much its draws disagree, and what the rank adds."""
 
     name, position = "swag", 31
-    essential, plotted, preference = True, True, 1
+    essential, preference = True, 1
 
     def fit(self, context: FitContext) -> Fitted:
         settings = context.settings

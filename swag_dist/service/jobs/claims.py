@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from swag_dist.core.store.location import Location
-from swag_dist.core.store.migrations import FORMER_DEFAULTS
 from swag_dist.core.store.publishing import current_evaluation
 from swag_dist.core.store.run import RunFolder
 from swag_dist.errors import FormatError, UsageError, listing
 from swag_dist.training.config.load import change, config_text
+from swag_dist.training.config.migrations import with_stored_defaults
 from swag_dist.training.config.schedule import LENGTH, obstacle
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import (
@@ -86,16 +86,6 @@ def _is_ours(file: Location) -> bool:
     )
 
 
-def _with_stored_defaults(run: RunFolder, config: Config) -> Config:
-    """A finished run keeps the defaults that it was made with, should they have changed since."""
-    if run.lineage.exists() or not (run.results.exists() or (config.sweep and run.config.exists())):
-        return config
-    stored, given = settings_of(open_run(run.root.uri)[1], ()), settings_of(config, ())
-    today = settings_of(Config(data=config.data), ())
-    kept = {k: v for k, v in FORMER_DEFAULTS.items() if (stored[k], given[k]) == (v, today[k])}
-    return change(config, kept)
-
-
 def check_claim(run: RunFolder, config: Config) -> None:
     """Raise unless the folder is new, holds nothing trained yet, or is this config's own."""
     contents = set(run.root.children()) - {"lease.json"}
@@ -110,7 +100,7 @@ def check_claim(run: RunFolder, config: Config) -> None:
                 f"{run.config} isn't a run's, and would be replaced. Set another run.name."
             )
         return
-    config = _with_stored_defaults(run, config)
+    config = with_stored_defaults(run, config)
     evaluated = is_sweep or current_evaluation(run).results.exists()
     free = OPERATIONAL + (() if evaluated else AFTER_TRAINING)
     if run.first_config.exists():
@@ -145,7 +135,7 @@ def claim(run: RunFolder, config: Config) -> Config:
     Return the config to go on with: after `evaluate --replace`, that evaluation's settings stay.
     """
     check_claim(run, config)
-    config = _with_stored_defaults(run, config)
+    config = with_stored_defaults(run, config)
     if run.config.exists() and _has_other_length(stored := open_run(run.root.uri)[1], config):
         _set_aside(run, stored.train.epochs)
     if run.first_config.exists() and run.results.exists():

@@ -16,9 +16,10 @@ from swag_dist.keys import tag
 from swag_dist.training.config.load import user_modules_of
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import open_run
-from swag_dist.training.data.index import Dataset, fingerprint
+from swag_dist.training.data.index import Inheritance
 from swag_dist.training.data.lineage import stored_inheritance, stored_origin, write_lineage
 from swag_dist.training.data.loader import Loader, Preprocessor
+from swag_dist.training.data.module import DataModule
 from swag_dist.user_code import code_files
 
 _PROBES, _PROBE_BYTES = 32, 1 << 16
@@ -37,35 +38,22 @@ def _weights_tag(weights: Location) -> object:
     return [_weights_tag(weights / n) for n in weights.children() if n.endswith(".safetensors")]
 
 
-def data_tag(dataset: Dataset) -> str:
-    """Return a tag that changes when any split's examples do."""
-    splits = {
-        name: [
-            *((record["crc32"], record.get("keep")) for record in shards.records),
-            *shards.weights_tag,
-        ]
-        for name, shards in dataset.splits.items()
-        if name != "ood"
-    }
-    return tag(splits, dataset.spec.meaning)
-
-
-def origin_of(config: Config, dataset: Dataset) -> dict[str, str]:
+def origin_of(config: Config, data: DataModule) -> dict[str, str]:
     """A tag for each thing that a name in the config stands for, by its key."""
     weights = config.model.weights and _weights_tag(Location.of(config.model.weights))
-    return {"model.weights": tag(weights), "data.source": data_tag(dataset)}
+    return {"model.weights": tag(weights), "data.source": data.content_tag}
 
 
 def _changed(
-    config: Config, dataset: Dataset, run: RunFolder, trainings: list[RunFolder]
+    config: Config, data: DataModule, run: RunFolder, trainings: list[RunFolder]
 ) -> str | None:
     if stored := stored_origin(run):
-        for key, current in origin_of(config, dataset).items():
+        for key, current in origin_of(config, data).items():
             if stored[key] != current:
                 return _NAMES[key]
     for training in () if stored else trainings:  # without a lineage, the checkpoints say
         with suppress(FormatError):  # the workers deal with damaged checkpoints
-            if read_last(training.checkpoints)["data"] != fingerprint(dataset):
+            if read_last(training.checkpoints)["data"] != data.fingerprint:
                 return _NAMES["data.source"]
     if config.run.code and run.report.exists():  # before the end, a mended file should be taken up
         modules = user_modules_of(config.model_copy(update={"tracking": type(config.tracking)()}))
@@ -77,27 +65,27 @@ def _changed(
 
 
 def check_origin(
-    config: Config, dataset: Dataset, run: RunFolder, trainings: list[RunFolder]
+    config: Config, data: DataModule, run: RunFolder, trainings: list[RunFolder]
 ) -> None:
     """Raise if the data, weights or code have changed since these `trainings` began.
 
     They are the run itself, or a sweep's trials on this data.
     """
     begun = [training for training in trainings if newest_first(training.checkpoints)]
-    if (begun or run.report.exists()) and (what := _changed(config, dataset, run, begun)):
+    if (begun or run.report.exists()) and (what := _changed(config, data, run, begun)):
         raise UsageError(
             f"{what} has changed since {run.root} was trained. To train anew, set another "
             "run.name, or delete that folder."
         )
 
 
-def check_same_order(config: Config, dataset: Dataset, run: RunFolder) -> None:
+def check_same_order(config: Config, data: DataModule, run: RunFolder) -> None:
     """Raise if another `data.memory_mb` would shuffle an unfinished training's batches differently."""
-    if not newest_first(run.checkpoints) or is_finished(run.checkpoints):
+    if not data.shards or not newest_first(run.checkpoints) or is_finished(run.checkpoints):
         return
     before, now = open_run(run.root.uri)[1].data.memory_mb, config.data.memory_mb
-    preprocess = Preprocessor(dataset.spec, torch.device("cpu"), config.data.augment)
-    splits = dataset.chains or [dataset.splits["train"]]
+    preprocess = Preprocessor(data.spec, torch.device("cpu"), config.data.augment)
+    splits = data.shards.chains or [data.shards.splits["train"]]
     if before != now and any(
         Loader(split, preprocess, min(before, now) * 2**20).streams for split in splits
     ):
@@ -107,8 +95,9 @@ def check_same_order(config: Config, dataset: Dataset, run: RunFolder) -> None:
         )
 
 
-def record_origin(config: Config, dataset: Dataset, run: RunFolder) -> None:
+def record_origin(config: Config, data: DataModule, run: RunFolder) -> None:
     """Store what a run is trained from. Call it after `check_origin`, and before training."""
-    origin = origin_of(config, dataset)
-    if (stored_origin(run), stored_inheritance(run)) != (origin, dataset.inheritance):
-        write_lineage(run, dataset, origin)
+    origin = origin_of(config, data)
+    inheritance = data.shards.inheritance if data.shards else Inheritance()
+    if (stored_origin(run), stored_inheritance(run)) != (origin, inheritance):
+        write_lineage(run, data.shards, origin)

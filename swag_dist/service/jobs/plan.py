@@ -19,7 +19,7 @@ from swag_dist.training.config.schedule import Schedule
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
 from swag_dist.training.config.stored import folder_of
-from swag_dist.training.data.index import Dataset
+from swag_dist.training.data.module import DataModule
 from swag_dist.training.models.build import build_skeleton
 from swag_dist.training.models.pretrained import load_pretrained
 from swag_dist.training.models.sharding import check_shardable, find_blocks, largest_gathered
@@ -36,7 +36,7 @@ class Plan:
     """A job that has passed its checks, with the sizes that its memory follows from."""
 
     config: Config
-    dataset: Dataset
+    data: DataModule
     task: Task
     schedule: Schedule
     weights: int  # d
@@ -65,9 +65,9 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         """What the user should hear before the training starts."""
-        validation = self.dataset.splits.get("validation")
+        validation = self.data.ordered("validation") if "validation" in self.data.sizes else None
         return [
-            *self.dataset.warnings,
+            *self.data.warnings,
             *validation_size_warning(self.config.evaluate, self.task, validation),
         ]
 
@@ -86,8 +86,8 @@ class Plan:
 
     def evaluation_bytes(self, workers: int = 1) -> int:
         """What evaluation holds on one worker: its budget, if the data fills it, and the scores."""
-        settings, spec = self.config.evaluate, self.dataset.spec
-        sizes = [split.examples for name, split in self.dataset.splits.items() if name != "train"]
+        settings, spec = self.config.evaluate, self.data.spec
+        sizes = [size for name, size in self.data.sizes.items() if name != "train"]
         example_bytes = 8 * self.outputs + 4 * math.prod(spec.input_shape)
         blocks = min(settings.memory_mb * 2**20, _BLOCK_COPIES * sum(sizes) * example_bytes)
         # One batch is computed whole, however small the budget.
@@ -134,8 +134,7 @@ class Plan:
         columns = (swag.max_rank + 1) * vector if swag.offload else 0
         # A checkpoint is written from a copy: the moments, a new column, the weights, the optimiser.
         copy = 3 * vector + 4 * (self.trainable + self._optimizer_values()) // self.shards(workers)
-        sizes = [s.examples * self.dataset.spec.example_bytes for s in self.dataset.splits.values()]
-        data = sum(min(size, config.data.memory_mb * 2**20) for size in sizes)
+        data = self.data.held_bytes
         needed = columns + data + (0 if config.checkpoint.background is False else copy)
         if needed > available:
             raise UsageError(
@@ -165,7 +164,7 @@ class Plan:
 
     def needed_files(self) -> Sequence[Location]:
         """One file from each place that workers read."""
-        files = [split.root / split.records[0]["path"] for split in self.dataset.splits.values()]
+        files = self.data.needed_files()
         return files + [Location.of(uri) for uri in [self.config.model.weights] if uri]
 
 
@@ -180,20 +179,20 @@ def check_classification_settings(settings: EvaluateConfig, task: Task) -> None:
         )
 
 
-def _check_trainings(method: Method, config: Config, dataset: Dataset) -> None:
+def _check_trainings(method: Method, config: Config, data: DataModule) -> None:
     for training in method.trainings():
         try:
-            Schedule.of(training.config(config), dataset.epoch_examples)
+            Schedule.of(training.config(config), data.epoch_examples)
         except UsageError as error:
             raise UsageError(
                 f"The baseline {method.name} can't be trained, so check baselines.epochs. {error}"
             ) from None
 
 
-def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
+def make_plan(config: Config, data: DataModule, *, trains: bool = True) -> Plan:
     """Check a job against its data and its model, and return its `Plan`."""
-    schedule = Schedule.of(config, dataset.epoch_examples)
-    task, settings = build_task(config.task, dataset.spec), config.evaluate
+    schedule = Schedule.of(config, data.epoch_examples)
+    task, settings = build_task(config.task, data.spec), config.evaluate
     sharded = config.scaling.sharding == "fsdp"
     described = config.model if trains else config.model.model_copy(update={"weights": None})
     model = build_skeleton(described, task, sharded=sharded)
@@ -207,38 +206,43 @@ def make_plan(config: Config, dataset: Dataset, *, trains: bool = True) -> Plan:
         )
     if trains:
         load_pretrained(model, config.model)
-    if trains and config.model.weights and not newest_first(folder_of(config).checkpoints):
-        check_preparation(config, dataset, task, model)
+    if (
+        trains
+        and config.model.weights
+        and data.shards
+        and not newest_first(folder_of(config).checkpoints)
+    ):
+        check_preparation(config, data.shards, task, model)
     held = min(config.swag.max_rank, schedule.collections)
     if max([settings.rank or 0, *settings.ranks]) > held:
         raise UsageError(
             f"evaluate.rank or evaluate.ranks asks for more than the {held} columns held."
         )
-    if not dataset.splits.keys() & {"validation", "test"}:
+    if not data.sizes.keys() & {"validation", "test"}:
         raise UsageError(
             "There is nothing to evaluate on: the data has no validation or test examples."
         )
-    if config.train.stop_early and "validation" not in dataset.splits:
+    if config.train.stop_early and "validation" not in data.sizes:
         raise UsageError(
             "train.stop_early needs validation data or swag.mode=folds. Or set train.epochs."
         )
-    if settings.shift and (not dataset.spec.mean or "test" not in dataset.splits):
+    if settings.shift and (not data.spec.mean or "test" not in data.sizes):
         raise UsageError(
             "evaluate.shift adds noise to the test inputs, so it needs some that are numbers."
         )
     check_classification_settings(settings, task)
-    for method in methods_for(config, has_validation="validation" in dataset.splits):
-        _check_trainings(method, config, dataset)
-        method.check(task, "validation" in dataset.splits)
+    for method in methods_for(config, has_validation="validation" in data.sizes):
+        _check_trainings(method, config, data)
+        method.check(task, "validation" in data.sizes)
     weights = Layout.of(model, config.swag.parameters).size
     return Plan(
         config,
-        dataset,
+        data,
         task,
         schedule,
         weights,
         sum(p.numel() for p in model.parameters()),
-        task.outputs * dataset.spec.places,
+        task.outputs * data.spec.places,
         sum(p.numel() for p in model.parameters() if p.requires_grad),
         largest_gathered(model, config.scaling.blocks),
     )

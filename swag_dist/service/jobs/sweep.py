@@ -48,7 +48,7 @@ def _plan(space: Space, folder: RunFolder, launcher: Launcher) -> list[Plan]:
     plans = [prepare(trial.config(space), launcher) for trial in trials]
     for plan in plans:
         launcher.check(plan)
-        if "validation" not in plan.dataset.splits:
+        if "validation" not in plan.data.sizes:
             raise UsageError(
                 "A sweep chooses on validation data, but there is none. Set data.validation."
             )
@@ -96,11 +96,11 @@ def sweep(launcher: Launcher, space: Space, *, dry_run: bool) -> None:
             for trial in Trial.stored(folder.root)
             if trial.config(space).data == plans[0].config.data
         ]
-        check_origin(plans[0].config, plans[0].dataset, folder, alike)
+        check_origin(plans[0].config, plans[0].data, folder, alike)
         claim(folder, config)
         with tracked(folder, config, terminal) as tracker:
             if not folder.report.exists():
-                record_origin(plans[0].config, plans[0].dataset, folder)
+                record_origin(plans[0].config, plans[0].data, folder)
                 store_code(
                     config.run.code,
                     [m for p in plans for m in user_modules_of(p.config)],
@@ -213,8 +213,8 @@ def _finish_winner(
     with holding(run) as token:
         claim(run, config)
         if not run.results.exists():
-            dataset = prepare(config, launcher).dataset
-            record_origin(config, dataset, run)
+            data = prepare(config, launcher).data
+            record_origin(config, data, run)
             adopt(
                 RunFolder(folder.root / "trials" / summary["best"]["training"]),
                 run,
@@ -225,7 +225,7 @@ def _finish_winner(
             with watching(
                 run, config.train.epochs, terminal, lambda: None, shown=config.train.epochs
             ):
-                launcher.run(Job(config, dataset, run, token, cuda, evaluates=True), terminal.warn)
+                launcher.run(Job(config, data, run, token, cuda, evaluates=True), terminal.warn)
             publish_evaluation(run, run, config)
 
 
@@ -242,8 +242,8 @@ def _train_here(
         epochs = config.train.epochs
         with lease(trial.run.root) as token:
             try:
-                dataset, shared = trial.begin(config)
-                job = Job(config, dataset, trial.run, token, cuda, burn_in=shared)
+                data, shared = trial.begin(config)
+                job = Job(config, data, trial.run, token, cuda, burn_in=shared)
                 with watching(trial.run, epochs, terminal, lambda: None, shown=epochs):
                     launcher.run(job, terminal.warn)
             except Exception as error:

@@ -24,8 +24,7 @@ from swag_dist.terminal import Terminal
 from swag_dist.training.config.load import user_modules_of
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import folder_of
-from swag_dist.training.data.index import fingerprint
-from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.sources import open_data
 from swag_dist.user_code import store_code, use_code
 
 
@@ -36,8 +35,8 @@ def prepare(config: Config, launcher: Launcher, *, evaluated: RunFolder | None =
         use_code(Location.of(config.run.code), user_modules_of(config))
     progress = partial(launcher.terminal.progress, "preparing the data")
     embedding = launcher.backbone_spread, partial(launcher.terminal.progress, "computing features")
-    dataset = prepare_data(config, progress, launcher.spread, evaluated, embedding)
-    return make_plan(config, dataset, trains=trains)
+    data = open_data(config, progress, launcher.spread, evaluated, embedding)
+    return make_plan(config, data, trains=trains)
 
 
 def _as_driver(launcher: Launcher, drive: Callable[[], None]) -> None:
@@ -59,8 +58,8 @@ def train(launcher: Launcher, *, just_packed: bool = False) -> None:
         plan = prepare(config, launcher)
         launcher.check(plan)
         with holding(run) as token:
-            check_origin(config, plan.dataset, run, [run])
-            check_same_order(config, plan.dataset, run)
+            check_origin(config, plan.data, run, [run])
+            check_same_order(config, plan.data, run)
             settings = claim(run, config)
             with tracked(run, settings, terminal) as tracker:
                 if _is_finished(run, terminal):
@@ -71,10 +70,10 @@ def train(launcher: Launcher, *, just_packed: bool = False) -> None:
                 else:
                     if settings != config:
                         plan = prepare(settings, launcher)
-                    record_origin(settings, plan.dataset, run)
+                    record_origin(settings, plan.data, run)
                     store_code(config.run.code, user_modules_of(config), run.code)
                     _announce(plan, launcher, run, was_shown=just_packed)
-                    job = Job(settings, plan.dataset, run, token, False, evaluates=True)
+                    job = Job(settings, plan.data, run, token, False, evaluates=True)
                     with (
                         launcher.cluster(plan, [run.config]) as cuda,
                         watching(run, config.train.epochs, terminal, tracker.start),
@@ -96,7 +95,7 @@ def _is_finished(run: RunFolder, terminal: Terminal) -> bool:
 
 
 def _announce(plan: Plan, launcher: Launcher, run: RunFolder, *, was_shown: bool) -> None:
-    config, examples = plan.config, plan.dataset.splits["train"].examples
+    config, examples = plan.config, plan.data.sizes["train"]
     chains = f" in {config.swag.chains} {config.swag.mode} chains" if config.swag.chains > 1 else ""
     if config.folds:
         chains = f" for {config.swag.chains} folds"
@@ -108,10 +107,10 @@ def _announce(plan: Plan, launcher: Launcher, run: RunFolder, *, was_shown: bool
         f"{config.run.name}: {config.model.name} with {plan.weights:,} weights, {examples:,} examples, "
         f"{length}, {workers}"
     )
-    for remark in () if was_shown else plan.dataset.remarks:
+    for remark in () if was_shown else plan.data.remarks:
         launcher.terminal.explain(remark)
     for warning in plan.warnings:
-        if not (was_shown and warning in plan.dataset.warnings):
+        if not (was_shown and warning in plan.data.warnings):
             launcher.terminal.warn(warning)
     if history := read_if_present(run.history):
         launcher.terminal.say(f"Resuming after epoch {history[-1]['epoch']}.")
@@ -133,7 +132,7 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
             )
         use_code(run.code, user_modules_of(config))
         plan = prepare(config, launcher, evaluated=run)
-        if fingerprint(plan.dataset) != last["data"]:
+        if plan.data.fingerprint != last["data"]:
             raise UsageError(f"{config.data.source} isn't the data that {run.root} was trained on.")
         with holding(run) as token:
             out = run if replace else run.next_evaluation()
@@ -142,7 +141,7 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
                 watching(run, config.train.epochs, terminal, lambda: None),
             ):
                 launcher.run(
-                    Job(config, plan.dataset, run, token, cuda, trains=False, evaluates=True),
+                    Job(config, plan.data, run, token, cuda, trains=False, evaluates=True),
                     terminal.warn,
                 )
             publish_evaluation(run, out, config, replaces=replace)

@@ -32,7 +32,7 @@ from swag_dist.service.sweeps.trials import (
     settings_at,
 )
 from swag_dist.service.workers.job import Job
-from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.sources import open_data
 
 _DEFAULTS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints tables even at verbose=0
@@ -127,12 +127,12 @@ class _Training(tune.Trainable):  # type: ignore[misc]
         with self._turn(trial.run.root, lambda: False) as token:
             if token is None or not trial.is_due():
                 return  # Optuna may propose a setting twice
-            dataset, shared = trial.begin(config)
+            data, shared = trial.begin(config)
             with ExitStack() as stack:
                 if shared:  # the first to come makes the burn-in, and the others wait for it
                     stack.enter_context(self._turn(shared, lambda: bool(newest_first(shared))))
                 if not self._stopping.is_set():
-                    job = Job(config, dataset, trial.run, token, self._cuda, burn_in=shared)
+                    job = Job(config, data, trial.run, token, self._cuda, burn_in=shared)
                     run_on_ray(job, _ignore, _ignore, queues=True)
 
 
@@ -288,7 +288,7 @@ def _score_on_workers(
     trial = pending[0].trial
     config, work = trial.config(space), partial(score_together, pending)
     with lease(trial.run.root) as token:
-        job = Job(config, prepare_data(config), trial.run, token, cuda, trains=False, then=work)
+        job = Job(config, open_data(config), trial.run, token, cuda, trains=False, then=work)
         run_on_ray(job, _ignore, _ignore)
     for _ in pending:
         ended()

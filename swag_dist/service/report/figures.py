@@ -63,7 +63,7 @@ def _values(rows: list[dict[str, Any]], key: str) -> Any:
 def _shown(results: Results, table: dict[str, Any]) -> list[str]:
     """A few methods, so that the lines can be told apart."""
     judged = results.verdict.cheap_baseline or "", results.default_method
-    names = (*results.plotted, *judged)
+    names = ("last_iterate", "swag", "sgd", *judged)
     return [name for name in dict.fromkeys(names) if name in table]
 
 

@@ -133,7 +133,7 @@ class Ingress:
         self._small, self._large = (
             _Queue(ask, replicas, limits) for limits in (_SMALL_BATCH, _LARGE_BATCH)
         )
-        self._admitted = self._admitted_bytes = 0
+        self.waiting = self._admitted_bytes = 0
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         """As an ASGI application."""
@@ -209,7 +209,7 @@ class Ingress:
                     if len(body) > _SMALL_BYTES and self._admitted_bytes > _MOST_WAITING_BYTES:
                         return full
             return (
-                full if self._admitted >= MOST_WAITING else await self._answer(request, bytes(body))
+                full if self.waiting >= MOST_WAITING else await self._answer(request, bytes(body))
             )
         except ClientDisconnect:
             return PredictResponse.error(400, "The body was cut off.")
@@ -234,7 +234,7 @@ class Ingress:
         left = asyncio.ensure_future(
             request.receive()
         )  # after the body, only a disconnection comes
-        self._admitted += 1
+        self.waiting += 1
         try:
             await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
             return (
@@ -243,7 +243,7 @@ class Ingress:
                 else PredictResponse.error(499, "The client has left.")
             )
         finally:
-            self._admitted -= 1
+            self.waiting -= 1
             answer.cancel()
             left.cancel()
 

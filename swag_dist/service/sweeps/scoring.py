@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -21,8 +21,7 @@ from swag_dist.service.sweeps.space import Settings, Space
 from swag_dist.service.sweeps.trials import Trial
 from swag_dist.training.config.load import user_modules_of
 from swag_dist.training.config.schema import Config
-from swag_dist.training.data.prepare import prepare_data
-from swag_dist.training.data.shard_module import ShardDataModule
+from swag_dist.training.data.sources import open_data
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.tasks.registry import build_task
 from swag_dist.user_code import use_code
@@ -73,7 +72,7 @@ def scorings(space: Space, trial: Trial) -> list[Scoring]:
 
 
 @lru_cache(maxsize=1)
-def _loaders(data: str) -> dict[str, Any]:
+def _loaded(data_tag: str) -> dict[str, Any]:
     """An actor keeps its data from one trial to the next."""
     return {}
 
@@ -91,14 +90,13 @@ def score(scoring: Scoring, cuda: bool, world: Axis | None = None) -> list[dict[
     """Store each combination's metrics, and return them. No test example is read."""
     config = scoring.configs[0]
     use_code(RunFolder(scoring.trial.sweep).code, user_modules_of(config))
-    dataset = prepare_data(config)
-    dataset = replace(
-        dataset, splits={name: dataset.splits[name] for name in ("train", "validation")}
-    )
     device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
-    data = ShardDataModule(config, dataset, device, _loaders(config.data.model_dump_json()))
-    task = build_task(config.task, dataset.spec)
-    context = TrainedJob(data, task, scoring.trial.run, world or Axis()).context(Reporter())
+    data = open_data(config).on(device)
+    data.loaded = _loaded(
+        tag(data.content_tag, data.folds, data.spec.model_dump(), config.data.model_dump())
+    )
+    job = TrainedJob(data, build_task(config.task, data.spec), scoring.trial.run, world or Axis())
+    context = job.context(Reporter(), scored_splits=["validation"])
     rank = config.swag.max_rank if config.evaluate.rank is None else config.evaluate.rank
     rank = min(rank, context.posterior.snapshot.held)
     scores = [

@@ -15,8 +15,8 @@ from swag_dist.training.config.load import change, config_text
 from swag_dist.training.config.schedule import Schedule
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import AFTER_TRAINING, OPERATIONAL, settings_of
-from swag_dist.training.data.index import Dataset
-from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.module import DataModule
+from swag_dist.training.data.sources import open_data
 from swag_dist.user_code import describe
 
 # These act on the burn-in only through its learning rates, or not at all.
@@ -98,15 +98,15 @@ class Trial:
     def is_due(self) -> bool:
         return self.outcome()["status"] in ("pending", "failed")
 
-    def begin(self, config: Config) -> tuple[Dataset, Location | None]:
+    def begin(self, config: Config) -> tuple[DataModule, Location | None]:
         """Make its folder ready. Return its data, and where its burn-in is shared, if it has one."""
         self.record("pending")
         self.run.stop.delete()
         self.run.config.write_bytes(config_text(config).encode())
         RunFolder(self.sweep).code.copy_tree(self.run.code)
-        dataset = prepare_data(config)
-        key = burn_in_key(Schedule.of(config, dataset.epoch_examples))
-        return dataset, self.sweep / f"burn-in/{key}" if key else None
+        data = open_data(config)
+        key = burn_in_key(Schedule.of(config, data.epoch_examples))
+        return data, self.sweep / f"burn-in/{key}" if key else None
 
     def outcome(self) -> dict[str, Any]:
         """Report how the trial ended. Its status is `finished`, `stopped`, `diverged`, `failed` or `pending`."""

@@ -6,7 +6,7 @@ from swag_dist.core.distributed.aggregator import ShardedMomentAggregator
 from swag_dist.core.distributed.mesh import Mesh
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import RunFolder
-from swag_dist.inference.hooks.early_stopping import CheckpointAndStop
+from swag_dist.inference.hooks.early_stopping import SAVING_SECONDS, EarlyStopping
 from swag_dist.inference.hooks.validation import HeldOut, Validate
 from swag_dist.plugins import START_FINE_TUNING, load
 from swag_dist.training.checkpoints import Checkpointer
@@ -26,7 +26,7 @@ from swag_dist.training.models.build import initial_seed, place_model
 from swag_dist.training.models.sharding import Sharding, checkpoint_activations
 from swag_dist.training.optimizers import SGLD, build_optimizer
 from swag_dist.training.reporter import Reporter
-from swag_dist.training.resuming import ExportBurnIn, ImportBurnIn, ResumeAndSave
+from swag_dist.training.resuming import ExportBurnIn, ImportBurnIn, Resume, SaveCheckpoints
 from swag_dist.training.tasks.base import Task
 from swag_dist.training.trainer import Hook, Trainer
 
@@ -81,11 +81,15 @@ def build_trainer(
         mean_from = aggregator if swag.validate_mean else None
         hooks.append(Validate(held_out, config.train.validate_every, mean_from))
     files = Checkpointer(run, mesh, data.device, aggregator, config.checkpoint, reporter)
-    saving = files, whole.fingerprint, config.checkpoint.every_steps
-    checkpoint = (
-        CheckpointAndStop(*saving, held_out) if config.train.stop_early else ResumeAndSave(*saving)
-    )
-    hooks += [ImportBurnIn(files, burn_in), checkpoint] if burn_in else [checkpoint]
+    if burn_in:
+        hooks.append(ImportBurnIn(files, burn_in))
+    hooks.append(Resume(files, whole.fingerprint))
+    least_seconds = 0
+    if config.train.stop_early and aggregator:
+        hooks.append(EarlyStopping(aggregator, held_out))
+        least_seconds = SAVING_SECONDS
+    every_steps = config.checkpoint.every_steps
+    hooks.append(SaveCheckpoints(files, whole.fingerprint, every_steps, least_seconds))
     if burn_in and collects:
         hooks.append(ExportBurnIn(files, burn_in, config.start_epoch))
     hooks += [ExportBurnIn(files, folder, epoch) for epoch, folder in (branches or {}).items()]

@@ -26,8 +26,7 @@ from swag_dist.service.workers.stalls import Heart, interval, repeating, this_pr
 from swag_dist.service.workers.trainings import branches_for, train_baselines, train_chains
 from swag_dist.training.config.load import flatten, user_modules_of
 from swag_dist.training.config.schema import Config
-from swag_dist.training.data.index import Dataset
-from swag_dist.training.data.shard_module import ShardDataModule
+from swag_dist.training.data.module import DataModule
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.tasks.registry import build_task
 from swag_dist.user_code import use_code
@@ -38,7 +37,7 @@ class Job:
     """What the driver hands to each worker."""
 
     config: Config
-    dataset: Dataset
+    data: DataModule
     run: RunFolder
     token: str  # of the lease on the run
     cuda: bool
@@ -91,10 +90,8 @@ def work(job: Job, listener: Listener | None = None, group: str | None = None) -
 def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener | None) -> None:
     config, run = job.config, job.run
     use_code(run.code, user_modules_of(config))
-    data, task = (
-        ShardDataModule(config, job.dataset, device),
-        build_task(config.task, job.dataset.spec),
-    )
+    data = job.data.with_config(config).on(device)
+    task = build_task(config.task, data.spec)
     if job.trains:
         branches = branches_for(data, run) if job.evaluates and config.start_epoch else None
         if not train_chains(data, task, run, reporter, burn_in=job.burn_in, branches=branches):

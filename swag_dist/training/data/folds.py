@@ -73,7 +73,7 @@ def with_folds(dataset: Dataset, chains: int, seed: int) -> Dataset:
 
     All but the test examples train, and `validation` becomes those that some chain leaves out.
     """
-    if not dataset.knows_relations:
+    if not dataset.allows_folds:
         raise UsageError(
             "This data doesn't record its groups and times, which folds need. Pack it again."
         )

@@ -284,6 +284,6 @@ def narrow(dataset: Dataset, chosen: Sequence[int | str]) -> Dataset:
         statistics.spec(),
         splits,
         seen=dataset.seen,
-        knows_relations=dataset.knows_relations,
+        allows_folds=dataset.allows_folds,
         given=dataset.given,
     )

@@ -77,7 +77,7 @@ class Dataset:
     seen: Callable[[], Keys] | None = None  # reads the keys of the training examples and groups
     inherited: Keys | None = field(default=None, compare=False)  # those of the starting weights
     inheritance: Inheritance = field(default_factory=Inheritance)
-    knows_relations: bool = True  # of its training examples: their groups and their times
+    allows_folds: bool = True  # False if its examples' groups and times aren't recorded
     finds_duplicates: bool = True  # False with --random-split, so that folds don't look for them
     given: Sequence[str] = ()  # the held-out splits that came apart from the training data
     # With folds, the examples that each chain trains on. `validation` then has all that are scored.
@@ -124,7 +124,7 @@ class Dataset:
                 body["warnings"],
                 body["remarks"],
                 partial(read_keys, folder, body["seen"]) if "seen" in body else None,
-                knows_relations=body.get("knows_relations", True),
+                allows_folds=body.get("allows_folds", True),
                 finds_duplicates=body["finds_duplicates"],
                 given=body["given"],
                 files=partial(_read_files, folder, body["files"]) if "files" in body else None,
@@ -138,6 +138,7 @@ class Dataset:
         body: dict[str, Any] = {"spec": self.spec.model_dump(), "splits": splits}
         body |= {"warnings": list(self.warnings), "remarks": list(self.remarks)}
         body |= {"finds_duplicates": self.finds_duplicates, "given": list(self.given)}
+        body["allows_folds"] = self.allows_folds
         if self.seen:
             body["seen"] = write_keys(folder, "seen.npy", self.seen())
         if self.files:

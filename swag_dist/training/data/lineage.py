@@ -30,15 +30,17 @@ def keys_trained_on(dataset: Dataset) -> Keys:
     return distinct(keys if dataset.inherited is None else np.append(keys, dataset.inherited))
 
 
-def write_lineage(run: RunFolder, dataset: Dataset, origin: dict[str, str]) -> None:
-    """Store which data a run has seen. `origin` tells its data and starting weights from any others."""
-    body: dict[str, Any] = {
-        "origin": origin,
-        "seen": write_keys(run.root, "seen.npy", keys_trained_on(dataset)),
-    }
-    body["inheritance"] = dataset.inheritance.model_dump()
-    if dataset.inherited is not None:
-        body["inherited"] = write_keys(run.root, "inherited.npy", dataset.inherited)
+def write_lineage(run: RunFolder, dataset: Dataset | None, origin: dict[str, str]) -> None:
+    """Store which data a run has seen. `origin` tells its data and starting weights from any others.
+
+    Single examples are recorded only of a `dataset` of shards.
+    """
+    body: dict[str, Any] = {"origin": origin}
+    if dataset:
+        body["seen"] = write_keys(run.root, "seen.npy", keys_trained_on(dataset))
+        body["inheritance"] = dataset.inheritance.model_dump()
+        if dataset.inherited is not None:
+            body["inherited"] = write_keys(run.root, "inherited.npy", dataset.inherited)
     _FORMAT.write(run.lineage, body)
 
 

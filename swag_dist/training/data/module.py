@@ -1,20 +1,25 @@
 """`DataModule`: what the trainer, the hooks and the methods ask of a run's data.
 
-A job builds its own in `service/workers/job.py`, from the shards that the driver has prepared.
+The driver opens one with `sources.open_data`, checks the job against it, and sends it to each worker.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from swag_dist.core.posterior.batchnorm import average_batchnorm
+from swag_dist.core.store.location import Location
+from swag_dist.keys import tag
 from swag_dist.training.config.schema import Config
 from swag_dist.training.data.batch import Batch
 from swag_dist.training.data.index import Dataset
+from swag_dist.training.data.spec import Spec
+
+CPU = torch.device("cpu")
 
 
 class Split(Protocol):
@@ -40,11 +45,16 @@ class Split(Protocol):
 
 
 class DataModule(ABC):
-    """A run's data, as one worker reads it. `ShardDataModule` reads our WebDataset shards.
+    """A run's data. `ShardDataModule` reads our WebDataset shards.
 
     The splits are `train`, and where there are any examples `validation`, `test` and `ood`.
 
     Attributes:
+        spec: what an example and its target are.
+        device: where its batches are put.
+        warnings: what looks wrong with the data.
+        remarks: what was decided for the user, such as how it was split.
+        loaded: what it has read so far. Modules with the same examples and preparation may share it.
         autocast_dtype: the precision of training and of BatchNorm's refresh. Predictions are in float32.
         shards: the stored examples, if they are shards. The report's examples, a table's histograms and a
             backbone are read from those, and are left out without them.
@@ -53,9 +63,12 @@ class DataModule(ABC):
 
     shards: Dataset | None = None
     folds: int = 0
+    warnings: Sequence[str] = ()
+    remarks: Sequence[str] = ()
 
-    def __init__(self, config: Config, device: torch.device) -> None:
-        self.config, self.device = config, device
+    def __init__(self, config: Config, spec: Spec, device: torch.device = CPU) -> None:
+        self.config, self.spec, self.device = config, spec, device
+        self.loaded: dict[str, Any] = {}
         self.autocast_dtype = torch.bfloat16 if config.train.precision == "bf16" else None
 
     @property
@@ -87,8 +100,29 @@ class DataModule(ABC):
         """The fixed training examples that BatchNorm is refreshed from, in shuffled, training-sized batches."""
 
     @abstractmethod
-    def with_config(self, config: Config) -> "DataModule":
-        """Return the same examples for a training with other settings, such as a baseline's."""
+    def with_config(self, config: Config) -> Self:
+        """Return the same examples for a training with other settings, with nothing loaded yet."""
+
+    def on(self, device: torch.device) -> Self:
+        """Return the same examples, with their batches on this device."""
+        moved = self.with_config(self.config)
+        moved.device = device
+        return moved
+
+    @property
+    def content_tag(self) -> str:
+        """A tag that changes when the training, validation or test examples do."""
+        held_out = sorted(self.sizes.keys() & {"validation", "test"})
+        return tag(self.fingerprint, [self.ordered(name).identity for name in held_out])
+
+    @property
+    def held_bytes(self) -> int:
+        """The most memory that a worker's loaded examples take."""
+        return 0
+
+    def needed_files(self) -> list[Location]:
+        """One file from each place that every worker must be able to read."""
+        return []
 
     @property
     def epoch_examples(self) -> int:

@@ -222,6 +222,6 @@ def settings_for_data(config: Config) -> Config:
             is_meant = entry.kind in (None, spec.kind) and entry.task in (None, spec.task)
             if is_meant and examples >= entry.examples:
                 changes |= entry.set
-        if not dataset.knows_relations and changes.get("swag.mode", config.swag.mode) == "folds":
+        if not dataset.allows_folds and changes.get("swag.mode", config.swag.mode) == "folds":
             changes["swag.mode"] = "independent"
     return change(config, changes | {"by_data": []})

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,14 +16,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from swag_dist.core.posterior import noise
+from swag_dist.core.store.location import Location
 from swag_dist.gc_pause import gc_paused
-from swag_dist.keys import derive_seed
+from swag_dist.keys import derive_seed, tag
 from swag_dist.training.config.schema import Config
 from swag_dist.training.data.batch import Batch, chosen_rows
 from swag_dist.training.data.examples import count, rebatch
 from swag_dist.training.data.index import Dataset, fingerprint
 from swag_dist.training.data.loader import Loader, Preprocessor, Raw
-from swag_dist.training.data.module import DataModule
+from swag_dist.training.data.module import CPU, DataModule
 
 
 @dataclass(frozen=True)
@@ -68,21 +69,15 @@ class OrderedSplit:
 class ShardDataModule(DataModule):
     """A data set's shards as a `DataModule`.
 
-    It makes each split's loader on first use. Pass `loaders` to share them between runs.
+    It makes each split's loader on first use.
     """
 
     shards: Dataset
 
-    def __init__(
-        self,
-        config: Config,
-        shards: Dataset,
-        device: torch.device,
-        loaders: dict[str, Loader] | None = None,
-    ) -> None:
-        super().__init__(config, device)
+    def __init__(self, config: Config, shards: Dataset, device: torch.device = CPU) -> None:
+        super().__init__(config, shards.spec, device)
         self.shards, self.folds = shards, len(shards.chains)
-        self._loaders = {} if loaders is None else loaders
+        self.warnings, self.remarks = shards.warnings, shards.remarks
 
     @property
     def sizes(self) -> Mapping[str, int]:
@@ -93,6 +88,26 @@ class ShardDataModule(DataModule):
         return fingerprint(self.shards)
 
     @property
+    def content_tag(self) -> str:
+        splits = {
+            name: [
+                *((record["crc32"], record.get("keep")) for record in shards.records),
+                *shards.weights_tag,
+            ]
+            for name, shards in self.shards.splits.items()
+            if name != "ood"
+        }
+        return tag(splits, self.spec.meaning)
+
+    @property
+    def held_bytes(self) -> int:
+        limit = int(self.config.data.memory_mb * 2**20)
+        return sum(min(size * self.spec.example_bytes, limit) for size in self.sizes.values())
+
+    def needed_files(self) -> list[Location]:
+        return [split.root / split.records[0]["path"] for split in self.shards.splits.values()]
+
+    @property
     def epoch_examples(self) -> int:
         return self.shards.epoch_examples
 
@@ -101,18 +116,17 @@ class ShardDataModule(DataModule):
     ) -> Iterator[Batch]:
         return self.loader("train").epoch(seed, batch_size, replica, replicas, first_step)
 
-    def with_config(self, config: Config) -> "ShardDataModule":
-        return ShardDataModule(config, self.shards, self.device)
+    def with_config(self, config: Config) -> Self:
+        return type(self)(config, self.shards, self.device)
 
     def loader(self, split: str) -> Loader:
-        if split not in self._loaders:
+        if split not in self.loaded:
             data, shards = self.config.data, self.shards.splits[split]
             augmentation = data.augment if split == "train" else None
-            preprocess = Preprocessor(
-                self.shards.spec, self.device, augmentation, data.loader_threads
-            )
-            self._loaders[split] = Loader(shards, preprocess, data.memory_mb * 2**20)
-        return self._loaders[split]
+            preprocess = Preprocessor(self.spec, self.device, augmentation, data.loader_threads)
+            self.loaded[split] = Loader(shards, preprocess, data.memory_mb * 2**20)
+        loader: Loader = self.loaded[split]
+        return loader
 
     def of_chain(self, chain: int) -> "ShardDataModule":
         return (
@@ -175,7 +189,7 @@ class ShardDataModule(DataModule):
 
     def _augmented(self) -> Iterator[Batch]:
         loader, size = self.loader("train"), self._batchnorm_batch_size
-        if self.shards.spec.encoded:
+        if self.spec.encoded:
             return loader.batches(self._augmented_blocks, size)
         settings = self.config.evaluate
         epoch = loader.epoch(

@@ -80,8 +80,8 @@ def test_a_small_request_passes_large_ones_and_those_whose_clients_left_are_drop
         first = pool.submit(call, port, LARGE)
         wait_for(lambda: large)
         with sent(port, LARGE):
-            wait_for(lambda: app._admitted == 2)
-        wait_for(lambda: app._admitted == 1)
+            wait_for(lambda: app.waiting == 2)
+        wait_for(lambda: app.waiting == 1)
         assert call(port, {"rows": [ROW]})[0] == 200
         gate.set()
         assert first.result()[0] == 200

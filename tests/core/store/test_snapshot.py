@@ -106,7 +106,7 @@ def test_saving_again_writes_only_new_columns_and_deletes_only_its_own_files(tmp
 
 
 def test_a_fault_at_each_write_in_turn_leaves_a_snapshot_that_loads(tmp_path, monkeypatch):
-    real, iterates = location._write_local, walk(6, 4)
+    real, iterates = location.write_atomically, walk(6, 4)
     for failing in range(1, 7):  # mean, M2, two columns, the rest, the manifest
         folder, model, writes = tmp_path / str(failing), Bag((4,)), iter(range(1, 99))
         swag = fit(model, iterates[:4], 3)
@@ -123,7 +123,7 @@ def test_a_fault_at_each_write_in_turn_leaves_a_snapshot_that_loads(tmp_path, mo
             return real(path, full_disk if next(writes) == failing else produce, durable)
 
         with monkeypatch.context() as patch:
-            patch.setattr(location, "_write_local", write)
+            patch.setattr(location, "write_atomically", write)
             with pytest.raises(SwagError, match="No space left"):
                 swag.save(folder)
         close(Posterior.load(folder).deviations, dense.deviations(iterates[:4], 3))

@@ -10,7 +10,7 @@ from swag_dist.inference.ensembles.scorer import Scorer
 from swag_dist.inference.evaluation import evaluate
 from swag_dist.service.jobs.plan import make_plan
 from swag_dist.training.config.load import change, flatten
-from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.sources import open_data
 from tests.support.ranks import on_ranks
 from tests.support.runs import CNN, complete, small
 
@@ -59,7 +59,7 @@ class Lost(BaseException):
 
 @pytest.mark.parametrize("between", ["nothing", "other settings", "a damaged file"])
 def test_a_restart_repeats_only_what_is_not_there(images, tmp_path, monkeypatch, between):
-    config, done, real = small(images, tmp_path / "a", CNN), [], evaluate._evaluate_method
+    config, done, real = small(images, tmp_path / "a", CNN), [], evaluate.evaluate_method
 
     def watched(context, method):
         done.append(method.name)
@@ -68,7 +68,7 @@ def test_a_restart_repeats_only_what_is_not_there(images, tmp_path, monkeypatch,
         real(context, method)
 
     with monkeypatch.context() as patch:
-        patch.setattr(evaluate, "_evaluate_method", watched)
+        patch.setattr(evaluate, "evaluate_method", watched)
         with pytest.raises(Lost):
             complete(config)
         first = done.copy()
@@ -86,6 +86,6 @@ def test_a_restart_repeats_only_what_is_not_there(images, tmp_path, monkeypatch,
 def test_the_check_before_training_covers_evaluation(images, tmp_path):
     config = small(images, tmp_path)
     with pytest.raises(UsageError, match=r"Evaluation needs .* Lower evaluate\.memory_mb"):
-        make_plan(config, prepare_data(config)).check_memory(1, 1e6, "here")
+        make_plan(config, open_data(config)).check_memory(1, 1e6, "here")
     lower = change(config, {"evaluate.memory_mb": 0.5})
-    make_plan(lower, prepare_data(config)).check_memory(1, 1e6, "here")
+    make_plan(lower, open_data(config)).check_memory(1, 1e6, "here")

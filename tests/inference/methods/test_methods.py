@@ -15,6 +15,7 @@ from swag_dist.inference.methods.registry import trainings_for
 from swag_dist.training.config.load import change
 from swag_dist.training.config.stored import folder_of
 from swag_dist.training.models.build import build_model
+from swag_dist.training.trainer import Hook
 from tests.support import dense
 from tests.support.networks import transformer
 from tests.support.ranks import on_ranks
@@ -147,14 +148,14 @@ def test_iterate_ensembles_are_the_iterates_that_were_collected(compared, tmp_pa
     config, results = compared
     trained_with = {t.name: t.config(config) for t in trainings_for(config)}.get(name, config)
     again, models = trainer(change(trained_with, {"run.storage": str(tmp_path)})), []
-    collect = again.hooks[1].aggregator.collect
 
-    def keep():
-        collect()
-        models.append(build_model(config.model, task_of(config), 0))
-        models[-1].load_state_dict(again.model.state_dict())
+    class Keep(Hook):
+        def after_step(self, trainer):
+            if trainer.schedule.collects(trainer.step):
+                models.append(build_model(config.model, task_of(config), 0))
+                models[-1].load_state_dict(trainer.model.state_dict())
 
-    again.hooks[1].aggregator.collect = keep
+    again.hooks = [*again.hooks, Keep()]
     again.run()
     assert results["test"][name]["nll"] == nll(data_of(config), models[-3:])
 

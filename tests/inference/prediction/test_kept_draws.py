@@ -1,4 +1,5 @@
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -52,7 +53,9 @@ def test_mapped_looped_and_streamed_draws_agree(images, tmp_path, monkeypatch, c
     assert expected["model_uncertainty"].min() > 0
     predictor = Predictor(run, method="swag", trust_code=True)
     assert_same(predictor.predict(X[:1]), expected[:1])
-    assert maps is None or (predictor._ensemble._stacks._mapped is not None) == maps
+    with mock.patch("torch.vmap", wraps=torch.vmap) as vmap:
+        predictor.predict(X[:1])
+    assert maps is None or vmap.called == maps
 
     monkeypatch.setattr(PosteriorDraws, "write_weights", None)  # no draw is made again
     for examples_at_once in (len(X), 7, 0):

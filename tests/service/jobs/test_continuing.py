@@ -9,6 +9,7 @@ from swag_dist.core.store.checkpoint import read_last
 from swag_dist.service.jobs.claims import check_claim
 from swag_dist.training.config.load import change, config_text
 from swag_dist.training.config.stored import folder_of
+from swag_dist.training.data.shard_module import ShardDataModule
 from swag_dist.training.trainer import Trainer
 from tests.support.ranks import on_ranks
 from tests.support.runs import CNN, command, complete, image_arrays, small, trainer
@@ -83,7 +84,7 @@ def test_a_run_that_would_end_otherwise_is_not_continued(images, tmp_path, first
 
 def test_a_run_whose_data_has_changed_keeps_its_predictor(images, tmp_path, monkeypatch):
     complete(small(images, tmp_path, CONSTANT))
-    monkeypatch.setattr("swag_dist.service.jobs.origin.fingerprint", lambda _: "other")
+    monkeypatch.setattr(ShardDataModule, "fingerprint", "other")
     with pytest.raises(SwagError, match="data has changed"):
         command("train", tmp_path / "run/config.yaml", "train.epochs=8", "--no-ray")
     assert len(Predictor(tmp_path / "run").predict(image_arrays(2, 0)[0])) == 2

@@ -7,7 +7,7 @@ from swag_dist import SwagError
 from swag_dist.service.jobs import plan as plans
 from swag_dist.service.ray import capacity
 from swag_dist.training.config.load import examples, load_config
-from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.sources import open_data
 from tests.support.runs import small
 
 
@@ -23,7 +23,7 @@ def one_gpu(monkeypatch):
 
 def plan_of(images, folder, changes):
     config = small(images, folder, changes)
-    return plans.make_plan(config, prepare_data(config))
+    return plans.make_plan(config, open_data(config))
 
 
 def test_on_one_gpu_two_workers_become_one_and_two_chains_share_it(one_gpu, images, tmp_path):

@@ -13,6 +13,7 @@ from swag_dist.service.jobs.plan import make_plan
 from swag_dist.training.config.load import change
 from swag_dist.training.config.stored import folder_of
 from swag_dist.training.data.prepare import prepare_data
+from swag_dist.training.data.sources import open_data
 from tests.support.runs import command, complete, pack_arrays, results_of, small
 
 RAW = {"data.normalize": {"mean": [0.0], "std": [1.0]}}
@@ -39,11 +40,9 @@ def config(tmp_path):
 
 def test_weights_that_took_other_inputs_are_refused_with_the_setting_that_fits(config):
     with pytest.raises(SwagError, match=r'data.normalize={"mean": \[0.0\], "std": \[1.0\]}'):
-        make_plan(config, prepare_data(config))
+        make_plan(config, open_data(config))
     with pytest.raises(SwagError, match="Say how the inputs"):
-        make_plan(
-            headless := change(config, {"model.reinitialize": ["bias"]}), prepare_data(headless)
-        )
+        make_plan(headless := change(config, {"model.reinitialize": ["bias"]}), open_data(headless))
 
 
 @pytest.mark.long
@@ -76,7 +75,7 @@ def test_calibration_never_rests_on_examples_that_the_weights_may_have_seen(conf
 def test_a_run_that_starts_from_another_keeps_its_normalisation(config, tmp_path):
     parent = change(config, {"model.weights": None, "run.name": "parent"})
     complete(parent)
-    record_origin(parent, prepare_data(parent), folder_of(parent))
+    record_origin(parent, open_data(parent), folder_of(parent))
     moved = pack_arrays(tmp_path / "q", {"train": examples(500, 5, shift=3)})
     child = change(config, {"model.weights": str(tmp_path / "parent"), "data.source": str(moved)})
     assert prepare_data(child).spec.mean == prepare_data(parent).spec.mean

@@ -59,7 +59,7 @@ def draws_in_files(run):
 def test_a_kill_at_any_write_of_a_replacement_leaves_all_old_or_all_new(
     finished, tmp_path, monkeypatch
 ):
-    seen, real = [], location._write_local
+    seen, real = [], location.write_atomically
     for victim in itertools.count(0, 2):
         run, writes = shutil.copytree(finished, tmp_path / str(victim)) / "run", itertools.count()
 
@@ -74,7 +74,7 @@ def test_a_kill_at_any_write_of_a_replacement_leaves_all_old_or_all_new(
             return real(path, *rest)
 
         with monkeypatch.context() as patch:
-            patch.setattr(location, "_write_local", write)
+            patch.setattr(location, "write_atomically", write)
             try:
                 command("evaluate", run, "evaluate.num_samples=3", "--replace", "--no-ray")
                 break

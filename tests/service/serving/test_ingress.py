@@ -93,7 +93,7 @@ def test_waiting_requests_share_a_batch_in_which_a_bad_row_fails_only_its_own(ta
     gate, batches = threading.Event(), []
     with service(table, gate, batches) as (port, app), ThreadPoolExecutor(16) as pool:
         pending = [pool.submit(call, port, body) for body in bodies]
-        wait_for(lambda: app._admitted == len(bodies))
+        wait_for(lambda: app.waiting == len(bodies))
         gate.set()
         answers = [future.result() for future in pending]
     assert len(batches) <= 2
@@ -139,7 +139,7 @@ def test_a_large_body_and_a_full_queue_are_refused_without_waiting(table, monkey
         assert connection.getresponse().status == 413
         connection.close()
         pending = [pool.submit(call, port, {"rows": ROWS}) for _ in range(2)]
-        wait_for(lambda: app._admitted == 2)
+        wait_for(lambda: app.waiting == 2)
         assert call(port, {"rows": ROWS})[0] == 503
         gate.set()
         assert [future.result()[0] for future in pending] == [200, 200]

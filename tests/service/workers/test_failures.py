@@ -46,7 +46,7 @@ def test_a_storage_fault_is_tried_again_but_not_a_full_disk(tmp_path, monkeypatc
     def fail(*arguments):
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(location, "_write_local", fail)
+    monkeypatch.setattr(location, "write_atomically", fail)
     assert is_transient(failure_of(lambda: Location.of(tmp_path / "a").write_bytes(b""))) == passes
 
 

@@ -48,14 +48,13 @@ class InMemory(DataModule):
             yield select_rows(self.ordered("train").batch, rows[replica::replicas])
 
     def with_config(self, config):
-        return InMemory(config, self.device)
+        return InMemory(config, self.spec, self.device)
 
 
 def test_tensors_in_memory_are_trained_on_and_scored(tmp_path):
     config = small("nowhere", tmp_path)
-    data, run = InMemory(config, torch.device("cpu")), folder_of(config)
     spec = Arrays(inputs={"x": Field(dtype="float32", shape=[4])}, classes=["no", "yes"])
-    task = Classification(spec)
+    data, run, task = InMemory(config, spec), folder_of(config), Classification(spec)
     assert train_chains(data, task, run, Reporter())
     context = TrainedJob(data, task, run, Mesh.create().world).context(Reporter())
     evaluate_run(context, methods_for(config), None)

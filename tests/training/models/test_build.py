@@ -4,7 +4,7 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from swag_dist import Classification, SwagError
+from swag_dist import SWAG, Classification, SwagError
 from swag_dist.plugins import MODELS, load
 from swag_dist.training.config.load import change, examples, load_config
 from swag_dist.training.config.sections.model import ModelConfig
@@ -119,12 +119,12 @@ def test_each_recipe_takes_steps_on_files_in_its_real_format(recipe, tmp_path):
     changes |= {"run.storage": str(tmp_path / "runs"), "train.batch_size": 2, "swag.max_rank": 2}
     short = trainer(change(load_config(recipe), changes))
     before = flatten(short.model)
-    short._wrap_model()
-    for batch, _ in zip(short._rest_of_epoch(), range(2), strict=False):
-        short.train_step(batch)
-        short.hooks[1].aggregator.collect()
+    swag = SWAG(short.model, 2)
+    for _ in range(2):
+        short.train_step(next(short.batches(0, 2, 0, 1, 0)))
+        swag.collect()
     assert short.loss_sum.isfinite() and not torch.equal(before, flatten(short.model))
-    assert short.hooks[1].aggregator.moments.m2.sum() > 0
+    assert swag.posterior().variance.sum() > 0
 
 
 @pytest.mark.parametrize("file", ["w.safetensors", "w.pt"])

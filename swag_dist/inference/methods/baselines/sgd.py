@@ -10,7 +10,7 @@ class Sgd(JobMethod):
     """One annealed network."""
 
     name, position = "sgd", 100
-    cheap_baseline, annealed, plotted = True, True, True
+    cheap_baseline, annealed = True, True
 
     def trainings(self) -> list[Training]:
         return [ANNEALED.tuned(self.config, "sgd")]
@@ -23,7 +23,7 @@ class SgdTemperature(Sgd):
     """The same network with temperature scaling (Guo et al. 2017)."""
 
     name, position = "sgd_temperature", 101
-    needs_validation, plotted = True, False
+    needs_validation = True
 
     def fit(self, context: FitContext) -> Fitted:
         return context.tempered(super().fit(context).ensemble)
