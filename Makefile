@@ -74,6 +74,7 @@ site: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python docs/make_configuration.py > docs/reference/configuration.md
+	$(BIN)/python docs/make_commands.py > docs/reference/commands.md
 
 bench: .venv/installed .venv-extras/installed
 	$(EXTRAS)/python -m benchmarks.library

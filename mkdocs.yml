@@ -37,6 +37,9 @@ nav:
   - Guides:
       - guides/first-model.md
       - guides/your-data.md
+      - guides/webdataset.md
+      - guides/own-model.md
+      - guides/trained-weights.md
       - guides/runs.md
       - guides/predicting.md
       - guides/library.md
@@ -50,12 +53,18 @@ nav:
       - guides/next-steps.md
   - Reference:
       - reference/glossary.md
+      - reference/commands.md
       - reference/configuration.md
       - reference/api.md
+      - reference/inputs.md
       - reference/tables.md
       - reference/holding-out.md
+      - reference/predictions.md
+      - reference/serving.md
       - reference/monitoring.md
       - reference/method.md
+      - reference/memory.md
+      - reference/security.md
       - reference/formats.md
   - Explanation:
       - explanation/how-swag-works.md

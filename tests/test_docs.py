@@ -2,12 +2,15 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.runs import ROOT
 
 
-def test_the_configuration_reference_is_up_to_date():
-    made = subprocess.check_output([sys.executable, ROOT / "docs/make_configuration.py"], text=True)
-    assert made == (ROOT / "docs/reference/configuration.md").read_text(), "Run: make docs"
+@pytest.mark.parametrize("page", ["configuration", "commands"])
+def test_the_generated_references_are_up_to_date(page):
+    made = subprocess.check_output([sys.executable, ROOT / f"docs/make_{page}.py"], text=True)
+    assert made == (ROOT / f"docs/reference/{page}.md").read_text(), "Run: make docs"
 
 
 def test_the_architecture_names_only_files_that_exist():

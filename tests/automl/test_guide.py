@@ -42,7 +42,7 @@ def guide(tmp_path_factory):
         for index in range(40):
             pixels = generator.normal(shade, 30, (20, 24 + index, 3)).clip(0, 255)
             Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{index}.jpg")
-    page = (ROOT / "docs/guides/your-data.md").read_text()
+    page = "".join((ROOT / f"docs/guides/{n}.md").read_text() for n in ("your-data", "own-model"))
     for name, body in re.findall(r"```\w+\n# (\w+\.(?:py|yaml))\n(.*?)```", page, re.DOTALL):
         (folder / name).write_text(body)
     with pytest.MonkeyPatch.context() as patch:

@@ -55,7 +55,7 @@ class EvaluateConfig(Section):
     """`auto` covers each class, and the rarest as a group. `marginal` gives smaller sets, which may
     miss rare classes. See [conformal sets](method.md#conformal-sets-and-intervals)."""
     familiar_level: Annotated[float, Field(gt=0, lt=1)] | None = 0.99
-    """A prediction is [`unfamiliar`](../guides/predicting.md#unfamiliar-inputs) if more than this share of the
+    """A prediction is [`unfamiliar`](predictions.md#unfamiliar-inputs) if more than this share of the
     held-out examples look more familiar. `null` leaves out both columns."""
     max_passes: Annotated[float, Field(ge=1)] | None = None
     """Adds the method `swag_cascade`, which spends draws only on unsure examples, and at most this
