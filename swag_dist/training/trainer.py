@@ -69,7 +69,7 @@ class Hook:
         """Called before the model is wrapped in DDP: at the start, and when the burn-in ends."""
 
     def before_update(self, trainer: "Trainer") -> None:
-        """Called once the gradients are known, before the optimizer's step."""
+        """Called once the gradients are known and clipped, before the optimizer's step."""
 
     def after_step(self, trainer: "Trainer") -> None:
         """Called after the optimizer's step, which `trainer.step` already counts."""

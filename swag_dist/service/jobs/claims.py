@@ -10,7 +10,7 @@ from swag_dist.core.store.run import RunFolder
 from swag_dist.errors import FormatError, UsageError, listing
 from swag_dist.training.config.load import change, config_text
 from swag_dist.training.config.migrations import with_stored_defaults
-from swag_dist.training.config.schedule import LENGTH, obstacle
+from swag_dist.training.config.schedule import LENGTH, why_not_longer
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import (
     AFTER_TRAINING,
@@ -117,7 +117,7 @@ def check_claim(run: RunFolder, config: Config) -> None:
         if not evaluated:
             advice += f" To finish it as it was, run: swag-dist train {run.config}"
         if _has_other_length(stored, config):
-            if (why := obstacle(*_as_trained(run, stored), config)) is None:
+            if (why := why_not_longer(*_as_trained(run, stored), config)) is None:
                 return
             advice = f"{why} Or set another run.name."
         if all(text.startswith(AFTER_TRAINING) for text in differences) and not config.sweep:

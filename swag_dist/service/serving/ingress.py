@@ -147,12 +147,12 @@ class Ingress:
         if request.method != _PATHS[path]:
             return _response(PredictResponse.error(405, f"{path} takes {_PATHS[path]}."))
         given = request.headers.get("authorization", "").encode()
-        is_known = not self._token or secrets.compare_digest(
+        is_authorised = not self._token or secrets.compare_digest(
             given, f"Bearer {self._token}".encode()
         )
         if path == "/health":
-            return await self._health(detailed=is_known)
-        if not is_known:
+            return await self._health(detailed=is_authorised)
+        if not is_authorised:
             answer = PredictResponse.error(
                 401, "Send the service's token as `Authorization: Bearer TOKEN`."
             )

@@ -129,7 +129,7 @@ def shared_epochs(first: Config, second: Config, epoch_steps: int = _EPOCH_STEPS
     return next(differing, steps) // epoch_steps
 
 
-def obstacle(stored: Config, done: int, longer: Config) -> str | None:
+def why_not_longer(stored: Config, done: int, longer: Config) -> str | None:
     """Why `longer` can't go on from `done` epochs of `stored`. None if it can."""
     start, new_start = stored.start_epoch, longer.start_epoch
     if (stored.train.epochs, start) == (longer.train.epochs, new_start):
