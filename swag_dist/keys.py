@@ -5,7 +5,7 @@ import json
 
 
 def derive_seed(*key: int | str) -> int:
-    """Hash a key such as (seed, "order", chain, epoch) to 63 bits. Stored runs depend on it."""
+    """Hash a key such as (seed, "epoch", chain, epoch) to 63 bits. Stored runs depend on it."""
     hashed = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
     return int.from_bytes(hashed, "little") >> 1
 

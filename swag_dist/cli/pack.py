@@ -103,7 +103,7 @@ def pack(
     ] = None,
     weight: Annotated[
         str | None,
-        _for_tables("A column of how much each row counts, in the loss and in the results."),
+        _for_tables("A column of how much each row counts, in training and in the results."),
     ] = None,
     no_header: Annotated[
         bool,

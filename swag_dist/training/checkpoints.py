@@ -80,7 +80,8 @@ class Checkpointer:
         """
         self._start_commit()
         stage = None
-        if self._writer and sum(self._writer.aggregator.check_replicas()):
+        collections = self.aggregator.check_replicas() if self.aggregator else []
+        if self._writer and sum(collections):
             stage = self._writer.stage(durable=True, copy=self._background)
         changing, frozen = split_frozen(state or {})
         place = next(

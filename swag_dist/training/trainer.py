@@ -173,9 +173,9 @@ class Trainer:
 
     def _rest_of_epoch(self) -> Iterator[Batch]:
         epoch, done = divmod(self.step, self.schedule.epoch_steps)
-        order = derive_seed(self.seed, "epoch", self.data_chain, epoch)
+        seed = derive_seed(self.seed, "epoch", self.data_chain, epoch)
         replicas = self.parallel.replicas
-        batches = self.batches(order, self.settings.batch_size, replicas.rank, replicas.size, done)
+        batches = self.batches(seed, self.settings.batch_size, replicas.rank, replicas.size, done)
         return islice(
             batches, self.schedule.epoch_steps - done
         )  # a chain may have examples to spare

@@ -34,7 +34,7 @@ def _generator(*key: int | str) -> np.random.Generator:
 
 
 def _drawn(generator: np.random.Generator, weights: NDArray[Any]) -> NDArray[np.intp]:
-    """As many rows as there are, each in proportion to its weight, which weights any task's loss."""
+    """Resample the rows in proportion to their weights. Unlike weighting the loss, that works for any task."""
     size, order = len(weights), generator.permutation(len(weights))
     reached = weights[order].cumsum()
     drawn = reached.searchsorted((np.arange(size) + generator.random()) * reached[-1] / size)
