@@ -22,7 +22,7 @@ install: .venv/installed
 .venv-extras/installed: pyproject.toml constraints-extras.txt
 	$(PYTHON) -m venv .venv-extras
 	$(EXTRAS)/pip install --quiet --constraint constraints-extras.txt \
-		--editable '.[vision,text,laplace,lightning,transformers,onnx]' swa-gaussian pytest pytest-timeout hypothesis
+		--editable '.[vision,text,laplace,lightning,transformers,onnx,serve]' datasets 'moto[server]' swa-gaussian pytest pytest-timeout hypothesis
 	touch $@
 
 demo: .venv/installed
@@ -43,7 +43,7 @@ test-engine: .venv/installed
 		-m '$(LOCAL) and not long and not automl' $(addprefix tests/,core training inference service library)
 
 test-extras: .venv-extras/installed
-	$(EXTRAS)/pytest -m extras tests/extras
+	$(EXTRAS)/pytest -m extras tests/extras tests/cluster/test_own_training.py
 
 test-cluster: .venv/installed
 	$(BIN)/pytest -m '$(CLUSTER)' -n 2 --dist loadgroup
@@ -81,6 +81,7 @@ bench: .venv/installed .venv-extras/installed
 	$(EXTRAS)/python -m benchmarks.library --layer 2500000
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.job
+	$(EXTRAS)/python -m benchmarks.workloads
 	$(BIN)/python -m benchmarks.fsdp
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.classes

@@ -36,6 +36,7 @@ nav:
   - Start: index.md
   - Guides:
       - guides/first-model.md
+      - guides/own-training.md
       - guides/your-data.md
       - guides/webdataset.md
       - guides/own-model.md
@@ -56,6 +57,7 @@ nav:
       - reference/commands.md
       - reference/configuration.md
       - reference/api.md
+      - reference/datasets.md
       - reference/inputs.md
       - reference/tables.md
       - reference/holding-out.md

@@ -47,7 +47,7 @@ def loader(source: Path | None, work: Path) -> None:
     from torchvision import datasets, transforms
 
     from swag_dist.training.config.load import validate
-    from swag_dist.training.data.sources import open_data
+    from swag_dist.training.sources import open_data
 
     _write_images(source, work / "raw")
     run(

@@ -29,11 +29,12 @@ from swag_dist.training.config.load import change, validate
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import folder_of
 from swag_dist.training.data.array_files import StoredArray
-from swag_dist.training.data.kinds.arrays import array_source
+from swag_dist.training.data.kinds.arrays import Arrays, array_source
+from swag_dist.training.data.options import SourceOptions
 from swag_dist.training.data.packing import pack
-from swag_dist.training.data.sources import open_data
 from swag_dist.training.models.sharding import return_freed_buffers
 from swag_dist.training.reporter import Reporter
+from swag_dist.training.sources import open_data
 from swag_dist.training.tasks.registry import build_task
 
 RANKS, WIDTH, BLOCKS, BATCH, K, STEPS = 4, 1024, 10, 64, 4, 4
@@ -66,14 +67,16 @@ def prepared(folder: Path) -> Config:
     def write() -> None:
         generator, count = np.random.default_rng(0), (STEPS + 2) * BATCH
         arrays = {"x": generator.normal(size=(count, 32)), "y": generator.integers(10, size=count)}
-        source = array_source({"train": {n: StoredArray.of(n, v) for n, v in arrays.items()}})
+        source = array_source(
+            Arrays, {"train": {n: StoredArray.of(n, v) for n, v in arrays.items()}}, SourceOptions()
+        )
         pack(source, Location(str(folder / "data")), validation=BATCH, test=BATCH)
 
     Mesh.create().world.first(write)
     return validate(
         {
             "run": {"storage": str(folder)},
-            "data": {"source": str(folder / "data")},
+            "data": {"source": str(folder / "data"), "validation_unseen": True},
             "model": {"name": "benchmarks.fsdp:Residual"},
             "train": {
                 "epochs": 3,

@@ -29,10 +29,10 @@ from swag_dist.training.config.load import load_config
 from swag_dist.training.config.stored import folder_of, open_run
 from swag_dist.training.data.prepare import prepare_data
 from swag_dist.training.data.shard_module import ShardDataModule
-from swag_dist.training.data.sources import open_data
 from swag_dist.training.models.build import build_model
 from swag_dist.training.reporter import Reporter
-from swag_dist.training.resuming import Checkpoint
+from swag_dist.training.resuming import SaveCheckpoints
+from swag_dist.training.sources import open_data
 from swag_dist.training.tasks.registry import build_task
 
 EMPTY_RUN = """
@@ -109,7 +109,7 @@ def training(folder: Path, name: str, epochs: int, device: str) -> None:
 
     task = build_task(config.task, data.shards.spec)
     trainer = build_trainer(config, data, task, mesh, folder_of(config), TakesTurns())
-    checkpoint = next(hook for hook in trainer.hooks if isinstance(hook, Checkpoint))
+    checkpoint = next(hook for hook in trainer.hooks if isinstance(hook, SaveCheckpoints))
     aggregator = checkpoint.files.aggregator
     aggregator.collect, checkpoint.after_epoch = map(
         timed, (aggregator.collect, checkpoint.after_epoch)

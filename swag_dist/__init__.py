@@ -14,15 +14,18 @@ if TYPE_CHECKING:
     from swag_dist.errors import SwagError
     from swag_dist.inference.prediction.predictor import Predictor
     from swag_dist.library.calibration import calibrate
+    from swag_dist.library.jobs import sweep, train
     from swag_dist.library.posterior import Posterior
     from swag_dist.library.swag import SWAG
     from swag_dist.training.tasks.base import Task
     from swag_dist.training.tasks.classification import Classification
+    from swag_dist.training.tasks.language_model import LanguageModel
     from swag_dist.training.tasks.regression import Regression
 
 __all__ = [
     "SWAG",
     "Classification",
+    "LanguageModel",
     "Posterior",
     "Predictor",
     "Regression",
@@ -35,6 +38,8 @@ __all__ = [
     "monitor",
     "refresh_batchnorm",
     "select",
+    "sweep",
+    "train",
 ]
 
 # Imported on first use, so that the command line answers without loading torch.
@@ -52,6 +57,9 @@ _HOMES = {
     "Task": "training.tasks.base",
     "Classification": "training.tasks.classification",
     "Regression": "training.tasks.regression",
+    "LanguageModel": "training.tasks.language_model",
+    "train": "library.jobs",
+    "sweep": "library.jobs",
 }
 
 

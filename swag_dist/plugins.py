@@ -33,6 +33,7 @@ KINDS = {
     "arrays": "training.data.kinds.arrays:Arrays",
     "masks": "automl.images.masks:Masks",
     "images": "training.data.kinds.images.kind:Images",
+    "torch": "training.data.datasets.kind:TorchData",
     "features": "automl.backbones.features:Features",
 }
 
@@ -42,7 +43,7 @@ TASKS = {
     "regression": "training.tasks.registry:regression_for",
     "multilabel": "training.tasks.multilabel:Multilabel",
     "segmentation": "training.tasks.segmentation:Segmentation",
-    "language_model": "automl.language.task:LanguageModel",
+    "language_model": "training.tasks.language_model:LanguageModel",
 }
 
 _HUB = ("transformers", "peft")
@@ -78,6 +79,9 @@ ADD_BACKBONE = "automl.backbones.embedding:with_backbone"
 EMBEDDER = "automl.backbones.embedding:Embedder"
 FINE_TUNED_MODEL = "automl.backbones.heads:FineTuned"
 START_FINE_TUNING = "automl.backbones.fine_tuning:start_fine_tuning"
+
+# `evaluate --data` for a language model's multiple-choice questions.
+SCORE_QUESTIONS = "automl.language.questions:score_questions"
 
 # Where other kinds of data come with a table.
 LISTED_IMAGES = "automl.images.listed:listed_files"

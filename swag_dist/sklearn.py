@@ -35,8 +35,8 @@ from swag_dist.training.config.stored import folder_of
 from swag_dist.training.data.options import SourceOptions
 from swag_dist.training.data.packing import open_source, pack
 from swag_dist.training.data.prepare import settings_for_data
-from swag_dist.training.data.sources import open_data
 from swag_dist.training.data.splitting import IfPlenty
+from swag_dist.training.sources import open_data
 
 _TARGET = "swag_dist target"
 

@@ -1,22 +1,24 @@
-"""Imports a user's model or task, and keeps a copy of its source with the run."""
+"""Imports a user's code, and keeps a copy of its source with the run."""
 
 import ast
+import copy
 import importlib
+import inspect
 import re
 import sys
 import sysconfig
 import tempfile
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from swag_dist.core.store.location import Location
-from swag_dist.errors import SwagError, UsageError, hardware_fault, suggest
+from swag_dist.errors import SwagError, UsageError, hardware_fault, listing, suggest
 from swag_dist.gc_pause import gc_paused
-from swag_dist.redaction import redact
+from swag_dist.redaction import HIDDEN, redact, watch_for
 
 _LIBRARIES = (
     str(Path(__file__).parent),
@@ -67,7 +69,7 @@ class UntrustedError(UsageError):
 
     def __str__(self) -> str:
         return (
-            f"This run's model or task isn't built in, and using it would run the code of "
+            f"This run's model, task or data isn't built in, and using it would run the code of "
             f"{' and '.join(sorted(set(self.modules)))}. If you trust where the run came from, {self._consent}."
         )
 
@@ -88,6 +90,31 @@ def import_object(path: str) -> Any:
             raise UsageError(f"{module} has no {attribute!r}.{suggest(name, dir(found))}")
         found = getattr(found, name)
     return found
+
+
+def call_with_settings(
+    function: Callable[..., Any],
+    key: str,
+    settings: Mapping[str, Any],
+    *positional: Any,
+    **offered: Any,
+) -> Any:
+    """Call a user's function with the `settings` of the config's `key`, and those `offered` values that it takes.
+
+    A secret isn't stored with a run, so the function must then find it in the environment.
+    """
+    watch_for(dict(settings))
+    parameters = inspect.signature(function).parameters
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        free = list(parameters)[len(positional) :]
+        if unknown := sorted(settings.keys() - set(free)):
+            raise UsageError(
+                f"{key}.{unknown[0]} isn't an argument of {getattr(function, '__name__', function)}, which takes "
+                f"{listing(free, 12) or 'none'}.{suggest(unknown[0], free)}"
+            )
+    taken = {name: value for name, value in offered.items() if name in parameters}
+    given = {name: value for name, value in settings.items() if value != HIDDEN}
+    return function(*positional, **taken | copy.deepcopy(given))
 
 
 def _nodes(file: Path) -> Iterator[ast.AST]:
@@ -161,21 +188,28 @@ def _plain(texts: Iterable[str]) -> list[str]:
     return [text for text in texts if re.fullmatch(r"\w[\w. -]{0,60}", text)]
 
 
-def code_files(folder: Path, modules: Iterable[str]) -> list[Path]:
-    """All that a run keeps of the user's code."""
+def _module_name(file: Path, root: Path) -> str:
+    return ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+
+
+def code_files(folder: Path, modules: Iterable[str], data_module: str | None = None) -> list[Path]:
+    """All that a run keeps of the user's code. It keeps none of the files that only `data_module` names."""
     sources = source_files(folder, modules)
-    for file in (others := data_files(folder, sources)):
+    naming = [file for file in sources if _module_name(file, folder) != data_module]
+    for file in (others := data_files(folder, naming)):
         if file.stat().st_size > _MOST_FILE_BYTES:
             raise UsageError(
                 f"Your code names {file}, which is over the {_MOST_FILE_BYTES >> 20} MiB that a run keeps of such a "
-                "file. Move it out of the code's folder, and pass its path in model.args or model.weights."
+                "file. Move it out of the code's folder, and pass its path in data.args, model.args or model.weights."
             )
     return sources + others
 
 
-def store_code(folder: str | None, modules: Iterable[str], target: Location) -> None:
+def store_code(
+    folder: str | None, modules: Iterable[str], target: Location, data_module: str | None = None
+) -> None:
     """Copy the user's modules, and the files that they read, to `target`."""
-    for file in code_files(Path(folder), modules) if folder else ():
+    for file in code_files(Path(folder), modules, data_module) if folder else ():
         (target / file.relative_to(str(folder)).as_posix()).write_bytes(file.read_bytes())
 
 
@@ -191,8 +225,26 @@ def use_code(folder: Location, modules: Sequence[str]) -> None:
         folder.copy_tree(folder := Location(_downloads[-1].name))
     root = Path(folder.base)
     for file in source_files(root, modules):  # another run may have had modules of the same names
-        name = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+        name = _module_name(file, root)
         if getattr(sys.modules.get(name), "__file__", None) != str(file):
             sys.modules.pop(name, None)
     sys.path[:] = [folder.base, *(entry for entry in sys.path if entry != folder.base)]
     importlib.invalidate_caches()
+
+
+def _has_same_sources(folder: Path, stored: Location, modules: Sequence[str]) -> bool:
+    sources = source_files(folder, modules)
+    copies = [stored / file.relative_to(folder).as_posix() for file in sources]
+    return bool(sources) and all(
+        kept.exists() and kept.read_bytes() == file.read_bytes()
+        for file, kept in zip(sources, copies, strict=True)
+    )
+
+
+def use_stored_code(stored: Location, originals: Sequence[str], modules: Sequence[str]) -> None:
+    """Import these modules as a run has `stored` them.
+
+    If one of the folders `originals` has them unchanged, they come from that, and so find the data beside them.
+    """
+    same = (folder for folder in originals if _has_same_sources(Path(folder), stored, modules))
+    use_code(next(map(Location.of, same), stored), modules)

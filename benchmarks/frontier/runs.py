@@ -26,8 +26,8 @@ from swag_dist.service.workers.trainings import branches_for, train_baselines, t
 from swag_dist.training.config.load import change, load_config
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import folder_of
-from swag_dist.training.data.sources import open_data
 from swag_dist.training.reporter import Reporter
+from swag_dist.training.sources import open_data
 from swag_dist.training.tasks.metrics import auroc
 from swag_dist.training.tasks.registry import build_task
 

@@ -21,7 +21,8 @@ RunName = Annotated[
 Input = Annotated[
     str,
     typer.Argument(
-        metavar="INPUT", help="A table, an image or a folder of them, arrays, or packed data."
+        metavar="INPUT",
+        help="A table, an image or a folder of them, arrays, packed data, or a module:function that gives a Dataset.",
     ),
 ]
 TableOut = Annotated[str, typer.Option(help="A .parquet or .csv file.")]

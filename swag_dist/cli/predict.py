@@ -24,7 +24,7 @@ def predict(
     out: TableOut,
     method: MethodName = None,
     split: Annotated[
-        str, typer.Option(help="The split to predict, if INPUT is packed data.")
+        str, typer.Option(help="The split to predict, if INPUT has several.")
     ] = "test",
     keep: Annotated[
         list[str] | None, typer.Option(help="A column to copy to the output. Repeatable.")

@@ -63,18 +63,23 @@ def sync(
     uri: Annotated[
         str | None, typer.Option(help="Another MLflow store than the run's own.")
     ] = None,
+    register: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Also register its model under this name.")
+    ] = None,
 ) -> None:
-    """Send to MLflow whatever it is missing of a run."""
+    """Send to MLflow whatever it is missing of a run, or of a folder that `calibrate` wrote."""
     from swag_dist.core.store.lease import lease
     from swag_dist.core.store.publishing import finish_publishing
     from swag_dist.core.store.registry import refuse_copies
     from swag_dist.service.mlflow.tracker import Tracker, connect_run
     from swag_dist.training.config.load import change
-    from swag_dist.training.config.stored import open_run
+    from swag_dist.training.config.stored import open_folder
 
     refuse_copies(run, "sync")
-    folder, config = open_run(run)
+    folder, config = open_folder(run)
     config = change(config, {"tracking.uri": uri or config.tracking.uri})
+    if register:
+        config = change(config, {"tracking.register": register})
     with lease(folder.root):
         finish_publishing(folder)
         finished = folder.report.exists()

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -20,9 +20,6 @@ from swag_dist.cli.options import (
     terminal,
 )
 from swag_dist.errors import UsageError
-
-if TYPE_CHECKING:
-    from swag_dist.training.config.schema import Config
 
 
 def examples(
@@ -49,35 +46,17 @@ def examples(
             terminal().say(f"{file.stem:26}{file.read_text('utf-8').splitlines()[0].lstrip('# ')}")
 
 
-def _load(name: str, overrides: list[str] | None) -> "Config":
-    from swag_dist.training.config.load import load_config
-
-    config = load_config(name, overrides or ())
-    if not config.by_data:  # so that a mistake is reported without loading more
-        return config
-    from swag_dist.training.data.prepare import settings_for_data
-
-    return settings_for_data(config)
-
-
 def train(
     config: ConfigName, overrides: Overrides = None, no_ray: NoRay = False, verbose: Verbose = False
 ) -> None:
     """Train a posterior and evaluate it. The same command resumes."""
-    from swag_dist.service.jobs.claims import check_claim
-    from swag_dist.service.jobs.launch import Launcher
-    from swag_dist.training.config.stored import folder_of
+    from swag_dist.service.jobs.start import start_training
+    from swag_dist.training.config.load import load_config
 
-    settings = _load(config, overrides)
-    if settings.sweep is not None:
-        raise UsageError(f"{config} describes a sweep. Use `swag-dist sweep`, or add sweep=null.")
-    launcher = Launcher(settings, terminal(), not no_ray, verbose)
-    if launcher.leads:
-        check_claim(folder_of(settings), settings)
     with resumable():
-        from swag_dist.service.jobs import train as job
-
-        job.train(launcher)
+        start_training(
+            load_config(config, overrides or ()), terminal(), use_ray=not no_ray, verbose=verbose
+        )
 
 
 def evaluate(
@@ -176,23 +155,12 @@ def sweep(
     no_ray: Annotated[bool, typer.Option("--no-ray", help="Work in this process alone.")] = False,
 ) -> None:
     """Search sweep.space, or by default rates, starts and chains. The same command resumes."""
-    from swag_dist.service.jobs.claims import check_claim
-    from swag_dist.service.jobs.launch import Launcher
-    from swag_dist.service.sweeps.default import with_default_sweep
-    from swag_dist.service.sweeps.space import Space
-    from swag_dist.training.config.stored import beside_any_run, folder_of, swept_chains
+    from swag_dist.service.jobs.start import start_sweep
+    from swag_dist.training.config.load import load_config
 
-    settings = beside_any_run(_load(config, overrides))
-    settings = with_default_sweep(settings, swept_chains(settings))
-    launcher = Launcher(settings, terminal(), not no_ray, verbose)
-    if no_ray and launcher.workers > 1:
-        raise UsageError("sweep --no-ray works in one process, so it can't run under torchrun.")
-    space = Space(settings, launcher.workers)
-    check_claim(folder_of(settings), settings)
+    settings = load_config(config, overrides or ())
     with resumable():
-        from swag_dist.service.jobs import sweep as job
-
-        job.sweep(launcher, space, dry_run=dry_run)
+        start_sweep(settings, terminal(), use_ray=not no_ray, verbose=verbose, dry_run=dry_run)
 
 
 def submit(

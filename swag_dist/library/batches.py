@@ -17,9 +17,9 @@ from torch.utils import data
 from swag_dist.core.distributed.mesh import Axis
 from swag_dist.errors import UsageError, listing
 from swag_dist.training.data.batch import Batch, batch_length, chosen_rows, select_rows
+from swag_dist.training.data.datasets.layout import TARGET_KEYS, is_array
 from swag_dist.user_code import wrap_user_errors
 
-TARGET_KEYS = ("y", "labels", "label", "target", "targets")
 _LEAST_OVERLAP = 0.5  # of a rank's examples that the first rank has too, from which it is refused
 
 
@@ -42,12 +42,6 @@ def check_reusable(name: str, batches: object) -> None:
         )
 
 
-def _is_array(value: object) -> bool:
-    return isinstance(value, Tensor) or (
-        isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-    )
-
-
 class BatchReader:
     """Names a batch's inputs as the model's `forward` does. A single one is called `x`."""
 
@@ -67,7 +61,7 @@ class BatchReader:
             inputs = inputs[0] if len(inputs) == 1 else inputs
         else:
             inputs, y = given, None
-        if labelled and not _is_array(y):
+        if labelled and not is_array(y):
             raise UsageError(
                 f"A batch of `{name}` has no tensor of targets. It should be (x, y), or a dict with "
                 f"one of the keys {listing(TARGET_KEYS)}."
@@ -97,10 +91,10 @@ class BatchReader:
                     "not named y. Leave out weights, ids and the like."
                 )
             inputs = inputs[0] if len(inputs) == 1 else dict(zip(names, inputs, strict=False))
-        if _is_array(inputs):
+        if is_array(inputs):
             return {"x": inputs}
         arrays = (
-            {key: value for key, value in inputs.items() if _is_array(value)}
+            {key: value for key, value in inputs.items() if is_array(value)}
             if isinstance(inputs, Mapping)
             else {}
         )

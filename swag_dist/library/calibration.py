@@ -35,9 +35,10 @@ from swag_dist.inference.methods.registry import posterior_methods
 from swag_dist.library.batches import BatchReader, Loaders, StoredBatches, check_reusable
 from swag_dist.library.folder import check_folder, store_posterior
 from swag_dist.library.posterior import Posterior
-from swag_dist.library.task_choice import describe, noise_std, target_reader
+from swag_dist.library.task_choice import describe, noise_std
 from swag_dist.service.jobs.plan import check_classification_settings
 from swag_dist.service.jobs.stored_run import publish_evaluation
+from swag_dist.service.mlflow.tracker import tracked
 from swag_dist.service.report.summary import show_results
 from swag_dist.terminal import Terminal
 from swag_dist.training.config.load import change, config_text, validate_as
@@ -45,6 +46,7 @@ from swag_dist.training.config.schema import Calibration
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
 from swag_dist.training.data.batch import Batch, as_model_takes
 from swag_dist.training.data.spec import Spec
+from swag_dist.training.data.targets import target_reader
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.tasks.registry import build_task
 
@@ -63,6 +65,7 @@ def calibrate(
     classes: Sequence[str] | None = None,
     prepare: Callable[[Any], Any] | None = None,
     process_group: Any = None,
+    register: str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Score and calibrate every method as a job does, and return what `results.json` holds.
@@ -84,6 +87,8 @@ def calibrate(
         classes: the names of the classes or labels; by default their numbers.
         prepare: what your loop does to a batch before the model gets it, such as normalising.
         process_group: the ranks that call it; by default all.
+        register: a name under which the result goes into MLflow's registry, at `MLFLOW_TRACKING_URI` or else in
+            `runs/mlflow.db`.
         settings: keys of the config's section `evaluate`, such as `num_samples=10`.
     """
     model, run = unwrap(model), RunFolder(Location.of(out))
@@ -91,7 +96,7 @@ def calibrate(
         raise UsageError(f"`posterior` should be swag.posterior(), not {type(posterior).__name__}.")
     given = {"validation": validation} | ({} if test is None else {"test": test})
     config = check_arguments(
-        given | ({} if refresh is None else {"refresh": refresh}), task, settings
+        given | ({} if refresh is None else {"refresh": refresh}), task, settings, register
     )
     _check_rank(posterior, config.evaluate)
     layout, _, rest = posterior.parts()
@@ -147,13 +152,18 @@ def calibrate(
             FitContext(stored, last, scored, config.evaluate, run, world, reporter), methods, task
         )
         world.first(partial(publish_evaluation, run, run, config))
+        if register:
+            world.first(partial(_send_to_mlflow, run, config, terminal))
     if world.rank == 0:
         show_results(terminal, run, run)
     return run.read_results().as_stored()
 
 
 def check_arguments(
-    batches: Mapping[str, Any], task: str | None, settings: Mapping[str, Any]
+    batches: Mapping[str, Any],
+    task: str | None,
+    settings: Mapping[str, Any],
+    register: str | None = None,
 ) -> Calibration:
     """Raise for what can be known to be wrong without a posterior. Return the settings."""
     for name, loader in batches.items():
@@ -165,7 +175,14 @@ def check_arguments(
     given = {
         key: list(value) if isinstance(value, tuple) else value for key, value in settings.items()
     }
-    return validate_as(Calibration, {"task": task, "evaluate": given})
+    return validate_as(
+        Calibration,
+        {
+            "task": task,
+            "evaluate": given,
+            "tracking": {"enabled": register is not None, "register": register},
+        },
+    )
 
 
 def check_refresh(model: nn.Module, refresh: object) -> bool:
@@ -254,8 +271,14 @@ def _spec_of(
     return spec
 
 
+def _send_to_mlflow(run: RunFolder, config: Calibration, terminal: Terminal) -> None:
+    with tracked(run, config, terminal):
+        pass  # it is sent whole, as the context ends
+
+
 def _start(run: RunFolder, config: Calibration, posterior: Posterior) -> None:
     if not run.config.exists():  # it marks the folder as ours, should this call not end
         run.config.write_bytes(config_text(config).encode())
     run.pending.root.delete()
+    run.mlflow.delete()  # MLflow can't change a run's results, so these become another run there
     store_posterior(run, posterior)

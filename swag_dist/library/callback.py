@@ -29,7 +29,7 @@ from swag_dist.library.task_choice import model_output
 from swag_dist.training.data.batch import as_model_takes
 
 _OTHER_SCALE = 2.0  # a ratio of spreads, which augmentation doesn't reach
-_NOT_SETTINGS = ("test", "refresh", "task", "classes", "prepare")
+_NOT_SETTINGS = ("test", "refresh", "task", "classes", "prepare", "register")
 
 
 def try_first_batch(

@@ -12,7 +12,13 @@ from torch import Tensor
 
 from swag_dist.core.distributed.aggregator import ShardedMomentAggregator
 from swag_dist.core.distributed.mesh import Mesh
-from swag_dist.core.distributed.saving import FrozenWriter, Part, SnapshotWriter, split_frozen
+from swag_dist.core.distributed.saving import (
+    FrozenWriter,
+    Part,
+    SnapshotWriter,
+    split_frozen,
+    without_repeats,
+)
 from swag_dist.core.posterior.shards import Place, Stored, is_sharded, place_of
 from swag_dist.core.store import checkpoint as stored
 from swag_dist.core.store import snapshot
@@ -59,7 +65,9 @@ class Checkpointer:
         self.run, self.aggregator, self._reporter = run, aggregator, reporter
         self._world, self._chain, self._keep = mesh.world, mesh.chain, settings.keep
         self._writer = SnapshotWriter(aggregator, run.posterior) if aggregator else None
-        self._frozen = FrozenWriter(run.checkpoints, f"frozen-chain{mesh.chain}")
+        self._frozen = (
+            self._writer.frozen if self._writer else FrozenWriter(run.posterior, mesh.chain)
+        )
         slow = not run.root.is_local or device.type == "cuda"
         self._background = slow if settings.background is None else settings.background
         self._thread = ThreadPoolExecutor(1)
@@ -87,7 +95,12 @@ class Checkpointer:
         place = next(
             (place_of(tensor) for tensor in changing.values() if is_sharded(tensor)), Place()
         )
-        write_frozen = self._frozen.stage({} if stage else frozen, place)  # a snapshot has them
+        base = (
+            {}
+            if stage
+            else {name.removeprefix("model/"): tensor for name, tensor in frozen.items()}
+        )
+        write_frozen = self._frozen.stage(base, place)  # a snapshot writes its own
         part = local_part(changing, place)
         if self._background:
             part = {name: tensor.detach().to("cpu", copy=True) for name, tensor in part.items()}
@@ -140,13 +153,20 @@ class Checkpointer:
             {
                 **progress,
                 "states": join_records((w["shard"], w["state"]) for w in written if w["state"]),
-                "frozen": join_records((w["shard"], w["frozen"]) for w in written if w["frozen"]),
+                "base": without_repeats(
+                    join_records((w["shard"], w["frozen"]) for w in written if w["frozen"])
+                ),
                 "snapshot": self._writer.assemble(parts) if self._writer and parts else None,
             },
         )
+        self._adopt_base(checkpoint)
         checkpoint = stored.with_best(checkpoint, self.last if self._kept else None)
         before, self._kept = self._kept, [checkpoint, *self._kept][: self._keep]
         self._committing = checkpoint, self._committer.submit(self._commit, self._kept, before)
+
+    def _adopt_base(self, checkpoint: Checkpoint) -> None:
+        if base := checkpoint.get("base"):
+            self._frozen.adopt(base[self._chain % len(base)])
 
     def _commit(self, kept: Sequence[Checkpoint], before: Sequence[Checkpoint]) -> bool:
         """Return whether training should stop. The next checkpoint's files may be on their way."""
@@ -178,6 +198,7 @@ class Checkpointer:
                     self._kept.append(stored.read_checkpoint(folder / older))
             if self._writer and (manifest := self.last["snapshot"]) and self.last["step"] > burn_in:
                 self._writer.restore(snapshot.Snapshot(self.run.posterior, manifest))
+            self._adopt_base(self.last)
             state = stored.read_state(folder, self.last, chain)
             if problems:
                 self._reporter.warn(
@@ -209,6 +230,7 @@ class Checkpointer:
             (self.run.checkpoints, record)
             for record in (*checkpoint["states"], *checkpoint.get("frozen", ()))
         ]
+        later += [(self.run.posterior, record) for record in checkpoint.get("base", ())]
         for record in checkpoint["snapshot"]["chains"] if checkpoint["snapshot"] else ():
             later += [
                 (self.run.posterior, stored)

@@ -1,6 +1,7 @@
 """The gradient of one global batch, shared among replicas by DDP or FSDP2 and split by accumulation."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast
@@ -15,9 +16,10 @@ from swag_dist.core.posterior.shards import local
 from swag_dist.core.posterior.state import is_writable, load_tensors, model_state
 from swag_dist.core.posterior.vector import share
 from swag_dist.training.config.sections.train import TrainConfig
-from swag_dist.training.data.batch import Batch
+from swag_dist.training.data.batch import Batch, batch_length, copy_batch, select_rows
 
-Loss = Callable[[nn.Module, Batch], Tensor]  # runs the model, and returns the batch's mean loss
+# Runs the model, and returns the batch's mean loss, or its terms by name.
+Loss = Callable[[nn.Module, Batch], Tensor | Mapping[str, Tensor]]
 
 
 def channels_last(tensor: Tensor) -> Tensor:
@@ -35,6 +37,8 @@ class DataParallel:
         self._device = next(model.parameters()).device
         self._wrapped = self._called = model  # perhaps in DDP, and that perhaps compiled
         self.replicas = Axis()
+        self.terms: dict[str, Tensor] = {}  # of the last loss, if it named any
+        self.seed_step: Callable[[int, torch.device], None] = seed_global_generator
 
     def regroup(self, replicas: Axis) -> None:
         """Leave the present replicas for these. With more than one, call `wrap` next."""
@@ -76,7 +80,7 @@ class DataParallel:
         model, state = self._model, model_state(self._model)
         before = {name: t.clone() for name, t in state.items() if not isinstance(t, nn.Parameter)}
         buffers = [(buffer, buffer.clone()) for buffer in filter(is_writable, model.buffers())]
-        self.backward({name: values.clone() for name, values in batch.items()}, seed)
+        self.backward(copy_batch(batch), seed)
         has_unused = any(p.requires_grad and p.grad is None for p in model.parameters())
         model.zero_grad()
         for buffer, value in buffers:
@@ -92,26 +96,33 @@ class DataParallel:
 
         The mean of that over the replicas is the global batch's mean loss.
         """
-        seed_global_generator(seed, self._device)
-        if self._settings.channels_last and "x" in batch:
-            batch = batch | {"x": channels_last(batch["x"])}
-        model, size, losses = self._wrapped, len(batch["y"]), []
-        parts = self._passes(size)
+        self.seed_step(seed, self._device)
+        model, size, losses = self._wrapped, batch_length(batch), []
+        parts, self.terms = self._passes(size), {}
         for index in range(parts):
             start, stop = share(0, size, index, parts)
-            part = batch if parts == 1 else {name: v[start:stop] for name, v in batch.items()}
+            part = batch if parts == 1 else select_rows(batch, slice(start, stop))
+            if self._settings.channels_last and isinstance(part.get("x"), Tensor):
+                part = part | {"x": channels_last(part["x"])}
             defers_sync = isinstance(model, DistributedDataParallel) and index < parts - 1
             with model.no_sync() if defers_sync else nullcontext():  # type: ignore[operator]
-                loss = self._loss(self._called, part)
                 # DDP takes the plain mean over ranks, whose parts may differ in size.
                 weight = (stop - start) * self.replicas.size / self._settings.batch_size
-                loss = loss if weight == 1 else loss * weight
+                loss = self._total(self._loss(self._called, part), weight)
                 if self.sharded or isinstance(model, DistributedDataParallel):
                     self.reduce(loss)
                 else:
                     loss.backward()
             losses.append(loss.detach())
         return sum(losses[1:], losses[0])
+
+    def _total(self, loss: Tensor | Mapping[str, Tensor], weight: float) -> Tensor:
+        """Add up and weigh a pass's loss, and note its named terms."""
+        if not isinstance(loss, Tensor):
+            for name, term in loss.items():
+                self.terms[name] = self.terms.get(name, 0) + weight * term.detach()
+            loss = functools.reduce(torch.add, loss.values())
+        return loss if weight == 1 else loss * weight
 
     def reduce(self, loss: Tensor) -> None:
         """The backward pass of several replicas. A stack that ends in here is waiting for the others."""
@@ -182,4 +193,4 @@ class StackedChains(DataParallel):
 
     def _loss_with(self, weights: dict[str, Tensor], batch: Batch) -> Tensor:
         network = partial(torch.func.functional_call, self._model, weights, tie_weights=False)
-        return self._loss(cast(nn.Module, network), batch)
+        return cast(Tensor, self._loss(cast(nn.Module, network), batch))

@@ -1,15 +1,18 @@
-"""The optimisers, and their state as named tensors."""
+"""Makes the optimizer that a config names. SGLD is the one that torch lacks."""
 
+import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from swag_dist.core.posterior.layout import named_tensors
-from swag_dist.core.posterior.shards import Stored, copy_into, is_sharded, joined, local
+from swag_dist.core.posterior.shards import local, mesh_of
+from swag_dist.errors import UsageError
 from swag_dist.training.config.sections.train import TrainConfig
+from swag_dist.user_code import call_with_settings, import_object, wrap_user_errors
 
 
 class SGLD(torch.optim.Optimizer):
@@ -45,46 +48,65 @@ class SGLD(torch.optim.Optimizer):
                 shard.add_(noise, alpha=math.sqrt(2 * group["lr"] * self.heat))
 
 
-def build_optimizer(model: nn.Module, train: TrainConfig, examples: int) -> torch.optim.Optimizer:
-    """Make the optimizer that the config names, for the model's trainable parameters."""
+def _parameter_groups(model: nn.Module, decay_biases_and_norms: bool) -> list[Any]:
     parameters = [p for p in model.parameters() if p.requires_grad]
+    if decay_biases_and_norms:
+        return parameters
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in parameters if p.ndim > 1]},
+        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return [group for group in groups if group["params"]]
+
+
+def _built_in(
+    train: TrainConfig, examples: int, sharded: bool
+) -> tuple[type[Optimizer], dict[str, Any]]:
+    """Return the class, and the arguments that the config's other keys give it."""
+    arguments: dict[str, Any] = {"weight_decay": train.weight_decay}
     if train.optimizer == "sgld":
-        return SGLD(parameters, train.lr, train.weight_decay, train.sgld_temperature, examples)
+        return SGLD, arguments | {"temperature": train.sgld_temperature, "examples": examples}
     if train.optimizer == "adamw":
-        return torch.optim.AdamW(
-            parameters, train.lr, (0.9, train.beta2), weight_decay=train.weight_decay, fused=True
-        )
+        return torch.optim.AdamW, arguments | {"betas": (0.9, train.beta2), "fused": True}
     # Fused SGD doesn't take sharded tensors, and `foreach` would copy all gradients.
-    how: Any = {"foreach": False} if is_sharded(parameters[0]) else {"fused": True}
-    optimizer = torch.optim.SGD(
-        parameters, train.lr, train.momentum, weight_decay=train.weight_decay, **how
-    )
+    how: dict[str, Any] = {"foreach": False} if sharded else {"fused": True}
+    return torch.optim.SGD, arguments | {"momentum": train.momentum} | how
+
+
+def _with_sparse_gradients(optimizer: Optimizer, *_: Any) -> None:
+    """Embeddings are built to give dense gradients, as NCCL takes no others."""
+    for p in (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None):
+        p.grad = p.grad.to_sparse(1)
+
+
+def build_optimizer(model: nn.Module, train: TrainConfig, examples: int) -> Optimizer:
+    """Make the optimizer that the config names, for the model's trainable parameters."""
+    given, arguments = dict(train.optimizer_args), dict[str, Any]()
+    factory: Any
+    if train.has_own_optimizer:
+        factory = import_object(train.optimizer)
+    else:
+        factory, arguments = _built_in(train, examples, mesh_of(model.parameters()) is not None)
+    first: Any = model
+    if isinstance(factory, type) and issubclass(factory, Optimizer):
+        first = _parameter_groups(model, given.pop("decay_biases_and_norms", True))
+    with wrap_user_errors(f"The optimizer {train.optimizer}"):
+        settings = {"lr": train.lr} | arguments | given
+        optimizer = call_with_settings(factory, "train.optimizer_args", settings, first)
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(
+            f"{train.optimizer} should return a torch Optimizer, not {type(optimizer).__name__}."
+        )
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        optimizer.register_step_pre_hook(_with_sparse_gradients)
     # Fused SGD fails when a parameter gets its first gradient later than the others do.
-    for p in parameters if train.momentum else ():
-        optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
+    for group in optimizer.param_groups if train.optimizer == "sgd" else ():
+        for p in group["params"] if group["momentum"] else ():
+            optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
     return optimizer
 
 
-def optimizer_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """Return the optimizer's state as tensors, named `parameter/key`."""
-    return {
-        f"{name}/{key}": value
-        for name, parameter in named_tensors(model).items()
-        for key, value in optimizer.state.get(parameter, {}).items()
-    }
-
-
-def load_optimizer(
-    model: nn.Module, optimizer: torch.optim.Optimizer, tensors: Mapping[str, Stored]
-) -> None:
-    """Restore an optimizer's state from `optimizer_tensors`."""
-    parameters = named_tensors(model)
-    for path, value in tensors.items():
-        name, _, key = path.rpartition("/")
-        parameter = parameters[name]
-        # Fused optimisers need the parameter's own strides.
-        like = joined(value) if key == "step" else parameter
-        state = optimizer.state[parameter]
-        if key not in state:
-            state[key] = torch.empty_like(like, device=parameter.device)
-        copy_into(state[key], value)
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether its `step` must be able to compute the loss again, as that of L-BFGS does."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty

@@ -11,7 +11,7 @@ from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import RunFolder
 from swag_dist.errors import UsageError
 from swag_dist.training.checkpoints import Checkpointer
-from swag_dist.training.optimizers import load_optimizer, optimizer_tensors
+from swag_dist.training.optimizer_state import load_optimizer, optimizer_tensors
 from swag_dist.training.trainer import POLL_STEPS, Hook, Trainer
 
 
@@ -46,6 +46,10 @@ class Resume(Hook):
         if trainer.step <= trainer.schedule.burn_in:
             trainer.history = [row | {"collections": 0} for row in trainer.history]
         trainer.loss_sum.fill_(last["loss_sum"])
+        trainer.term_sums = {
+            name: trainer.loss_sum.new_tensor(total)
+            for name, total in last.get("term_sums", {}).items()
+        }
         trainer.seconds, trainer.windows = last["seconds"], list(last.get("windows", []))
         if trainer.windows:  # early stopping may have moved the end
             trainer.steps = last["steps"]
@@ -123,6 +127,7 @@ class SaveCheckpoints(Hook):
             "steps": trainer.steps,
             "data": self._data_fingerprint,
             "loss_sum": trainer.mean_loss_sum(),
+            "term_sums": trainer.mean_term_sums(),
             "seconds": trainer.seconds,
             "history": list(trainer.history),
             "diagnostics": None,
@@ -145,14 +150,14 @@ class ImportBurnIn(Hook):
     """
 
     def __init__(self, files: Checkpointer, shared: Location) -> None:
-        self._own, self._shared = files.run.checkpoints, shared
+        self._run, self._shared = files.run, shared
 
     def before_training(self, trainer: Trainer) -> None:
         def copy() -> None:
-            if stored.newest_first(self._shared) and not stored.newest_first(self._own):
+            if stored.newest_first(self._shared) and not stored.newest_first(self._run.checkpoints):
                 checkpoint = stored.read_last(self._shared)
                 checkpoint["steps"] = trainer.schedule.steps
-                stored.copy_states(checkpoint, self._shared, self._own)
+                stored.copy_states(checkpoint, self._shared, self._run)
 
         trainer.mesh.world.first(copy)
 
@@ -169,5 +174,5 @@ class ExportBurnIn(Hook):
             files.finish()
             trainer.stop_requested |= files.stop_requested
             trainer.mesh.world.first(
-                lambda: stored.copy_states(files.last, files.run.checkpoints, self._shared)
+                lambda: stored.copy_states(files.last, files.run, self._shared)
             )

@@ -8,11 +8,12 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from swag_dist.core.distributed.mesh import Mesh
 from swag_dist.core.posterior.shards import mesh_of
@@ -21,8 +22,10 @@ from swag_dist.errors import DivergedError
 from swag_dist.keys import derive_seed
 from swag_dist.training.config.schedule import Schedule
 from swag_dist.training.config.sections.train import TrainConfig
-from swag_dist.training.data.batch import Batch, batch_length
+from swag_dist.training.data.batch import Batch, batch_length, copy_batch
 from swag_dist.training.data_parallel import DataParallel, Loss, ShardedParallel
+from swag_dist.training.learning_rates import LearningRates
+from swag_dist.training.optimizers import needs_closure
 
 POLL_STEPS = 50  # between looks at the loss, each of which makes the host wait for a GPU
 
@@ -86,13 +89,13 @@ class Trainer:
     """Trains a model with DDP or FSDP2. Create it, and call `run`, on every rank of the mesh.
 
     Attributes:
-        schedule: gives each step's learning rate. A parameter group whose initial rate differs from the
-            optimizer's default keeps that ratio.
+        schedule: gives each step's learning rate, and the number of steps.
         settings: the batch size, the clipping, and how gradients are accumulated.
         seed: decides the data order and the dropout.
         independent: whether each chain has its own burn-in. Otherwise all ranks share one.
         stage: names the training in messages.
         lr_keys: the settings that a user should lower if it diverges.
+        scheduler_steps: for how many steps the user's own scheduler sets the learning rate.
     """
 
     model: nn.Module
@@ -107,6 +110,7 @@ class Trainer:
     hooks: Sequence[Hook] = ()
     stage: str = "training"
     lr_keys: str = "train.lr or swag.lr"
+    scheduler_steps: int = 0
 
     def __post_init__(self) -> None:
         self.step = 0
@@ -121,8 +125,10 @@ class Trainer:
         self.parallel = DataParallel(self.model, self.loss, self.settings)
         if mesh_of(self.model.parameters()) is not None:
             self.parallel = ShardedParallel(self.model, self.loss, self.settings, self.mesh)
-        default_lr = self.optimizer.defaults["lr"]
-        self._lr_shares = [group["lr"] / default_lr for group in self.optimizer.param_groups]
+        self.term_sums: dict[str, Tensor] = {}  # the same for the loss's named terms
+        self._rates = LearningRates(self.optimizer, self.schedule, self.scheduler_steps)
+        self._needs_closure = needs_closure(self.optimizer)
+        self.lr = self.settings.lr  # of the last step
         self.timing = EpochTiming()
         self.data_chain = self.mesh.chain  # whose data order this rank follows
 
@@ -153,10 +159,18 @@ class Trainer:
         if not math.isfinite(loss):
             raise DivergedError(
                 f"The loss diverged by step {self.step} of {self.stage}, at a learning rate of "
-                f"{self.schedule.learning_rate(self.step - 1):g}. Lower {self.lr_keys}, or set "
+                f"{self.lr:g}. Lower {self.lr_keys}, or set "
                 "train.clip_norm."
             )
         return loss
+
+    def mean_term_sums(self) -> dict[str, float]:
+        """The same for each named term of the loss. Call on every rank."""
+        each = self.mesh.world.all_gather_object(
+            {name: float(total) for name, total in self.term_sums.items()}
+        )
+        names = dict.fromkeys(name for sums in each for name in sums)
+        return {name: sum(sums.get(name, 0) for sums in each) / len(each) for name in names}
 
     def _wrap_model(self) -> None:
         """Forked chains share their burn-in, on all ranks. After it, each has its own replicas."""
@@ -186,30 +200,48 @@ class Trainer:
 
     def train_step(self, batch: Batch) -> None:
         """Compute one batch's gradients, and update the weights. Call on every rank."""
-        groups, rate = self.optimizer.param_groups, self.schedule.learning_rate(self.step)
-        for group, share in zip(groups, self._lr_shares, strict=True):
-            group["lr"] = share * rate
-        self.loss_sum += self.parallel.backward(batch, self._dropout_seed())
-        if clip := self.settings.clip_norm:
-            nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], clip)
+        self.lr = self._rates.set(self.step)
+        self.loss_sum += self._backward(copy_batch(batch) if self._needs_closure else batch)
+        for name, term in self.parallel.terms.items():
+            self.term_sums[name] = self.term_sums.get(name, 0) + term.double()
         for hook in self.hooks:
             hook.before_update(self)
-        self.optimizer.step()
+        if self._needs_closure:
+            self.optimizer.step(partial(self._loss_again, batch))
+        else:
+            self.optimizer.step()
         self.optimizer.zero_grad()
         self.step += 1
         if self.step % POLL_STEPS == 0:
             self.mean_loss_sum()  # stops a training that has diverged
+
+    def _backward(self, batch: Batch) -> Tensor:
+        """Compute and clip the gradients, and return this replica's loss."""
+        loss = self.parallel.backward(batch, self._dropout_seed())
+        if clip := self.settings.clip_norm:
+            groups = self.optimizer.param_groups
+            nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], clip)
+        return loss
+
+    def _loss_again(self, batch: Batch) -> float:
+        """An optimizer's closure. It returns the global batch's loss, so that all replicas decide alike."""
+        self.optimizer.zero_grad()
+        replicas = self.parallel.replicas
+        return float(replicas.sum_to_host(self._backward(copy_batch(batch)))) / replicas.size
 
     def _end_epoch(self) -> None:
         self.history.append(
             {
                 "epoch": self.step // self.schedule.epoch_steps,
                 "step": self.step,
-                "lr": self.schedule.learning_rate(self.step - 1),
+                "lr": self.lr,
                 "train_loss": self.mean_loss_sum() / self.schedule.epoch_steps,
                 "collections": 0,
             }
         )
+        for name, total in self.mean_term_sums().items():
+            self.history[-1][f"train_loss_{name}"] = total / self.schedule.epoch_steps
         self.loss_sum.zero_()
+        self.term_sums = {}
         for hook in self.hooks:
             hook.after_epoch(self)

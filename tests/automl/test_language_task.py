@@ -13,7 +13,6 @@ from torch import nn
 from swag_dist import SwagError
 from swag_dist.automl.language import corpus
 from swag_dist.automl.language.kind import CHOICES, Language, _windows
-from swag_dist.automl.language.task import LanguageModel
 from swag_dist.automl.text.tokens import TextInput
 from swag_dist.core.distributed.mesh import Axis
 from swag_dist.inference.ensembles.ensemble import TrainedNetworks
@@ -21,6 +20,7 @@ from swag_dist.inference.ensembles.scorer import Block, Scorer
 from swag_dist.training.data.inputs import read_inputs
 from swag_dist.training.data.options import InputOptions
 from swag_dist.training.data.schema.inputs import Field
+from swag_dist.training.tasks.language_model import LanguageModel
 from swag_dist.training.tasks.metrics import calibration_bins
 
 WORDS, LENGTH = 5000, 6

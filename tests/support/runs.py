@@ -24,9 +24,9 @@ from swag_dist.training.data.kinds.arrays import Arrays, array_source
 from swag_dist.training.data.kinds.images.kind import ImageArrays
 from swag_dist.training.data.options import SourceOptions
 from swag_dist.training.data.packing import pack
-from swag_dist.training.data.prepare import prepare_data, settings_for_data
-from swag_dist.training.data.sources import open_data
+from swag_dist.training.data.prepare import settings_for_data
 from swag_dist.training.reporter import Reporter
+from swag_dist.training.sources import open_data
 from swag_dist.training.tasks.registry import build_task
 from tests.support.devices import own_device
 
@@ -72,6 +72,12 @@ def small(data, storage, changes=()):
     return change(validate(tree), dict(changes))
 
 
+def on_datasets(storage, changes=()):
+    """The same on the Datasets and a model of `lab.py`, with epochs of 5 steps."""
+    code = {"model": {"name": "tests.support.lab:net"}, "swag.every": 0.4, "data.loader_threads": 0}
+    return small("tests.support.lab:load", storage, code | dict(changes))
+
+
 CNN = {"model.name": "cnn", "model.args": {"channels": [4], "hidden": 8}}
 
 
@@ -80,12 +86,12 @@ def data_of(config, device="cpu"):
 
 
 def task_of(config):
-    return build_task(config.task, prepare_data(config).spec)
+    return build_task(config.task, open_data(config).spec)
 
 
 def trainer(config, reporter=None, device="cpu"):
     mesh = Mesh.create(config.swag.chains)
-    mesh.world.first(lambda: prepare_data(config) and None)
+    mesh.world.first(lambda: open_data(config) and None)
     data, run = data_of(config, device), folder_of(config)
     return build_trainer(config, data, task_of(config), mesh, run, reporter or Reporter())
 
@@ -98,7 +104,7 @@ def complete(config, trains=True):
         token = None
         if world.rank == 0:
             token = stack.enter_context(lease(run.root))
-            prepare_data(config)
+            open_data(config)
             if trains:
                 claim(run, config)
         token = world.all_gather_object(token)[0]

@@ -20,8 +20,8 @@ from swag_dist.training.data import loader
 from swag_dist.training.data.index import Dataset
 from swag_dist.training.data.options import SourceOptions
 from swag_dist.training.data.packing import open_source, pack
-from swag_dist.training.data.sources import open_data
 from swag_dist.training.reporter import Reporter
+from swag_dist.training.sources import open_data
 from swag_dist.user_code import code_files
 from tests.support.runs import command, complete, pack_arrays, small, trainer
 

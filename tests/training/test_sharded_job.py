@@ -14,12 +14,12 @@ from swag_dist.inference.prediction.predictor import ShardedPredictor
 from swag_dist.service.jobs.plan import make_plan
 from swag_dist.training.config.load import change
 from swag_dist.training.config.stored import folder_of
-from swag_dist.training.data.sources import open_data
 from swag_dist.training.models import build as building
 from swag_dist.training.models import in_parts
 from swag_dist.training.models.build import place_model
 from swag_dist.training.models.sharding import Sharding, find_blocks
 from swag_dist.training.reporter import Reporter
+from swag_dist.training.sources import open_data
 from tests.support.dense import close
 from tests.support.networks import Blocks
 from tests.support.ranks import on_ranks

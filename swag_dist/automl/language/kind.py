@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -28,14 +28,26 @@ from swag_dist.automl.text.tokens import TextInput, Tokenised, load_from_hub
 from swag_dist.errors import UsageError, listing
 from swag_dist.training.data.decoding import encoding_of, plain_lines
 from swag_dist.training.data.duplicates import are_among
-from swag_dist.training.data.examples import COPIED, IGNORED, Examples, Keys, count, example_name
+from swag_dist.training.data.examples import (
+    COPIED,
+    IGNORED,
+    ROW,
+    Examples,
+    Keys,
+    count,
+    example_name,
+)
 from swag_dist.training.data.labels import column_key
 from swag_dist.training.data.options import InputOptions, ProgressCallback, SourceOptions
 from swag_dist.training.data.schema.inputs import Field
 from swag_dist.training.data.spec import Source
 
+if TYPE_CHECKING:
+    from swag_dist.core.store.predictor import MethodRecord
+
 DEFAULT_BLOCK = 256
 TEXT, CHOICES = "input:text", "input:choices"  # a row's choices are a JSON list
+ANSWER = "input:answer"  # of a labelled question: the position of its right choice
 _LINE = "input:line"
 _CHOICE_COLUMN = re.compile(r"choices|choice[_ ]?([a-z]|\d+)")
 
@@ -47,6 +59,7 @@ class Language(Tokenised):
     flags: ClassVar[set[str]] = {"test", "task", "text", "tokenizer", "block_size", "encoding"}
 
     kind: str = "language"
+    choice_temperature: float = 1.0  # of the method that predicts, on its choices' log-likelihoods
 
     @classmethod
     def recognises(cls, path: Path, options: SourceOptions) -> bool:
@@ -112,6 +125,25 @@ class Language(Tokenised):
                 self._block(part, options) for part in table_columns(path, name, options.encoding)
             )
 
+    def holds_questions(self, source: str) -> bool:
+        path = Path(source)
+        if not path.is_file() or path.suffix.lower() in PLAIN_SUFFIXES:
+            return False
+        return CHOICES in next(self.read_path(path, InputOptions()), {})
+
+    def read_questions(self, path: Path) -> Iterator[Examples]:
+        """Read a table of texts with their choices, and with the right one in the column `label` or `answer`."""
+        done = 0
+        for part in table_columns(path, self.text.column, None):
+            block = self._block(part, InputOptions())
+            block[ROW] = np.arange(done + 1, (done := done + count(block)) + 1)
+            titles = [title for title in part if title.strip().casefold() in ("label", "answer")]
+            if not titles:
+                raise UsageError(
+                    f"{path} has choices, but no column `label` or `answer` that says which is right."
+                )
+            yield block | {ANSWER: _texts(part[titles[0]])}
+
     def read_memory(self, inputs: Any, options: InputOptions) -> Iterator[Examples]:
         columns = named_columns(texts_as_table(inputs, self.text.column))
         yield self._block({str(name): list(values) for name, values in columns}, options)
@@ -135,6 +167,9 @@ class Language(Tokenised):
                 "choice_b and so on."
             )
         return block
+
+    def for_method(self, record: "MethodRecord") -> "Language":
+        return self.model_copy(update={"choice_temperature": record.choice_temperature})
 
     def predict(self, block: Examples, score: Callable[[Examples], Examples]) -> Examples:
         """Score texts in windows of tokens, and put each text's columns together."""
@@ -162,15 +197,16 @@ class Language(Tokenised):
             return columns
         firsts = np.cumsum([0, *map(len, rows)])[:-1]
         each = np.split(total, firsts[1:])
+        tempered = [likelihoods / self.choice_temperature for likelihoods in each]
         best = np.array([likelihoods.argmax() for likelihoods in each])
         return {
             "choice": _texts(
                 [json.loads(listed)[i] for listed, i in zip(block[CHOICES], best, strict=True)]
             ),
             "choice_index": best,
-            "confidence": np.array([softmax(likelihoods).max() for likelihoods in each]),
+            "confidence": np.array([softmax(likelihoods).max() for likelihoods in tempered]),
             "probabilities": _texts(
-                [json.dumps(softmax(likelihoods).tolist()) for likelihoods in each]
+                [json.dumps(softmax(likelihoods).tolist()) for likelihoods in tempered]
             ),
         } | {name: values[firsts + best] for name, values in columns.items()}
 

@@ -16,6 +16,7 @@ from swag_dist.inference.prediction.predictor import Predictor
 from swag_dist.service.report.figures import panels, png
 from swag_dist.service.report.page import render_page
 from swag_dist.service.report.tables import DisplayTable
+from swag_dist.training.data.datasets.kind import TorchData
 from swag_dist.training.data.examples import COPIED, ROW, Examples, select
 from swag_dist.training.data.options import InputOptions
 from swag_dist.training.data.prefetch import read_ahead
@@ -24,12 +25,22 @@ Progress = Callable[[int], None]  # gets how many examples are done
 SHOWN = 24  # examples on a page
 
 
+def open_predictor(run: Any) -> Predictor:
+    """Open a run that `select` and `monitor` can work with, or check a `Predictor` that is open already."""
+    predictor = run if isinstance(run, Predictor) else Predictor(run)
+    if predictor.spec.vocabulary:
+        raise UsageError("This works for tables, texts and images, and not for a language model.")
+    if isinstance(predictor.spec, TorchData):
+        raise UsageError(
+            "This needs a run on packed data, and this one was trained on a torch Dataset."
+        )
+    return predictor
+
+
 def predicted(
     predictor: Predictor, inputs: Any, options: InputOptions, progress: Progress | None
 ) -> Iterator[tuple[Examples, pd.DataFrame]]:
     """Each block as it was read, and its predictions without the columns that were copied."""
-    if predictor.spec.vocabulary:
-        raise UsageError("This works for tables, texts and images, and not for a language model.")
     for block in read_ahead(predictor.blocks(inputs, options)):
         described = {
             name: values

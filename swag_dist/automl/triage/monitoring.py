@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from swag_dist.automl.triage.common import SHOWN, Page, Progress, predicted, shown_row
+from swag_dist.automl.triage.common import (
+    SHOWN,
+    Page,
+    Progress,
+    open_predictor,
+    predicted,
+    shown_row,
+)
 from swag_dist.automl.triage.drift import Change
 from swag_dist.automl.triage.drift_page import write_drift_page
 from swag_dist.automl.triage.periods import Periods
@@ -142,7 +149,7 @@ def monitor(
     """
     if file := None if out is None else _checked_output(out):
         page = Page(file, "monitor")
-    predictor = run if isinstance(run, Predictor) else Predictor(run)
+    predictor = open_predictor(run)
     watch, whole, least = Watch(predictor, time), Tally(), list[dict[str, Any]]()
     if time and not predictor.spec.input_names:
         raise UsageError("--time names a table's column, but this run wasn't trained on a table.")

@@ -10,7 +10,15 @@ from numpy.typing import NDArray
 
 from swag_dist.automl.tables import cells
 from swag_dist.automl.tables.joining import OWN_POSITION, POSITION
-from swag_dist.automl.triage.common import SHOWN, Page, Progress, histogram, predicted, shown_row
+from swag_dist.automl.triage.common import (
+    SHOWN,
+    Page,
+    Progress,
+    histogram,
+    open_predictor,
+    predicted,
+    shown_row,
+)
 from swag_dist.core.store.location import Location
 from swag_dist.errors import UsageError
 from swag_dist.inference.prediction.output import check_output
@@ -66,7 +74,7 @@ def select(
     """
     if count < 1:
         raise UsageError(f"The count should be at least 1, not {count}.")
-    predictor = run if isinstance(run, Predictor) else Predictor(run)
+    predictor = open_predictor(run)
     spec, file = predictor.spec, None if out is None else Location.of(out)
     if file:
         check_output(file, Location.of(inputs if isinstance(inputs, str | os.PathLike) else "."))

@@ -1,6 +1,6 @@
 """Snapshots written by all ranks at once. Each writes its share; the manifest comes last.
 
-Frozen weights, such as the base under LoRA adapters, are written once and not at each save.
+Frozen weights, such as the base under LoRA adapters, are written once for all saves and all chains.
 """
 
 import uuid
@@ -38,19 +38,29 @@ def split_frozen(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict
     return {name: tensor for name, tensor in tensors.items() if name not in frozen}, frozen
 
 
+def without_repeats(records: Sequence[TensorsRecord]) -> list[TensorsRecord]:
+    """Give each chain the first one's frozen weights, if its own are the same."""
+
+    def content(record: TensorsRecord) -> list[tuple[int, int]]:
+        return [(file["bytes"], file["crc32"]) for file in files_in(record)]
+
+    return [records[0] if content(record) == content(records[0]) else record for record in records]
+
+
 class FrozenWriter:
-    """Writes this rank's shard again only if its values have changed, or its file has gone."""
+    """Writes this rank's shard of a chain's frozen weights, unless a file with the same values is there."""
 
-    def __init__(self, folder: Location, prefix: str) -> None:
-        self._folder, self._prefix = folder, prefix
-        self._record: TensorsRecord | None = None
+    def __init__(self, folder: Location, chain: int) -> None:
+        self._folder, self._prefix = folder, f"{SHARDS}/chain{chain}-frozen"
+        self._stored: list[TensorsRecord] = []  # a file for each shard
+        self._written: TensorsRecord | None = None  # since the last `adopt`
 
-    def adopt(self, record: TensorsRecord | None, place: Place) -> None:
-        """Take over the file that an earlier job wrote for this shard."""
-        files = files_in(record)
-        self._record = files[place.shard].copy() if len(files) == place.shards else None
-        if self._record:
-            self._record.pop("more", None)
+    def adopt(self, record: TensorsRecord | None) -> None:
+        """Take over the files that a manifest or a checkpoint names. A new one that it leaves out is deleted."""
+        self._stored = files_in(record)
+        if self._written and self._written["path"] not in (file["path"] for file in self._stored):
+            (self._folder / self._written["path"]).delete()
+        self._written = None
 
     def stage(
         self, frozen: Mapping[str, Tensor], place: Place, *, durable: bool = True
@@ -61,13 +71,19 @@ class FrozenWriter:
         def write() -> TensorsRecord | None:
             if not frozen:
                 return None
-            values, old = checksum(part.values(), start=repr(list(part))), self._record
-            size = (self._folder / old["path"]).size() if old else None
-            if old is None or (old.get("values"), old["bytes"]) != (values, size):
-                path = f"{self._prefix}-share{place.shard}-{uuid.uuid4().hex[:8]}.arrow"
-                written = write_tensors(self._folder, path, part, durable=durable)
-                self._record = cast(TensorsRecord, {**written, "values": values})
-            return self._record
+            values = checksum(part.values(), start=repr(list(part)))
+            if len(self._stored) == place.shards:
+                old = self._stored[place.shard].copy()
+                old.pop("more", None)
+                if (old.get("values"), old["bytes"]) == (
+                    values,
+                    (self._folder / old["path"]).size(),
+                ):
+                    return old
+            path = f"{self._prefix}-share{place.shard}-{uuid.uuid4().hex[:8]}.arrow"
+            written = write_tensors(self._folder, path, part, durable=durable)
+            self._written = cast(TensorsRecord, {**written, "values": values})
+            return self._written
 
         return write
 
@@ -94,7 +110,7 @@ class SnapshotWriter:
         self.aggregator, self.folder = aggregator, folder
         self._columns: dict[int, list[VectorShardRecord]] = {}  # this rank's records, by collection
         self._moments = aggregator.moments  # that they are of
-        self._frozen = FrozenWriter(folder, f"{SHARDS}/chain{aggregator.mesh.chain}-frozen")
+        self.frozen = FrozenWriter(folder, aggregator.mesh.chain)
 
     def stage(self, *, durable: bool, copy: bool = False) -> Callable[[], Part]:
         """Return the function that writes this rank's files. It uses no collective.
@@ -121,7 +137,7 @@ class SnapshotWriter:
         if (place.copy if place else mesh.replicas.rank) == 0:
             changing, frozen = split_frozen(aggregator.rest())
             rest = {name: held(t) for name, t in local_part(changing, place or Place()).items()}
-            write_frozen = self._frozen.stage(frozen, place or Place(), durable=durable)
+            write_frozen = self.frozen.stage(frozen, place or Place(), durable=durable)
 
         def path(kind: str, index: int) -> str:
             owner = f"{SHARDS}/chain{mesh.chain}"
@@ -180,6 +196,11 @@ class SnapshotWriter:
             )
             for frozen in join_records((p["shard"], p["frozen"]) for p in by_shard if p["frozen"]):
                 chains[-1]["frozen"] = frozen
+        with_frozen = [chain for chain in chains if "frozen" in chain]
+        for chain, record in zip(
+            with_frozen, without_repeats([c["frozen"] for c in with_frozen]), strict=True
+        ):
+            chain["frozen"] = record
         manifest: Manifest = {
             "dtype": dtype_name(aggregator.moments.mean.dtype),
             "max_rank": aggregator.moments.max_rank,
@@ -249,4 +270,4 @@ class SnapshotWriter:
             column["collection"]: column["shards"][mesh.replicas.rank :: mesh.replicas.size]
             for column in chain["columns"]
         }
-        self._frozen.adopt(chain.get("frozen"), self.aggregator.ownership.place or Place())
+        self.frozen.adopt(chain.get("frozen"))

@@ -14,7 +14,7 @@ from swag_dist.core.store.snapshot import Manifest
 from swag_dist.core.store.tensors import TensorsRecord, files_in, read_parts
 from swag_dist.errors import FormatError
 
-FORMAT = Format("checkpoint", 2)
+FORMAT = Format("checkpoint", 3)
 _DELETING_THREADS = 8
 
 
@@ -33,6 +33,7 @@ class TrainingState(TypedDict):
     steps: int
     data: str  # the fingerprint of the training examples
     loss_sum: float  # over the steps of an unfinished epoch
+    term_sums: NotRequired[dict[str, float]]  # the same for the loss's named terms
     seconds: float
     history: list[dict[str, float]]
     diagnostics: dict[str, Any] | None  # once training is over
@@ -44,7 +45,9 @@ class Checkpoint(TrainingState):
     """`step-N.json`: how far training is, and the files that hold its tensors."""
 
     states: list[TensorsRecord]  # model and optimiser, for each chain; one before the fork
-    frozen: NotRequired[list[TensorsRecord]]  # their frozen weights, until the snapshot has those
+    # Their frozen weights, until there is a snapshot. These are the files that it will name, in the posterior's folder.
+    base: NotRequired[list[TensorsRecord]]
+    frozen: NotRequired[list[TensorsRecord]]  # frozen weights that lie beside the states instead
     snapshot: Manifest | None  # its files are in the run's posterior folder
     best: NotRequired["Checkpoint"]  # the files of the best window, until training is over
 
@@ -95,6 +98,8 @@ def read_state(
     if manifest := checkpoint["snapshot"]:
         frozen = manifest["chains"][chain].get("frozen")
         state["model"] = read_parts(RunFolder(folder.parent).posterior, frozen)
+    elif base := checkpoint.get("base"):
+        state["model"] = read_parts(RunFolder(folder.parent).posterior, base[chain % len(base)])
     lists = (checkpoint["states"], checkpoint.get("frozen"))
     for path, tensor in read_parts(
         folder, *(records[chain % len(records)] for records in lists if records)
@@ -104,11 +109,24 @@ def read_state(
     return state
 
 
-def copy_states(checkpoint: Checkpoint, source: Location, target: Location) -> None:
-    """Copy a checkpoint, without the files of its snapshot."""
-    for record in state_files(checkpoint):
-        (source / record["path"]).copy_to(target / record["path"])
-    FORMAT.write(target / file_name(checkpoint["step"]), checkpoint)
+def base_files(checkpoint: Checkpoint) -> list[TensorsRecord]:
+    """List its files that are in the posterior's folder, but in no snapshot yet."""
+    return list({file["path"]: file for file in files_in(*checkpoint.get("base", ()))}.values())
+
+
+def copy_states(
+    checkpoint: Checkpoint, source: RunFolder | Location, target: RunFolder | Location
+) -> None:
+    """Copy a checkpoint, without the files of its snapshot. Each side is a run, or one folder that holds it all."""
+
+    def folders(side: RunFolder | Location) -> tuple[Location, Location]:
+        return (side.checkpoints, side.posterior) if isinstance(side, RunFolder) else (side, side)
+
+    lists = state_files(checkpoint), base_files(checkpoint)
+    for records, here, there in zip(lists, folders(source), folders(target), strict=True):
+        for record in records:
+            locate(here, record["path"]).copy_to(locate(there, record["path"]))
+    FORMAT.write(folders(target)[0] / file_name(checkpoint["step"]), checkpoint)
 
 
 def with_best(checkpoint: Checkpoint, before: Checkpoint | None) -> Checkpoint:
@@ -119,7 +137,7 @@ def with_best(checkpoint: Checkpoint, before: Checkpoint | None) -> Checkpoint:
     files = {
         key: value
         for key, value in best.items()
-        if key in ("states", "frozen", "snapshot", "diagnostics")
+        if key in ("states", "base", "frozen", "snapshot", "diagnostics")
     }
     is_last = checkpoint["step"] == checkpoint["steps"]
     return cast(Checkpoint, {**checkpoint, **(files if is_last else {"best": files})})
@@ -151,6 +169,7 @@ def _named(run: RunFolder, checkpoints: Sequence[Checkpoint]) -> list[Location]:
     files = [run.checkpoints / file_name(checkpoint["step"]) for checkpoint in checkpoints]
     for kept_checkpoint in _with_best(checkpoints):
         files += [locate(run.checkpoints, file["path"]) for file in state_files(kept_checkpoint)]
+        files += [locate(run.posterior, file["path"]) for file in base_files(kept_checkpoint)]
         if manifest := kept_checkpoint["snapshot"]:
             files += [locate(run.posterior, file["path"]) for file in snapshot.files_of(manifest)]
     return files
@@ -185,4 +204,5 @@ def delete_unnamed(run: RunFolder, kept: Sequence[Checkpoint]) -> None:
     snapshot.delete_unnamed(
         run.posterior,
         [checkpoint["snapshot"] for checkpoint in _with_best(kept) if checkpoint["snapshot"]],
+        [file for checkpoint in _with_best(kept) for file in base_files(checkpoint)],
     )

@@ -96,6 +96,10 @@ def _sweep_1(summary: Document) -> None:
         row.update(calibrated_nll=row["nll"], calibrated_method=row["method"])
 
 
+def _sweep_2(summary: Document) -> None:
+    summary.update(metric="nll", mode="min")
+
+
 # By format, and by the version that the step starts from. Other versions only added optional fields.
 _STEPS: dict[tuple[str, int], Callable[[Document], None]] = {
     ("data", 2): _data_2,
@@ -104,6 +108,7 @@ _STEPS: dict[tuple[str, int], Callable[[Document], None]] = {
     ("predictor", 2): _predictor_2,
     ("predictor", 3): _predictor_3,
     ("sweep", 1): _sweep_1,
+    ("sweep", 2): _sweep_2,
 }
 
 

@@ -71,6 +71,9 @@ class MethodRecord(Record):
     temperature: float
     conformal: ConformalRecord | None
     knots: list[tuple[float, float]] = []  # that recalibrate a regression's quantiles
+    choice_temperature: float = (
+        1.0  # a language model's, on the log-likelihoods of a question's choices
+    )
     outputs: list[tuple[str, bool]]  # each column's name, and whether it is text
     caveats: list[str] = []  # what `predict` warns of
     splits_uncertainty: bool = True
@@ -105,6 +108,7 @@ class PredictorRecord(Record):
     model: dict[str, Any]  # the config's section
     seed: int  # with which the model is built
     task: str | None
+    task_args: dict[str, Any] = {}
     spec: dict[str, Any]
     batch_size: int
     posterior: str  # its `posterior_tag`

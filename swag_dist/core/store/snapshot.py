@@ -81,15 +81,20 @@ def _vectors(chain: ChainRecord) -> list[list[VectorShardRecord]]:
 
 def files_of(manifest: Manifest) -> Iterator[FileRecord]:
     """Yield the record of each file that a manifest names."""
+    frozen = files_in(*(chain.get("frozen") for chain in manifest["chains"]))
+    yield from {file["path"]: file for file in frozen}.values()  # which chains may share
     for chain in manifest["chains"]:
-        yield from files_in(chain["rest"], chain.get("frozen"))
+        yield from files_in(chain["rest"])
         for shards in _vectors(chain):
             yield from shards
 
 
-def delete_unnamed(folder: Location, kept: Iterable[Manifest]) -> None:
-    """Delete the shards that no kept manifest names. Nobody may be writing meanwhile."""
+def delete_unnamed(
+    folder: Location, kept: Iterable[Manifest], others: Iterable[FileRecord] = ()
+) -> None:
+    """Delete the shards that no kept manifest names, except for these `others`. Nobody may be writing meanwhile."""
     named = {file["path"] for manifest in kept for file in files_of(manifest)}
+    named |= {file["path"] for file in others}
     for name in (folder / SHARDS).children():
         if _OWN_FILE.fullmatch(name) and f"{SHARDS}/{name}" not in named:
             (folder / SHARDS / name).delete()

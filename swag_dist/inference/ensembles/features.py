@@ -11,7 +11,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from swag_dist.inference.calibration.unfamiliarity import Reference
 from swag_dist.inference.ensembles.scorer import Scorer
-from swag_dist.training.data.batch import Batch, batch_length
+from swag_dist.training.data.batch import Batch, Collated, batch_length
 from swag_dist.user_code import wrap_user_errors
 
 _WIDEST = 2048  # more features are averaged with their neighbours
@@ -20,7 +20,9 @@ _LARGEST = 1e30  # in place of an infinity
 
 def has_flat_inputs(batch: Batch) -> bool:
     """Whether the inputs are one vector, which then serves as the features."""
-    return batch.keys() - {"y"} == {"x"} and batch["x"].ndim == 2 and batch["x"].is_floating_point()
+    if isinstance(batch, Collated) or batch.keys() - {"y"} != {"x"}:
+        return False
+    return batch["x"].ndim == 2 and batch["x"].is_floating_point()
 
 
 def _narrowed(features: Tensor) -> Tensor:
@@ -59,7 +61,12 @@ def predict_with_features(
     examples, last = batch_length(batch), list[Tensor]()
 
     def keep(layer: nn.Module, inputs: Sequence[Any]) -> None:
-        if inputs and inputs[0].ndim > 1 and len(inputs[0]) == examples:
+        if (
+            inputs
+            and isinstance(inputs[0], Tensor)
+            and inputs[0].ndim > 1
+            and len(inputs[0]) == examples
+        ):
             last[:] = [inputs[0] if isinstance(layer, _ConvNd) else inputs[0].movedim(-1, 1)]
 
     with ExitStack() as hooks, wrap_user_errors("The model"):

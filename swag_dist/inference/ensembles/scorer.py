@@ -15,7 +15,16 @@ from torch import Tensor, nn
 from swag_dist.core.distributed.mesh import Axis
 from swag_dist.core.posterior.vector import chunks, share
 from swag_dist.inference.ensembles.ensemble import Ensemble, Refresh
-from swag_dist.training.data.batch import Batch, batch_length, chosen_rows, select_rows
+from swag_dist.training.data.batch import (
+    Batch,
+    Collated,
+    batch_bytes,
+    batch_length,
+    chosen_rows,
+    copy_batch,
+    joined_rows,
+    select_rows,
+)
 from swag_dist.training.tasks.base import Task
 from swag_dist.user_code import wrap_user_errors
 
@@ -46,7 +55,7 @@ class Block:
         kept: list[Batch] = []
         targets, size = [], 0
         for batch in self._read():
-            size += sum(values.nbytes for values in batch.values())
+            size += batch_bytes(batch)
             kept = [*kept, batch] if size <= self._keep_bytes else []
             if "y" in batch:
                 targets.append(batch["y"].clone())
@@ -61,8 +70,8 @@ class Block:
     def targets(self) -> Tensor:
         """The block's targets (n, …), on the CPU."""
         if self._targets is None:
-            return torch.cat([batch["y"] for batch in self]).cpu()
-        return torch.cat(self._targets).cpu()
+            return joined_rows([batch["y"] for batch in self]).cpu()
+        return joined_rows(self._targets).cpu()
 
 
 class SelfAveraging(Ensemble):
@@ -99,9 +108,9 @@ class Scorer:
         inputs, Scorer.passes = batch, Scorer.passes + 1
         torch.clear_autocast_cache()  # a caller's autocast would keep the last member's weights
         if self._changes_inputs.get(model, True):  # the next member needs them as they are
-            inputs = {name: values.clone() for name, values in batch.items()}
+            inputs = copy_batch(batch)
         statistics = self.task.statistics(self.task.forward(model, inputs))
-        if model not in self._changes_inputs:
+        if model not in self._changes_inputs and not isinstance(batch, Collated):
             self._changes_inputs[model] = inputs.keys() != batch.keys() or any(
                 inputs[name]._version or not torch.equal(inputs[name], batch[name])
                 for name in batch
@@ -196,7 +205,7 @@ class Scorer:
             self.average(ensemble.of_fold(fold), [block.only(block.folds == fold)])[0]
             for fold in sorted(set(block.folds.tolist()))
         ]
-        return torch.cat(parts)[block.folds.argsort(stable=True).argsort()]
+        return joined_rows(parts)[block.folds.argsort(stable=True).argsort()]
 
     def _add_member(
         self, ensemble: Ensemble, members: range, blocks: Sequence[Block], sums: list[Tensor]
@@ -265,4 +274,4 @@ def average_wide(
                 for batch, batch_sums, total in zip(stretch, batches, sums, strict=True):
                     rows = task.condense(world.sum(total).div_(end), batch_sums)
                     condensed.setdefault(end, []).append(scorer.all_rows(model, rows, batch).cpu())
-    return {count: torch.cat(parts) for count, parts in condensed.items()}
+    return {count: joined_rows(parts) for count, parts in condensed.items()}

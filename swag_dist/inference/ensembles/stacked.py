@@ -22,7 +22,7 @@ from swag_dist.core.posterior.vector import chunks
 from swag_dist.inference.ensembles.ensemble import Ensemble
 from swag_dist.inference.ensembles.mapped import MappedModel
 from swag_dist.inference.ensembles.scorer import Block, Scorer, SelfAveraging
-from swag_dist.training.data.batch import Batch, batch_length, select_rows
+from swag_dist.training.data.batch import Batch, Collated, batch_length, joined_rows, select_rows
 from swag_dist.user_code import wrap_user_errors
 
 STREAMS = "so they are made again for each block of examples, which is slow for small inputs."
@@ -75,7 +75,7 @@ class KeptMembers(SelfAveraging):
                     )
                     for batch in scorer.small_batches(self.model, block)
                 ]
-                return (torch.cat(means) if len(means) > 1 else means[0]).cpu()
+                return (joined_rows(means) if len(means) > 1 else means[0]).cpu()
         return scorer.average(self._source, [block])[0]
 
 
@@ -146,7 +146,9 @@ class _Stacks:
     def check(self, scorer: Scorer, block: Block) -> bool:
         """Whether the stacks give this model's right answers. The first call finds out."""
         if self._works is None:
-            probe = select_rows(next(iter(block)), slice(_PROBE_EXAMPLES))
+            probe = next(iter(block))
+            if not isinstance(probe, Collated):
+                probe = select_rows(probe, slice(_PROBE_EXAMPLES))
             ends, expected = (0, len(self._members) - 1), []
             for row in ends:
                 self._load(row)
@@ -171,6 +173,8 @@ class _Stacks:
             return scorer.statistics(self._model, batch) * len(rows)
         mapped, size = self._mapped, batch_length(batch)
         step = mapped.examples_at_once(size, len(rows), self._batch_size) if mapped else 0
+        if isinstance(batch, Collated) and step < size:  # which is slow to cut
+            step = 0
         if mapped and step and len(rows) > 1:
             try:
                 if step >= size:

@@ -197,6 +197,7 @@ def _write_predictor(
         )
         building = {
             "model": redact_tree(config.model.model_dump()) | {"weights": None},
+            "task_args": redact_tree(config.task.args),
             "seed": initial_seed(config),
             "sharded_bytes": 4 * values if config.scaling.sharding == "fsdp" else None,
             "blocks": config.scaling.blocks,

@@ -14,6 +14,10 @@ from swag_dist.gc_pause import gc_paused
 from swag_dist.inference.prediction.stored_model import StoredModel
 from swag_dist.keys import derive_seed
 from swag_dist.training.data.batch import Batch, chosen_rows
+from swag_dist.training.data.datasets.kind import TorchData
+from swag_dist.training.data.datasets.reading import BatchMaker, DatasetSplit
+from swag_dist.training.data.datasets.source import dataset_named
+from swag_dist.training.data.datasets.survey import survey
 from swag_dist.training.data.duplicates import are_among
 from swag_dist.training.data.examples import (
     GROUP,
@@ -136,3 +140,34 @@ def read_labelled(
     if not splits["test"].examples:
         raise UsageError(f"{source} holds too few examples.")
     return splits, left_out
+
+
+def labelled_dataset(
+    run: StoredModel,
+    source: str,
+    options: InputOptions,
+    *,
+    batch_size: int,
+    halving_seed: int | None,
+) -> dict[str, DatasetSplit]:
+    """Open the Dataset that a `module:function` gives, as `test`. With a seed, a random half becomes `validation`."""
+    if not isinstance(run.spec, TorchData):
+        raise UsageError(
+            f"This run wasn't trained on a torch Dataset, so it takes {run.spec.title}."
+        )
+    _ = run.model  # built before the working directory's modules can replace the run's own
+    dataset = dataset_named(source, options.split, options.run_data)
+    maker, rows = (
+        BatchMaker(dataset, run.spec, run.collate, run.preprocess.device),
+        np.arange(len(dataset)),
+    )
+    halves = {"test": rows}
+    if halving_seed is not None:
+        if len(rows) < 2:
+            raise UsageError(f"{source} holds too few examples.")
+        shuffled = np.random.default_rng(derive_seed(halving_seed, "halves")).permutation(rows)
+        halves = {"validation": np.sort(shuffled[1::2]), "test": np.sort(shuffled[::2])}
+    fingerprint = survey(dataset).fingerprint
+    return {
+        name: DatasetSplit(maker, half, batch_size, fingerprint) for name, half in halves.items()
+    }

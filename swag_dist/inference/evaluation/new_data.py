@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swag_dist.core.store.predictor import write_predictor
+from swag_dist.core.store.predictor import MethodRecord, write_predictor
 from swag_dist.core.store.results import Results
 from swag_dist.inference.calibration.quantiles import Knots
 from swag_dist.inference.calibration.temperature import HELD_OUT_SHARE, fit_temperature
@@ -19,6 +19,18 @@ from swag_dist.inference.prediction.stored_model import StoredModel
 from swag_dist.redaction import redact
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
 from swag_dist.training.data.module import Split
+
+
+def write_predictor_with(run: StoredModel, methods: Mapping[str, MethodRecord]) -> None:
+    """Copy a run's predictor to its pending folder, with these records of its methods."""
+    record, folder = (
+        run.record.model_copy(update={"methods": dict(methods)}),
+        run.folder.pending.predictor,
+    )
+    for file in record.files:
+        if not (folder / file["path"]).exists():
+            (run.files / file["path"]).copy_to(folder / file["path"])
+    write_predictor(folder, record)
 
 
 class Rescoring:
@@ -50,11 +62,7 @@ class Rescoring:
             self._announce(f"evaluating {name}")
             results[name], losses[name] = self._score(name)
         methods = {name: result.predictor for name, result in results.items() if result.predictor}
-        record = record.model_copy(update={"methods": methods})
-        for file in record.files:
-            if not (self._out.predictor / file["path"]).exists():
-                (self._run.files / file["path"]).copy_to(self._out.predictor / file["path"])
-        write_predictor(self._out.predictor, record)
+        write_predictor_with(self._run, methods)
 
         before, splits, warnings = self._before, self._splits.splits, []
         if trained_on:
@@ -115,6 +123,7 @@ class Rescoring:
                 ensemble=record.ensemble,
                 temperature=temperature,
                 caveats=record.caveats,
+                choice_temperature=record.choice_temperature,
                 splits_uncertainty=record.splits_uncertainty,
             )
         entries = scored.entries | {"cost": self._before.cost[name] | scored.entries["cost"]}

@@ -73,7 +73,7 @@ def _student_config(config: Config) -> Config:
         "epochs": config.distill.epochs,
         "lr": config.distill.lr or config.swag_lr,
         "weight_decay": 0.0,  # the teacher is all the regulariser that is wanted
-        "optimizer": "adamw" if config.train.optimizer == "adamw" else "sgd",
+        "optimizer": "sgd" if config.train.optimizer == "sgld" else config.train.optimizer,
     }
     run = config.run.model_copy(update={"seed": derive_seed(config.run.seed, "distill")})
     return config.model_copy(update={"run": run, "train": config.train.model_copy(update=changes)})

@@ -36,9 +36,12 @@ class Training:
 
     def config(self, base: Config) -> Config:
         plain = {"swag.validate_mean": False, "train.stop_early": False}
-        return change(
-            base, {"swag.chains": base.swag.chains if base.folds else 1, **plain, **self.changes}
-        )
+        changes = {"swag.chains": base.swag.chains if base.folds else 1, **plain, **self.changes}
+        if base.train.has_own_schedule and changes.get("train.schedule") == "annealed":
+            del changes["train.schedule"]  # ordinary training is then the user's own
+        if changes.get("train.optimizer", base.train.optimizer) != base.train.optimizer:
+            changes["train.optimizer_args"] = {}
+        return change(base, changes)
 
     def folder(self, run: RunFolder) -> RunFolder:
         return run.baseline(self.name, self.changes)

@@ -124,6 +124,16 @@ class TrainedJob:
         made = TrainedNetworks(network, readers, self.posterior.world)
         return self._networks.setdefault((*runs, model), made)
 
+    def _measure_noise(self, scored: SplitScorer) -> None:
+        """Give a regression that predicts no variance the spread of the SWA weights' validation errors."""
+        mean = PosteriorDraws(
+            self.posterior, Recipe(mixture=False, scale=0.0, rank=0, draws=1, seed=0)
+        )
+        averaged, targets = scored.fitting_examples(mean)
+        spread = max(float((averaged[:, 0] - targets).square().mean().sqrt()), 1e-12)
+        noise_std = self._world.all_gather_object(spread)[0]
+        self._task.spec = self._task.spec.model_copy(update={"noise_std": noise_std})
+
     def context(
         self, reporter: Reporter, scored_splits: Sequence[str] = ("validation", "test", "ood")
     ) -> "FitContext":
@@ -134,6 +144,8 @@ class TrainedJob:
         for size in settings.shift if "test" in splits else ():
             splits[f"{SHIFT}{size:g}"] = data.ordered("test", noise_std=size)
         refresh = partial(data.refresh_batchnorm, forward=task.forward)
+        if task.spec.noise_std and "validation" in splits:
+            self._measure_noise(split_scorer(task, self.model, splits, settings, refresh))
         scored = split_scorer(task, self.model, splits, settings, refresh)
         last = self.last_weights([self._run])
         return FitContext(

@@ -101,7 +101,7 @@ class Predictor:
         )
         self.method: str = method or opened.record.default
         self._record, self._conformal = opened.method(self.method), opened.conformal(self.method)
-        self.spec = spec = opened.spec
+        self.spec = spec = opened.spec.for_method(self._record)
         self._task = opened.task_of(self.method)
         outcomes = self._record.outcomes  # read now, as a later evaluation may replace the file
         self._outcomes = outcomes and {
@@ -153,9 +153,15 @@ class Predictor:
 
         `inputs` is a path as for `swag-dist predict`, a table (DataFrame, dict of columns or list
         of rows), an array or dict of arrays, a list of images (paths, bytes or PIL images), or a
-        list of texts.
+        list of texts. A run that was trained on a torch Dataset takes a Dataset, or a batch as its collate
+        function makes it. They need no targets, except for a language model.
         `max_error` adds the column `review`, and `review_rule` says what that promises.
         """
+        with self._lock:
+            batch = self.stored.ragged_batch(inputs)
+        if batch is not None:
+            rule = None if max_error is None else self.review_rule(max_error)
+            return _frame(self._columns_of([batch], {}, rule))
         frames, cut = [], 0
         for block in self.blocks(inputs):
             frames.append(self.predict_block(block, max_error=max_error))
@@ -224,12 +230,20 @@ class Predictor:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _columns(self, block: Examples, rule: ReviewRule | None) -> Examples:
-        run, task, record = self.stored, self._task, self._record
+        run = self.stored
         with self._lock:
             examples = run.taken(block, self.spec.predicted_from)
         spans = chunks(0, count(block), run.record.batch_size)
         batches = [run.batch(select(examples, slice(*span))) for span in spans]
-        refuse_overflowing_inputs(block, batches, task.spec)
+        refuse_overflowing_inputs(block, batches, self._task.spec)
+        return self._columns_of(batches, block, rule)
+
+    @torch.no_grad()
+    def _columns_of(
+        self, batches: Sequence[Batch], block: Examples, rule: ReviewRule | None
+    ) -> Examples:
+        """The output columns of some batches. Messages name an example by the `block` that they came from."""
+        task, record = self._task, self._record
         with self._lock:
             averaged, familiarity = self._predicted(batches)
         refuse_non_finite_predictions(block, averaged)

@@ -27,11 +27,17 @@ from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.inference.calibration.conformal import Conformal
 from swag_dist.inference.ensembles.draws import ShardedPosterior
 from swag_dist.inference.ensembles.ensemble import Ensemble
+from swag_dist.inference.ensembles.scorer import Scorer
 from swag_dist.inference.ensembles.storing import open_ensemble
 from swag_dist.plugins import EMBEDDER, load
+from swag_dist.training.config.load import top_module
 from swag_dist.training.config.sections.model import ModelConfig
-from swag_dist.training.data.batch import Batch, as_model_takes
-from swag_dist.training.data.examples import Examples
+from swag_dist.training.config.sections.task import TaskConfig
+from swag_dist.training.data.batch import Batch, Collated, as_model_takes, in_float32
+from swag_dist.training.data.datasets.kind import Collate, TorchData
+from swag_dist.training.data.datasets.reading import moved
+from swag_dist.training.data.examples import UNCOLLATED, Examples, count
+from swag_dist.training.data.inputs import is_dataset
 from swag_dist.training.data.kinds import read_spec
 from swag_dist.training.data.loader import Preprocessor
 from swag_dist.training.models.build import place_model
@@ -46,7 +52,7 @@ def _built_by(factory: str) -> nn.Module:
     """`module:function`, which is looked for in the working directory too, and takes no arguments."""
     if ":" not in factory:
         raise UsageError(f"--model should be module:function, not {factory!r}.")
-    use_code(Location.of("."), [factory.split(":")[0].split(".")[0]])
+    use_code(Location.of("."), [top_module(factory)])
     with wrap_user_errors(factory):
         model = import_object(factory)()
     if not isinstance(model, nn.Module):
@@ -83,8 +89,7 @@ class StoredModel:
         if model is None and record.needs_model:
             raise UsageError(
                 f"calibrate wrote {named.root}, which has a model's weights but not its code. Name a function "
-                "that builds it with --model module:function or, in Python, use Predictor(folder, model=model). "
-                "It can be exported, but not served."
+                "that builds it with --model module:function or, in Python, use Predictor(folder, model=model)."
             )
         if isinstance(model, str):
             model = _built_by(model)
@@ -93,11 +98,12 @@ class StoredModel:
                 "`model` is sharded. Build a new one, whose weights needn't be trained."
             )
         self._given = model
-        names = [self._settings.name if model is None else "", record.task or ""]
+        names = [self._settings.name if model is None else "", record.task or "", *taken.user_code]
         user_code_of = [name for name in names if ":" in name]
         require_trust(user_code_of, trust_code)
-        use_code(self.folder.code, [name.split(":")[0].split(".")[0] for name in user_code_of])
-        self.task = build_task(record.task, taken)
+        use_code(self.folder.code, list(map(top_module, user_code_of)))
+        self.task = build_task(TaskConfig(name=record.task, args=record.task_args), taken)
+        self.collate = Collate(taken.collate if isinstance(taken, TorchData) else None)
         with wrap_user_errors(f"The device {device}"):
             self.preprocess = Preprocessor(taken, torch.device(device))
         self._sharding = Sharding(Mesh.single(ranks), record.blocks) if ranks else None
@@ -123,6 +129,8 @@ class StoredModel:
 
     def taken(self, block: Examples, names: Sequence[str]) -> Examples:
         """Return these fields of a block. A frozen backbone replaces the inputs by their features."""
+        if UNCOLLATED in block:
+            return {UNCOLLATED: block[UNCOLLATED]}
         if not self.record.backbone:
             return {name: block[name] for name in names}
         others = {name: block[name] for name in names if name not in self.spec.inputs}
@@ -130,12 +138,34 @@ class StoredModel:
 
     def batch(self, examples: Examples) -> Batch:
         """Turn examples into a batch as the model takes it. A model that a user has given may have any precision."""
+        if isinstance(spec := self.spec, TorchData) and UNCOLLATED in examples:
+            size = count(examples)
+            entries = spec.entries(
+                self.collate(examples[UNCOLLATED].tolist()), size, labelled=False
+            )
+            return spec.as_batch(moved(entries, self.preprocess.device), size)
         batch = self.preprocess(examples)
         if self._given is None:
             return batch
         return as_model_takes(
             batch, next(p for p in self.model.parameters() if p.is_floating_point())
         )
+
+    def ragged_batch(self, inputs: Any) -> Batch | None:
+        """Return the inputs as one batch, if they are a batch that can't be cut into examples."""
+        spec = self.spec
+        if not isinstance(spec, TorchData) or not spec.is_ragged:
+            return None
+        if is_dataset(inputs) or isinstance(
+            inputs, str | os.PathLike | torch.utils.data.DataLoader
+        ):
+            return None
+        batch = Collated(
+            moved(in_float32(spec.layout.model_inputs(inputs)), self.preprocess.device), 0
+        )
+        with wrap_user_errors("The model"):  # only its output says how many examples there are
+            batch.size = len(Scorer(self.task).statistics(self.model.eval(), batch))
+        return batch
 
     def method(self, name: str) -> MethodRecord:
         known = self.record.methods

@@ -13,7 +13,7 @@ from swag_dist.core.store.run import RunFolder
 from swag_dist.core.store.snapshot import MANIFEST, Snapshot
 from swag_dist.errors import FormatError, UsageError
 from swag_dist.keys import tag
-from swag_dist.training.config.load import user_modules_of
+from swag_dist.training.config.load import data_module_of, user_modules_of
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import open_run
 from swag_dist.training.data.index import Inheritance
@@ -57,7 +57,7 @@ def _changed(
                 return _NAMES["data.source"]
     if config.run.code and run.report.exists():  # before the end, a mended file should be taken up
         modules = user_modules_of(config.model_copy(update={"tracking": type(config.tracking)()}))
-        for file in code_files(Path(config.run.code), modules):
+        for file in code_files(Path(config.run.code), modules, data_module_of(config)):
             copy = run.code / file.relative_to(config.run.code).as_posix()
             if copy.exists() and copy.read_bytes() != file.read_bytes():
                 return str(file)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from swag_dist.core.posterior.layout import Layout
 from swag_dist.core.store.checkpoint import newest_first
@@ -17,15 +18,20 @@ from swag_dist.service.jobs.preparation import check_preparation
 from swag_dist.training.config.machine import memory_bytes, workers_for_gpus
 from swag_dist.training.config.schedule import Schedule
 from swag_dist.training.config.schema import Config
+from swag_dist.training.config.sections.base import is_import_path
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
+from swag_dist.training.config.sections.train import TrainConfig
 from swag_dist.training.config.stored import folder_of
 from swag_dist.training.data.module import DataModule
+from swag_dist.training.learning_rates import LearningRates
 from swag_dist.training.models.build import build_skeleton
 from swag_dist.training.models.pretrained import load_pretrained
 from swag_dist.training.models.sharding import check_shardable, find_blocks, largest_gathered
+from swag_dist.training.optimizers import build_optimizer
 from swag_dist.training.tasks.base import Task
 from swag_dist.training.tasks.classification import Classification
 from swag_dist.training.tasks.registry import build_task
+from swag_dist.user_code import import_object
 
 _BLOCK_COPIES = 8  # of a block's predictions, while they are tempered and reduced
 _SCORE_BYTES = 128  # that evaluation keeps of an example
@@ -51,7 +57,7 @@ class Plan:
         return max(1, workers // self.config.swag.chains) if is_sharded else 1
 
     def _optimizer_values(self) -> int:
-        return self.trainable * (2 if self.config.train.optimizer == "adamw" else 1)
+        return self.trainable * (1 if self.config.train.optimizer in ("sgd", "sgld") else 2)
 
     def model_bytes(self, workers: int) -> int:
         """The weights, their gradients and the optimiser's state on one worker."""
@@ -68,6 +74,7 @@ class Plan:
         validation = self.data.ordered("validation") if "validation" in self.data.sizes else None
         return [
             *self.data.warnings,
+            *_ignored_settings(self.config.train),
             *validation_size_warning(self.config.evaluate, self.task, validation),
         ]
 
@@ -81,8 +88,8 @@ class Plan:
         config = self.config
         columns = min(config.swag.max_rank + config.checkpoint.keep - 1, self.schedule.collections)
         state = 2 * self.weights + self.trainable + self._optimizer_values()
-        once = columns * self.weights + self.parameters - self.trainable
-        return 4 * config.swag.chains * (once + config.checkpoint.keep * state)
+        each_chain = columns * self.weights + config.checkpoint.keep * state
+        return 4 * (config.swag.chains * each_chain + self.parameters - self.trainable)
 
     def evaluation_bytes(self, workers: int = 1) -> int:
         """What evaluation holds on one worker: its budget, if the data fills it, and the scores."""
@@ -189,6 +196,39 @@ def _check_trainings(method: Method, config: Config, data: DataModule) -> None:
             ) from None
 
 
+def _ignored_settings(train: TrainConfig) -> list[str]:
+    """Warn of the built-in optimizers' keys that are set beside a user's own."""
+    keys = ("weight_decay", "momentum", "beta2") if train.has_own_optimizer else ()
+    return [
+        f"{train.optimizer} doesn't get train.{key}. Its arguments go in train.optimizer_args."
+        for key in keys
+        if getattr(train, key) != TrainConfig.model_fields[key].default
+    ]
+
+
+def _check_optimisation(config: Config, model: nn.Module, schedule: Schedule) -> None:
+    """Build the optimizer and the scheduler, so that a mistake in them stops the job before its workers start."""
+    train = config.train
+    if train.has_own_schedule and not schedule.burn_in:
+        raise UsageError(
+            f"{train.schedule} sets the learning rate of the burn-in, but swag.start_epoch is 0."
+        )
+    named = list(filter(is_import_path, (train.optimizer, train.schedule)))
+    for name in named:
+        import_object(name)
+    if not named and not train.optimizer_args:
+        return
+    try:
+        optimizer = build_optimizer(model, train, examples=1)
+        LearningRates(optimizer, schedule, schedule.burn_in if train.has_own_schedule else 0)
+    except UsageError as error:
+        # The user's code may have failed only because these parameters have no values. The workers will see.
+        if error.__cause__ is None or not any(
+            parameter.is_meta for parameter in model.parameters()
+        ):
+            raise
+
+
 def make_plan(config: Config, data: DataModule, *, trains: bool = True) -> Plan:
     """Check a job against its data and its model, and return its `Plan`."""
     schedule = Schedule.of(config, data.epoch_examples)
@@ -206,6 +246,7 @@ def make_plan(config: Config, data: DataModule, *, trains: bool = True) -> Plan:
         )
     if trains:
         load_pretrained(model, config.model)
+        _check_optimisation(config, model, schedule)
     if (
         trains
         and config.model.weights
@@ -225,6 +266,10 @@ def make_plan(config: Config, data: DataModule, *, trains: bool = True) -> Plan:
     if config.train.stop_early and "validation" not in data.sizes:
         raise UsageError(
             "train.stop_early needs validation data or swag.mode=folds. Or set train.epochs."
+        )
+    if settings.shift and config.data.is_function:
+        raise UsageError(
+            f'evaluate.shift needs packed data or shards. Have {config.data.source} return a shifted "test" set.'
         )
     if settings.shift and (not data.spec.mean or "test" not in data.sizes):
         raise UsageError(

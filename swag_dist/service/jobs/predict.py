@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,9 @@ from swag_dist.plugins import TYPED_COLUMNS, load
 from swag_dist.service.ray.cluster import cluster_address, connected
 from swag_dist.terminal import Terminal
 from swag_dist.training.config.machine import cpu_count
+from swag_dist.training.config.stored import data_settings_of
 from swag_dist.training.data.examples import CUT, Examples
+from swag_dist.training.data.inputs import names_function
 from swag_dist.training.data.options import InputOptions
 from swag_dist.training.data.prefetch import read_ahead
 from swag_dist.user_code import wrap_user_errors
@@ -94,6 +97,8 @@ def predict_to_file(
     file, run = Location.of(out), pinned(run)
     uri = locate_run(run).uri
     check_output(file, Location.of(source))
+    if names_function(source):
+        inputs = replace(inputs, run_data=data_settings_of(uri))
     if workers and options.get("model"):
         raise UsageError("--model is built in this process, so it can't go with --workers.")
     sharded = _needs_sharding(uri, workers, options["device"], options["memory_mb"])

@@ -55,7 +55,10 @@ def serve_run(
         options = options.model_copy(update={"run": Location.of(options.run).uri})
     with _bound(host, port) as listener, suppress(KeyboardInterrupt):
         # Whatever is wrong with the run is reported before Ray starts.
-        opened = StoredModel(options.run, trust_code=options.trust_code, device="cpu")
+        opened = StoredModel(
+            options.run, trust_code=options.trust_code, device="cpu", model=options.model
+        )
+        example = {"rows": [opened.spec.example_row()]}
         for caveat in opened.method(options.method or opened.record.default).caveats:
             terminal.warn(caveat)
         terminal.progress("joining the cluster" if address else "starting Ray")
@@ -71,10 +74,7 @@ def serve_run(
                 terminal.say(
                     f"Serving {redact(options.run)} at {url}predict. {url}docs describes it, and Ctrl-C ends it."
                 )
-                if (
-                    len(curl := curl_command(url, {"rows": [opened.spec.example_row()]}))
-                    < _SHOWN_CHARACTERS
-                ):
+                if len(curl := curl_command(url, example)) < _SHOWN_CHARACTERS:
                     terminal.say(curl)
                 settings = uvicorn.Config(
                     ingress,

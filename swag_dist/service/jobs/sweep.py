@@ -20,7 +20,7 @@ from swag_dist.service.jobs.watch import watching
 from swag_dist.service.mlflow.settings import tracking_uri
 from swag_dist.service.mlflow.tracker import tracked
 from swag_dist.service.report.sweep import show_sweep, write_sweep_report
-from swag_dist.service.sweeps.scoring import Scoring, score, scorings
+from swag_dist.service.sweeps.scoring import Scoring, check_metric, score, scorings
 from swag_dist.service.sweeps.space import Space, describe
 from swag_dist.service.sweeps.trials import (
     Trial,
@@ -33,9 +33,10 @@ from swag_dist.service.sweeps.trials import (
 )
 from swag_dist.service.sweeps.winner import SWEEP_FORMAT, adopt, choose, edge_advice, ranking
 from swag_dist.service.workers.job import Job
-from swag_dist.training.config.load import change, config_text, user_modules_of
+from swag_dist.training.config.load import change, config_text, data_module_of, user_modules_of
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import folder_of
+from swag_dist.training.data.datasets.source import forget_datasets
 from swag_dist.user_code import store_code
 
 
@@ -52,6 +53,7 @@ def _plan(space: Space, folder: RunFolder, launcher: Launcher) -> list[Plan]:
             raise UsageError(
                 "A sweep chooses on validation data, but there is none. Set data.validation."
             )
+    check_metric(space.objective, plans[0].data)
     burn_ins: dict[str | None, int] = {}
     for plan in plans:
         chains = plan.config.swag.chains if plan.config.independent else 1
@@ -86,6 +88,7 @@ def _plan(space: Space, folder: RunFolder, launcher: Launcher) -> list[Plan]:
 def sweep(launcher: Launcher, space: Space, *, dry_run: bool) -> None:
     """Run a sweep, or go on with it: its trainings, then their scoring, and then the winner."""
     config, terminal, folder = launcher.config, launcher.terminal, folder_of(launcher.config)
+    forget_datasets()
     plans = _plan(space, folder, launcher)
     if dry_run:
         return
@@ -105,6 +108,7 @@ def sweep(launcher: Launcher, space: Space, *, dry_run: bool) -> None:
                     config.run.code,
                     [m for p in plans for m in user_modules_of(p.config)],
                     folder.code,
+                    data_module_of(config),
                 )
                 with launcher.cluster(plans[0], [folder.config]) as cuda:
                     tracker.start()
@@ -172,7 +176,7 @@ def _search(launcher: Launcher, space: Space, folder: RunFolder, cuda: bool) -> 
     ]
     _score(launcher, space, folder, pending, cuda)
     rows = [row | {"status": outcomes[s.trial.name]["status"]} for s in groups for row in s.rows()]
-    if not ranking(rows):
+    if not ranking(rows, space.objective):
         statuses = Counter(outcome["status"] for outcome in outcomes.values())
         raise SwagError(
             f"No trial gave a result: {', '.join(f'{n} {s}' for s, n in statuses.items())}."
@@ -181,7 +185,7 @@ def _search(launcher: Launcher, space: Space, folder: RunFolder, cuda: bool) -> 
         "keys": space.varied,
         "trainings": len(trials),
     }
-    summary |= choose(rows, space.settings.tolerance) | {
+    summary |= choose(rows, space.settings.tolerance, space.objective) | {
         "trials": list(outcomes.values()),
         "rows": rows,
     }
@@ -264,4 +268,4 @@ def _proposed(space: Space, folder: Location) -> Iterator[Trial]:
         asked = study.ask(choices)
         trial = Trial(folder, settings_at(space, asked.params))
         yield trial
-        study.tell(asked, measure(trial))
+        study.tell(asked, measure(trial, space.objective))

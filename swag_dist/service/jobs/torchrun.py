@@ -21,7 +21,8 @@ from swag_dist.service.workers.stalls import StallWatch, interval, repeating
 from swag_dist.terminal import Terminal
 from swag_dist.training.config.load import validate
 from swag_dist.training.config.schema import Config
-from swag_dist.training.data.sources import open_data
+from swag_dist.training.config.stored import use_code_of
+from swag_dist.training.sources import open_data
 from swag_dist.user_code import describe
 
 
@@ -107,6 +108,7 @@ def follow(terminal: Terminal) -> None:
         raise SwagError("Rank 0 ended before the job started.") from None
     if orders:
         config, run = validate(orders["config"]), RunFolder(Location.of(orders["run"]))
+        use_code_of(run, config)
         _work(Job(config, open_data(config, run=run), run, **orders["fields"]), terminal)
 
 

@@ -21,10 +21,11 @@ from swag_dist.service.report.page import write_report
 from swag_dist.service.report.summary import show_results
 from swag_dist.service.workers.job import Job
 from swag_dist.terminal import Terminal
-from swag_dist.training.config.load import user_modules_of
+from swag_dist.training.config.load import data_module_of, user_modules_of
 from swag_dist.training.config.schema import Config
-from swag_dist.training.config.stored import folder_of
-from swag_dist.training.data.sources import open_data
+from swag_dist.training.config.stored import folder_of, use_code_of
+from swag_dist.training.data.datasets.source import forget_datasets
+from swag_dist.training.sources import open_data
 from swag_dist.user_code import store_code, use_code
 
 
@@ -41,6 +42,7 @@ def prepare(config: Config, launcher: Launcher, *, evaluated: RunFolder | None =
 
 def _as_driver(launcher: Launcher, drive: Callable[[], None]) -> None:
     with ExitStack() as stack:
+        stack.callback(forget_datasets)
         if not launcher.use_ray and stack.enter_context(torchrun.process_group(launcher.config)):
             torchrun.follow(launcher.terminal)
         else:
@@ -71,7 +73,9 @@ def train(launcher: Launcher, *, just_packed: bool = False) -> None:
                     if settings != config:
                         plan = prepare(settings, launcher)
                     record_origin(settings, plan.data, run)
-                    store_code(config.run.code, user_modules_of(config), run.code)
+                    store_code(
+                        config.run.code, user_modules_of(config), run.code, data_module_of(config)
+                    )
                     _announce(plan, launcher, run, was_shown=just_packed)
                     job = Job(settings, plan.data, run, token, False, evaluates=True)
                     with (
@@ -130,7 +134,7 @@ def evaluate(launcher: Launcher, run: RunFolder, *, replace: bool) -> None:
             raise UsageError(
                 f"{run.root} hasn't finished training. Its `train` command resumes it."
             )
-        use_code(run.code, user_modules_of(config))
+        use_code_of(run, config)
         plan = prepare(config, launcher, evaluated=run)
         if plan.data.fingerprint != last["data"]:
             raise UsageError(f"{config.data.source} isn't the data that {run.root} was trained on.")

@@ -18,7 +18,7 @@ from swag_dist.mlflow_settings import apply_defaults
 from swag_dist.redaction import redact
 from swag_dist.service.mlflow.database import prepare_database
 from swag_dist.service.mlflow.settings import tracking_uri
-from swag_dist.training.config.schema import Config
+from swag_dist.training.config.schema import Calibration, Config
 
 apply_defaults()
 
@@ -35,7 +35,7 @@ _KEY = "swag_dist.key"
 class Store:
     """The config's experiment in its MLflow store."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config | Calibration) -> None:
         self.uri = tracking_uri(config)
         folder, registry = prepare_database(self.uri), registry_store(self.uri)
         if config.tracking.register:

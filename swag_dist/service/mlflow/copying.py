@@ -7,8 +7,8 @@ from swag_dist.core.store.documents import read_json, write_json
 from swag_dist.core.store.predictor import PredictorRecord, read_predictor, write_predictor
 from swag_dist.core.store.run import RunFolder
 from swag_dist.core.store.snapshot import Snapshot
-from swag_dist.training.config.load import config_text, validate
-from swag_dist.training.config.stored import read_config
+from swag_dist.training.config.load import config_text, validate_as
+from swag_dist.training.config.stored import read_any_config
 from swag_dist.training.data.lineage import lineage_files
 
 
@@ -38,7 +38,9 @@ def _anonymous_spec(spec: dict[str, Any]) -> dict[str, Any]:
 
 def _anonymous_predictor(record: PredictorRecord) -> PredictorRecord:
     """`model.args` stay, as the factory needs them."""
-    model = _without_paths(record.model) | {"args": record.model["args"]}
+    model = _without_paths(record.model) | {
+        key: record.model[key] for key in record.model.keys() & {"args"}
+    }
     return record.model_copy(update={"model": model, "spec": _anonymous_spec(record.spec)})
 
 
@@ -51,7 +53,8 @@ def copy_for_others(run: RunFolder, copy: RunFolder) -> None:
     for file in (run.losses, *lineage_files(run)):
         if file.exists():
             file.copy_to(copy.root / file.name)
-    config = validate(_without_paths(read_config(run.config).model_dump()))
+    stored = read_any_config(run.config)
+    config = validate_as(type(stored), _without_paths(stored.model_dump()))
     copy.config.write_bytes(config_text(config).encode())
     write_json(copy.mlflow, _without_paths(read_json(run.mlflow)))
 

@@ -16,6 +16,7 @@ from swag_dist.core.store.run import RunFolder
 from swag_dist.plugins import MODELS, PACKAGE
 from swag_dist.service.mlflow.client import TrackedRun
 from swag_dist.service.mlflow.copying import copy_for_others
+from swag_dist.training.config.load import top_module
 from swag_dist.training.data.spec import Spec
 
 import mlflow  # isort: skip  (after the client has set its defaults)
@@ -103,11 +104,11 @@ def log_model(tracked: TrackedRun, run: RunFolder) -> None:
 
 def _modules(record: PredictorRecord, code: Path) -> set[str]:
     """The top-level modules that the run's model and task name, or that their code imports."""
-    names = [record.model["name"], record.task or ""]
-    modules = {name.split(":")[0].split(".")[0] for name in names if ":" in name}
+    names = [record.model.get("name", ""), record.task or ""]
+    modules = {top_module(name) for name in names if ":" in name}
     modules |= set((spec := read_spec(record.spec).raw).packages)
     modules |= {"transformers", "peft", *["timm"] * spec.encoded} if spec.backbone else set()
-    modules |= set(MODELS[name].packages) if (name := record.model["name"]) in MODELS else set()
+    modules |= set(MODELS[name].packages) if (name := names[0]) in MODELS else set()
     for file in code.rglob("*.py"):
         modules |= set(imported_modules(file))
     user_modules = {path.stem for path in code.glob("*")}

@@ -13,9 +13,9 @@ from swag_dist.mlflow_settings import uploading
 from swag_dist.service.mlflow.client import Store, TrackedRun
 from swag_dist.service.sweeps.space import describe
 from swag_dist.service.sweeps.trials import Trial
-from swag_dist.service.sweeps.winner import SWEEP_FORMAT, ranking
+from swag_dist.service.sweeps.winner import SWEEP_FORMAT, objective_of, ranking
 from swag_dist.training.config.load import flatten
-from swag_dist.training.config.schema import Config
+from swag_dist.training.config.schema import Calibration, Config
 from swag_dist.training.config.stored import open_run, settings_of
 from swag_dist.version import __version__
 
@@ -59,7 +59,7 @@ class RunMirror:
     def __init__(
         self,
         run: RunFolder,
-        config: Config,
+        config: Config | Calibration,
         evaluation: RunFolder | None = None,
         parent: TrackedRun | None = None,
     ) -> None:
@@ -180,7 +180,8 @@ class SweepMirror:
     def _send_results(self) -> None:
         root, parent = self._folder.root, self._parent
         summary = SWEEP_FORMAT.read(root / "sweep.json")
-        for _, row in ranking(summary["rows"]):
+        ranked = ranking(summary["rows"], objective_of(summary))
+        for _, row in ranked:
             params = {
                 key: value for key, value in row.items() if "." in key or key in summary["keys"]
             }
@@ -202,7 +203,7 @@ class SweepMirror:
             [
                 ("trainings", summary["trainings"], 0),
                 ("best.validation.nll", summary["best"]["nll"], 0),
-                ("best.validation.calibrated_nll", ranking(summary["rows"])[0][0], 0),
+                (f"best.validation.calibrated_{summary['metric']}", ranked[0][0], 0),
             ]
         )
         parent.attach(

@@ -13,6 +13,7 @@ from swag_dist.inference.prediction.predictor import Predictor
 from swag_dist.user_code import UntrustedError
 
 TRUST, METHOD, MEMORY = "SWAG_DIST_TRUST_CODE", "SWAG_DIST_METHOD", "SWAG_DIST_MEMORY_MB"
+MODEL = "SWAG_DIST_MODEL"  # builds the network of a folder that `calibrate` wrote
 
 
 class PyfuncModel:
@@ -34,6 +35,7 @@ class PyfuncModel:
                 method=method,
                 trust_code=os.environ.get(TRUST) == "1",
                 memory_mb=memory_mb,
+                model=os.environ.get(MODEL),
             )
         except UntrustedError as error:
             raise UntrustedError(error.modules, f"set {TRUST}=1") from None

@@ -11,7 +11,7 @@ from swag_dist.errors import StorageError
 from swag_dist.mlflow_settings import calling
 from swag_dist.redaction import redact
 from swag_dist.terminal import Terminal
-from swag_dist.training.config.schema import Config
+from swag_dist.training.config.schema import Calibration, Config
 
 _INTERVAL_SECONDS = 3
 _LAST_WAIT_SECONDS = {"FINISHED": 900, "FAILED": 45, "KILLED": 45}  # a model may be large
@@ -81,16 +81,23 @@ class _Nothing:
         """Tracking is off."""
 
 
-def connect_run(run: RunFolder, config: Config, evaluation: RunFolder | None = None) -> Mirror:
+def connect_run(
+    run: RunFolder, config: Config | Calibration, evaluation: RunFolder | None = None
+) -> Mirror:
     """Open the mirror of a run or a sweep. This is where MLflow is first imported."""
     from swag_dist.service.mlflow.mirror import RunMirror, SweepMirror
 
-    return SweepMirror(run, config) if config.sweep else RunMirror(run, config, evaluation)
+    if isinstance(config, Config) and config.sweep:
+        return SweepMirror(run, config)
+    return RunMirror(run, config, evaluation)
 
 
 @contextmanager
 def tracked(
-    run: RunFolder, config: Config, terminal: Terminal, evaluation: RunFolder | None = None
+    run: RunFolder,
+    config: Config | Calibration,
+    terminal: Terminal,
+    evaluation: RunFolder | None = None,
 ) -> Iterator[Tracker]:
     """Give MLflow the true status, however the context ends."""
     enabled = config.tracking.enabled

@@ -20,10 +20,10 @@ from swag_dist.errors import BusyError, SwagError
 from swag_dist.service.ray.capacity import Needs, is_embedded
 from swag_dist.service.ray.cluster import restore_home
 from swag_dist.service.ray.train import run_on_ray
+from swag_dist.service.sweeps.objective import WORST
 from swag_dist.service.sweeps.scoring import Scoring, score, score_together
 from swag_dist.service.sweeps.space import Settings, Space
 from swag_dist.service.sweeps.trials import (
-    WORST,
     Trial,
     distributions,
     measure,
@@ -32,7 +32,7 @@ from swag_dist.service.sweeps.trials import (
     settings_at,
 )
 from swag_dist.service.workers.job import Job
-from swag_dist.training.data.sources import open_data
+from swag_dist.training.sources import open_data
 
 _DEFAULTS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output prints tables even at verbose=0
@@ -82,7 +82,7 @@ class _Training(tune.Trainable):  # type: ignore[misc]
         while True:
             running = self._thread.is_alive()
             measures = [
-                row.get("swa_validation_nll", WORST)
+                self._space.objective.epoch_loss(row)
                 for row in read_if_present(self._trial.run.history, [])
                 if row["collections"]
             ]
@@ -216,7 +216,7 @@ def _optuna(space: Space, trials: Sequence[Trial]) -> Any:
         seed=search_seed(space, len(trials)),
     )
     for trial in (trial for trial in trials if not trial.is_due()):
-        searcher.add_evaluated_point(point(trial.settings), measure(trial))
+        searcher.add_evaluated_point(point(trial.settings), measure(trial, space.objective))
     return searcher
 
 

@@ -9,7 +9,7 @@ from swag_dist.service.report.page import write_page
 from swag_dist.service.report.summary import show_mlflow
 from swag_dist.service.report.tables import DisplayTable, metrics_table, number
 from swag_dist.service.sweeps.space import describe
-from swag_dist.service.sweeps.winner import SWEEP_FORMAT, passes, ranking
+from swag_dist.service.sweeps.winner import SWEEP_FORMAT, objective_of, passes, ranking
 from swag_dist.terminal import Terminal
 from swag_dist.training.config.schema import Config
 
@@ -21,12 +21,13 @@ def _cell(value: Any) -> str:
 
 
 def _ranking(summary: SweepSummary, most: int) -> DisplayTable:
-    """`calibrated` is the validation NLL of what predict would use, and `plain` that of SWAG as it is."""
-    columns = {"calibrated_nll": "calibrated nll", "nll": "plain nll"}
+    """`calibrated` is the validation metric of what predict would use, and `plain` that of SWAG as it is."""
+    metric = summary["metric"]
+    columns = {f"calibrated_{metric}": f"calibrated {metric}", metric: f"plain {metric}"}
     figures = {key: title for key, title in columns.items() if key in summary["best"]}
     cells = [
-        [*(_cell(row[key]) for key in summary["keys"]), *(number(row[key]) for key in figures)]
-        for _, row in ranking(summary["rows"])[:most]
+        [*(_cell(row[key]) for key in summary["keys"]), *(number(row.get(key)) for key in figures)]
+        for _, row in ranking(summary["rows"], objective_of(summary))[:most]
     ]
     return [*map(_title, summary["keys"]), *figures.values()], cells
 
@@ -44,7 +45,8 @@ def sentence(summary: SweepSummary) -> str:
         row = summary[name]
         method = f" of {row['calibrated_method']}" if "calibrated_method" in row else ""
         settings = describe({key: row[key] for key in summary["keys"]})
-        return f"{settings} (validation NLL {row['calibrated_nll']:.4f}{method})"
+        objective = objective_of(summary)
+        return f"{settings} (validation {objective.title} {objective.value(row):.4f}{method})"
 
     within = f"the cheapest within {summary['tolerance']:g} of"
     if summary["best"] == summary["recommended"]:
@@ -57,14 +59,17 @@ def _cost_figure(summary: SweepSummary) -> bytes:
 
     figure, (axis,) = panels(1)
     figure.set_figwidth(7)
-    curve, cheap = ranking(summary["cost_curve"]), summary["recommended"]
-    lowest = curve[0][0]
-    points = sorted((passes(row), nll) for nll, row in curve)
+    objective, cheap = objective_of(summary), summary["recommended"]
+    curve = ranking(summary["cost_curve"], objective)
+    best = curve[0][0]
+    points = sorted((passes(row), value) for value, row in curve)
     axis.plot(*zip(*points, strict=True), "o-", label="best at each cost")
-    within = lowest + summary["tolerance"]
-    axis.axhspan(lowest, within, color="0.9", zorder=0, label="within the tolerance")
-    axis.plot(passes(cheap), ranking([cheap])[0][0], "*", markersize=14, label="recommended")
-    axis.set(xlabel="forward passes for a prediction", ylabel="validation NLL")
+    within = best + objective.loss(summary["tolerance"])
+    axis.axhspan(best, within, color="0.9", zorder=0, label="within the tolerance")
+    axis.plot(
+        passes(cheap), ranking([cheap], objective)[0][0], "*", markersize=14, label="recommended"
+    )
+    axis.set(xlabel="forward passes for a prediction", ylabel=f"validation {objective.title}")
     axis.legend()
     return png(figure)
 
@@ -72,25 +77,27 @@ def _cost_figure(summary: SweepSummary) -> bytes:
 def _keys_figure(summary: SweepSummary, keys: list[str]) -> bytes:
     from swag_dist.service.report.figures import panels, png
 
-    nlls, rows = zip(*ranking(summary["rows"]), strict=True)
+    objective = objective_of(summary)
+    results, rows = zip(*ranking(summary["rows"], objective), strict=True)
     figure, axes = panels(len(keys))
     for axis, key in zip(axes, keys, strict=True):
         numeric = all(type(row[key]) in (int, float) for row in rows)
         values = [row[key] if numeric else str(row[key]).replace("$", r"\$") for row in rows]
-        lowest: dict[Any, float] = {}
-        for value, nll in zip(values, nlls, strict=True):
-            lowest.setdefault(value, nll)
-        axis.plot(values, nlls, ".", color="0.7")
-        axis.plot(*zip(*sorted(lowest.items()), strict=True), "o-" if numeric else "o")
-        span = max(nlls[len(nlls) * 9 // 10], *lowest.values()) - nlls[0] or 1e-3
-        axis.set(xlabel=key, ylim=(nlls[0] - 0.05 * span, nlls[0] + 1.05 * span))
-    axes[0].set_ylabel("validation NLL")
+        best: dict[Any, float] = {}
+        for value, result in zip(values, results, strict=True):
+            best.setdefault(value, result)
+        axis.plot(values, results, ".", color="0.7")
+        axis.plot(*zip(*sorted(best.items()), strict=True), "o-" if numeric else "o")
+        worst_shown = max(results[len(results) * 9 // 10], *best.values(), key=objective.loss)
+        span = worst_shown - results[0] or 1e-3
+        axis.set(xlabel=key, ylim=sorted((results[0] - 0.05 * span, results[0] + 1.05 * span)))
+    axes[0].set_ylabel(f"validation {objective.title}")
     return png(figure)
 
 
 def _figures(summary: SweepSummary) -> Iterator[tuple[str, str, bytes]]:
     if len(summary["cost_curve"]) > 1:
-        yield "cost", "NLL against the cost of predicting.", _cost_figure(summary)
+        yield "cost", "The metric against the cost of predicting.", _cost_figure(summary)
     for first in range(0, len(summary["keys"]), 4):
         yield (
             f"keys-{first // 4 + 1}",

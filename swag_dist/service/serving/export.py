@@ -77,8 +77,6 @@ def export_run(
     run: str, out: Path, terminal: Terminal, *, method: str | None, **options: Any
 ) -> None:
     """Write a run as an ONNX graph, if that agrees with `Predictor`. `options` are its `model` and `trust_code`."""
-    if out.suffix.lower() != ".onnx":
-        raise UsageError(f"--out should end in .onnx, unlike {out.name}.")
     if out.exists() and b"swag-dist" not in Location.of(out).stream(lambda file: file.read(64)):
         raise UsageError(f"{out} exists, and isn't an earlier export. Name another --out.")
     opened = StoredModel(run := pinned(run), device="cpu", **options)
@@ -86,6 +84,11 @@ def export_run(
         raise UsageError(
             f"A run of the task {opened.spec.task} can't be exported. Use swag-dist serve."
         )
+    if opened.spec.sample_transform:
+        raise UsageError(
+            f"An ONNX graph can't hold {opened.spec.sample_transform}, this run's data.transform."
+        )
+    opened.spec.graph_inputs()  # which raises for inputs that a graph can't take
     method = method or opened.record.default
     terminal.progress("building the graph")
     model, classes = build_graph(opened, method), opened.spec.classes or opened.spec.labels

@@ -23,9 +23,11 @@ from swag_dist.core.store.snapshot import Snapshot
 from swag_dist.errors import SwagError, UsageError
 from swag_dist.inference.prediction.predictor import Predictor
 from swag_dist.redaction import redact
+from swag_dist.training.config.load import top_module
 from swag_dist.training.data.examples import LARGEST_VALUE, Examples, count, join
 from swag_dist.training.data.labels import column_key
 from swag_dist.training.data.options import InputOptions
+from swag_dist.user_code import use_code
 
 MOST_ROWS = 100_000  # in one request
 MOST_ANSWER_BYTES = 64 << 20  # of the answer to one, as the example's answer suggests it
@@ -44,6 +46,8 @@ class ServeOptions(BaseModel):
     method: str | None = None
     device: str = "cpu"
     trust_code: bool = False
+    model: str | None = None
+    code: str | None = None  # the folder that has its module, unless that is installed
 
 
 class PredictRequest(NamedTuple):
@@ -114,9 +118,15 @@ class Version:
         self._folder = tempfile.TemporaryDirectory(prefix="swag-dist-served-")
         run = run if is_in_mlflow(run) else _private_copy(run, self._folder.name)
         self.most_rows = MOST_ROWS
+        if options.model and options.code:
+            use_code(Location.of(options.code), [top_module(options.model)])
         self._open = cache(
             lambda method: Predictor(
-                run, method=method, device=options.device, trust_code=options.trust_code
+                run,
+                method=method,
+                device=options.device,
+                trust_code=options.trust_code,
+                model=options.model,
             )
         )
         self.default: Predictor = self._open(options.method)

@@ -34,9 +34,10 @@ def with_default_sweep(config: Config, chain_counts: Sequence[int] = ()) -> Conf
                 (config.train.weight_decay, _DECAY_FACTORS),
             )
         )
-        return change(
-            config, {"sweep.space": {"train.lr": rates, "train.weight_decay": sorted(set(decays))}}
-        )
+        space = {"train.lr": rates}
+        if not config.train.has_own_optimizer:
+            space["train.weight_decay"] = sorted(set(decays))
+        return change(config, {"sweep.space": space})
     recipes = [
         _recipe(config, chains, share, factor)
         for chains, share, factor in itertools.product(

@@ -1,6 +1,7 @@
 """The cheap stage: validation metrics of a stored snapshot at some K, for every scale and S."""
 
 import gc
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,21 +13,27 @@ from swag_dist.core.distributed.mesh import Axis, Mesh
 from swag_dist.core.store.documents import without_nan, write_json
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import RunFolder, read_if_present
+from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.inference.ensembles.ensemble import Ensemble
+from swag_dist.inference.ensembles.scorer import Scorer
 from swag_dist.inference.ensembles.splits import Scores
 from swag_dist.inference.methods.context import FitContext, TrainedJob
 from swag_dist.inference.methods.registry import best_swag_method
 from swag_dist.keys import tag
+from swag_dist.service.sweeps.objective import Objective
 from swag_dist.service.sweeps.space import Settings, Space
 from swag_dist.service.sweeps.trials import Trial
-from swag_dist.training.config.load import user_modules_of
 from swag_dist.training.config.schema import Config
-from swag_dist.training.data.sources import open_data
+from swag_dist.training.config.stored import use_code_of
+from swag_dist.training.data.module import DataModule
+from swag_dist.training.models.build import place_model
 from swag_dist.training.reporter import Reporter
+from swag_dist.training.sources import open_data
 from swag_dist.training.tasks.registry import build_task
-from swag_dist.user_code import use_code
+from swag_dist.user_code import wrap_user_errors
 
 SAMPLES, SCALE = "evaluate.num_samples", "evaluate.scale"
+_PROBED_EXAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,30 @@ def scorings(space: Space, trial: Trial) -> list[Scoring]:
     return [Scoring(trial, group, [space.config_of(c) for c in group]) for group in groups.values()]
 
 
+def check_metric(objective: Objective, data: DataModule) -> None:
+    """Raise unless the task has the objective's metric, which an untrained model's scores on a few examples show."""
+    config = data.config
+    if (
+        objective.metric == "nll" or config.scaling.sharding == "fsdp"
+    ):  # whose model may not fit here
+        return
+    task, split = build_task(config.task, data.spec), data.ordered("validation")
+    model, scorer = (
+        place_model(config.model, task, 0, data.device, pretrained=True).eval(),
+        Scorer(task),
+    )
+    scores = Scores(task, examples := min(split.examples, _PROBED_EXAMPLES))
+    with wrap_user_errors("Scoring the untrained model"), warnings.catch_warnings(action="ignore"):
+        for batch in scorer.small_batches(model, split.batches(0, examples)):
+            scores.add(scorer.predict(model, batch), batch["y"])
+        names = list(scores.metrics())
+    if objective.metric not in names:
+        raise UsageError(
+            f"sweep.metric is {objective.metric}, but the task's metrics are {listing(names, 20)}."
+            + suggest(objective.metric, names)
+        )
+
+
 @lru_cache(maxsize=1)
 def _loaded(data_tag: str) -> dict[str, Any]:
     """An actor keeps its data from one trial to the next."""
@@ -89,7 +120,7 @@ def score_together(scorings: Sequence[Scoring], cuda: bool) -> None:
 def score(scoring: Scoring, cuda: bool, world: Axis | None = None) -> list[dict[str, Any]]:
     """Store each combination's metrics, and return them. No test example is read."""
     config = scoring.configs[0]
-    use_code(RunFolder(scoring.trial.sweep).code, user_modules_of(config))
+    use_code_of(RunFolder(scoring.trial.sweep), config)
     device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
     data = open_data(config).on(device)
     data.loaded = _loaded(

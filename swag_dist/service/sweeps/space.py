@@ -13,6 +13,7 @@ from swag_dist.errors import UsageError, suggest
 from swag_dist.keys import derive_seed, tag
 from swag_dist.redaction import redact_tree
 from swag_dist.service.sweeps.default import with_default_sweep
+from swag_dist.service.sweeps.objective import Objective
 from swag_dist.training.config.load import change, known_keys, unknown_key
 from swag_dist.training.config.machine import check_workers
 from swag_dist.training.config.schema import Config
@@ -23,6 +24,16 @@ Settings = dict[str, Any]  # by dotted key
 
 MAX_COMBINATIONS = 20_000
 KINDS = ("grid", "choice", "uniform", "loguniform")
+_ARGUMENTS = (
+    "model.args",
+    "data.args",
+    "task.args",
+    "train.optimizer_args",
+)  # whose keys are the user's own
+
+
+def _is_argument(key: str) -> bool:
+    return any(key.startswith(f"{section}.") for section in _ARGUMENTS)
 
 
 def needs_training(key: str) -> bool:
@@ -64,7 +75,7 @@ def _entries(space: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for key, value in space.items():
         path = f"{prefix}{key}"
-        section = path == "model.args" or any(k.startswith(f"{path}.") for k in known_keys())
+        section = path in _ARGUMENTS or any(k.startswith(f"{path}.") for k in known_keys())
         nested = section and isinstance(value, dict) and not value.keys() & set(KINDS)
         entries |= _entries(value, f"{path}.") if nested else {path: value}
     return entries
@@ -76,14 +87,14 @@ def _check_key(key: str, where: str, values: Any) -> None:
             f"In {where}, {key} holds a password or key, which the sweep would store with each trial. "
             "Set it outside the sweep, or in the environment."
         )
-    if key not in set(known_keys()) and not key.startswith("model.args."):
+    if key not in set(known_keys()) and not _is_argument(key):
         raise UsageError(f"In {where}, {unknown_key(key)}")
     if (
         f"{key}.".startswith((*OPERATIONAL, "sweep", "baselines.", "run.", "evaluate.ood"))
         and key != "run.seed"
     ):
         raise UsageError(
-            f"{key} doesn't change the posterior's validation NLL, so it can't be swept."
+            f"{key} doesn't change the posterior's validation metrics, so it can't be swept."
         )
 
 
@@ -131,7 +142,7 @@ def _dimension(config: Config, key: str, entry: Any) -> Dimension:
     return Dimension(
         kind,
         values,
-        whole=key.startswith("model.args.") and type(values[0]) is type(values[1]) is int,
+        whole=_is_argument(key) and type(values[0]) is type(values[1]) is int,
     )
 
 
@@ -150,6 +161,7 @@ class Space:
         config = with_default_sweep(config)
         assert config.sweep is not None
         self.settings: SweepConfig = config.sweep
+        self.objective = Objective.of(config.sweep)
         self._workers = workers or config.scaling.workers
         self.base = change(config, {"sweep": None})
         self.dimensions = {

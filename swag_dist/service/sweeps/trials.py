@@ -10,13 +10,14 @@ from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import RunFolder, read_if_present
 from swag_dist.errors import DivergedError, FormatError, SwagError
 from swag_dist.keys import tag
+from swag_dist.service.sweeps.objective import WORST, Objective
 from swag_dist.service.sweeps.space import Settings, Space
 from swag_dist.training.config.load import change, config_text
 from swag_dist.training.config.schedule import Schedule
 from swag_dist.training.config.schema import Config
-from swag_dist.training.config.stored import AFTER_TRAINING, OPERATIONAL, settings_of
+from swag_dist.training.config.stored import AFTER_TRAINING, OPERATIONAL, settings_of, use_code_of
 from swag_dist.training.data.module import DataModule
-from swag_dist.training.data.sources import open_data
+from swag_dist.training.sources import open_data
 from swag_dist.user_code import describe
 
 # These act on the burn-in only through its learning rates, or not at all.
@@ -33,7 +34,6 @@ _NOT_IN_BURN_IN = (
     "swag.parameters",
     "baselines.",
 )
-WORST = 1e9  # the measure of a trial that has none
 
 
 def burn_in_key(schedule: Schedule) -> str | None:
@@ -41,6 +41,14 @@ def burn_in_key(schedule: Schedule) -> str | None:
     if not schedule.burn_in:
         return None
     settings = settings_of(schedule.config, (*OPERATIONAL, *AFTER_TRAINING, *_NOT_IN_BURN_IN))
+    train = schedule.config.train
+    if (
+        train.has_own_optimizer or train.has_own_schedule
+    ):  # whose learning rates can't be known here
+        settings |= {
+            "train.lr": train.lr,
+            "train.schedule": train.has_own_schedule and train.schedule,
+        }
     return tag(settings, [schedule.learning_rate(step) for step in range(schedule.burn_in)])
 
 
@@ -104,6 +112,7 @@ class Trial:
         self.run.stop.delete()
         self.run.config.write_bytes(config_text(config).encode())
         RunFolder(self.sweep).code.copy_tree(self.run.code)
+        use_code_of(RunFolder(self.sweep), config)
         data = open_data(config)
         key = burn_in_key(Schedule.of(config, data.epoch_examples))
         return data, self.sweep / f"burn-in/{key}" if key else None
@@ -157,11 +166,20 @@ def settings_at(space: Space, point: Mapping[str, Any]) -> Settings:
     }
 
 
-def measure(trial: Trial) -> float:
-    """What Optuna minimises: the last validation NLL of the SWA mean."""
+def measure(trial: Trial, objective: Objective) -> float:
+    """What Optuna minimises: the objective's loss for the SWA weights that the trial has ended with."""
     outcome = trial.outcome()
-    usable = outcome["status"] not in ("diverged", "failed") and outcome["swa_nll"] is not None
-    return float(outcome["swa_nll"]) if usable else WORST
+    if outcome["status"] in ("diverged", "failed") or outcome["swa_nll"] is None:
+        return WORST
+    if objective.metric == "nll":
+        return objective.loss(outcome["swa_nll"])
+    last = read_last(trial.run.checkpoints)
+    epoch = (
+        windows[best_window(windows)]["epoch"]
+        if (windows := last.get("windows"))
+        else len(last["history"])
+    )
+    return objective.epoch_loss(last["history"][epoch - 1]) if epoch else WORST
 
 
 def search_seed(space: Space, known: int) -> int:

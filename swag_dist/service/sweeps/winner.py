@@ -1,15 +1,16 @@
 """Chooses on validation data, says if the winner lies at an edge, and makes it a run of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from swag_dist.core.store import checkpoint
 from swag_dist.core.store.documents import Format
 from swag_dist.core.store.run import RunFolder
 from swag_dist.core.store.snapshot import Snapshot
+from swag_dist.service.sweeps.objective import Objective
 from swag_dist.service.sweeps.space import Dimension, Settings, Space, needs_training
 
-SWEEP_FORMAT = Format("sweep", 2, sealed=False)  # of `sweep.json`
+SWEEP_FORMAT = Format("sweep", 3, sealed=False)  # of `sweep.json`
 Row = dict[str, Any]
 _LEAST_VALUES = 3  # of two, each is an edge
 _EDGE_SHARE = 0.1  # of a range
@@ -24,20 +25,29 @@ def _cost(row: Row) -> tuple[int, int]:
     return passes(row), row["swag.max_rank"]
 
 
-def ranking(rows: list[Row]) -> list[tuple[float, Row]]:
-    """The rows that have a result, best first, each with the NLL of the method that `predict` would use."""
-    scored = [(nll, row) for row in rows if (nll := row["calibrated_nll"]) is not None]
-    return sorted(scored, key=lambda entry: (entry[0], _cost(entry[1]), entry[1]["nll"] or 0))
+def ranking(rows: list[Row], objective: Objective) -> list[tuple[float, Row]]:
+    """The rows that have a result, best first, each with its value of the objective."""
+    scored = [(value, row) for row in rows if (value := objective.value(row)) is not None]
+    return sorted(
+        scored, key=lambda entry: (objective.loss(entry[0]), _cost(entry[1]), entry[1]["nll"] or 0)
+    )
 
 
-def choose(rows: list[Row], tolerance: float) -> dict[str, Any]:
-    """Choose the winners: `best` has the lowest NLL, and `recommended` is the cheapest within `tolerance` of it."""
-    ranked = ranking(rows)
-    lowest, best = ranked[0]
+def objective_of(summary: Mapping[str, Any]) -> Objective:
+    """The objective that a sweep's summary was chosen by."""
+    return Objective(summary["metric"], summary["mode"])
+
+
+def choose(rows: list[Row], tolerance: float, objective: Objective) -> dict[str, Any]:
+    """Choose the winners: the `best`, and as `recommended` the cheapest within `tolerance` of it."""
+    ranked = ranking(rows, objective)
+    best_value, best = ranked[0]
     counts = sorted({passes(row) for _, row in ranked})
-    return {
+    return objective._asdict() | {
         "best": best,
-        "recommended": min((row for nll, row in ranked if nll <= lowest + tolerance), key=_cost),
+        "recommended": min(
+            (row for value, row in ranked if abs(value - best_value) <= tolerance), key=_cost
+        ),
         "tolerance": tolerance,
         "cost_curve": [next(row for _, row in ranked if passes(row) == n) for n in counts],
     }
@@ -55,7 +65,7 @@ def adopt(trial: RunFolder, run: RunFolder, max_rank: int) -> None:
         chain["columns"] = chain["columns"][max(0, len(chain["columns"]) - max_rank) :]
     Snapshot(trial.posterior, manifest).copy_to(run.posterior)
     last["diagnostics"] = None  # they depend on the columns, so the run's workers make them anew
-    checkpoint.copy_states(last, trial.checkpoints, run.checkpoints)
+    checkpoint.copy_states(last, trial, run)
 
 
 def edge_advice(space: Space, best: Row) -> list[str]:

@@ -10,6 +10,7 @@ from swag_dist.inference.hooks.early_stopping import SAVING_SECONDS, EarlyStoppi
 from swag_dist.inference.hooks.validation import HeldOut, Validate
 from swag_dist.plugins import START_FINE_TUNING, load
 from swag_dist.training.checkpoints import Checkpointer
+from swag_dist.training.config.load import user_modules_of
 from swag_dist.training.config.schedule import Schedule
 from swag_dist.training.config.schema import Config
 from swag_dist.training.data.module import DataModule
@@ -27,6 +28,7 @@ from swag_dist.training.models.sharding import Sharding, checkpoint_activations
 from swag_dist.training.optimizers import SGLD, build_optimizer
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.resuming import ExportBurnIn, ImportBurnIn, Resume, SaveCheckpoints
+from swag_dist.training.seeding import seed_generators
 from swag_dist.training.tasks.base import Task
 from swag_dist.training.trainer import Hook, Trainer
 
@@ -97,7 +99,9 @@ def build_trainer(
     optimizer = build_optimizer(model, config.train, data.sizes["train"])
     if isinstance(optimizer, SGLD):
         hooks.append(SeedLangevinNoise())
-    return Trainer(
+    # A training that collects nothing is ordinary training, so a user's scheduler gets all of it.
+    scheduled = schedule.burn_in if collects else schedule.steps
+    trainer = Trainer(
         model,
         optimizer,
         data.epoch,
@@ -109,4 +113,8 @@ def build_trainer(
         config.independent,
         hooks,
         stage,
+        scheduler_steps=scheduled if config.train.has_own_schedule else 0,
     )
+    if user_modules_of(config):  # their code may draw from any generator
+        trainer.parallel.seed_step = seed_generators
+    return trainer

@@ -24,12 +24,12 @@ from swag_dist.service.workers.connection import check_connection
 from swag_dist.service.workers.reporter import FolderReporter, Listener, RankLog
 from swag_dist.service.workers.stalls import Heart, interval, repeating, this_process
 from swag_dist.service.workers.trainings import branches_for, train_baselines, train_chains
-from swag_dist.training.config.load import flatten, user_modules_of
+from swag_dist.training.config.load import flatten
 from swag_dist.training.config.schema import Config
+from swag_dist.training.config.stored import use_code_of
 from swag_dist.training.data.module import DataModule
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.tasks.registry import build_task
-from swag_dist.user_code import use_code
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,9 @@ def work(job: Job, listener: Listener | None = None, group: str | None = None) -
 
 def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener | None) -> None:
     config, run = job.config, job.run
-    use_code(run.code, user_modules_of(config))
+    use_code_of(run, config)
     data = job.data.with_config(config).on(device)
+    data.check_same_everywhere(Mesh.create().world)
     task = build_task(config.task, data.spec)
     if job.trains:
         branches = branches_for(data, run) if job.evaluates and config.start_epoch else None
@@ -107,7 +108,9 @@ def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener
             data.config = config = as_trained(config, windows)
         train_baselines(data, task, run, world, reporter)
         methods = methods_for(config, has_validation="validation" in data.sizes)
-        evaluate_run(TrainedJob(data, task, run, world).context(reporter), methods, config.task)
+        evaluate_run(
+            TrainedJob(data, task, run, world).context(reporter), methods, config.task.name
+        )
         if listener:
             metrics = world.first(partial(_final_metrics, run))
             listener(metrics, int(metrics["step"]))

@@ -48,7 +48,7 @@ def _can_be_stacked(config: Config, model: nn.Module) -> bool:
         config.model.name in MODELS
         and MODELS[config.model.name].runs_under_vmap
         and config.model.tune == "head"
-        and ":" not in (config.task or "")
+        and ":" not in (config.task.name or "")
     )
     is_plain = train.accumulate == 1 and not (train.compile or train.activation_checkpointing)
     return (

@@ -17,11 +17,21 @@ from swag_dist.redaction import redact, redact_tree
 from swag_dist.training.config import yaml_text
 from swag_dist.training.config.schedule import LENGTH
 from swag_dist.training.config.schema import Calibration, Config
-from swag_dist.training.config.sections.base import Section
+from swag_dist.training.config.sections.base import Section, is_import_path
 
 AnyConfig = TypeVar("AnyConfig", bound=Section)
 BUILT_IN_DATA = ("digits", "fashion-mnist", "cifar10", "cifar100")
 _SETS_LENGTH = {*LENGTH, "train.schedule"}  # so that training no longer decides when to stop
+# The keys that may name a user's code.
+_CODE_KEYS = (
+    "model.name",
+    "task.name",
+    "data.source",
+    "data.collate",
+    "data.transform",
+    "train.optimizer",
+    "train.schedule",
+)
 _PATHS = (
     "data.source",
     "data.folder",
@@ -94,10 +104,13 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key in nested settings."""
-    if key == "model" and isinstance(value, str):
-        key = "model.name"
-    if isinstance(tree.get("model"), str):
-        tree["model"] = {"name": tree["model"]}
+    if (key == "model" and isinstance(value, str)) or (
+        key == "task" and isinstance(value, str | None)
+    ):
+        key = f"{key}.name"
+    for section in ("model", "task"):
+        if isinstance(tree.get(section), str):
+            tree[section] = {"name": tree[section]}
     # The keys of a search space are dotted themselves.
     *sections, last = key.split(".", 2) if key.startswith("sweep.space.") else key.split(".")
     for section in sections:
@@ -150,7 +163,9 @@ def _explain(key: str, item: Mapping[str, Any]) -> str:
         return unknown_key(key + inner)
     if item["type"] == "missing":
         return f"{'data.source' if key == 'data' else key} is required."
-    if not key:
+    if not key or (
+        item["type"] == "value_error" and isinstance(given, dict)
+    ):  # a whole section's check
         return str(message)
     if item["type"] == "model_type":
         message = "it is a section with keys of its own"
@@ -175,6 +190,11 @@ def read_tree(content: bytes, origin: str) -> dict[str, Any]:
     parsed = yaml_text.parse(content, origin)
     if not isinstance(parsed, dict):
         raise UsageError(f"{origin} should hold sections such as `data:` and `train:`.")
+    return nested(parsed)
+
+
+def nested(parsed: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn the dotted keys at the top of some settings into nested ones."""
     tree = {k: v for k, v in parsed.items() if "." not in str(k) and v is not None}
     for key in parsed:
         if "." in str(key):
@@ -192,26 +212,36 @@ def _validate_recipe(tree: dict[str, Any], overridden: Mapping[str, Any]) -> Con
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
-    """Read a config file, and apply the overrides.
+    """Read a config file, and apply the `key=value` overrides.
 
     Its `by_data` is left for `settings_for_data`, on a machine that can reach the data.
     """
+    return read_config_file(name, parse_overrides(overrides))
+
+
+def read_config_file(name: str, changes: Mapping[str, Any]) -> Config:
+    """Read a config file, and set these dotted keys."""
     path = find_config(name)
     try:
         with path.open("rb") as file:
             tree = read_tree(file.read(yaml_text.MAX_BYTES + 1), str(path))
     except OSError as error:
         raise UsageError(f"{path} can't be read: {error.strerror}.") from None
-    for key, value in parse_overrides(overrides).items():
-        assign(tree, key, value)
-    if (
-        given := parse_overrides(overrides).keys()
-    ) & _SETS_LENGTH and "train.stop_early" not in given:
+    return complete_config(tree, changes, path.stem, path.parent)
+
+
+def complete_config(
+    tree: dict[str, Any], changes: Mapping[str, Any], run_name: str, beside: Path
+) -> Config:
+    """Set dotted keys in nested settings, check them, and resolve their paths, which may lie `beside` a file."""
+    for key, value in changes.items():
+        assign(tree, key, copy.deepcopy(value))
+    if changes.keys() & _SETS_LENGTH and "train.stop_early" not in changes:
         assign(tree, "train.stop_early", False)
     if isinstance(run := tree.setdefault("run", {}), dict):
-        run.setdefault("name", path.stem)
-    config = resolve_paths(_validate_recipe(tree, parse_overrides(overrides)), path.parent)
-    return change(config, {"by_data": _without_overridden(config, parse_overrides(overrides))})
+        run.setdefault("name", run_name)
+    config = resolve_paths(_validate_recipe(tree, changes), beside)
+    return change(config, {"by_data": _without_overridden(config, changes)})
 
 
 def _absolute(path: str, beside: Path) -> str:
@@ -238,6 +268,9 @@ def resolve_paths(config: Config, beside: Path) -> Config:
     for key in ("run.storage", *_PATHS):
         value = flat[key]
         built_in = key in ("data.source", "evaluate.ood") and value in BUILT_IN_DATA
+        if key == "data.source" and config.data.is_function:
+            changes["data.folder"] = os.getcwd()  # unless that key, which comes next, names another
+            continue
         if not isinstance(value, str) or built_in or re.search("://|(^|::)pipe:", value):
             continue
         elsewhere = Path() if key == "run.storage" else beside
@@ -256,20 +289,30 @@ def resolve_paths(config: Config, beside: Path) -> Config:
 
 
 def user_modules_of(config: Config) -> list[str]:
-    """The top-level modules of the model, the task and the callbacks, where they aren't built in."""
-    swept = flatten(config.sweep.space).items() if config.sweep else ()
-    lists = [v for k, v in swept if k.startswith(("model.name", "task")) and isinstance(v, list)]
-    for recipe in config.sweep.recipes if config.sweep else ():
-        lists.append(
-            [v for k, v in flatten(recipe).items() if k in ("model", "model.name", "task")]
-        )
-    paths = [
-        config.model.name,
-        config.task or "",
-        *config.tracking.callbacks,
-        *(str(item) for items in lists for item in items),
-    ]
-    return [path.split(":")[0].split(".")[0] for path in paths if ":" in path]
+    """The top-level modules of all code that the config or its sweep names, where it isn't built in."""
+    settings = [flatten(config.model_dump(exclude={"sweep"}))]
+    if config.sweep:
+        settings += map(flatten, [config.sweep.space, *config.sweep.recipes])
+    paths: list[Any] = list(config.tracking.callbacks)
+    for key, value in (entry for flat in settings for entry in flat.items()):
+        key = key.removesuffix(".choice").removesuffix(".grid")
+        if key in (*_CODE_KEYS, "model", "task"):
+            paths += value if isinstance(value, list) else [value]
+    return [top_module(path) for path in paths if is_import_path(path)]
+
+
+def top_module(path: str) -> str:
+    """Return `package` of `package.module:name`."""
+    return path.split(":")[0].split(".")[0]
+
+
+def data_module_of(config: Config) -> str | None:
+    """The module of the data's source, if no prediction needs it. The files that it names are training data."""
+    if not config.data.is_function:
+        return None
+    module = config.data.source.partition(":")[0]
+    needed = (config.model.name, config.task.name or "")
+    return None if any(path.startswith(f"{module}:") for path in needed) else module
 
 
 def config_text(config: Config | Calibration) -> str:

@@ -96,8 +96,10 @@ class Schedule:
         return done > self.burn_in and (done - self.burn_in) % self.interval == 0
 
     def learning_rate(self, step: int) -> float:
-        """The learning rate of the step with this index, counted from 0."""
+        """The learning rate of the step with this index, counted from 0. It is NaN where a user's scheduler decides."""
         train = self.config.train
+        if train.has_own_schedule and step < self.burn_in:
+            return math.nan
         first, last = train.lr, self.config.swag_lr
         if train.schedule == "annealed":
             last, progress_to_last = first * _ANNEALED_TO, _ramp(step / self.steps)

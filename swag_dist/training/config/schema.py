@@ -15,6 +15,7 @@ from swag_dist.training.config.sections.run import RunConfig
 from swag_dist.training.config.sections.scaling import ScalingConfig
 from swag_dist.training.config.sections.swag import SwagConfig
 from swag_dist.training.config.sections.sweep import SweepConfig
+from swag_dist.training.config.sections.task import TaskConfig
 from swag_dist.training.config.sections.tracking import TrackingConfig
 from swag_dist.training.config.sections.train import TrainConfig
 
@@ -36,9 +37,7 @@ class Config(Section):
     run: RunConfig = RunConfig()
     data: DataConfig
     model: ModelConfig = ModelConfig()
-    task: str | None = None
-    """`classification`, `regression`, `multilabel`, `segmentation`, `language_model`, or your own
-    as `module:Class`. By default it follows from the data."""
+    task: TaskConfig = TaskConfig()
     train: TrainConfig = TrainConfig()
     swag: SwagConfig = SwagConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
@@ -69,7 +68,8 @@ class Config(Section):
 
     @property
     def swag_lr(self) -> float:
-        return self.swag.lr or self.train.lr
+        """The learning rate while collecting. A user's schedule would lower `train.lr`, so the default does too."""
+        return self.swag.lr or self.train.lr / (4 if self.train.has_own_schedule else 1)
 
     @property
     def independent(self) -> bool:
@@ -90,6 +90,19 @@ class Config(Section):
         if self.train.stop_early and self.train.schedule != "constant":
             raise ValueError(
                 "train.stop_early needs train.schedule=constant, as the end isn't known."
+            )
+        if self.train.has_own_schedule and self.train.warmup_epochs:
+            raise ValueError(
+                f"train.warmup_epochs is for the built-in schedules. Warm up in {self.train.schedule}."
+            )
+        if self.model.backbone and (self.data.is_function or self.data.transform):
+            raise ValueError(
+                "model.backbone needs packed data or shards, without data.transform. Otherwise build the "
+                "backbone into your own model."
+            )
+        if self.evaluate.ood and self.data.is_function:
+            raise ValueError(
+                f'evaluate.ood needs packed data or shards. Have {self.data.source} return such examples under "ood".'
             )
         if self.tracking.register and self.tracking.enabled and not self.tracking.log_model:
             raise ValueError("tracking.register needs tracking.log_model=true.")
@@ -126,3 +139,4 @@ class Calibration(Section):
     made_by: Literal["calibrate"] = "calibrate"
     task: str | None = None
     evaluate: CalibrateSettings = CalibrateSettings()
+    tracking: TrackingConfig = TrackingConfig(enabled=False)

@@ -11,8 +11,17 @@ from swag_dist.core.store.registry import locate_run
 from swag_dist.core.store.run import RunFolder
 from swag_dist.errors import UsageError, listing
 from swag_dist.redaction import redact_tree
-from swag_dist.training.config.load import change, flatten, read_tree, validate, validate_as
+from swag_dist.training.config.load import (
+    change,
+    flatten,
+    read_tree,
+    user_modules_of,
+    validate,
+    validate_as,
+)
 from swag_dist.training.config.schema import Calibration, Config
+from swag_dist.training.config.sections.data import DataConfig
+from swag_dist.user_code import use_stored_code
 
 # Where and how a run is carried out, as opposed to what it computes.
 OPERATIONAL = (
@@ -43,6 +52,18 @@ def folder_of(config: Config) -> RunFolder:
     return RunFolder(Location.of(config.run.storage) / config.run.name)
 
 
+def use_code_of(run: RunFolder, config: Config) -> None:
+    """Import the user's modules that a config names as they were when the run began."""
+    originals = []
+    if config.data.is_function and config.run.code:
+        # Ray puts a submitted job's folder at the start of PYTHONPATH, and it may differ between nodes.
+        originals = [
+            config.run.code,
+            os.environ.get("PYTHONPATH", "").partition(os.pathsep)[0] or ".",
+        ]
+    use_stored_code(run.code, originals, user_modules_of(config))
+
+
 def settings_of(config: Config | Calibration, without: tuple[str, ...]) -> dict[str, Any]:
     """A config's settings by dotted key, without secrets and without the keys that begin so."""
     flat = flatten(redact_tree(config.model_dump()))
@@ -65,6 +86,12 @@ def open_folder(uri: str) -> tuple[RunFolder, Config | Calibration]:
     if isinstance(config, Calibration):
         return run, config
     return run, change(config, {"run.storage": run.root.parent.uri})
+
+
+def data_settings_of(uri: str) -> DataConfig | None:
+    """Return the `data` section of a run's config, or None if `calibrate` wrote the folder."""
+    config = open_folder(uri)[1]
+    return config.data if isinstance(config, Config) else None
 
 
 def open_run(uri: str) -> tuple[RunFolder, Config]:

@@ -1,8 +1,10 @@
 """What a model is given: batches of tensors, on its device and normalised."""
 
+import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -10,22 +12,98 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from swag_dist.errors import UsageError
+
 # Tensors by name, with examples along the first dimension: the inputs, and the target `y` except
-# when predicting.
+# when predicting. A user's Dataset may give other entries, and the batch is then `Collated`.
 Batch = dict[str, Tensor]
 # Makes a model's batch of stored values. With random numbers (n, UNIFORMS_PER_EXAMPLE) it augments too.
 Transform = Callable[[Batch, NDArray[Any] | None], Batch]
 UNIFORMS_PER_EXAMPLE = 7  # four for a resized crop, two for a shift, and one to flip
+_DEEPEST = 8
+
+
+class Collated(dict[str, Any]):
+    """A batch whose entries can't be cut into rows, such as a batch of graphs. Rows are taken by collating them anew.
+
+    Attributes:
+        size: its number of examples.
+        collate_rows: makes a batch of the examples at some positions. It is None if only the whole is known.
+        parts: the batches of some rows, by their positions, as far as they have been made.
+    """
+
+    def __init__(
+        self,
+        entries: Mapping[str, Any],
+        size: int,
+        collate_rows: Callable[[Sequence[int]], Batch] | None = None,
+    ) -> None:
+        super().__init__(entries)
+        self.size, self.collate_rows = size, collate_rows
+        self.parts: dict[tuple[int, ...], Batch] = {}
+
+    def rows(self, rows: slice | Tensor) -> Batch:
+        positions = tuple(torch.arange(self.size)[rows].tolist())
+        if not positions:
+            return Collated({}, 0)
+        if positions == tuple(range(self.size)):
+            return self
+        if self.collate_rows is None:
+            raise UsageError("This needs single examples, so pass a Dataset in place of a batch.")
+        if positions not in self.parts:
+            self.parts[positions] = self.collate_rows(positions)
+        return self.parts[positions]
 
 
 def batch_length(batch: Batch) -> int:
     """The number of examples in a batch."""
-    return len(next(iter(batch.values())))
+    return batch.size if isinstance(batch, Collated) else len(next(iter(batch.values())))
 
 
 def select_rows(batch: Batch, rows: slice | Tensor) -> Batch:
-    """Return these rows of each tensor in a batch."""
+    """Return these rows of a batch."""
+    if isinstance(batch, Collated):
+        return batch.rows(rows)
     return {name: values[rows] for name, values in batch.items()}
+
+
+def copy_batch(batch: Batch) -> Batch:
+    """Return a copy that a model may change in place."""
+    if isinstance(batch, Collated):
+        return Collated(copy.deepcopy(dict(batch)), batch.size, batch.collate_rows)
+    return {name: values.clone() for name, values in batch.items()}
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the arrays and plain values inside nested containers and objects, each with its path."""
+    inner: Iterable[tuple[Any, Any]] | None = None
+    if isinstance(value, Mapping):
+        inner = value.items()
+    elif isinstance(value, list | tuple):
+        inner = (
+            None if value and all(isinstance(item, Number) for item in value) else enumerate(value)
+        )
+    elif not (
+        hasattr(value, "__array__") or hasattr(value, "__array_interface__") or callable(value)
+    ):
+        inner = vars(value).items() if hasattr(value, "__dict__") else None
+    if inner is None:
+        yield path, value
+    elif path.count("/") < _DEEPEST:  # an object may refer to itself
+        for key, item in inner:
+            yield from leaves(item, f"{path}/{key}")
+
+
+def batch_bytes(batch: Any) -> int:
+    """The memory of the arrays in a batch, or in an example."""
+    return sum(getattr(leaf, "nbytes", 8) for _, leaf in leaves(batch))
+
+
+def joined_rows(parts: Sequence[Tensor]) -> Tensor:
+    """Put tensors (n, …) end to end. Those (n, m) of a language model are padded with zeros to the widest."""
+    if parts[0].ndim == 2 and len(widths := {part.shape[1] for part in parts}) > 1:
+        parts = [torch.nn.functional.pad(part, (0, max(widths) - part.shape[1])) for part in parts]
+    return torch.cat(list(parts))
 
 
 def as_model_takes(batch: Batch, weight: Tensor) -> Batch:
@@ -45,6 +123,9 @@ def chosen_rows(batches: Iterable[Batch], chosen: Tensor) -> Iterator[Batch]:
     for batch in batches:
         size = size or batch_length(batch)
         part = select_rows(batch, chosen[start : (start := start + batch_length(batch))])
+        if isinstance(part, Collated):  # these can't be joined
+            yield from [part] if part.size else []
+            continue
         if held and any(held[name].shape[1:] != part[name].shape[1:] for name in part):
             if batch_length(held):  # batches that are padded to different lengths can't be joined
                 yield held
@@ -60,7 +141,9 @@ def chosen_rows(batches: Iterable[Batch], chosen: Tensor) -> Iterator[Batch]:
 def in_float32(batch: Batch) -> Batch:
     """Return a batch with its floating-point inputs in float32."""
     return {
-        name: values.float() if values.is_floating_point() and name != "y" else values
+        name: values.float()
+        if isinstance(values, Tensor) and values.is_floating_point() and name != "y"
+        else values
         for name, values in batch.items()
     }
 

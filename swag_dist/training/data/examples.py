@@ -19,6 +19,7 @@ ROW = "input:row"  # each example's number in the input, counted from 1
 NEW = "input:new"  # (n, inputs): which are a category or a missing value that training never saw
 CUT = "input:cut"  # which texts are longer than the model takes
 KEY = "input:key"  # of a labelled example, if its stored form is not the one that is read here
+UNCOLLATED = "input:examples"  # those of a user's Dataset, as objects
 GROUP = "input:group"  # the key of a row's id, if the run was split by one
 
 

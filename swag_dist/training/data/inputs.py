@@ -12,7 +12,10 @@ from torch import Tensor
 
 from swag_dist.core.store.location import Location
 from swag_dist.errors import UsageError, listing
+from swag_dist.training.config.sections.base import is_import_path
 from swag_dist.training.data.batch import Batch
+from swag_dist.training.data.datasets.seeded import SeededDataset
+from swag_dist.training.data.datasets.source import dataset_named
 from swag_dist.training.data.examples import (
     COPIED,
     GROUP,
@@ -39,11 +42,36 @@ def read_inputs(inputs: Any, spec: Spec, options: InputOptions, size: int) -> It
         raise UsageError("The input holds no examples.")
 
 
+def names_function(inputs: Any) -> bool:
+    """Whether an input is a `module:function` that gives a Dataset, and no file of that name."""
+    return is_import_path(inputs) and not os.path.exists(inputs)
+
+
+def is_dataset(inputs: Any) -> bool:
+    """Whether it is torch's or Hugging Face's Dataset, or a class of the user's that is indexed like one."""
+    if isinstance(inputs, torch.utils.data.Dataset):
+        return True
+    is_batch = (
+        isinstance(inputs, Sequence | Mapping)
+        or hasattr(inputs, "__array__")
+        or hasattr(inputs, "to")
+    )
+    return not is_batch and hasattr(inputs, "__getitem__") and hasattr(inputs, "__len__")
+
+
 def _parts(inputs: Any, spec: Spec, options: InputOptions) -> Iterator[Examples]:
     if options.keep and not spec.input_names:
         raise UsageError("--keep copies a table's columns, but this run wasn't trained on a table.")
     if isinstance(inputs, torch.utils.data.DataLoader):
-        raise UsageError("predict takes a batch of inputs of any size, not a DataLoader.")
+        raise UsageError(
+            "predict takes a batch of inputs of any size, or a Dataset, but not a DataLoader."
+        )
+    if names_function(inputs):
+        return spec.read_dataset(dataset_named(inputs, options.split, options.run_data))
+    if is_dataset(inputs) and (
+        spec.kind == "torch" or isinstance(inputs, torch.utils.data.Dataset)
+    ):
+        return spec.read_dataset(SeededDataset(inputs, "The Dataset"))
     if isinstance(inputs, Mapping):
         return spec.read_memory(
             {name: _from_tensor(values) for name, values in inputs.items()}, options
@@ -113,8 +141,10 @@ def refuse_overflowing_inputs(block: Examples, batches: Sequence[Batch], spec: S
     for field in spec.inputs:
         if all(_first_bad_row(batch[field]) is None for batch in batches):
             continue
-        row = _first_bad_row(torch.cat([batch[field] for batch in batches]))
-        assert row is not None
+        finite = [
+            batch[field].isfinite().reshape(len(batch[field]), -1).all(1) for batch in batches
+        ]
+        row = int(torch.cat(finite).byte().argmin())
         what = f"a value in {field}"
         if spec.input_names:
             stored = block[field][row]

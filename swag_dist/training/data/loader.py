@@ -4,7 +4,7 @@ import math
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from itertools import accumulate, chain, islice, starmap
 from typing import Any
@@ -21,6 +21,7 @@ from swag_dist.training.config.sections.data import AugmentConfig
 from swag_dist.training.data.batch import UNIFORMS_PER_EXAMPLE, Batch, to_device
 from swag_dist.training.data.examples import Examples, count, join, rebatch, select
 from swag_dist.training.data.prefetch import ahead, in_processes
+from swag_dist.training.data.sample_transform import SampleTransform
 from swag_dist.training.data.shards import Shards, copy_rows, read_shard
 from swag_dist.training.data.spec import Spec
 
@@ -62,8 +63,18 @@ def _decode(spec: Spec, cuts_crops: bool, block: Raw) -> Raw:
     return examples | {"x": np.ascontiguousarray(images)}, uniforms
 
 
+def _decode_and_transform(
+    decode: Callable[[Raw], Raw], transform: SampleTransform, block: Raw
+) -> Raw:
+    examples, uniforms = decode(block)
+    return transform(examples, uniforms), uniforms
+
+
 class Preprocessor:
-    """Turns stored examples into a model's batch, in training and prediction alike."""
+    """Turns stored examples into a model's batch, in training and prediction alike.
+
+    On the host they are decoded and given to any `data.transform`. On the device they are normalised and augmented.
+    """
 
     def __init__(
         self,
@@ -74,26 +85,37 @@ class Preprocessor:
     ) -> None:
         self.spec, self.device = spec, device
         self.augmentation = augmentation or AugmentConfig()
-        self.augments = self.augmentation != AugmentConfig()
+        self.augments = self.augmentation != AugmentConfig() or bool(spec.sample_transform)
         self._processes = min(processes, cpu_count())
-        self._decode = partial(_decode, spec, self.augmentation.resized_crop)
-        self._transform = spec.transform(device, self.augmentation)
+        self._decode = self._on_host = partial(_decode, spec, self.augmentation.resized_crop)
+        if spec.sample_transform:
+            self._on_host = partial(_decode_and_transform, self._decode, SampleTransform(spec))
+        self._normalise = spec.transform(device, self.augmentation)
 
-    def decoded(self, blocks: Iterable[Raw], *, for_device: bool = True) -> Iterator[Raw]:
-        """Turn any files into arrays, in other processes. `for_device` lets them come in pinned memory."""
+    def decoded(self, blocks: Iterable[Raw]) -> Iterator[Raw]:
+        """Turn files into arrays, in other processes, and do nothing else."""
+        return in_processes(self._decode, blocks, self._processes, pinned=False)
+
+    def on_host(self, blocks: Iterable[Raw]) -> Iterator[Raw]:
+        """Do the host's part, in other processes if there is any. For a GPU the result is in pinned memory."""
         first = list(islice(blocks := iter(blocks), 1))
-        if not any(_has_files(self.spec, examples) for examples, _ in first):
+        if not self.spec.sample_transform and not any(
+            _has_files(self.spec, examples) for examples, _ in first
+        ):
             return chain(first, blocks)
-        pinned = for_device and self.device.type == "cuda"
-        return in_processes(self._decode, chain(first, blocks), self._processes, pinned=pinned)
+        pinned = self.device.type == "cuda"
+        return in_processes(self._on_host, chain(first, blocks), self._processes, pinned=pinned)
+
+    def on_device(self, examples: Examples, uniforms: NDArray[Any] | None) -> Batch:
+        """Make a batch of what `on_host` gave. `uniforms` (n, UNIFORMS_PER_EXAMPLE) turns augmentation on."""
+        uniforms = None if uniforms is None else np.asarray(uniforms)
+        return self._normalise(
+            {name: to_device(values, self.device) for name, values in examples.items()}, uniforms
+        )
 
     def __call__(self, examples: Examples, uniforms: NDArray[Any] | None = None) -> Batch:
-        """`uniforms` (n, UNIFORMS_PER_EXAMPLE) turns augmentation on."""
-        decoded = self._decode((examples, uniforms))[0].items()
-        uniforms = None if uniforms is None else np.asarray(uniforms)
-        return self._transform(
-            {name: to_device(values, self.device) for name, values in decoded}, uniforms
-        )
+        """Do both parts, in this process."""
+        return self.on_device(*self._on_host((examples, uniforms)))
 
 
 class Loader:
@@ -119,7 +141,7 @@ class Loader:
         if not self.preprocess.spec.encoded:
             return iter(parts)
         blocks = ((block, None) for block in rebatch(parts, _FILES_AT_A_TIME))
-        return (examples for examples, _ in self.preprocess.decoded(blocks, for_device=False))
+        return (examples for examples, _ in self.preprocess.decoded(blocks))
 
     @cached_property
     def _resident(self) -> Examples:
@@ -147,7 +169,7 @@ class Loader:
             if first < stop and start < self._starts[shard + 1]
         )
         blocks = ((block, None) for block in rebatch(pieces, batch_size))
-        return starmap(self.preprocess, self.preprocess.decoded(blocks))
+        return starmap(self.preprocess.on_device, self.preprocess.on_host(blocks))
 
     def only(self, chosen: NDArray[np.bool_]) -> "Loader":
         """A loader of the examples that the mask marks. They are copied to a temporary folder."""
@@ -195,7 +217,7 @@ class Loader:
         )
 
     def batches(self, blocks: Iterable[Raw], size: int) -> Iterator[Batch]:
-        for batch in starmap(self.preprocess, blocks):
+        for batch in starmap(self.preprocess.on_device, blocks):
             for parts in zip(*(tensor.split(size) for tensor in batch.values()), strict=True):
                 yield dict(zip(batch, parts, strict=True))
 
@@ -222,7 +244,7 @@ class Loader:
                 return None
             return np.concatenate([uniforms_of(step) for step in range(*span)])
 
-        return self.preprocess.decoded(zip(raw, map(uniforms_in, blocks), strict=True))
+        return self.preprocess.on_host(zip(raw, map(uniforms_in, blocks), strict=True))
 
     def _stream(self, key: int, steps: range, low: int, high: int) -> Iterator[Examples]:
         """Lay the shuffled shards end to end, and shuffle this replica's stretch window by window.

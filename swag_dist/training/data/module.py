@@ -1,6 +1,6 @@
 """`DataModule`: what the trainer, the hooks and the methods ask of a run's data.
 
-The driver opens one with `sources.open_data`, checks the job against it, and sends it to each worker.
+The driver opens one with `open_data` in `training/sources.py`, checks the job against it, and sends it to each worker.
 """
 
 from abc import ABC, abstractmethod
@@ -11,11 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from swag_dist.core.distributed.mesh import Axis
 from swag_dist.core.posterior.batchnorm import average_batchnorm
 from swag_dist.core.store.location import Location
 from swag_dist.keys import tag
 from swag_dist.training.config.schema import Config
-from swag_dist.training.data.batch import Batch
+from swag_dist.training.data.batch import Batch, copy_batch
 from swag_dist.training.data.index import Dataset
 from swag_dist.training.data.spec import Spec
 
@@ -45,7 +46,7 @@ class Split(Protocol):
 
 
 class DataModule(ABC):
-    """A run's data. `ShardDataModule` reads our WebDataset shards.
+    """A run's data. `ShardDataModule` reads WebDataset shards, and `DatasetModule` a user's torch Datasets.
 
     The splits are `train`, and where there are any examples `validation`, `test` and `ood`.
 
@@ -120,6 +121,12 @@ class DataModule(ABC):
         """The most memory that a worker's loaded examples take."""
         return 0
 
+    def check_same_everywhere(self, world: Axis) -> None:  # noqa: B027
+        """Raise if the workers have other examples than the driver had. Call on every rank.
+
+        Shards needn't, as each is checked against the index when it is read.
+        """
+
     def needed_files(self) -> list[Location]:
         """One file from each place that every worker must be able to read."""
         return []
@@ -143,4 +150,4 @@ class DataModule(ABC):
 
     def _refresh_batches(self) -> Iterator[Batch]:
         for batch in self.batchnorm_batches:  # copies, as a model may change its input in place
-            yield {name: values.clone() for name, values in batch.items()}
+            yield copy_batch(batch)

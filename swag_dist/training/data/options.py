@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from swag_dist.training.config.sections.data import DataConfig
+
 ProgressCallback = Callable[[int, int], None]  # gets how many are done, and the total
 
 
@@ -61,5 +63,8 @@ class InputOptions:
     keeps_all: bool = False  # of a table's columns
     keeps_rows: bool = (
         False  # also empty ones and units, as answers are matched to rows by position
+    )
+    run_data: DataConfig | None = (
+        None  # the run's own, whose arguments its source function gets again
     )
     warn: Callable[[str], None] = warnings.warn  # is told of rows that are left out

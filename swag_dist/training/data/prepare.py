@@ -45,8 +45,12 @@ def prepare_data(
     `run` is the config's own, if it has begun. It remembers what its starting weights had seen.
     """
     cache, settings = Location.of(config.run.storage) / CACHE, config.data
+    if settings.is_function:
+        raise UsageError(
+            f"This needs packed data, but the run's data comes from {settings.source}."
+        )
     fields = SampleFields(
-        label=settings.label, input=settings.input, numeric=config.task == "regression"
+        label=settings.label, input=settings.input, numeric=config.task.name == "regression"
     )
     dataset = _open(settings, fields, cache, progress, spread)
     dataset.check_present()
@@ -78,8 +82,9 @@ def prepare_data(
     spec = dataset.spec
     built_in_model = MODELS.get(config.model.name)
     has_distribution = built_in_model and built_in_model.predicts_distribution
-    if not has_distribution or config.task not in (None, "regression"):
+    if not has_distribution or config.task.name not in (None, "regression"):
         spec = spec.model_copy(update={"grid": None})  # other models have a Gaussian head
+    spec = spec.model_copy(update={"sample_transform": settings.transform})
     dataset = replace(dataset, spec=spec, warnings=warnings)
     if config.model.backbone:
         dataset = load(ADD_BACKBONE)(

@@ -25,6 +25,9 @@ from swag_dist.training.data.splitting import Assignment
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from swag_dist.core.store.predictor import MethodRecord
+    from swag_dist.training.data.datasets.seeded import SeededDataset
+
 
 class Spec(RequestSchema, GraphSchema, DriftSchema, ABC):
     """A kind of data. An instance describes one data set, and is stored with it and with each run.
@@ -154,6 +157,14 @@ class Spec(RequestSchema, GraphSchema, DriftSchema, ABC):
     def read_memory(self, inputs: Any, options: InputOptions) -> Iterator[Examples]:
         """Read whatever else `Predictor.predict` is given, in blocks of stored examples."""
 
+    def read_dataset(self, dataset: "SeededDataset") -> Iterator[Examples]:
+        """Read a user's torch Dataset, in blocks."""
+        raise UsageError(f"This run wasn't trained on a torch Dataset, so it takes {self.title}.")
+
+    def holds_questions(self, source: str) -> bool:
+        """Whether a labelled file has multiple-choice questions for a language model."""
+        return False
+
     def refusal(self, path: Path) -> UsageError:
         return UsageError(
             f"This run takes {self.title}, or packed data with an index, but {path} is neither."
@@ -166,6 +177,10 @@ class Spec(RequestSchema, GraphSchema, DriftSchema, ABC):
     def from_packed(self, examples: Examples) -> Examples:
         """Add what `read_path` would have noted of these stored examples."""
         return examples
+
+    def for_method(self, record: "MethodRecord") -> "Spec":
+        """Return the spec with whatever calibration of a method its `predict` applies."""
+        return self
 
     def predict(self, block: Examples, score: Callable[[Examples], Examples]) -> Examples:
         """The output columns of a block that was read. `score` gives those of stored examples."""

@@ -14,14 +14,14 @@ from swag_dist.core.posterior.layout import matches_pattern
 from swag_dist.errors import SwagError, UsageError, listing, suggest
 from swag_dist.keys import derive_seed
 from swag_dist.plugins import FINE_TUNED_MODEL, KINDS, MODELS, load
-from swag_dist.redaction import HIDDEN, watch_for
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.sections.model import ModelConfig
 from swag_dist.training.models.in_parts import WeightsInParts
 from swag_dist.training.models.pretrained import SelfLoadingModel, load_pretrained
 from swag_dist.training.models.sharding import Sharding, return_freed_buffers, shard
+from swag_dist.training.seeding import generators_kept, seed_generators
 from swag_dist.training.tasks.base import Task
-from swag_dist.user_code import import_object, wrap_user_errors
+from swag_dist.user_code import call_with_settings, import_object, wrap_user_errors
 
 
 def dropout_layers(model: nn.Module) -> list[_DropoutNd]:
@@ -45,6 +45,15 @@ def _factory(name: str, shape: tuple[int, ...]) -> Callable[..., Any]:
     return cast(Callable[..., Any], load(MODELS[name].factory))
 
 
+def asks_for_outputs(settings: ModelConfig) -> bool:
+    """Whether the model's factory must be told how many outputs to give."""
+    if ":" not in settings.name:
+        return True
+    with wrap_user_errors(f"The model {settings.name}"):
+        parameters = inspect.signature(import_object(settings.name)).parameters
+    return bool((parameters.keys() - settings.args.keys()) & {"num_outputs", "num_classes"})
+
+
 def initial_seed(config: Config, chain: int = 0) -> int:
     """Return the seed of a chain's initial weights.
 
@@ -56,11 +65,10 @@ def initial_seed(config: Config, chain: int = 0) -> int:
 def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
     """Build the model that the settings name, initialised from `seed`.
 
-    It leaves the global generator alone, and reads no weights file.
+    It leaves the global generators alone, and reads no weights file.
 
     A factory that has one of the parameters below gets it from the data, unless `args` sets it.
     """
-    watch_for(settings.args)
     spec = (
         load(KINDS["features"]).of(task.spec) if task.spec.backbone else task.spec
     )  # to fine-tune
@@ -74,18 +82,9 @@ def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
     }
     if settings.name in MODELS:
         offered |= {"spec": spec, "base_rate": task.base_rate}
-    with wrap_user_errors(f"The model {settings.name}"), torch.random.fork_rng(devices=[]):
-        parameters = inspect.signature(factory).parameters
-        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-            for name in settings.args.keys() - parameters.keys():
-                raise UsageError(
-                    f"model.args.{name} isn't an argument of {settings.name}, which takes "
-                    f"{listing(parameters) or 'none'}.{suggest(name, parameters)}"
-                )
-        torch.default_generator.manual_seed(seed)
-        # A secret isn't stored with a run, so the factory must then find it in the environment.
-        given = {name: value for name, value in settings.args.items() if value != HIDDEN}
-        model: Any = factory(**{k: v for k, v in offered.items() if k in parameters} | given)
+    with wrap_user_errors(f"The model {settings.name}"), generators_kept():
+        seed_generators(seed)
+        model = call_with_settings(factory, "model.args", settings.args, **offered)
     if not isinstance(model, nn.Module):
         raise UsageError(
             f"{settings.name} should return a torch module, not {type(model).__name__}."

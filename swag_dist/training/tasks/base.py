@@ -23,12 +23,18 @@ def wrong_output(expected: str, output: Any) -> UsageError:
 class Task(ABC):
     """A learning problem: its loss, its predictive distribution and its metrics.
 
-    Subclass this, or `Classification` or `Regression`, and name it as `task: module:Class`.
+    Subclass this, or `Classification`, `Regression` or `LanguageModel`, and name it as `task: module:Class`. It is
+    made with the data's description, `spec`, and then any `task.args`.
 
     A batch is a dict of tensors: the inputs, and the target `y` except when predicting.
     `statistics` are whatever is right to average over draws, such as probabilities. The methods
     that take `averaged` get that average as (n, m), in float64 on the CPU.
+
+    Attributes:
+        training: True while `forward` and `loss` are called for a training step.
     """
+
+    training = False
 
     packed_for: ClassVar[str | None] = None  # the `spec.task` that it needs, if only one will do
     reliability_axes = ("", "")  # the labels of the two axes of `reliability`
@@ -68,13 +74,14 @@ class Task(ABC):
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         """Call `model(x)`, or with named inputs `model(**inputs)`, and take any `logits`, or a tuple's only item.
 
-        Losses beside the logits, such as `aux_loss`, are added to the task's own in training.
+        Losses beside the logits, such as `aux_loss`, are added to the task's own in training. An override may
+        replace the batch's entries, as mixup does, and `loss` then gets the new ones.
         """
-        return call_model(model, batch)
+        return call_model(model, self.spec.model_inputs(batch))
 
     @abstractmethod
-    def loss(self, output: Any, batch: Batch) -> Tensor:
-        """The mean loss over the batch."""
+    def loss(self, output: Any, batch: Batch) -> Tensor | Mapping[str, Tensor]:
+        """The mean loss over the batch, or its terms by name, which are added up and each logged."""
 
     @abstractmethod
     def statistics(self, output: Any) -> Tensor:

@@ -36,7 +36,8 @@ def _along(values: Any, start: Sequence[float], end: Sequence[float]) -> Any:
 class Regression(Task):
     """The task of predicting one number, as a Gaussian.
 
-    The model returns (batch, 2): the standardised mean, and its variance before a softplus.
+    The model returns (batch, 2): the standardised mean, and its variance before a softplus. A model on a user's
+    Dataset may return only the mean. It is then trained on squared errors, and every example gets the same noise.
 
     The statistics are that mean, its square and the variance. Results are in the target's units,
     also where the model predicts its logarithm. The target's mean then depends on that variance, and
@@ -58,7 +59,7 @@ class Regression(Task):
 
     @property
     def outputs(self) -> int:
-        return 2
+        return 1 if self.spec.noise_std else 2
 
     def with_knots(self, knots: Sequence[tuple[float, float]]) -> Self:
         """A copy whose quantiles are recalibrated, as `calibration/quantiles.py` describes."""
@@ -75,6 +76,9 @@ class Regression(Task):
         return self._normal_score(averaged, targets)
 
     def _gaussian(self, output: Any) -> tuple[Tensor, Tensor]:
+        if self.spec.noise_std:
+            mean = output.reshape(len(output)).double()
+            return mean, torch.full_like(mean, self.spec.noise_std**2)
         if not isinstance(output, Tensor) or output.shape[1:] != (2,):
             expected = "A regression model should return a mean and a raw variance as (batch, 2)"
             raise wrong_output(expected, output)
@@ -82,6 +86,8 @@ class Regression(Task):
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
         mean, variance = self._gaussian(output)
+        if self.spec.noise_std:
+            return functional.mse_loss(mean.float(), batch["y"].reshape(len(mean)).float())
         target = (
             (self._modelled(batch["y"]) - self.spec.target_mean) / self.spec.target_std
         ).float()
@@ -222,21 +228,6 @@ class Regression(Task):
             steps["median"] = middle
         bounds = self._at_scores(averaged, list(steps.values())).unbind(1)
         return {"mean": mean, "std": std} | dict(zip(steps, bounds, strict=True))
-
-
-class PointRegression(Regression):
-    """Regression for a model that returns only a mean, as one trained on squared errors does.
-
-    Every example gets the same noise, the spec's `noise_std`.
-    """
-
-    @property
-    def outputs(self) -> int:
-        return 1
-
-    def _gaussian(self, output: Any) -> tuple[Tensor, Tensor]:
-        mean = output.reshape(len(output)).double()
-        return mean, torch.full_like(mean, (self.spec.noise_std or 1) ** 2)
 
 
 class MultiTargetRegression(Task):

@@ -4,7 +4,7 @@ An image's pixels are far from independent, so an image counts as one example. I
 are the means over its labelled pixels. The other metrics count pixels.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,8 +46,9 @@ class Segmentation(Task):
         super().__init__(spec)
         self.classes = spec.classes or []
 
-    def _logits(self, output: Any) -> Tensor:
-        """(n, classes, pixels)."""
+    def _logits(self, output: Any, size: Sequence[int] = ()) -> Tensor:
+        """(n, classes, pixels), for masks of this `size`, by default the spec's."""
+        size = list(size or self.spec.target_shape)
         output = output.get("out", output) if isinstance(output, dict) else output  # torchvision's
         if len(self.classes) == 2 and isinstance(output, Tensor) and output.shape[1:-2] == (1,):
             output = functional.pad(output, (0, 0, 0, 0, 1, 0))  # one logit, for the second class
@@ -59,8 +60,8 @@ class Segmentation(Task):
                 output,
             )
         logits: Tensor = output.float()
-        if list(logits.shape[2:]) != self.spec.target_shape:
-            logits = functional.interpolate(logits, self.spec.target_shape, mode="bilinear")
+        if list(logits.shape[2:]) != size:
+            logits = functional.interpolate(logits, size, mode="bilinear")
         return logits.contiguous().flatten(2)
 
     def _split(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,7 +72,10 @@ class Segmentation(Task):
     def loss(self, output: Any, batch: Batch) -> Tensor:
         targets = batch["y"].flatten(1).long()
         losses = functional.cross_entropy(
-            self._logits(output), targets, ignore_index=IGNORED, reduction="none"
+            self._logits(output, batch["y"].shape[-2:]),
+            targets,
+            ignore_index=IGNORED,
+            reduction="none",
         )
         return _labelled_mean(losses, targets).mean()
 

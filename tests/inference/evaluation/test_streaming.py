@@ -10,7 +10,7 @@ from swag_dist.inference.ensembles.scorer import Scorer
 from swag_dist.inference.evaluation import evaluate
 from swag_dist.service.jobs.plan import make_plan
 from swag_dist.training.config.load import change, flatten
-from swag_dist.training.data.sources import open_data
+from swag_dist.training.sources import open_data
 from tests.support.ranks import on_ranks
 from tests.support.runs import CNN, complete, small
 

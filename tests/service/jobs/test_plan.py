@@ -7,7 +7,7 @@ from swag_dist import SwagError
 from swag_dist.service.jobs import plan as plans
 from swag_dist.service.ray import capacity
 from swag_dist.training.config.load import examples, load_config
-from swag_dist.training.data.sources import open_data
+from swag_dist.training.sources import open_data
 from tests.support.runs import small
 
 

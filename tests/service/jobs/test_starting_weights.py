@@ -13,7 +13,7 @@ from swag_dist.service.jobs.plan import make_plan
 from swag_dist.training.config.load import change
 from swag_dist.training.config.stored import folder_of
 from swag_dist.training.data.prepare import prepare_data
-from swag_dist.training.data.sources import open_data
+from swag_dist.training.sources import open_data
 from tests.support.runs import command, complete, pack_arrays, results_of, small
 
 RAW = {"data.normalize": {"mean": [0.0], "std": [1.0]}}

@@ -86,7 +86,8 @@ class Laplace(JobMethod):
             raise UsageError(
                 "The laplace baseline needs laplace-torch: install the extra `laplace`."
             )
-        if task.spec.classes is None or not task.spec.mean or not has_validation:
+        has_one_input = task.spec.mean or (self.config.data.is_function and task.spec.input_shape)
+        if task.spec.classes is None or not has_one_input or not has_validation:
             raise UsageError(
                 "The laplace baseline needs classes, one input tensor and validation data."
             )

@@ -1,10 +1,28 @@
 """The config's section `data`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from swag_dist.training.config.sections.base import Fraction, Natural, Positive, Section
+from swag_dist.training.config.sections.base import (
+    Fraction,
+    ImportPath,
+    Natural,
+    Positive,
+    Section,
+    is_import_path,
+)
+
+_ONLY_FOR_SHARDS = (
+    "transform",
+    "label",
+    "input",
+    "classes",
+    "image_size",
+    "center_crop",
+    "normalize",
+    "augment",
+)
 
 
 class AugmentConfig(Section):
@@ -35,8 +53,18 @@ class DataConfig(Section):
     """What to train and evaluate on."""
 
     source: Annotated[str, Field(min_length=1)]
-    """`digits`, `fashion-mnist`, `cifar10`, `cifar100`, a folder made by `swag-dist pack`, or a
-    pattern of WebDataset shards, with braces or `*`."""
+    """A `module:function` that returns [your torch Datasets](../guides/own-training.md), a folder made by
+    `swag-dist pack`, a pattern of WebDataset shards with braces or `*`, or one of `digits`, `fashion-mnist`,
+    `cifar10` and `cifar100`."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for that function."""
+    collate: ImportPath | None = None
+    """A `module:function` that makes a batch of a list of its examples; by default torch's. If it has a
+    parameter `training`, that says whether the batch will be trained on."""
+    transform: ImportPath | None = None
+    """For shards and packed data, a `module:function` that
+    [changes each decoded example](../guides/webdataset.md#transform-each-example).
+    It is called with the sample, and with whether that will be trained on."""
     label: Annotated[str, Field(min_length=1)] | None = None
     """Where a WebDataset sample's label is: an extension such as `txt`, or a path into JSON such as
     `json.label`. By default it is the `.cls` file."""
@@ -45,7 +73,8 @@ class DataConfig(Section):
     several images or arrays."""
     folder: str | None = None
     """Where a built-in set's raw files are, for machines that can't download them. Fashion-MNIST is
-    also found in Debian's `dataset-fashion-mnist`."""
+    also found in Debian's `dataset-fashion-mnist`. For your own Datasets, it is the working directory
+    that their relative paths start from, by default the one in which you started the job."""
     validation: Natural | Fraction | str | None = None
     """The examples to calibrate on: a fraction or a number to hold out (by default 0.1), or a
     pattern of shards. Packed data already has its splits."""
@@ -74,4 +103,27 @@ class DataConfig(Section):
     """How much of each split a worker keeps in memory. A larger split streams from its shards.
     Raise it if there is room, as that trains faster."""
     loader_threads: Natural = 4
-    """Processes that decode image files on each worker. Raise it if the GPU waits for data."""
+    """Processes that decode image files, or read your Datasets, on each worker. Raise it if the GPU
+    waits for data. It doesn't change the batches."""
+
+    @property
+    def is_function(self) -> bool:
+        """Whether the source is a function that returns torch Datasets. Otherwise it is shards."""
+        return is_import_path(self.source)
+
+    @model_validator(mode="after")
+    def _suits_the_source(self) -> Self:
+        for key in _ONLY_FOR_SHARDS if self.is_function else ("args", "collate"):
+            if getattr(self, key) == DataConfig.model_fields[key].default:
+                continue
+            if self.is_function:
+                raise ValueError(
+                    f"data.{key} applies to packed data and shards. With {self.source}, do that in your Dataset."
+                )
+            raise ValueError(f"data.{key} needs a data.source of the form module:function.")
+        if self.is_function and str in (type(self.validation), type(self.test)):
+            raise ValueError(
+                "data.validation and data.test are sizes if the source is a function. To give other "
+                'examples, return them from it under "validation" and "test".'
+            )
+        return self

@@ -14,8 +14,8 @@ class SwagConfig(Section):
     """The epochs of burn-in before collecting starts; by default half of all. The loss should have
     levelled off by then."""
     lr: Positive | None = None
-    """The constant rate while collecting; by default `train.lr`. A higher rate gives a wider
-    posterior. It is the setting most worth a sweep."""
+    """The constant rate while collecting; by default `train.lr`, or a quarter of that after a schedule of
+    your own. A higher rate gives a wider posterior. It is the setting most worth a sweep."""
     every: Positive = 1
     """The time between collections, in `swag.unit`. 0.25 epochs collects four times an epoch. Lower
     it for short runs, to get at least `swag.max_rank` iterates."""

@@ -1,8 +1,8 @@
 """The config's section `sweep`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from swag_dist.training.config.sections.base import Count, NonNegative, Section
 
@@ -21,7 +21,7 @@ class SweepConfig(Section):
     trials: Count | None = None
     """The number of trainings for `random` and `optuna`."""
     asha: bool = False
-    """Stops poor trainings early, by the validation NLL of their SWA mean."""
+    """Stops poor trainings early, by the validation metric of their SWA weights."""
     grace_epochs: Count = 2
     """The epochs that a training gets before ASHA may stop it. Raise it if early scores mislead."""
     reduction_factor: Annotated[int, Field(ge=2)] = 3
@@ -30,5 +30,15 @@ class SweepConfig(Section):
     """Trainings at a time; by default as many as fit. Lower it to leave room on a shared
     cluster."""
     tolerance: NonNegative = 0.005
-    """The recommendation is the cheapest setting whose validation NLL is within this of the
+    """The recommendation is the cheapest setting whose validation metric is within this of the
     best."""
+    metric: str = "nll"
+    """The validation metric that chooses the winner, and that ASHA and Optuna go by. Any of the task's will do."""
+    mode: Literal["min", "max"] | None = None
+    """Whether the lowest or the highest value of that metric is best. Any other than `nll` needs it."""
+
+    @model_validator(mode="after")
+    def _has_a_direction(self) -> Self:
+        if self.metric != "nll" and self.mode is None:
+            raise ValueError(f"sweep.metric={self.metric} needs a sweep.mode, min or max.")
+        return self

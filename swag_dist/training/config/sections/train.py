@@ -1,6 +1,6 @@
 """The config's section `train`."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from swag_dist.training.config.sections.base import (
     Count,
@@ -9,6 +9,7 @@ from swag_dist.training.config.sections.base import (
     NonNegative,
     Positive,
     Section,
+    built_in_or_imported,
 )
 
 
@@ -24,9 +25,13 @@ class TrainConfig(Section):
     batch_size: Count = 128
     """One chain's global batch, which its workers share. So SGD's noise doesn't depend on the
     number of workers, though rounding, dropout's masks and BatchNorm's batches do."""
-    optimizer: Literal["sgd", "adamw", "sgld"] = "sgd"
+    optimizer: Annotated[str, built_in_or_imported("sgd", "adamw", "sgld")] = "sgd"
     """`sgd` is the paper's. Use `adamw` for transformers and fine-tuning. `sgld` adds Langevin
-    noise."""
+    noise. [Your own](../guides/own-training.md#your-optimizer-and-schedule) is a class such as
+    `torch.optim:RMSprop`, or a `module:function` that takes the model and `lr`."""
+    optimizer_args: dict[str, Any] = {}
+    """Keyword arguments for the optimizer, such as `{nesterov: true}` for `sgd`. Unless it is a function,
+    `{decay_biases_and_norms: false}` leaves those weights out of the weight decay."""
     lr: Positive = 0.05
     """The learning rate at the start. Lower it if the loss diverges."""
     momentum: Fraction = 0.9
@@ -34,12 +39,16 @@ class TrainConfig(Section):
     beta2: Fraction = 0.999
     """AdamW's decay of its second moments. Lower it for short trainings."""
     weight_decay: NonNegative = 1e-4
-    """The L2 penalty, which acts as the prior. Raise it if the model overfits."""
+    """The L2 penalty, which acts as the prior. Raise it if the model overfits. An optimizer of your own takes
+    its own from `train.optimizer_args`."""
     sgld_temperature: NonNegative = 1.0
     """Scales the variance of SGLD's noise. 1 samples the true posterior, and less is colder."""
-    schedule: Literal["paper", "cosine", "cyclical", "constant", "annealed"] = "paper"
+    schedule: Annotated[
+        str, built_in_or_imported("paper", "cosine", "cyclical", "constant", "annealed")
+    ] = "paper"
     """How the rate gets from `train.lr` to `swag.lr`: `paper`, `cosine`, `cyclical`, `constant` or
-    `annealed`. See [schedules](method.md#schedules)."""
+    `annealed`. See [schedules](method.md#schedules). Your own is a `module:function` that takes the optimizer and the
+    steps of the burn-in, and returns an `LRScheduler`."""
     warmup_epochs: NonNegative = 0
     """The rate rises from zero over this many epochs. Use it with large batches, or if the first
     steps diverge."""
@@ -64,3 +73,11 @@ class TrainConfig(Section):
     """DDP's option of that name. Set it if batches differ in the parameters that they use."""
     validate_every: Natural = 1
     """Epochs between validations during training; 0 is never. Raise it if validating takes long."""
+
+    @property
+    def has_own_optimizer(self) -> bool:
+        return ":" in self.optimizer
+
+    @property
+    def has_own_schedule(self) -> bool:
+        return ":" in self.schedule

@@ -16,7 +16,7 @@ from swag_dist.training.data.schema.target import Target
 if TYPE_CHECKING:
     import torch
 
-    from swag_dist.training.data.batch import Transform
+    from swag_dist.training.data.batch import Batch, Transform
 
 _TOO_SMALL = 10  # a number that was always well above 0 is far if it is this many times smaller
 
@@ -76,6 +76,25 @@ class Inputs(Target):
     low: list[float] = []  # the least value there, and the greatest
     high: list[float] = []
     backbone: Backbone | None = None  # in a run that has one
+
+    sample_transform: str | None = None  # the user's `data.transform`
+
+    @property
+    def user_code(self) -> list[str]:
+        """The user's functions that prepare its examples, each as `module:name`."""
+        return [self.sample_transform] if self.sample_transform else []
+
+    def model_inputs(self, batch: "Batch") -> "Batch":
+        """Return the entries of a batch that the model is called with."""
+        return {name: values for name, values in batch.items() if name != "y"}
+
+    def for_transform(self, x: NDArray[Any]) -> Any:
+        """One example's `x` as a user's transform gets it."""
+        return x
+
+    def from_transform(self, x: Any) -> NDArray[Any]:
+        """Turn what that returns into the stored form again."""
+        return np.asarray(x)
 
     @property
     def input_names(self) -> list[str]:

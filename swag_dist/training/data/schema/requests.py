@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swag_dist.errors import UsageError
-from swag_dist.training.data.schema.inputs import Inputs
+from swag_dist.training.data.schema.inputs import Field, Inputs
 
 
 class Served(NamedTuple):
@@ -32,6 +32,10 @@ class RequestSchema(Inputs):
     def takes_image_files(self) -> bool:
         return False
 
+    def request_fields(self) -> dict[str, Field]:
+        """The arrays in each row that `serve` is sent."""
+        return self.inputs
+
     def row_schema(self) -> dict[str, dict[str, Any]]:
         """The JSON schema of each field of a row that `serve` is sent."""
         if self.input_names:
@@ -41,7 +45,7 @@ class RequestSchema(Inputs):
                 "type": ["array" if field.shape else "number"],
                 "description": f"{field.dtype} of shape {field.shape}",
             }
-            for name, field in self.inputs.items()
+            for name, field in self.request_fields().items()
         }
 
     def example_row(self) -> dict[str, Any]:
@@ -49,7 +53,8 @@ class RequestSchema(Inputs):
         if self.input_names:
             return dict.fromkeys(self.input_names, "Some text.")
         return {
-            name: np.ones(field.shape, field.dtype).tolist() for name, field in self.inputs.items()
+            name: np.ones(field.shape, field.dtype).tolist()
+            for name, field in self.request_fields().items()
         }
 
     def from_rows(self, rows: list[dict[str, Any]]) -> Any:
@@ -57,7 +62,7 @@ class RequestSchema(Inputs):
         if self.input_names:
             return rows
         arrays = {}
-        for name in self.inputs:
+        for name, field in self.request_fields().items():
             values: list[NDArray[Any]] = []
             for index, row in enumerate(rows):
                 try:
@@ -67,7 +72,7 @@ class RequestSchema(Inputs):
                     fits = False
                 if not fits:
                     raise UsageError(
-                        f"Row {index}: {name!r} should hold numbers of the shape {self.inputs[name].shape}."
+                        f"Row {index}: {name!r} should hold numbers of the shape {field.shape}."
                     )
             arrays[name] = np.stack(values)
         return arrays

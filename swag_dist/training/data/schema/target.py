@@ -32,6 +32,10 @@ class Target(BaseModel):
     tempered_mean: bool = False  # with `log_target`, a temperature moves the target's mean too
     noise_std: float | None = None  # of the target, for a model that predicts no variance
 
+    # For a user's task on their own Datasets:
+    keeps_targets: bool = False  # it is none of the built-in kinds, so it scores them as they come
+    has_own_loss: bool = False  # which gets them as they come, and all else that a batch holds
+
     @property
     def task(self) -> str:
         """The built-in task for such a target."""

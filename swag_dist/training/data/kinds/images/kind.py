@@ -159,6 +159,20 @@ class ImageArrays(Arrays):
 
         return transform
 
+    def for_transform(self, x: NDArray[Any]) -> Any:
+        """An 8-bit grey or colour image becomes a PIL image, as torchvision's and timm's transforms take it."""
+        pixels = x if x.ndim == 2 or self.channels_last else np.moveaxis(x, 0, -1)
+        if x.dtype != np.uint8 or pixels.shape[2:] not in ((), (1,), (3,)):
+            return x
+        return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+    def from_transform(self, x: Any) -> NDArray[Any]:
+        pixels = np.asarray(x)
+        if not isinstance(x, Image.Image) or len(self.inputs["x"].shape) == 2:
+            return pixels
+        pixels = np.atleast_3d(pixels)
+        return pixels if self.channels_last else np.moveaxis(pixels, -1, 0)
+
     def fitted(self, image: Image.Image) -> NDArray[np.uint8]:
         """Bring images to the stored size, with the channels first."""
         return to_array(image, self._stored_shape)

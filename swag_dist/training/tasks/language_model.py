@@ -61,7 +61,8 @@ class LanguageModel(Task):
 
     The model takes `input_ids` (batch, tokens), and returns logits (batch, tokens, vocabulary).
 
-    `y` holds each position's next token, or −1 where none is scored.
+    `y` holds each position's next token, or −1 where none is scored. A user's `labels` are brought into
+    that form: shifted by one, and with −1 for their −100.
     """
 
     packed_for = "language_model"
@@ -69,18 +70,20 @@ class LanguageModel(Task):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
-        self._vocabulary, (self._length,) = spec.vocabulary or 0, spec.target_shape
-        self.wide_bytes = 4 * self._length * (self._vocabulary + 1)
+        self._vocabulary = spec.vocabulary or 0
+        self.wide_bytes = 4 * spec.places * (self._vocabulary + 1)
 
     @property
     def outputs(self) -> int:
         return self._vocabulary
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
-        """Return the logits, leaving out any padding after the last scored token."""
-        used = (batch["y"] != IGNORED).any(0).nonzero()
-        length = int(used[-1]) + 1 if len(used) else 1
-        logits = super().forward(model, {"input_ids": batch["input_ids"][:, :length].long()})
+        """Return the logits. Of packed text, any padding after the last scored token is left out."""
+        if self.spec.kind == "language":  # blocks of one length. A user's batches go as they are.
+            used = (batch["y"] != IGNORED).any(0).nonzero()
+            length = int(used[-1]) + 1 if len(used) else 1
+            batch = {"input_ids": batch["input_ids"][:, :length].long()}
+        logits = super().forward(model, batch)
         if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[2] < self._vocabulary:
             shape = f"(batch, tokens, {self._vocabulary})"
             raise wrong_output(
@@ -90,7 +93,10 @@ class LanguageModel(Task):
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
         targets = batch["y"][:, : output.shape[1]].flatten().long()
-        return functional.cross_entropy(output.flatten(0, 1).float(), targets, ignore_index=IGNORED)
+        total = functional.cross_entropy(
+            output.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction="sum"
+        )
+        return total / (targets != IGNORED).sum().clamp_min(1)
 
     def statistics(self, output: Any) -> Tensor:
         """Return each token's probabilities and then their entropy: (n, tokens, vocabulary + 1), in float32."""
@@ -108,6 +114,7 @@ class LanguageModel(Task):
 
     def _condense_one(self, averaged: Tensor, targets: Tensor) -> Tensor:
         """From (tokens, vocabulary + 1), to (1, m)."""
+        length = len(targets)
         probabilities, targets = averaged[:, :-1], targets[: len(averaged)].long()
         logs = probabilities.clamp_min(_TINY).log_()
         likeliest, predicted = logs.max(1)
@@ -123,7 +130,7 @@ class LanguageModel(Task):
         flat = torch.cat(
             [torch.stack([single.double() for single in singles], 1), masses, levels], 1
         )
-        return functional.pad(flat, (0, 0, 0, self._length - len(flat))).view(1, -1)
+        return functional.pad(flat, (0, 0, 0, length - len(flat))).view(1, -1)
 
     def temper(self, averaged: Tensor, temperature: float) -> Tensor:
         """Apply a temperature to each token, as `Classification` does to an example."""

@@ -1,0 +1,1 @@
+"""A user's own torch Datasets, as a job's data."""
