@@ -5,10 +5,10 @@ data:
 model: lab.models:build
 task: {name: "lab.task:Smoothed", args: {smoothing: 0.05}}
 train:
-  epochs: 12
+  epochs: 30
   batch_size: 32
   optimizer: lab.optim:build
   optimizer_args: {weight_decay: 0.05}
   lr: 0.01
   schedule: lab.optim:one_cycle
-swag: {every: 0.25}
+swag: {start_epoch: 20, every: 0.5}

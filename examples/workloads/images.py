@@ -9,6 +9,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from timm.data import Mixup, rand_augment_transform
 from timm.loss import SoftTargetCrossEntropy
+from timm.optim import param_groups_layer_decay
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
@@ -43,7 +44,7 @@ def build_model() -> torch.nn.Module:
 
 
 def build_optimizer(model: torch.nn.Module, lr: float) -> torch.optim.Optimizer:
-    groups = timm.optim.param_groups_layer_decay(
+    groups = param_groups_layer_decay(
         getattr(model, "module", model), weight_decay=0.05, layer_decay=0.9
     )
     return torch.optim.AdamW([group | {"lr": lr * group["lr_scale"]} for group in groups], lr)

@@ -65,9 +65,11 @@ def test_the_scores_are_those_of_predict_s_choices_however_the_labels_are_writte
     assert scores["accuracy"] == (frame.choice_index == table.label).mean() > 0.7
     assert scores["nll"] == pytest.approx(-np.log(chances).mean(), rel=1e-5)
     assert results["new_data"]["outcome"] == "overconfident"
-    wide = pd.DataFrame(
-        table.choices.tolist(), columns=[f"choice_{letter}" for letter in "abcd"]
-    ).assign(text=table.text)
+    columns = [
+        {f"choice_{'abcd'[i]}": choice for i, choice in enumerate(listed)}
+        for listed in table.choices
+    ]
+    wide = pd.DataFrame(columns).assign(text=table.text)
     for labels in (
         ["ABCD"[label] for label in table.label],
         [row.choices[row.label] for row in table.itertuples()],

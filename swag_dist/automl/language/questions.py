@@ -143,7 +143,10 @@ def score_questions(
     questions = join(list(Language.expect(run.spec, "A question").read_questions(Path(source))))
     choices = [json.loads(listed) for listed in questions[CHOICES]]
     data = _halves(torch.tensor(right_choices(questions[ANSWER].tolist(), choices)), halving_seed)
-    width, before, default = max(map(len, choices)), run.folder.read_results(), run.record.default
+    before, default = run.folder.read_results(), run.record.default
+    width = max(
+        3, *map(len, choices)
+    )  # two classes would get precision and recall, which mean nothing for choices
     task = Classification(Arrays(inputs={}, classes=[f"choice {index}" for index in range(width)]))
     settings = settings.model_copy(update={"conformal_level": None})
     splits = split_scorer(task, nn.Embedding(len(choices), width), data, settings)
