@@ -4,7 +4,7 @@ The layout of a batch is the first with which the model runs, and the task follo
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,17 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import Subset
 
-from swag_dist.core.posterior.vector import chunks
-from swag_dist.errors import SwagError, UsageError
+from swag_dist.errors import SwagError, UsageError, listing
 from swag_dist.training.config.schema import Config
 from swag_dist.training.data.batch import Collated, batch_bytes, copy_batch, in_float32, leaves
+from swag_dist.training.data.datasets.checks import class_names, sampled_targets
 from swag_dist.training.data.datasets.kind import NOT_SCORED, Collate, TorchData
 from swag_dist.training.data.datasets.layout import (
     ONE_INPUT,
+    TARGET_KEYS,
     BatchLayout,
     everything_as_inputs,
+    form_of,
     possible_layouts,
 )
 from swag_dist.training.data.datasets.reading import check_picklable
@@ -31,24 +32,13 @@ from swag_dist.training.data.datasets.survey import summarised
 from swag_dist.training.data.targets import field_of, guess_task, target_fields
 from swag_dist.training.models.build import asks_for_outputs, build_model, build_skeleton
 from swag_dist.training.tasks.base import Task
-from swag_dist.training.tasks.outputs import call_model
+from swag_dist.training.tasks.outputs import call_model, only_tensor
 from swag_dist.training.tasks.registry import build_task, user_task_class
 from swag_dist.training.tasks.regression import Regression
 from swag_dist.user_code import wrap_user_errors
 
 # Two sizes show which entries have a row for each example. They are even, as mixup's collate functions need.
 _SMALL, _LARGER, _MANY = 2, 6, 64
-
-
-def _class_names(dataset: Any, layout: BatchLayout) -> list[str] | None:
-    """The names that torchvision's Datasets keep in `classes`, and Hugging Face's in their `features`."""
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    names = getattr(dataset, "classes", None)
-    if isinstance(features := getattr(dataset, "features", None), dict):
-        named: list[Any] = [features.get(key) for key in (layout.target[-1], "label")]
-        names = next((feature.names for feature in named if hasattr(feature, "names")), names)
-    return [str(name) for name in names] if isinstance(names, list | tuple | np.ndarray) else None
 
 
 def _first_tensor(output: Any) -> Tensor:
@@ -59,6 +49,15 @@ def _first_tensor(output: Any) -> Tensor:
     raise UsageError(
         f"The model should return a tensor with a row for each example, not {type(output).__name__}."
     )
+
+
+def _refuse_several_outputs(output: Any) -> None:
+    is_torchvision_s = isinstance(output, Mapping) and "out" in output
+    if not isinstance(output, Tensor) and not is_torchvision_s:
+        raise UsageError(
+            f"The model returns {form_of(output)}, so it isn't clear what to score. Name a task whose `forward` picks "
+            "the logits, as in `return super().forward(model, batch)[0]`."
+        )
 
 
 class _Describing:
@@ -105,22 +104,33 @@ class _Describing:
             inputs={name: field_of(values) for name, values in larger.items()} if has_rows else {},
             collate=self._config.data.collate,
             layout=layout,
+            dataset_classes=class_names(self._train.dataset, layout),
             batch_bytes=batch_bytes(self._many) // _MANY,
             keeps_targets=bool(self._user_task and not self._kind),
             has_own_loss=self._overrides("loss") or self._overrides("forward"),
         )
 
+    def _targets(self, layout: BatchLayout) -> Tensor:
+        """Enough targets to tell the task by. A rare count or a rare second label would change it."""
+        some = layout.targets(self._many)
+        if some.ndim > 2:  # masks
+            return some
+        batches = [
+            y
+            for dataset in (self._scored, self._train)
+            for y in sampled_targets(dataset, layout, self._collate)
+        ]
+        return torch.cat([y for y in batches if y.shape[1:] == some.shape[1:]] or [some])
+
     def _all_targets(self, layout: BatchLayout) -> Tensor:
         """The distinct values among all training targets."""
-        found = []
-        for span in chunks(0, len(self._train), 256):
-            found.append(layout.targets(self._collate(self._train.fetch(range(*span), 0))).unique())
-        values: Tensor = torch.cat(found).unique()
+        batches = sampled_targets(self._train, layout, self._collate, most=len(self._train))
+        values: Tensor = torch.cat([y.unique() for y in batches]).unique()
         return values
 
     def _target_without_model(self, spec: TorchData) -> dict[str, Any]:
         """For a model that must be told its number of outputs, or that only the user's task can call."""
-        y, names = spec.layout.targets(self._many), _class_names(self._train.dataset, spec.layout)
+        y, names = self._targets(spec.layout), class_names(self._train.dataset, spec.layout)
         is_binary = bool(((y == 0) | (y == 1)).all())
         if y[0].numel() == 1:
             guessed = "regression" if y.is_floating_point() and not is_binary else "classification"
@@ -134,10 +144,12 @@ class _Describing:
                 raise UsageError(
                     "A regression has one number as its target. For several, name a task of your own."
                 )
-            return {
-                "target_mean": float(y.double().mean()),
-                "target_std": float(y.double().std()) or 1.0,
-            }
+            mean, std = float(y.double().mean()), float(y.double().std()) or 1.0
+            if (
+                ":" in self._config.model.name or spec.has_own_loss
+            ):  # their code works in the target's own units
+                return {"noise_std": std}
+            return {"target_mean": mean, "target_std": std}
         if kind == "language_model":
             raise UsageError(
                 "A language model's factory must know the size of its vocabulary by itself."
@@ -162,8 +174,12 @@ class _Describing:
         for ids in tokens.values() if output.ndim == 3 and y.ndim == 2 else ():
             if not isinstance(ids, Tensor) or ids.shape != y.shape:
                 continue
-            for shifts, labels, given in ((True, y, ids), (False, y[:, :-1], ids[:, 1:])):
-                if ((labels == given) | (labels == NOT_SCORED)).all():
+            is_scored = y != NOT_SCORED
+            are_own = (y == ids)[is_scored].all()
+            # After a row's last label comes padding, and not that token.
+            are_next = (y[:, :-1] == ids[:, 1:])[is_scored[:, :-1] & is_scored[:, 1:]]
+            for shifts, fits in ((True, are_own), (False, len(are_next) and are_next.all())):
+                if fits:
                     return {
                         "vocabulary": output.shape[2],
                         "target_shape": [y.shape[1]],
@@ -184,14 +200,15 @@ class _Describing:
                 "The task language_model needs logits of the shape (batch, tokens, vocabulary), and labels that are "
                 f"the input's own tokens, with {NOT_SCORED} where none is scored."
             )
+        y = self._targets(spec.layout)
         kind = self._kind or guess_task(output, y)
-        fields = self._with_names(kind, output, y, _class_names(self._train.dataset, spec.layout))
+        fields = self._with_names(kind, output, y, class_names(self._train.dataset, spec.layout))
         if fields.get("noise_std"):  # until evaluation measures it
             fields["noise_std"] = float(y.double().std()) or 1.0
         return fields
 
     @torch.no_grad()
-    def _try(self, model: nn.Module) -> tuple[BatchLayout, Tensor]:
+    def _try(self, model: nn.Module) -> tuple[BatchLayout, Any]:
         """Return the first layout with which the model runs, and its output. Raise the first error if there is none."""
         errors = []
         device = next(model.parameters(), torch.empty(0)).device
@@ -200,12 +217,12 @@ class _Describing:
             try:
                 with wrap_user_errors("The model"):
                     placed = tree_map_only(Tensor, lambda values: values.to(device), dict(inputs))
-                    return layout, _first_tensor(call_model(model.float().eval(), placed))
+                    return layout, call_model(model.float().eval(), placed)
             except SwagError as error:
                 errors.append(error)
         raise errors[0]
 
-    def _tried_model(self, task: Task) -> tuple[BatchLayout, Tensor]:
+    def _tried_model(self, task: Task) -> tuple[BatchLayout, Any]:
         if (
             self._config.scaling.sharding == "fsdp"
         ):  # it may not fit here, and shapes are all that is needed
@@ -229,20 +246,35 @@ class _Describing:
         )
         try:
             layout, output = self._tried_model(task)
-        except UsageError:
-            if not self._overrides("forward"):
+        except UsageError as error:
+            if error.__cause__ is None or not self._overrides(
+                "forward"
+            ):  # unless the model itself failed
                 raise
             spec = self._with_inputs(everything_as_inputs(self._small))
             return spec.model_copy(update=self._target_without_model(spec))
-        if layout.items and layout.target[0] != layout.items - 1 and not first.has_own_loss:
-            raise UsageError(
-                f"A batch has {layout.items} items, of which the model takes {layout.target[0]}, so it isn't clear "
-                "which is the target. Leave the others out in data.collate, or name a task whose loss uses them."
-            )
         spec = self._with_inputs(layout)
+        if not spec.has_own_loss:
+            self._refuse_unclear_target(layout)
+        if not (self._overrides("forward") or self._overrides("statistics")):
+            _refuse_several_outputs(output if self._user_task else only_tensor(output))
         if target is not None and layout.target != first.layout.target:
             target = self._target_without_model(spec)
-        return spec.model_copy(update=self._target(spec, output) if target is None else target)
+        return spec.model_copy(
+            update=self._target(spec, _first_tensor(output)) if target is None else target
+        )
+
+    def _refuse_unclear_target(self, layout: BatchLayout) -> None:
+        advice = "so it isn't clear which is the target. Drop the others in data.collate, or use them in a loss."
+        if layout.items and layout.target[0] != layout.items - 1:
+            raise UsageError(
+                f"A batch has {layout.items} items, of which the model takes {layout.target[0]}, {advice}"
+            )
+        keys = [
+            key for key in TARGET_KEYS if isinstance(self._small, Mapping) and key in self._small
+        ]
+        if len(keys) > 1:
+            raise UsageError(f"A batch has the keys {listing(keys)}, {advice}")
 
 
 def describe_datasets(config: Config, scored: SeededDataset, train: SeededDataset) -> TorchData:

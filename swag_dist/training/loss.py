@@ -37,7 +37,10 @@ def task_loss(task: Task, data: DataModule) -> Loss:
                 output = task.forward(model, batch)
             if takes_logits:
                 refuse_probabilities(output)
-            found = _checked(task.loss(output, batch), task)
+            with (
+                precision if task.spec.has_own_loss else nullcontext()
+            ):  # as in the user's own loop
+                found = _checked(task.loss(output, batch), task)
         finally:
             task.training = False
         if isinstance(found, Tensor):

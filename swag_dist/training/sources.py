@@ -2,6 +2,8 @@
 
 from swag_dist.core.store.run import RunFolder
 from swag_dist.training.config.schema import Config
+from swag_dist.training.data.datasets.checks import check_targets
+from swag_dist.training.data.datasets.kind import Collate
 from swag_dist.training.data.datasets.module import DatasetModule
 from swag_dist.training.data.datasets.source import load_datasets
 from swag_dist.training.data.datasets.splits import make_splits
@@ -20,6 +22,11 @@ def _open_datasets(config: Config) -> DatasetModule:
         splits.rows[name] for name in ("validation", "test", "train") if name in splits.rows
     )
     spec = describe_datasets(config, datasets[scored.dataset], datasets["train"])
+    collate = Collate(config.data.collate, config.data.folder)
+    for name in ("validation", "test"):
+        if name in splits.rows:
+            check_targets(datasets[splits.rows[name].dataset], spec, collate)
+    splits.remarks.insert(0, f"{spec.description()}. {spec.layout.in_words()}")
     surveys = {rows.dataset: datasets[rows.dataset].survey for rows in splits.rows.values()}
     module = DatasetModule(
         config, spec, splits, {name: found.fingerprint for name, found in surveys.items()}
@@ -29,6 +36,12 @@ def _open_datasets(config: Config) -> DatasetModule:
         "loader processes may repeat one another. Draw from `random`, `np.random` or torch, which are seeded for you."
         for name, found in surveys.items()
         if not found.is_repeatable
+    ]
+    module.warnings += [
+        f"{datasets[name].name} changes its examples at random. If that is augmentation, the scores and the "
+        "calibration won't hold for plain examples, so give it a transform without."
+        for name in ("validation", "test")
+        if name in surveys and surveys[name].is_random
     ]
     return module
 

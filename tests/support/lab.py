@@ -16,6 +16,7 @@ FORMS = {
     "pair": lambda x, y: (x, y),
     "two inputs": lambda x, y: (x[:2], x[2:], y),
     "dict": lambda x, y: {"left": x[:2], "right": x[2:], "label": y, "id": f"row {y}"},
+    "two keys": lambda x, y: {"x": x, "y": x[1], "label": y},
     "one key": lambda x, y: {"features": x.numpy(), "target": y},
     "nested": lambda x, y: ({"halves": [x[:2], x[2:]]}, y),
     "two targets": lambda x, y: (x, y, x.sum()),
@@ -208,3 +209,82 @@ def on_frozen_base():
     for parameter in base.parameters():  # as if pretrained, so the same in every chain
         nn.init.normal_(parameter, std=0.1, generator=torch.Generator().manual_seed(0))
     return nn.Sequential(base, nn.Linear(300, 2))
+
+
+class Masked(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+
+    def forward(self, x, mask=None):
+        return super().forward(x)
+
+
+class Tupled(nn.Linear):
+    def __init__(self, with_features=False, num_outputs=2):
+        super().__init__(4, num_outputs)
+        self.with_features = with_features
+
+    def forward(self, x):
+        return super().forward(x), x if self.with_features else None
+
+
+def told(num_outputs):
+    return nn.Linear(4, num_outputs)
+
+
+class Weighted(swag_dist.Classification):
+    def loss(self, output, batch):
+        return functional.cross_entropy(output, batch["y"], torch.tensor([1.0, 2.0]))
+
+
+def with_targets(kind):
+    """Datasets whose targets are mostly of one kind, or differ between the splits."""
+    x = torch.randn(800, 4, generator=torch.Generator().manual_seed(0))
+    labels, rare = (x[:, 0] > 0).long(), torch.arange(800) % 199 == 7
+    other = Points(99, 1)
+    other.classes = ("high",)
+    targets = {
+        "counts": labels + 2 * rare,
+        "labels": functional.one_hot(labels).float().masked_fill(rare[:, None], 1),
+        "unknown": labels.masked_fill(torch.arange(800) >= 600, -1),
+    }
+    if kind == "other classes":
+        return {"train": Points(160, 0), "test": other}
+    parts = zip(x.split([400, 200, 200]), targets[kind].split([400, 200, 200]), strict=True)
+    return dict(
+        zip(
+            ("train", "validation", "test"),
+            (torch.utils.data.TensorDataset(*part) for part in parts),
+            strict=True,
+        )
+    )
+
+
+def crops():
+    def masks(count, size):
+        x = torch.randn(count, 1, size, size)
+        return torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long())
+
+    return {"train": masks(160, 6), "validation": masks(40, 10), "ood": masks(20, 10)}
+
+
+def pixelwise():
+    return nn.Sequential(nn.Conv2d(1, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 1))
+
+
+def sentences():
+    """Tokens count upwards, and each target is the next token."""
+    made = [torch.arange(start % 5, start % 5 + 4 + start % 3) for start in range(360)]
+    return {
+        name: [(ids[:-1], ids[1:]) for ids in made[start::2]]
+        for start, name in enumerate(("train", "validation"))
+    }
+
+
+def padded(examples):
+    inputs, targets = zip(*examples, strict=True)
+    return nn.utils.rnn.pad_sequence(inputs, True), nn.utils.rnn.pad_sequence(targets, True, -100)
+
+
+def bigram():
+    return nn.Embedding(12, 12)

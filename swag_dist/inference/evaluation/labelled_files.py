@@ -14,6 +14,7 @@ from swag_dist.gc_pause import gc_paused
 from swag_dist.inference.prediction.stored_model import StoredModel
 from swag_dist.keys import derive_seed
 from swag_dist.training.data.batch import Batch, chosen_rows
+from swag_dist.training.data.datasets.checks import check_targets
 from swag_dist.training.data.datasets.kind import TorchData
 from swag_dist.training.data.datasets.reading import BatchMaker, DatasetSplit
 from swag_dist.training.data.datasets.source import dataset_named
@@ -157,6 +158,7 @@ def labelled_dataset(
         )
     _ = run.model  # built before the working directory's modules can replace the run's own
     dataset = dataset_named(source, options.split, options.run_data)
+    check_targets(dataset, run.spec, run.collate)
     maker, rows = (
         BatchMaker(dataset, run.spec, run.collate, run.preprocess.device),
         np.arange(len(dataset)),

@@ -69,11 +69,12 @@ def _blended(inputs: Tensor) -> Tensor:
 
 
 def _student_config(config: Config) -> Config:
+    keeps_optimizer = config.train.optimizer == "adamw" or config.train.has_own_optimizer
     changes = {
         "epochs": config.distill.epochs,
         "lr": config.distill.lr or config.swag_lr,
         "weight_decay": 0.0,  # the teacher is all the regulariser that is wanted
-        "optimizer": "sgd" if config.train.optimizer == "sgld" else config.train.optimizer,
+        "optimizer": config.train.optimizer if keeps_optimizer else "sgd",
     }
     run = config.run.model_copy(update={"seed": derive_seed(config.run.seed, "distill")})
     return config.model_copy(update={"run": run, "train": config.train.model_copy(update=changes)})

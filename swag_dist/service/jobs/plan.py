@@ -57,7 +57,8 @@ class Plan:
         return max(1, workers // self.config.swag.chains) if is_sharded else 1
 
     def _optimizer_values(self) -> int:
-        return self.trainable * (1 if self.config.train.optimizer in ("sgd", "sgld") else 2)
+        train = self.config.train
+        return self.trainable * (2 if train.optimizer == "adamw" or train.has_own_optimizer else 1)
 
     def model_bytes(self, workers: int) -> int:
         """The weights, their gradients and the optimiser's state on one worker."""

@@ -165,7 +165,7 @@ def export_weights(
     terminal.say(f"Wrote the SWA weights to {out}.")
     if drawing:
         terminal.say(f"Wrote {draws} draws of {drawing} beside it, from {paths[1].name} on.")
-    if opened.spec.mean or opened.record.backbone:
+    if opened.spec.mean or opened.record.backbone or opened.spec.target_std != 1:
         terminal.warn(
-            "These weights take their inputs as the job has prepared them. An ONNX export includes that preparation."
+            "These weights work on inputs or targets that the job has normalised. An ONNX export includes that step."
         )

@@ -109,7 +109,7 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     ):
         key = f"{key}.name"
     for section in ("model", "task"):
-        if isinstance(tree.get(section), str):
+        if key.startswith(f"{section}.") and isinstance(tree.get(section), str):
             tree[section] = {"name": tree[section]}
     # The keys of a search space are dotted themselves.
     *sections, last = key.split(".", 2) if key.startswith("sweep.space.") else key.split(".")

@@ -70,6 +70,14 @@ def target_fields(
     return described[task]
 
 
+def check_one_class(y: Tensor) -> None:
+    """Raise unless each row of `y` (n, classes) is one-hot, or holds probabilities."""
+    if ((y.double().sum(1) - 1).abs() > 0.01).any():
+        raise UsageError(
+            "A target has several classes, or none. If that is meant, set the task to multilabel."
+        )
+
+
 def target_reader(spec: Target, *, any_size: bool = False) -> Callable[[Tensor], Tensor]:
     """Make the function that checks a batch's targets, and brings them into the form that the built-in tasks take.
 
@@ -96,10 +104,17 @@ def target_reader(spec: Target, *, any_size: bool = False) -> Callable[[Tensor],
                 torch.isin(y, y.new_tensor(_UNLABELLED_PIXELS)) & ((y < 0) | (y >= count)), IGNORED
             )
         else:
+            if y[0].numel() > 1:
+                check_one_class(y)
             y = y.argmax(1) if y[0].numel() > 1 else y.reshape(len(y))
         if len(wrong := y[(y < least) | (y >= count) | (y != y.long())]):
             raise UsageError(
                 f"A target is {wrong[0].item():g}, but the model's classes are 0 to {count - 1}."
+                + (
+                    " If it is a quantity, set the task to regression."
+                    if wrong[0] > 0 and not spec.target_shape
+                    else ""
+                )
             )
         return y.long()
 

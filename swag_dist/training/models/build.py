@@ -45,13 +45,21 @@ def _factory(name: str, shape: tuple[int, ...]) -> Callable[..., Any]:
     return cast(Callable[..., Any], load(MODELS[name].factory))
 
 
+def _required(factory: Callable[..., Any]) -> set[str]:
+    """The parameters that have no default."""
+    with wrap_user_errors("The model"):
+        parameters = inspect.signature(factory).parameters
+    return {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
+
+
 def asks_for_outputs(settings: ModelConfig) -> bool:
-    """Whether the model's factory must be told how many outputs to give."""
+    """Whether the factory of a model for a user's Dataset must be told how many outputs to give."""
     if ":" not in settings.name:
         return True
-    with wrap_user_errors(f"The model {settings.name}"):
-        parameters = inspect.signature(import_object(settings.name)).parameters
-    return bool((parameters.keys() - settings.args.keys()) & {"num_outputs", "num_classes"})
+    return bool(
+        (_required(import_object(settings.name)) - settings.args.keys())
+        & {"num_outputs", "num_classes"}
+    )
 
 
 def initial_seed(config: Config, chain: int = 0) -> int:
@@ -80,6 +88,10 @@ def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
         "num_outputs": task.outputs,
         "num_classes": task.outputs,
     }
+    if (
+        task.spec.kind == "torch" and settings.name not in MODELS
+    ):  # their code runs as they would call it
+        offered = {name: value for name, value in offered.items() if name in _required(factory)}
     if settings.name in MODELS:
         offered |= {"spec": spec, "base_rate": task.base_rate}
     with wrap_user_errors(f"The model {settings.name}"), generators_kept():

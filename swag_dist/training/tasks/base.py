@@ -11,7 +11,7 @@ from swag_dist.errors import UsageError
 from swag_dist.training.data.batch import Batch
 from swag_dist.training.data.spec import Spec
 from swag_dist.training.tasks.metrics import mean_of
-from swag_dist.training.tasks.outputs import call_model
+from swag_dist.training.tasks.outputs import call_model, only_tensor
 
 
 def wrong_output(expected: str, output: Any) -> UsageError:
@@ -77,7 +77,11 @@ class Task(ABC):
         Losses beside the logits, such as `aux_loss`, are added to the task's own in training. An override may
         replace the batch's entries, as mixup does, and `loss` then gets the new ones.
         """
-        return call_model(model, self.spec.model_inputs(batch))
+        output = call_model(model, self.spec.model_inputs(batch))
+        is_built_in = type(self).__module__.startswith(
+            "swag_dist."
+        )  # a user's may expect the whole
+        return only_tensor(output) if is_built_in else output
 
     @abstractmethod
     def loss(self, output: Any, batch: Batch) -> Tensor | Mapping[str, Tensor]:

@@ -83,7 +83,9 @@ class LanguageModel(Task):
             used = (batch["y"] != IGNORED).any(0).nonzero()
             length = int(used[-1]) + 1 if len(used) else 1
             batch = {"input_ids": batch["input_ids"][:, :length].long()}
-        logits = super().forward(model, batch)
+        return super().forward(model, batch)
+
+    def _logits(self, logits: Any) -> Tensor:
         if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[2] < self._vocabulary:
             shape = f"(batch, tokens, {self._vocabulary})"
             raise wrong_output(
@@ -92,6 +94,7 @@ class LanguageModel(Task):
         return logits
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
+        output = self._logits(output)
         targets = batch["y"][:, : output.shape[1]].flatten().long()
         total = functional.cross_entropy(
             output.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction="sum"
@@ -100,7 +103,9 @@ class LanguageModel(Task):
 
     def statistics(self, output: Any) -> Tensor:
         """Return each token's probabilities and then their entropy: (n, tokens, vocabulary + 1), in float32."""
-        logs = output.float().log_softmax(2).clamp_min_(-80)  # denormal numbers are slow
+        logs = (
+            self._logits(output).float().log_softmax(2).clamp_min_(-80)
+        )  # denormal numbers are slow
         probabilities = logs.exp()
         entropy = 0 - logs.mul_(probabilities).sum(2, keepdim=True)
         del logs

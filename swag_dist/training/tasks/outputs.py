@@ -65,6 +65,19 @@ def call_model(model: nn.Module, batch: Batch) -> Any:
     return logits
 
 
+def only_tensor(output: Any) -> Any:
+    """Unwrap a tuple or a dict that holds just one tensor, such as `(logits, None)`."""
+    parts = (
+        output.values()
+        if isinstance(output, Mapping)
+        else output
+        if isinstance(output, tuple | list)
+        else ()
+    )
+    given = [part for part in parts if part is not None]
+    return given[0] if len(given) == 1 and isinstance(given[0], Tensor) else output
+
+
 def probabilities_error(squashing: str) -> UsageError:
     """The error for a model that returns probabilities in place of logits."""
     return UsageError(

@@ -70,5 +70,7 @@ def test_no_code_compares_a_method_s_name(images, tmp_path):
             if isinstance(node, ast.Compare | ast.Subscript | ast.match_case):
                 texts = {n.value for n in ast.walk(node) if isinstance(n, ast.Constant)}
                 found |= {(file.name, name) for name in texts & names}
-    optimizers = {("optimizers.py", "sgld"), ("train.py", "sgd"), ("train.py", "sgld")}
+    optimizers = {
+        (file, name) for file in ("optimizers.py", "train.py") for name in ("sgd", "sgld")
+    }
     assert found == optimizers | {("laplace.py", "laplace")}  # and the package of that name

@@ -1,6 +1,7 @@
 import pytest
 
 from swag_dist import SwagError
+from swag_dist.service.sweeps.objective import Objective
 from swag_dist.service.sweeps.space import Space
 from swag_dist.service.sweeps.trials import burn_in_key
 from swag_dist.service.sweeps.winner import choose, edge_advice
@@ -75,7 +76,7 @@ def test_the_cheapest_setting_within_the_tolerance_is_recommended():
         {"forward_passes": s, "swag.max_rank": k, "nll": nll, "calibrated_nll": nll}
         for s, k, nll in table
     ]
-    chosen = choose(rows, 0.005)
+    chosen = choose(rows, 0.005, Objective())
     assert (chosen["best"], chosen["recommended"]) == (rows[0], rows[2])
     assert chosen["cost_curve"] == [rows[3], rows[1], rows[0]]
 
@@ -95,7 +96,11 @@ def test_rows_are_ranked_by_what_predict_would_use():
         {"nll": plain, "calibrated_nll": calibrated, "forward_passes": 30, "swag.max_rank": 2}
         for plain, calibrated in ((0.30, 0.29), (0.35, 0.27), (None, None))
     ]
-    assert choose(rows, 0.005)["best"] == choose(rows, 0.005)["recommended"] == rows[1]
+    assert (
+        choose(rows, 0.005, Objective())["best"]
+        == choose(rows, 0.005, Objective())["recommended"]
+        == rows[1]
+    )
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,10 @@ def faulty(kind):
     return {"data.source": f"{LAB}:faulty", "data.args": {"kind": kind}}
 
 
+def with_targets(kind):
+    return {"data.source": f"{LAB}:with_targets", "data.args": {"kind": kind}}
+
+
 def predictor_of(config, **options):
     return Predictor(folder_of(config).root.uri, trust_code=True, **options)
 
@@ -106,6 +110,54 @@ def test_a_model_of_one_number_is_trained_on_squared_errors_and_gets_intervals_t
 def test_rows_of_zeros_and_ones_are_labels(tmp_path):
     results = complete(on_datasets(tmp_path, {"data.args.form": "labels", "model.args.outputs": 3}))
     assert results["data"]["classes"] == ["0", "1", "2"] and results["test"]["swag"]["nll"] < 1.2
+
+
+@pytest.mark.parametrize(
+    ("changes", "task", "outputs"),
+    [
+        (with_targets("counts") | {"model.args.outputs": 1}, "regression", 1),
+        (with_targets("labels"), "multilabel", 2),
+        ({"data.args.form": "number", "model": {"name": f"{LAB}:told"}}, "regression", 1),
+        ({"data.args.form": "number", "model": {"name": f"{LAB}:Tupled"}}, "regression", 2),
+    ],
+)
+def test_rare_targets_count_for_the_task_and_a_user_s_model_works_in_their_units(
+    tmp_path, changes, task, outputs
+):
+    job = trainer(config := on_datasets(tmp_path, changes))
+    spec = open_data(config).spec
+    assert (spec.task, spec.target_mean, spec.target_std) == (task, 0, 1)
+    assert len(list(job.model.parameters())[-1]) == outputs
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model": {"name": f"{LAB}:Tupled"}},
+        {"task": f"{LAB}:Weighted", "train.precision": "bf16"},
+        {"data.source": f"{LAB}:crops", "model.name": f"{LAB}:pixelwise", "train.lr": 0.2},
+        {
+            "data.source": f"{LAB}:sentences",
+            "data.collate": f"{LAB}:padded",
+            "model.name": f"{LAB}:bigram",
+            "train.lr": 5.0,
+        },
+    ],
+    ids=["logits and None", "a weighted loss in bf16", "masks cropped in training", "next tokens"],
+)
+def test_other_usual_code_trains_and_is_scored(tmp_path, changes):
+    results = complete(on_datasets(tmp_path, changes))
+    scores = results["validation"]["swag"]
+    assert scores.get("accuracy", scores.get("miou")) > 0.85 and not results["failures"]
+
+
+def test_the_job_says_how_it_reads_a_batch(tmp_path):
+    data = open_data(
+        on_datasets(tmp_path, {"data.args.form": "dict", "model.name": f"{LAB}:Halves"})
+    )
+    assert data.remarks[0].endswith(
+        "model(left=batch['left'], right=batch['right']), and the target is batch['label']."
+    )
 
 
 def epoch_of(data, seed, replica=0, replicas=1, first_step=0):
@@ -192,6 +244,18 @@ def test_a_student_and_early_stopping_work(tmp_path):
         ({"data.args.form": "unlabelled"}, "has no target"),
         ({"data.args.form": "two targets"}, "which is the target"),
         ({"data.collate": f"{LAB}:shuffled"}, "Give it a parameter `training`"),
+        (
+            {"data.args.form": "two targets", "model.name": f"{LAB}:Masked"},
+            "optional argument `mask`",
+        ),
+        ({"data.args.form": "two keys"}, "has the keys y, label"),
+        (
+            {"model": {"name": f"{LAB}:Tupled", "args": {"with_features": True}}},
+            "returns a tuple of 2",
+        ),
+        (with_targets("other classes"), "test set .* has the classes high, but"),
+        (with_targets("unknown"), "test set .* can't be scored as classification. A target is -1"),
+        (with_targets("labels") | {"task": "classification"}, "several classes"),
         ({"data.validation": 0.2}, "returns a validation set"),
         ({"data.image_size": 32}, "^data.image_size applies to packed data and shards"),
         ({"data.augment.flip": True}, "data.augment applies"),

@@ -20,7 +20,7 @@ from swag_dist.training.data.examples import IGNORED, UNCOLLATED, Examples
 from swag_dist.training.data.kinds.arrays import Arrays
 from swag_dist.training.data.options import InputOptions, SourceOptions
 from swag_dist.training.data.schema.graph import GraphInput
-from swag_dist.training.data.targets import target_reader
+from swag_dist.training.data.targets import check_one_class, target_reader
 from swag_dist.training.seeding import seed_generators
 from swag_dist.user_code import import_object
 
@@ -62,6 +62,7 @@ class TorchData(Arrays):
     as_is: bool = True
     collate: str | None = None
     layout: BatchLayout
+    dataset_classes: list[str] | None = None  # as the training set names them
     batch_bytes: int = 0  # of one example, as far as a sample shows
     shifts_labels: bool = (
         False  # a language model's labels are its inputs, as transformers has them
@@ -87,10 +88,19 @@ class TorchData(Arrays):
     def predicted_from(self) -> list[str]:
         return [*self.inputs, "y"] if self.vocabulary else list(self.inputs)
 
+    def description(self) -> str:
+        if self.keeps_targets:
+            return "A task of your own"
+        if self.vocabulary:
+            return f"Language modelling, {self.vocabulary:,} tokens"
+        return "Regression" if self.task == "regression" else super().description()
+
     def model_inputs(self, batch: Batch) -> Batch:
         return {name: batch[name] for name in self.layout.inputs}
 
-    def entries(self, batch: Any, size: int, *, labelled: bool = True) -> dict[str, Any]:
+    def entries(
+        self, batch: Any, size: int, *, labelled: bool = True, any_size: bool = False
+    ) -> dict[str, Any]:
         """Name the inputs of a collated batch of `size` examples, and its targets as they are scored."""
         entries = in_float32(self.layout.model_inputs(batch))
         if not labelled and not self.vocabulary:
@@ -100,9 +110,11 @@ class TorchData(Arrays):
             raise UsageError(
                 f"The targets of {size} examples have the shape {tuple(y.shape)}, but should have a row for each."
             )
-        return entries | {"y": self.scored_targets(y)}
+        return entries | {"y": self.scored_targets(y, any_size=any_size)}
 
-    def scored_targets(self, y: Tensor, *, training: bool = False) -> Tensor:
+    def scored_targets(
+        self, y: Tensor, *, training: bool = False, any_size: bool = False
+    ) -> Tensor:
         """Bring targets into the form that the built-in tasks take. In training, mixed labels stay as they are."""
         if self.vocabulary:
             y = y[:, 1:] if self.shifts_labels else y
@@ -115,9 +127,11 @@ class TorchData(Arrays):
             and y.ndim == 2
             and y.shape[1] == len(self.classes or self.labels or ())
         )
+        if is_soft and self.classes:
+            check_one_class(y)
         if self.keeps_targets or (training and is_soft):
             return y
-        return target_reader(self, any_size=training)(y)
+        return target_reader(self, any_size=training or any_size)(y)
 
     def as_batch(self, entries: dict[str, Any], size: int) -> Batch:
         return Collated(entries, size) if self.is_ragged else entries

@@ -1,6 +1,7 @@
 """`BatchLayout`: where the model's inputs and the target are, in a batch as a user's collate function makes it."""
 
 import inspect
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,18 @@ class BatchLayout(BaseModel):
     ]  # by the argument of the model that takes each. A single one may be `x`.
     target: Path
     items: int = 0  # of a batch that is a tuple
+
+    def in_words(self) -> str:
+        """Say how the model is called, and what the target is."""
+
+        def written(path: Path) -> str:
+            return "batch" + "".join(f"[{step!r}]" for step in path)
+
+        arguments = [f"{name}={written(path)}" for name, path in self.inputs.items()]
+        called = written(self.inputs["x"]) if list(self.inputs) == ["x"] else ", ".join(arguments)
+        whole_object = not self.items and not any(self.inputs.values())
+        target = f"its {self.target[0]}" if whole_object else written(self.target)
+        return f"It calls model({called}), and the target is {target}."
 
     def model_inputs(self, batch: Any) -> dict[str, Any]:
         """Return what the model takes. The batch needs nothing else, and a single input may come bare."""
@@ -148,6 +161,13 @@ def possible_layouts(batch: Any, parameters: Parameters) -> Iterator[BatchLayout
         raise UsageError(
             "The model's forward has an argument named y, which stands for the target. Rename it."
         )
+    for index, name in enumerate(names[1:], 1):
+        is_one_number = is_array(batch[index]) and math.prod(batch[index].shape[1:]) == 1
+        if is_one_number and parameters[name].default is not inspect.Parameter.empty:
+            raise UsageError(
+                f"Item {index + 1} of a batch could be its target, or the model's optional argument `{name}`. In "
+                "data.collate, make the batch a dict with the model's arguments by name, and the target under y."
+            )
     count = max(1, len(names))
     target = _target_in(batch[count], [count])
     several: dict[str, Path] = {name: [index] for index, name in enumerate(names)}

@@ -122,7 +122,9 @@ class DatasetModule(DataModule):
             dataset = unaugmented(load_datasets(self.config.data)) or dataset
         has_folds = split == "validation" and self.splits.folds is not None
         return DatasetSplit(
-            self._maker(dataset),
+            replace(
+                self._maker(dataset), any_size=split == "train", ignores_targets=split == "ood"
+            ),
             rows,
             min(self.config.evaluate.batch_size, 2 * self.config.train.batch_size),
             self.fingerprints.get(dataset, ""),
@@ -133,7 +135,9 @@ class DatasetModule(DataModule):
     @cached_property
     def batchnorm_batches(self) -> list[Batch]:
         settings, split = self.config.evaluate, self.ordered("train")
-        maker = self._maker("train", settings.seed) if settings.batchnorm_augment else split.maker
+        maker = split.maker
+        if settings.batchnorm_augment:
+            maker = replace(self._maker("train", settings.seed), any_size=True)
         generator = np.random.default_rng(derive_seed(settings.seed, "subset"))
         rows = generator.permutation(split.rows)[: settings.batchnorm_examples]
         count = math.ceil(len(rows) / max(4, min(self.config.train.batch_size, 256)))

@@ -57,6 +57,8 @@ class BatchMaker:
         seed: decides the augmentation, together with each example's row.
         training: whether the batches are trained on. Only then do they have what the loss alone needs.
         passes: into how many parts gradient accumulation will cut each batch.
+        any_size: whether masks may differ in size from those that are scored, as training crops do.
+        ignores_targets: for out-of-domain examples, whose classes aren't the model's.
     """
 
     dataset: SeededDataset
@@ -66,14 +68,20 @@ class BatchMaker:
     seed: int = 0
     training: bool = False
     passes: int = 1
+    any_size: bool = False
+    ignores_targets: bool = False
 
     def _entries(self, examples: Sequence[Any], first_row: int) -> Entries:
         spec = self.spec
         batch = self.collate(
             examples, derive_seed(self.seed, "collate", first_row), training=self.training
         )
+        if self.ignores_targets:
+            return {"y": torch.zeros(len(examples))} | spec.entries(
+                batch, len(examples), labelled=False
+            )
         if not self.training:
-            return spec.entries(batch, len(examples))
+            return spec.entries(batch, len(examples), any_size=self.any_size)
         y = spec.layout.targets(batch)
         entries = in_float32(spec.layout.model_inputs(batch))
         if not spec.has_own_loss or spec.vocabulary:
