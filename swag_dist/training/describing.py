@@ -27,8 +27,8 @@ from swag_dist.training.data.datasets.layout import (
     possible_layouts,
 )
 from swag_dist.training.data.datasets.reading import check_picklable
-from swag_dist.training.data.datasets.seeded import SeededDataset
 from swag_dist.training.data.datasets.survey import summarised
+from swag_dist.training.data.seeded import SeededDataset
 from swag_dist.training.data.targets import field_of, guess_task, target_fields
 from swag_dist.training.models.build import asks_for_outputs, build_model, build_skeleton
 from swag_dist.training.tasks.base import Task

@@ -14,7 +14,6 @@ from swag_dist.core.store.location import Location
 from swag_dist.errors import UsageError, listing
 from swag_dist.training.config.sections.base import is_import_path
 from swag_dist.training.data.batch import Batch
-from swag_dist.training.data.datasets.seeded import SeededDataset
 from swag_dist.training.data.datasets.source import dataset_named
 from swag_dist.training.data.examples import (
     COPIED,
@@ -29,6 +28,7 @@ from swag_dist.training.data.examples import (
 from swag_dist.training.data.index import INDEX, Dataset
 from swag_dist.training.data.labels import targets_of
 from swag_dist.training.data.options import InputOptions
+from swag_dist.training.data.seeded import SeededDataset
 from swag_dist.training.data.shards import read_shard
 from swag_dist.training.data.spec import Spec
 

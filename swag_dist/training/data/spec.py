@@ -20,13 +20,13 @@ from swag_dist.training.data.options import InputOptions, ProgressCallback, Sour
 from swag_dist.training.data.schema.drift import DriftSchema
 from swag_dist.training.data.schema.graph import GraphSchema
 from swag_dist.training.data.schema.requests import RequestSchema
+from swag_dist.training.data.seeded import SeededDataset
 from swag_dist.training.data.splitting import Assignment
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
     from swag_dist.core.store.predictor import MethodRecord
-    from swag_dist.training.data.datasets.seeded import SeededDataset
 
 
 class Spec(RequestSchema, GraphSchema, DriftSchema, ABC):
@@ -157,7 +157,7 @@ class Spec(RequestSchema, GraphSchema, DriftSchema, ABC):
     def read_memory(self, inputs: Any, options: InputOptions) -> Iterator[Examples]:
         """Read whatever else `Predictor.predict` is given, in blocks of stored examples."""
 
-    def read_dataset(self, dataset: "SeededDataset") -> Iterator[Examples]:
+    def read_dataset(self, dataset: SeededDataset) -> Iterator[Examples]:
         """Read a user's torch Dataset, in blocks."""
         raise UsageError(f"This run wasn't trained on a torch Dataset, so it takes {self.title}.")
 

@@ -11,7 +11,7 @@ from swag_dist.core.posterior.vector import chunks
 from swag_dist.errors import UsageError, listing
 from swag_dist.training.data.datasets.kind import Collate, TorchData
 from swag_dist.training.data.datasets.layout import BatchLayout
-from swag_dist.training.data.datasets.seeded import SeededDataset
+from swag_dist.training.data.seeded import SeededDataset
 
 _SAMPLED, _AT_ONCE = 1024, 64
 

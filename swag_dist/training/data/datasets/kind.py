@@ -15,11 +15,11 @@ from swag_dist.core.posterior.vector import chunks
 from swag_dist.errors import UsageError
 from swag_dist.training.data.batch import Batch, Collated, in_float32
 from swag_dist.training.data.datasets.layout import BatchLayout
-from swag_dist.training.data.datasets.seeded import SeededDataset, running_user_code
 from swag_dist.training.data.examples import IGNORED, UNCOLLATED, Examples
 from swag_dist.training.data.kinds.arrays import Arrays
 from swag_dist.training.data.options import InputOptions, SourceOptions
 from swag_dist.training.data.schema.graph import GraphInput
+from swag_dist.training.data.seeded import SeededDataset, running_user_code
 from swag_dist.training.data.targets import check_one_class, target_reader
 from swag_dist.training.seeding import seed_generators
 from swag_dist.user_code import import_object

@@ -18,8 +18,8 @@ from swag_dist.errors import UsageError
 from swag_dist.keys import derive_seed, tag
 from swag_dist.training.data.batch import Batch, Collated, in_float32, to_device
 from swag_dist.training.data.datasets.kind import Collate, TorchData
-from swag_dist.training.data.datasets.seeded import SeededDataset
 from swag_dist.training.data.prefetch import in_processes
+from swag_dist.training.data.seeded import SeededDataset
 
 Entries = dict[str, Any]
 

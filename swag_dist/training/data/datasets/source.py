@@ -13,8 +13,8 @@ from swag_dist.errors import UsageError, listing, suggest
 from swag_dist.keys import derive_seed
 from swag_dist.training.config.load import top_module
 from swag_dist.training.config.sections.data import DataConfig
-from swag_dist.training.data.datasets.seeded import SeededDataset, running_user_code
 from swag_dist.training.data.datasets.survey import Survey, survey
+from swag_dist.training.data.seeded import SeededDataset, running_user_code
 from swag_dist.training.seeding import seed_generators
 from swag_dist.user_code import call_with_settings, import_object, use_code
 

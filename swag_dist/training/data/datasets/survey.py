@@ -12,7 +12,7 @@ from torch import Tensor
 
 from swag_dist.keys import tag
 from swag_dist.training.data.batch import leaves
-from swag_dist.training.data.datasets.seeded import SeededDataset
+from swag_dist.training.data.seeded import SeededDataset
 
 _EXAMPLES = 64
 Summaries = dict[tuple[int, str], str]  # by example, and by the path within it
