@@ -7,6 +7,7 @@ epochs include collecting and checkpoints. Neither validates, and both have the 
 import argparse
 import importlib
 import itertools
+import multiprocessing
 import statistics
 import time
 from collections.abc import Iterator
@@ -31,13 +32,14 @@ from swag_dist.user_code import import_object, use_code
 
 WORKLOADS = Path(__file__).parents[1] / "examples/workloads"
 SETTINGS = {
-    "graphs": ["train.epochs=21", "data.args.size=6000"],
-    "images": ["train.epochs=21"],
+    "graphs": ["train.epochs=9", "data.args.size=6000"],
+    "images": ["train.epochs=11"],
     "lora": ["train.epochs=5", "data.args.size=240"],
 }
 
 
 def compare(folder: Path, name: str, processes: int) -> None:
+    multiprocessing.set_start_method("fork", force=True)  # as in a script, or a worker of Ray
     settings = [
         f"run.storage={folder}",
         "train.validate_every=0",

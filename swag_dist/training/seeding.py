@@ -9,6 +9,8 @@ import torch
 
 from swag_dist.core.posterior.noise import seed_global_generator
 
+_STAND_INS: list[np.random.BitGenerator] = []  # that no context is using
+
 
 def seed_generators(seed: int, device: torch.device | None = None) -> None:
     """Seed all three from a 63-bit seed, and also the generator of a GPU `device`."""
@@ -22,11 +24,16 @@ def seed_generators(seed: int, device: torch.device | None = None) -> None:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Put the three generators back as they were, at the end of this context."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    """Put the three generators back as they were, at the end of this context. Seed them before drawing in it."""
+    python_state, torch_state = random.getstate(), torch.get_rng_state()
+    # Copying NumPy's state would take longer than reading a small batch, so another generator stands in.
+    numpy_generator = np.random.get_bit_generator()
+    stand_in = _STAND_INS.pop() if _STAND_INS else np.random.MT19937(0)
+    np.random.set_bit_generator(stand_in)
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        random.setstate(python_state)
+        np.random.set_bit_generator(numpy_generator)
+        torch.set_rng_state(torch_state)
+        _STAND_INS.append(stand_in)

@@ -4,7 +4,7 @@ A model that is sharded has one file for each shard (docs/reference/formats.md).
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NotRequired
@@ -26,6 +26,7 @@ from swag_dist.core.store.location import Location
 from swag_dist.errors import FormatError
 
 _BATCH = 1 << 22  # values a record batch, which bounds the host copy of a tensor on a GPU
+_GROUP_BYTES = 1 << 20  # of the named tensors that share a record batch
 _VALUE_TYPES = {torch.float32: pa.float32(), torch.float64: pa.float64()}
 _TENSORS = pa.schema(
     [
@@ -110,29 +111,52 @@ def write_tensors(
 
     def produce(sink: Any) -> None:
         with pa.ipc.new_file(sink, _TENSORS) as writer:
-            for name, tensor in tensors.items():
-                data = _buffer(tensor)
-                shape = _buffer(torch.tensor(tensor.shape, dtype=torch.int64))
-                sizes = pa.Array.from_buffers(pa.int64(), tensor.ndim, [None, shape])
-                shape_ends = _buffer(torch.tensor([0, tensor.ndim], dtype=torch.int32))
-                row = [
-                    _cell(pa.string(), pa.py_buffer(name.encode())),
-                    _cell(pa.string(), pa.py_buffer(dtype_name(tensor.dtype).encode())),
-                    pa.Array.from_buffers(
-                        _TENSORS.field("shape").type, 1, [None, shape_ends], children=[sizes]
-                    ),
-                    _cell(pa.large_binary(), data),
-                ]
-                writer.write_batch(pa.record_batch(row, schema=_TENSORS))
+            for group in _groups(tensors):
+                writer.write_batch(_record_batch(group))
 
     return write_recorded(folder, path, produce, durable=durable)
 
 
-def _cell(kind: Any, data: Any) -> Any:
-    """One value, from its buffer: `pa.array` would copy it, and import pandas to look at it."""
-    width = torch.int32 if kind == pa.string() else torch.int64
-    ends = _buffer(torch.tensor([0, len(data)], dtype=width))
-    return pa.Array.from_buffers(kind, 1, [None, ends, data])
+def _groups(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Join runs of small tensors, as a record batch for each would take longer than writing them.
+
+    Each tensor starts at a multiple of its item's size, so that it can be mapped.
+    """
+    group, size = dict[str, Tensor](), 0
+    for name, tensor in tensors.items():
+        if group and (size + tensor.nbytes > _GROUP_BYTES or size % tensor.itemsize):
+            yield group
+            group, size = {}, 0
+        group[name], size = tensor, size + tensor.nbytes
+    if group:
+        yield group
+
+
+def _record_batch(tensors: Mapping[str, Tensor]) -> Any:
+    """Make a row for each tensor. It is built from buffers, as `pa.array` would copy them, and import pandas."""
+
+    def offsets(lengths: Iterable[int], dtype: Any) -> Any:
+        return pa.py_buffer(np.cumsum([0, *lengths], dtype=dtype))
+
+    def column(kind: Any, cells: Sequence[Any]) -> Any:
+        ends = offsets(map(len, cells), np.int32 if kind == pa.string() else np.int64)
+        values = cells[0] if len(cells) == 1 else b"".join(cells)
+        return pa.Array.from_buffers(kind, len(cells), [None, ends, pa.py_buffer(values)])
+
+    shapes = [tensor.shape for tensor in tensors.values()]
+    sizes = np.array([size for shape in shapes for size in shape], np.int64)
+    columns = [
+        column(pa.string(), [name.encode() for name in tensors]),
+        column(pa.string(), [dtype_name(tensor.dtype).encode() for tensor in tensors.values()]),
+        pa.Array.from_buffers(
+            _TENSORS.field("shape").type,
+            len(shapes),
+            [None, offsets(map(len, shapes), np.int32)],
+            children=[pa.Array.from_buffers(pa.int64(), len(sizes), [None, pa.py_buffer(sizes)])],
+        ),
+        column(pa.large_binary(), [_buffer(tensor) for tensor in tensors.values()]),
+    ]
+    return pa.record_batch(columns, schema=_TENSORS)
 
 
 def read_tensors(folder: Location, record: FileRecord) -> dict[str, Tensor]:
