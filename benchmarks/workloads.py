@@ -33,8 +33,8 @@ from swag_dist.user_code import import_object, use_code
 WORKLOADS = Path(__file__).parents[1] / "examples/workloads"
 SETTINGS = {
     "graphs": ["train.epochs=9", "data.args.size=6000"],
-    "images": ["train.epochs=11"],
-    "lora": ["train.epochs=5", "data.args.size=240"],
+    "images": ["train.epochs=9"],
+    "lora": ["train.epochs=6", "data.args.size=120"],
 }
 
 
