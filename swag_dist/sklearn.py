@@ -38,7 +38,7 @@ from swag_dist.training.data.prepare import settings_for_data
 from swag_dist.training.data.splitting import IfPlenty
 from swag_dist.training.sources import open_data
 
-_TARGET = "swag_dist target"
+_TARGET, _WEIGHT = "swag_dist target", "swag_dist weight"
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -79,7 +79,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         names = getattr(self, "feature_names_in_", [f"x{index}" for index in range(X.shape[1])])
         return X.set_axis(names, axis=1).reset_index(drop=True)
 
-    def _fit(self, X: Any, y: NDArray[Any], task: str) -> Self:
+    def _fit(self, X: Any, y: NDArray[Any], task: str, sample_weight: Any) -> Self:
         table = self._table(X, reset=True)
         check_consistent_length(table, y)
         if len(table) < 3:
@@ -88,18 +88,23 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             )
         words = table.select_dtypes("object")
         table = table.assign(**words.astype(str).mask(words.isna()), **{_TARGET: y})
+        if sample_weight is not None:
+            table[_WEIGHT] = _weights(sample_weight, y)
+            table = table[table[_WEIGHT] > 0]
         try:
             with (
                 tempfile.TemporaryDirectory(prefix="swag-dist-") as folder,
                 torch.random.fork_rng(devices=[]),
             ):
                 table.to_parquet(file := Path(folder, "table.parquet"))
-                self.files_, self.results_ = self._train(file, task, len(table))
+                self.files_, self.results_ = self._train(file, task, table)
         except UsageError as error:
             raise ValueError(str(error)) from None
         return self
 
-    def _train(self, file: Path, task: str, rows: int) -> tuple[dict[str, bytes], dict[str, Any]]:
+    def _train(
+        self, file: Path, task: str, table: pd.DataFrame
+    ) -> tuple[dict[str, bytes], dict[str, Any]]:
         seed, packed = (
             int(check_random_state(self.random_state).randint(2**31)),
             Location.of(file.parent / "packed"),
@@ -107,6 +112,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         options = SourceOptions(
             target=[_TARGET],
             task=task,
+            weight=_WEIGHT if _WEIGHT in table else None,
             seed=seed,
             categorical=[_TARGET] * (task == "classification"),
             validation_size=IfPlenty(0.1),
@@ -114,7 +120,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         )
         source = open_source(str(file), options)
         dataset = pack(source, packed)
-        self.columns_ = {name: use for name, use in source.column_uses if name != _TARGET}
+        self.columns_ = {
+            name: use for name, use in source.column_uses if name not in (_TARGET, _WEIGHT)
+        }
         self.remarks_ = list(dataset.remarks)
         unused = self.columns_.keys() - dataset.spec.row_schema().keys()
         left_out = [
@@ -124,7 +132,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             logging.getLogger(__name__).warning(warning)
         given = {"run.seed": seed, "data.seed": seed, "evaluate.conformal_level": self.level}
         given |= {"baselines.boosting": False} | (
-            {"swag.chains": 2, "train.batch_size": 1} if rows < 10 else {}
+            {"swag.chains": 2, "train.batch_size": 1} if len(table) < 10 else {}
         )
         overrides = [
             f"{key}={json.dumps(value)}"
@@ -182,24 +190,36 @@ def _targets(y: Any, dtype: Any) -> NDArray[Any]:
     return targets
 
 
+def _weights(sample_weight: Any, y: NDArray[Any]) -> NDArray[Any]:
+    weights: NDArray[Any] = check_array(
+        sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weights.shape != y.shape:
+        raise ValueError(f"sample_weight has the shape {weights.shape}, but y has {y.shape}.")
+    if weights.min() < 0 or not weights.any():
+        raise ValueError("No sample_weight may be negative, and the weights can't all be zero.")
+    return weights
+
+
 class SWAGClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """Calibrated class probabilities. `results_` has the out-of-fold results of `fit`.
 
     There and in `predict_frame`, a class is named by its position in `classes_`.
     """
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train and calibrate. `sample_weight` counts in both, and in `results_`, as `fit --weight` does."""
         check_classification_targets(y := _targets(y, None))
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("It needs at least 2 classes, but y has only 1 class.")
-        return self._fit(X, codes, "classification")
+        return self._fit(X, codes, "classification", sample_weight)
 
     def predict_proba(self, X: Any) -> NDArray[Any]:
         frame = self.predict_frame(X)
-        probabilities: NDArray[Any] = frame[
-            [f"probability_{label}" for label in range(len(self.classes_))]
-        ].to_numpy()
+        names = [f"probability_{label}" for label in range(len(self.classes_))]
+        # A class whose examples all had the weight 0 has no column.
+        probabilities: NDArray[Any] = frame.reindex(columns=names, fill_value=0.0).to_numpy()
         return probabilities
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -211,8 +231,9 @@ class SWAGClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 class SWAGRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     """A predicted distribution of one number. `results_` has the out-of-fold results of `fit`."""
 
-    def fit(self, X: Any, y: Any) -> Self:
-        return self._fit(X, _targets(y, np.float64), "regression")
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train and calibrate. `sample_weight` counts in both, and in `results_`, as `fit --weight` does."""
+        return self._fit(X, _targets(y, np.float64), "regression", sample_weight)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         frame = self.predict_frame(X)

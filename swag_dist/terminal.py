@@ -31,9 +31,14 @@ def _wrapped(message: str, console: Console) -> str:
 
 
 class Terminal:
-    """All that a command prints: messages, tables and a progress bar."""
+    """All that a command prints: messages, tables and a progress bar.
+
+    Attributes:
+        verbose: whether the user has asked for every detail.
+    """
 
     def __init__(self) -> None:
+        self.verbose = False
         self._console, self._errors = (
             Console(highlight=False),
             Console(stderr=True, highlight=False),
@@ -57,8 +62,18 @@ class Terminal:
         self.end_progress()
         self._errors.print(_text(message, "red"), soft_wrap=True)
 
-    def step(self, message: str) -> None:
-        """Print a line for logs. On a terminal the progress bar says the same, so nothing is printed."""
+    @property
+    def _is_terse(self) -> bool:
+        """Whether it writes a log that should leave out minor steps."""
+        return not (self.verbose or self._console.is_terminal)
+
+    def step(self, message: str, *, is_minor: bool = False) -> None:
+        """Print a line for logs. On a terminal the progress bar says the same, so nothing is printed.
+
+        A minor one is printed only if the log has been silent for a while, or is verbose.
+        """
+        if is_minor and self._is_terse and time.monotonic() < self._due:
+            return
         if not self._console.is_terminal:
             self._due = time.monotonic() + _PLAIN_SECONDS
             self.say(message)
@@ -66,6 +81,8 @@ class Terminal:
     def progress(
         self, stage: str, done: int = 0, total: int | None = None, detail: str = ""
     ) -> None:
+        if self._is_terse and stage.startswith(("evaluating", "calibrating")):
+            stage, total = "evaluating", None  # one line for all methods
         changed, self._stage = stage != self._stage, stage
         if not self._console.is_terminal:
             if changed or time.monotonic() > self._due:

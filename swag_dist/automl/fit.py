@@ -127,7 +127,7 @@ def fit_source(
         )
     check_claim(run, config)
     use_ray = config.scaling.workers > 1 or bool(config.scaling.address)
-    train(Launcher(config, terminal, use_ray=use_ray), just_packed=packs)
+    train(Launcher(config, terminal, use_ray, terminal.verbose), just_packed=packs)
     where = shlex.quote(str(run.root))
     terminal.say(f"\nTo serve it: swag-dist serve {where}")
     terminal.say(f"Next: swag-dist predict {where} NEW_DATA --out predictions.csv")

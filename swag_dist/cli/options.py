@@ -9,6 +9,18 @@ import typer
 
 from swag_dist.terminal import Terminal
 
+
+@cache
+def terminal() -> Terminal:
+    """Return the terminal that commands print to."""
+    return Terminal()
+
+
+def _set_verbose(verbose: bool) -> bool:
+    terminal().verbose = verbose
+    return verbose
+
+
 ConfigName = Annotated[
     str, typer.Argument(metavar="CONFIG", help="A YAML file, or an example's name.")
 ]
@@ -53,16 +65,17 @@ MethodName = Annotated[
 ]
 Device = Annotated[str, typer.Option(help="cpu or cuda.")]
 NoRay = Annotated[bool, typer.Option("--no-ray", help="Work in this process, or under torchrun.")]
-Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's log and what workers print.")]
+Verbose = Annotated[
+    bool,
+    typer.Option(
+        "--verbose",
+        help="Show every method's results, Ray's log and what workers print.",
+        callback=_set_verbose,
+    ),
+]
 TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Run the code of a model or task that isn't built in.")
 ]
-
-
-@cache
-def terminal() -> Terminal:
-    """Return the terminal that commands print to."""
-    return Terminal()
 
 
 @contextmanager

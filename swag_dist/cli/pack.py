@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from swag_dist.cli.options import Decimal, Encoding, resumable, terminal
+from swag_dist.cli.options import Decimal, Encoding, Verbose, resumable, terminal
 from swag_dist.errors import UsageError
 from swag_dist.training.data.options import SourceOptions
 
@@ -182,6 +182,7 @@ def fit(
             help="Any data that pack takes, and then settings such as evaluate.num_samples=10.",
         ),
     ],
+    verbose: Verbose = False,
     **options_of_pack: Any,
 ) -> None:
     """Pack the data, choose its recipe and train: from a file to a model. The same command resumes."""
@@ -204,5 +205,5 @@ def fit(
 
 
 _OWN, _OF_PACK = (list(inspect.signature(command).parameters.values()) for command in (fit, pack))
-fit.__signature__ = inspect.Signature([*_OWN[:2], *_OF_PACK[2:]])  # type: ignore[attr-defined]
+fit.__signature__ = inspect.Signature([*_OWN[:2], *_OF_PACK[2:], _OWN[2]])  # type: ignore[attr-defined]
 fit.__annotations__ |= pack.__annotations__

@@ -70,7 +70,7 @@ def calibrate(
 ) -> dict[str, Any]:
     """Score and calibrate every method as a job does, and return what `results.json` holds.
 
-    It shows its progress and the verdict, and leaves the model as it found it. With several ranks,
+    It shows its progress and how good the model is, and leaves the model as it found it. With several ranks,
     call it on all of them.
 
     Args:

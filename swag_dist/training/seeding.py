@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from numpy.random import get_bit_generator, set_bit_generator  # type: ignore[attr-defined]
 
 from swag_dist.core.posterior.noise import seed_global_generator
 
@@ -27,13 +28,13 @@ def generators_kept() -> Iterator[None]:
     """Put the three generators back as they were, at the end of this context. Seed them before drawing in it."""
     python_state, torch_state = random.getstate(), torch.get_rng_state()
     # Copying NumPy's state would take longer than reading a small batch, so another generator stands in.
-    numpy_generator = np.random.get_bit_generator()
+    numpy_generator = get_bit_generator()
     stand_in = _STAND_INS.pop() if _STAND_INS else np.random.MT19937(0)
-    np.random.set_bit_generator(stand_in)
+    set_bit_generator(stand_in)
     try:
         yield
     finally:
         random.setstate(python_state)
-        np.random.set_bit_generator(numpy_generator)
+        set_bit_generator(numpy_generator)
         torch.set_rng_state(torch_state)
         _STAND_INS.append(stand_in)

@@ -45,7 +45,8 @@ def test_it_trains_on_every_row_and_ends_with_the_verdict_and_the_next_command(f
     run, printed = fitted
     results, printed = results_of(run), " ".join(printed.split())
     assert results["data"]["examples"] == {"train": 500, "validation": 500} and not results["test"]
-    assert "rests on out-of-fold predictions" in printed and "gradient_boosting is" in printed
+    assert "by always guessing the mean" in printed and "base_rate (ignores the inputs)" in printed
+    assert "swag_diag" not in printed and "calibrating" not in printed
     assert printed.endswith(f"Next: swag-dist predict {run} NEW_DATA --out predictions.csv")
     assert "starting Ray" not in printed
     default = results["default_method"]

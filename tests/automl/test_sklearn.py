@@ -26,7 +26,10 @@ QUICK = {
 @pytest.mark.slow  # each check trains several times
 @pytest.mark.parametrize("kind", [SWAGClassifier, SWAGRegressor])
 def test_it_passes_scikit_learn_s_checks(kind):
-    outcomes = check_estimator(kind(QUICK), on_skip=None, on_fail=None)
+    unequal = {"check_sample_weight_equivalence_on_dense_data": "repeated rows change the batches"}
+    outcomes = check_estimator(
+        kind(QUICK), expected_failed_checks=unequal, on_skip=None, on_fail=None
+    )
     assert len(outcomes) > 40
     assert not {
         outcome["check_name"]: outcome["exception"]
@@ -64,3 +67,15 @@ def test_its_users_learn_what_became_of_each_column(caplog):
     model = SWAGRegressor(QUICK).fit(table[["area"]].assign(row=range(200)), table.price)
     assert list(model.columns_) == ["area", "row"] and "counts the rows" in model.columns_["row"]
     assert "'row' is left out" in caplog.text and "'area'" not in caplog.text
+
+
+def test_sample_weights_decide_between_rows_that_disagree():
+    generator = np.random.default_rng(0)
+    x, y = generator.normal(size=(200, 1)), generator.integers(2, size=200)
+    y[:5] = 2
+    model = SWAGClassifier(QUICK).fit(x, y, sample_weight=np.array([1, 9, 0])[y])
+    assert model.predict_proba(x).mean(0) == pytest.approx([0.1, 0.9, 0], abs=0.05)
+    assert list(model.columns_) == ["x0"]
+    for weights in (np.zeros(200), -np.ones(200), np.ones(3)):
+        with pytest.raises(ValueError, match="sample_weight"):
+            SWAGRegressor(QUICK).fit(x, y, sample_weight=weights)

@@ -43,8 +43,8 @@ def test_the_demo_prints_plain_lines_a_table_and_where_things_are(demo):
     for text in (
         "2 workers",
         "epoch 30/30",
-        "swag_diag",
-        results_of(run)["verdict"]["sentence"],
+        "Right for 9",
+        results_of(run)["verdict"]["brief"],
         str(run / "report.html"),
     ):
         assert text in output

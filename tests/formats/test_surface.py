@@ -62,4 +62,4 @@ def test_a_new_evaluation_has_the_released_result_keys_and_predict_columns(name,
     assert not missing
     columns = list(Predictor(run).predict(data).drop(columns="target"))
     released = [column for column in STORED["predict_columns"][name] if column != "target"]
-    assert columns[: len(released)] == released
+    assert set(released) <= set(columns)

@@ -8,6 +8,9 @@ from swag_dist.core.store.documents import File, Format, without_nan
 
 FORMAT = Format("results", 2, sealed=False)
 Outcome = Literal["helped", "did_not_help", "unclear", "unknown"]
+# How a model compares with the base rate: clearly better, all but the same, neither, or clearly worse.
+Learned = Literal["something", "nothing", "unclear", "worse"]
+BASE_RATE = "base_rate"  # the method that ignores the inputs
 ByMethod = dict[str, dict[str, Any]]
 
 
@@ -23,6 +26,8 @@ class Verdict(BaseModel):
     """Whether SWAG helped. There is only a sentence if some predictions aren't finite."""
 
     sentence: str
+    brief: str | None = None  # its gist
+    learned: Learned | None = None
     outcome: Outcome | None = None
     cheap_baseline: str | None = None
     annealed_baseline: bool = False
@@ -76,6 +81,8 @@ class Results(BaseModel):
     conformal_by_class: ByMethod = {}
     by_category: ByMethod = {}  # of a table, by `column = value`
     pit: ByMethod = {}  # for regression, where in their predictions the targets lie
+    # Of the default method: how often each `truth` (row) got each `prediction`. They are classes, or bins' edges.
+    predicted: ByMethod = {}
     ood: ByMethod
     shift: dict[str, ByMethod]  # by the size of the noise
     reliability: ByMethod

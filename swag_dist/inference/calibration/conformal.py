@@ -33,6 +33,7 @@ from swag_dist.training.tasks.classification import Classification, set_column
 from swag_dist.training.tasks.multilabel import Multilabel
 
 Kind = Literal["marginal", "per_class", "adaptive", "classes", "labels"]
+_REGION = ("conformal_set", "conformal_lower", "conformal_upper")
 
 
 def kind_for(setting: Kind | Literal["auto"], task: Task) -> Kind:
@@ -185,7 +186,10 @@ def output_columns(
     splits_uncertainty: bool = True,
     quantiles: Sequence[float] = (),
 ) -> dict[str, NDArray[Any]]:
-    """Return the columns that `predict` writes, (n,) each, from the `averaged` statistics (n, m)."""
+    """Return the columns that `predict` writes, (n,) each, from the `averaged` statistics (n, m).
+
+    The prediction and its region come first.
+    """
     if conformal is None or conformal.kind == "marginal":
         columns = task.columns(averaged, conformal.threshold if conformal else None)
     else:
@@ -200,7 +204,9 @@ def output_columns(
         columns = columns | {"total_uncertainty": data + model}
         if splits_uncertainty:
             columns |= {"data_uncertainty": data, "model_uncertainty": model}
-    return _flattened(columns, len(averaged))
+    leading = ("label", "labels", "median" if "median" in columns else "mean", *_REGION)
+    ordered = {name: columns[name] for name in leading if name in columns} | columns
+    return _flattened(ordered, len(averaged))
 
 
 def _flattened(columns: dict[str, Any], examples: int) -> dict[str, NDArray[Any]]:

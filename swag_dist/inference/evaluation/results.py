@@ -13,7 +13,7 @@ from torch import Tensor
 from swag_dist.core.store.documents import File, write_json
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.predictor import ConformalRecord, MethodRecord, Record
-from swag_dist.core.store.results import ByMethod, DataFigures, Losses, Results
+from swag_dist.core.store.results import BASE_RATE, ByMethod, DataFigures, Losses, Results
 from swag_dist.core.store.run import RunFolder
 from swag_dist.core.store.tensors import write_tensors
 from swag_dist.inference.calibration.conformal import output_columns
@@ -40,6 +40,7 @@ _TABLES = (
     "conformal_by_class",
     "by_category",
     "pit",
+    "predicted",
     "ood",
     "shift",
     "reliability",
@@ -139,6 +140,9 @@ def write_results(
         fields: those of `Results` that scoring doesn't give, such as `posterior`.
     """
     task, judged, tables = splits.scorer.task, splits.splits[splits.judged], _method_tables(results)
+    tables["predicted"] = {
+        name: counts for name, counts in tables["predicted"].items() if name == default
+    }
     kinds, validation = kinds_named(results), tables["validation"] or chosen_by or {}
     # With no validation data to choose by, the verdict takes the first: one that can predict.
     cheap = sorted(
@@ -152,7 +156,7 @@ def write_results(
     # Each number that is fitted on n examples lowers their NLL by about 1 / n (Akaike 1974).
     allowances = {
         kind.name: len(tables["fitted"].get(kind.name, ())) / judged.examples
-        + (0 if kind.rival else optimism)
+        + (0 if kind.rival or kind.name == BASE_RATE else optimism)
         for kind in kinds
         if is_crossed
     }

@@ -25,6 +25,7 @@ from swag_dist.inference.ensembles.scorer import Block
 from swag_dist.inference.ensembles.splits import Scores, SplitScorer
 from swag_dist.inference.evaluation import coverage
 from swag_dist.inference.evaluation.intervals import error_interval
+from swag_dist.inference.evaluation.predicted import count_pairs, pair_columns
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
 from swag_dist.training.data.examples import effective_count
 from swag_dist.training.data.module import Split
@@ -231,6 +232,8 @@ class MethodScoring:
 
     def _judging_columns(self, rows: slice, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
         columns = self._uncertainty_column(rows, averaged, targets)
+        if self._guarantees or not self._splits.has_validation:  # so it may be the default
+            columns |= pair_columns(self._task, averaged, targets)
         if self._conformal:
             columns |= self._conformal.assess(self._task, averaged, targets) | self._labels(targets)
         return columns
@@ -245,6 +248,8 @@ class MethodScoring:
                 scores.columns["error"].numpy(), notes.get("groups"), notes.get("weights")
             )
             entries["by_category"] = coverage.by_category(self._splits.categories, scores)
+        if counts_of_pairs := count_pairs(scores.columns, classes):
+            entries["predicted"] = counts_of_pairs
         if "pit" in scores.columns:
             counts = np.histogram(scores.columns["pit"], _PIT_BINS, (0, 1), weights=scores.weights)[
                 0

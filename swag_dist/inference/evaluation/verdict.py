@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from swag_dist.core.store.results import Gain, Outcome, Verdict
+from swag_dist.core.store.results import BASE_RATE, Gain, Learned, Outcome, Verdict
 from swag_dist.inference.evaluation.intervals import LEAST_EXAMPLES, paired_interval
 
 LEAST_GAIN = 0.005  # of the baseline's NLL, for a gain to matter
+_ALIKE = 0.02  # in NLL, for a model that predicts about the base rate
 
 
 def difference_in_words(gain: float, interval: tuple[float, float] | None, other: str) -> str:
@@ -34,6 +35,17 @@ def _against_rival(over_rival: Gain, default: str) -> str:
         outcome = "is worse" if over_rival.gain > 0 else "wins"
     interval = over_rival.interval and (-over_rival.interval[1], -over_rival.interval[0])
     return f"{over_rival.method} {outcome}: its NLL is {difference_in_words(-over_rival.gain, interval, default)}."
+
+
+def _learned(gains: NDArray[Any], allowance: float, groups: NDArray[Any] | None) -> Learned | None:
+    """Compare a model with the base rate, by what it gains on each example before its allowance."""
+    if not np.isfinite(gains).all() or not (interval := paired_interval(gains, groups)):
+        return None
+    if interval[0] > allowance:
+        return "something"
+    if max(map(abs, interval)) < _ALIKE:
+        return "nothing"
+    return "worse" if interval[1] < 0 else "unclear"
 
 
 def verdict(
@@ -67,12 +79,16 @@ def verdict(
         rival: a method of another kind, which the default is compared with too.
         is_density: whether the NLL is of a number. Its units can then put it near 0, so it counts as 1 or more.
     """
-    allowances = dict(allowances or {})
+    allowances, measured = dict(allowances or {}), losses
     for name in cheap if allowances else ():  # equal predictions get one allowance
         if np.array_equal(losses[name], losses[default]):
             allowances[name] = allowances[default]
     losses = {name: values + allowances.get(name, 0) for name, values in losses.items()}
-    ranked = {name: nll for name, nll in validation_nll.items() if math.isfinite(nll)}
+    ranked = {
+        name: nll
+        for name, nll in validation_nll.items()
+        if math.isfinite(nll) and name != BASE_RATE
+    }
     baseline = min(cheap, key=lambda name: ranked.get(name, math.inf))
     best = min(ranked, key=lambda name: (ranked[name], name != default), default=default)
     if not all(np.isfinite(losses[name]).all() for name in (default, baseline, best)):
@@ -101,13 +117,17 @@ def verdict(
     difference = difference_in_words(over_baseline.gain, interval, baseline)
     if np.array_equal(losses[default], losses[baseline]):
         difference = f"the same as {baseline}"
+    elif allowances.get(default, 0) != allowances.get(baseline, 0):
+        difference += " after allowing for what was chosen on the same examples"
+    brief = [f"{opening}: its NLL is {difference}."]
     if default == baseline:
         difference = "and nothing that was trained did better on validation data"
+        brief = [f"{opening}: nothing that was trained beat {default} on validation data."]
     is_crossed = split == "out-of-fold"
     article = "an" if is_crossed else "a"
     sentences = [
         f"{opening}: {default}, which predict uses, has {article} {split} NLL of "
-        f"{losses[default].mean():.3f}, {difference}."
+        f"{measured[default].mean():.3f}, {difference}."
     ]
     over_rival = None
     if rival and np.isfinite(gains := losses[rival] - losses[default]).all():
@@ -115,6 +135,8 @@ def verdict(
             method=rival, gain=float(gains.mean()), interval=paired_interval(gains, groups)
         )
         sentences.append(_against_rival(over_rival, default))
+        if over_rival.interval and over_rival.interval[1] < 0:
+            brief.append(sentences[-1])
     if ranked and not is_crossed and default != baseline:
         sentences.append(f"Of the cheap baselines, {baseline} was best on validation data.")
     if best not in (default, baseline, rival) and not is_crossed:
@@ -135,16 +157,24 @@ def verdict(
         )
     if not annealed and not rival:
         sentences.append(f"It was not compared with ordinary annealed training{how_to_anneal}.")
+        if outcome == "helped":
+            brief.append(sentences[-1])
     if is_crossed:
         sentences.append(
             "There is no test set, so this rests on out-of-fold predictions, each from one chain. It shows "
-            "what the draws add, but not what mixing the chains does. The NLL includes "
-            f"{allowances.get(default, 0):.3f} for what was chosen on the same examples."
+            "what the draws add, but not what mixing the chains does. In comparisons, its NLL is "
+            f"raised by {allowances.get(default, 0):.3f} for what was chosen on the same examples."
         )
     if split == "validation":
         sentences.append("There is no test set, so this rests on the data that chose both.")
+    learned = None
+    if BASE_RATE in measured:
+        gains = measured[BASE_RATE] - measured[default]
+        learned = _learned(gains, allowances.get(default, 0), groups)
     return Verdict(
         sentence=" ".join(sentences),
+        brief=" ".join(brief),
+        learned=learned,
         outcome=outcome,
         cheap_baseline=baseline,
         annealed_baseline=annealed,

@@ -78,6 +78,8 @@ class Method(ABC):
     )
     mixture: ClassVar[bool] = False  # it predicts with all chains
     rival: ClassVar[bool] = False  # no neural network. The verdict always says how it compares.
+    # The method that it improves on, and by what. The summary follows these to credit each step.
+    builds_on: ClassVar[tuple[str, str] | None] = None
     also_runs: ClassVar[Sequence[str]] = ()  # other files of `baselines/` that come with it
 
     def __init__(self, settings: EvaluateConfig, chains: int) -> None:

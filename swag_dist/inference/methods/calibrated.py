@@ -23,7 +23,7 @@ class SwagCalibrated(Method):
 
     name, position = "swag_calibrated", 40
     essential, needs_validation, preference = True, True, 3
-    curve_label = "swag"
+    builds_on, curve_label = ("swa_temperature", "the draws"), "swag"
 
     def fit(self, context: FitContext) -> Fitted:
         settings, fits, penalised, points = context.settings, {}, {}, []
@@ -58,6 +58,7 @@ class MultiSwagCalibrated(SwagCalibrated):
 
     name, position = "multiswag_calibrated", 51
     mixture, curve_label = True, "multiswag"
+    builds_on = "multiswa_temperature", "the draws"
 
     def applies(self) -> bool:
         return self.chains > 1

@@ -14,6 +14,7 @@ class Swa(Method):
 
     name, position = "swa", 20
     essential, cheap_baseline = True, True
+    builds_on = "last_iterate", "averaging the iterates"
 
     def fit(self, context: FitContext) -> Fitted:
         mean, posterior = context.draws(scale=0), context.posterior
@@ -33,6 +34,7 @@ class SwaTemperature(Method):
 
     name, position = "swa_temperature", 21
     essential, cheap_baseline, needs_validation = True, True, True
+    builds_on = "swa", "a temperature"
 
     def fit(self, context: FitContext) -> Fitted:
         return context.tempered(context.draws(scale=0))
@@ -42,6 +44,7 @@ class MultiSwaTemperature(Method):
     """The chains' means with a temperature on their average, in one pass for each chain."""
 
     name, position, needs_validation = "multiswa_temperature", 49, True
+    mixture, builds_on = True, ("swa_temperature", "mixing the chains")
 
     def applies(self) -> bool:
         return self.chains > 1

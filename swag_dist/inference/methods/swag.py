@@ -30,6 +30,7 @@ class Swag(Method):
 
     name, position = "swag", 31
     essential, preference = True, 1
+    builds_on = "swa", "the draws"
 
     def fit(self, context: FitContext) -> Fitted:
         settings = context.settings
@@ -55,6 +56,7 @@ class MultiSwag(Method):
 
     name, position = "multiswag", 50
     essential, preference, mixture = True, 2, True
+    builds_on = "swag", "mixing the chains"
 
     def applies(self) -> bool:
         return self.chains > 1

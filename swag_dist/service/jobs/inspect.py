@@ -67,4 +67,4 @@ def inspect_run(run: RunFolder, config: Config | Calibration, terminal: Terminal
             terminal.say(
                 f"Fitted     {name}: " + ", ".join(f"{k} {v:.3g}" for k, v in fitted.items())
             )
-        show_results(terminal, run, evaluation)
+        show_results(terminal, run, evaluation, in_full=True)

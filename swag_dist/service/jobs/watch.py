@@ -45,7 +45,7 @@ def watching(
         has_windows = any("window_nll" in row for row in history)
         for row in history[shown:]:
             if "window_nll" in row or not has_windows:
-                terminal.step(_describe(row, epochs))
+                terminal.step(_describe(row, epochs), is_minor=has_windows)
         shown = max(shown, len(history))
         if "stage" in state:
             training = history and state["stage"] == "training"

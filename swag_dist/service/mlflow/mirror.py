@@ -11,6 +11,13 @@ from swag_dist.core.store.run import RunFolder, read_if_present
 from swag_dist.keys import tag
 from swag_dist.mlflow_settings import uploading
 from swag_dist.service.mlflow.client import Store, TrackedRun
+from swag_dist.service.report.headline import (
+    basis,
+    headline,
+    main_metrics,
+    short_table,
+    swag_in_words,
+)
 from swag_dist.service.sweeps.space import describe
 from swag_dist.service.sweeps.trials import Trial
 from swag_dist.service.sweeps.winner import SWEEP_FORMAT, objective_of, ranking
@@ -44,7 +51,20 @@ def history_points(run: RunFolder) -> Iterator[tuple[str, float, int]]:
             yield f"speed/{name}", row[name], row["epoch"]
 
 
+def _description(results: Results) -> str:
+    """Return the Markdown that heads a run's page."""
+    header, rows = short_table(results)
+    table = "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    lead = f"**{headline(results)}** {basis(results)}"
+    return "\n\n".join([lead, table, swag_in_words(results), *results.warnings])
+
+
 def _result_points(results: Results) -> Iterator[tuple[str, float, int]]:
+    region = results.conformal.get(results.default_method, {})
+    summary = main_metrics(results) | {"coverage": region.get("coverage")}
+    for name, value in summary.items():  # of the default method, whichever that is
+        if isinstance(value, int | float):
+            yield f"Summary/{name}", value, 0
     sections = {"test", "validation", "fitted", "cost", "conformal", "ood", "shift", "diagnostics"}
     for key, value in flatten(results.model_dump(include=sections)).items():
         if isinstance(value, int | float):
@@ -130,8 +150,10 @@ class RunMirror:
                 from swag_dist.service.mlflow.logged_model import log_model
 
                 log_model(tracked, out)
-        note = "\n\n".join([results.verdict.sentence, *results.warnings])
-        tags = {"mlflow.note.content": note, "swag_dist.verdict": results.verdict.sentence}
+        tags = {
+            "mlflow.note.content": _description(results),
+            "swag_dist.verdict": results.verdict.sentence,
+        }
         tracked.describe({}, tags | {_RESULTS: tag(read_json(out.results))})
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 from PIL import Image
 
-from swag_dist.core.store.results import Results
+from swag_dist.core.store.results import BASE_RATE, Results
 
 
 def panels(count: int) -> tuple[Figure, list[Axes]]:
@@ -54,6 +55,34 @@ def _importance(results: Results) -> Figure | None:
     return (
         bars(highest, f"rise in held-out {loss} when the column is shuffled") if highest else None
     )
+
+
+def _predicted(results: Results) -> Figure | None:
+    if not (found := results.predicted.get(results.default_method)):
+        return None
+    counts = np.array(found["counts"])
+    side = 3.6 + 0.2 * len(found.get("classes", "four"))
+    figure = Figure(figsize=(side + 1, side), layout="constrained")
+    axis = figure.subplots()
+    if "edges" in found:
+        edges, norm = found["edges"], LogNorm(0.3, max(2, counts.max()))
+        mesh = axis.pcolormesh(edges, edges, np.ma.masked_equal(counts, 0), cmap="Blues", norm=norm)
+        axis.axline((edges[0], edges[0]), slope=1, color="0.5", linestyle=":")
+        axis.set(xlabel="predicted mean", ylabel="true value", aspect="equal")
+        bar = figure.colorbar(mesh, label="examples", format="{x:g}")
+        bar.ax.set_ylim(bottom=1)
+        return figure
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    axis.imshow(shares, "Blues", vmin=0, vmax=1)
+    for row, column in np.argwhere(counts):
+        color = "white" if shares[row, column] > 0.6 else "black"
+        axis.text(column, row, counts[row, column], color=color, ha="center", va="center")
+    names = [short(name) for name in found["classes"]]
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if max(map(len, names)) > 3 else {}
+    axis.set_xticks(range(len(names)), names, parse_math=False, **slant)
+    axis.set_yticks(range(len(names)), names, parse_math=False)
+    axis.set(xlabel="predicted class", ylabel="true class")
+    return figure
 
 
 def _values(rows: list[dict[str, Any]], key: str) -> Any:
@@ -126,7 +155,7 @@ def _cost(results: Results) -> Figure | None:
     scored = {
         name: metrics["nll"]
         for name, metrics in results.scores.items()
-        if metrics["nll"] is not None
+        if metrics["nll"] is not None and name != BASE_RATE
     }
     if not scored:
         return None
@@ -271,11 +300,16 @@ def _examples(results: Results) -> Figure | None:
     return figure
 
 
+# Those that say how good the model is. The others compare methods and settings.
+ABOUT_THE_MODEL = {"predicted", "examples", "importance", "risk", "reliability", "pit"}
+
+
 def run_figures(
     results: Results, history: list[dict[str, Any]]
 ) -> Iterator[tuple[str, str, bytes]]:
     """Yield the name, caption and PNG of each figure that these results allow."""
     makers: list[tuple[str, str, Callable[[Results], Figure | None]]] = [
+        ("predicted", "Predictions against the truth. Right ones lie on the diagonal.", _predicted),
         (
             "examples",
             "Some held-out images. Black has no label, and bright is uncertain.",

@@ -1,19 +1,21 @@
 """`report.html`: one file with no scripts, which loads nothing from elsewhere."""
 
 import base64
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from swag_dist.core.store.results import Unfamiliar
+from swag_dist.core.store.results import Results, Unfamiliar
 from swag_dist.core.store.run import RunFolder, read_if_present
+from swag_dist.service.report.headline import basis, headline, short_table, swag_in_words
 from swag_dist.service.report.tables import (
     DisplayTable,
     cost_table,
-    error_in_words,
+    details,
     metrics_table,
     number,
     predictions_table,
+    without_repeats,
 )
 from swag_dist.training.config.load import config_text
 from swag_dist.training.config.schema import Calibration, Config
@@ -28,21 +30,33 @@ class Gallery(NamedTuple):
     examples: Sequence[Mapping[str, Any]]
 
 
+class Folded(NamedTuple):
+    """The part of a page that is closed at first."""
+
+    title: str
+    notes: Sequence[str]
+    tables: Mapping[str, DisplayTable]
+    figures: Collection[str]  # by name
+
+
+def _encoded(pictures: Iterable[tuple[str, bytes]]) -> list[tuple[str, str]]:
+    return [(caption, base64.b64encode(content).decode()) for caption, content in pictures]
+
+
 def render_page(
     tables: Mapping[str, DisplayTable], pictures: Iterable[tuple[str, bytes]], **fields: Any
 ) -> bytes:
     """Render a page as HTML. The first table stands above the pictures, which have captions, and the others below.
 
-    `fields` are a `title` and a `verdict`, and any `notes`, `warnings`, `advice` and `gallery`.
+    `fields` are a `title` and a `verdict`, and any `notes`, `warnings`, `advice`, `gallery`, and a `conclusion`
+    for below the first table.
     """
     import jinja2
 
     source = files(__package__).joinpath("page.html.jinja").read_text("utf-8")
-    encoded = [(caption, base64.b64encode(content).decode()) for caption, content in pictures]
     template = jinja2.Environment(autoescape=True).from_string(source)
-    return template.render(tables=list(tables.items()), pictures=encoded, **fields).encode(
-        errors="replace"
-    )
+    page = template.render(tables=list(tables.items()), pictures=_encoded(pictures), **fields)
+    return page.encode(errors="replace")
 
 
 def write_page(
@@ -51,15 +65,17 @@ def write_page(
     *,
     tables: Mapping[str, DisplayTable],
     figures: Iterable[tuple[str, str, bytes]],
+    folded: Folded | None = None,
     **fields: Any,
 ) -> None:
-    """A run's or a sweep's report. Each figure has a name and a caption, and is also stored by itself."""
-    pictures = []
+    """Write a run's or a sweep's report. Each figure has a name and a caption, and is also stored by itself."""
+    shown, hidden = list[tuple[str, bytes]](), list[tuple[str, bytes]]()
     out.figures.delete()
     for name, caption, content in figures:
         (out.figures / f"{name}.png").write_bytes(content, durable=False)
-        pictures.append((caption, content))
-    out.report.write_bytes(render_page(tables, pictures, config=config_text(config), **fields))
+        (hidden if folded and name in folded.figures else shown).append((caption, content))
+    fields |= {"config": config_text(config), "folded": folded, "folded_pictures": _encoded(hidden)}
+    out.report.write_bytes(render_page(tables, shown, **fields))
 
 
 def _least_familiar(unfamiliar: Unfamiliar) -> Gallery:
@@ -69,69 +85,81 @@ def _least_familiar(unfamiliar: Unfamiliar) -> Gallery:
     )
 
 
-def write_report(run: RunFolder, out: RunFolder, config: Config | Calibration) -> None:
-    """Write a run's `report.html`."""
-    from swag_dist.service.report.figures import run_figures
+def _model_tables(results: Results) -> dict[str, DisplayTable]:
+    """The tables about the method that `predict` uses."""
+    default, tables = results.default_method, {"Results": short_table(results)}
+    if results.predictions:
+        tables["The surest and the least sure predictions"] = predictions_table(results)
+    if by_class := results.conformal_by_class.get(default):
+        worst = dict(sorted(by_class.items(), key=lambda item: item[1]["coverage"])[:30])
+        header, rows = metrics_table(worst)
+        tables["Conformal sets by class, the least covered first"] = ["class", *header[1:]], rows
+    if by_category := results.by_category.get(default):
+        header, rows = metrics_table(by_category)
+        tables["By category"] = ["category", *header[1:]], rows
+    if results.unfamiliar and results.unfamiliar.ood:
+        tables["Unfamiliar, out of domain"] = metrics_table({"all": results.unfamiliar.ood})
+    return tables
 
-    results = out.read_results()
-    split, data, posterior = results.split, results.data, results.posterior
+
+def _all_methods(results: Results, figures: Collection[str]) -> Folded:
+    data, posterior, (distinct, repeats) = results.data, results.posterior, without_repeats(results)
+    is_crossed = results.split_name != results.split
     tables = {
-        "Out of fold"
-        if results.split_name != split
-        else f"{split.capitalize()} set": metrics_table(results.scores),
+        "Out of fold" if is_crossed else f"{results.split.capitalize()} set": metrics_table(
+            distinct
+        ),
         "Cost": cost_table(results),
     }
-    if split == "test" and results.validation:
+    if results.split == "test" and results.validation:
         held_out = "Out of fold" if results.out_of_fold else "Validation set"
         tables[f"{held_out}, on which scales and temperatures were fitted"] = metrics_table(
             results.validation
         )
-    if results.predictions:
-        tables["The surest and the least sure predictions"] = predictions_table(results)
     if results.conformal:
         tables["Conformal sets or intervals"] = metrics_table(
             results.conformal, skip=("threshold", "kind")
         )
-    if by_class := results.conformal_by_class.get(results.default_method):
-        worst = dict(sorted(by_class.items(), key=lambda item: item[1]["coverage"])[:30])
-        header, rows = metrics_table(worst)
-        caption = f"Conformal sets of {results.default_method} by class, the least covered first"
-        tables[caption] = ["class", *header[1:]], rows
-    if by_category := results.by_category.get(results.default_method):
-        header, rows = metrics_table(by_category)
-        tables[f"{results.default_method} by category"] = ["category", *header[1:]], rows
     if results.ood:
         tables["Out of domain"] = metrics_table(results.ood, skip=("histogram",))
-    if results.unfamiliar and results.unfamiliar.ood:
-        tables["Unfamiliar, out of domain"] = metrics_table({"all": results.unfamiliar.ood})
-    figures = results.health
     tables["Diagnostics"] = (
         ["figure", "value"],
-        [[key, number(value)] for key, value in figures.items()],
+        [[key, number(value)] for key, value in results.health.items()],
     )
     notes = [
-        *error_in_words(results),
-        f"predict uses {results.default_method}. The posterior covers {posterior.weights:,} weights, "
-        f"from {sum(posterior.collections)} iterates. Examples: "
+        *details(results),
+        "Intervals don't show how much another seed would change.",
+        f"The posterior covers {posterior.weights:,} weights, from {sum(posterior.collections)} iterates. Examples: "
         + ", ".join(f"{count:,} {name}" for name, count in data.examples.items())
         + ".",
-        "Intervals count related examples as one group. They don't show how much another seed would change.",
+        *repeats,
     ]
-    if results.new_data:
-        notes.insert(0, f"Scored on {results.new_data['source']}.")
     if data.classes:
         notes.append(f"Classes: {', '.join(data.classes[:30])}{' …' * (len(data.classes) > 30)}")
-    sentence = results.verdict.sentence
+    return Folded("All methods, the training and the posterior", notes, tables, figures)
+
+
+def write_report(run: RunFolder, out: RunFolder, config: Config | Calibration) -> None:
+    """Write a run's `report.html`."""
+    from swag_dist.service.report.figures import ABOUT_THE_MODEL, run_figures
+
+    results = out.read_results()
+    figures, notes = list(run_figures(results, read_if_present(run.history, []))), [basis(results)]
+    if results.new_data:
+        notes.append(f"Scored on {results.new_data['source']}. {results.new_data['sentence']}")
+    tables = _model_tables(results)
     write_page(
         out,
         config,
         title=run.root.name,
-        verdict=f"{results.new_data['sentence']} {sentence}" if results.new_data else sentence,
+        verdict=headline(results),
         notes=notes,
+        conclusion=swag_in_words(results),
         warnings=results.warnings,
         advice=results.advice,
         gallery=results.unfamiliar and _least_familiar(results.unfamiliar),
         tables=tables,
-        figures=run_figures(results, read_if_present(run.history, [])),
+        figures=figures,
+        folded=_all_methods(results, {name for name, *_ in figures} - ABOUT_THE_MODEL),
         stressed=results.default_method,
     )

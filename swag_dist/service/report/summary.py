@@ -2,9 +2,17 @@
 
 from collections.abc import Mapping
 
+from swag_dist.core.store.results import Results
 from swag_dist.core.store.run import RunFolder, read_if_present
 from swag_dist.redaction import redact
-from swag_dist.service.report.tables import error_in_words, metrics_table, passes, predictions_table
+from swag_dist.service.report.headline import basis, headline, short_table, swag_in_words
+from swag_dist.service.report.tables import (
+    details,
+    metrics_table,
+    passes,
+    predictions_table,
+    without_repeats,
+)
 from swag_dist.terminal import Terminal
 
 
@@ -27,32 +35,43 @@ def mlflow_link(note: Mapping[str, str]) -> str:
     return uri
 
 
-def show_results(terminal: Terminal, run: RunFolder, out: RunFolder) -> None:
-    """Print a run's table of results, its verdict and its warnings."""
-    results = out.read_results()
-    split = results.split
+def _show_all_methods(terminal: Terminal, results: Results) -> None:
+    distinct, repeats = without_repeats(results)
     scores = {
-        name: metrics | {"passes": passes(results.cost[name])}
-        for name, metrics in results.scores.items()
+        name: metrics | {"passes": passes(results.cost[name])} for name, metrics in distinct.items()
     }
     crowded = ("brier", "aurc") if "auroc" in scores[results.default_method] else ()
-    header, rows = metrics_table(scores, skip=("ece_equal_mass", *crowded))
-    terminal.end_progress()
-    terminal.say("")
     terminal.table(
-        ["out of fold" if results.split_name != split else f"{split} set", *header[1:]],
-        rows,
-        bold=results.default_method,
+        *metrics_table(scores, skip=("ece_equal_mass", *crowded)), bold=results.default_method
     )
     terminal.say("")
+    terminal.explain(" ".join([*repeats, *details(results)]))
+
+
+def show_results(
+    terminal: Terminal, run: RunFolder, out: RunFolder, *, in_full: bool = False
+) -> None:
+    """Print how good a run's model is, whether SWAG helped, and any warnings.
+
+    With `in_full`, or on a verbose terminal, every method follows.
+    """
+    results = out.read_results()
+    terminal.end_progress()
+    terminal.say("")
+    terminal.explain(headline(results), "bold")
+    terminal.explain(basis(results))
+    terminal.say("")
+    header, rows = short_table(results)
+    terminal.table(header, rows, bold=rows[0][0])
+    terminal.say("")
+    terminal.explain(swag_in_words(results))
+    if in_full or terminal.verbose:
+        terminal.say("")
+        _show_all_methods(terminal, results)
     if results.predictions:
+        terminal.say("")
         terminal.say("The surest and the least sure predictions:")
         terminal.table(*predictions_table(results))
-        terminal.say("")
-    if sentences := error_in_words(results):
-        terminal.explain(" ".join(sentences))
-        terminal.say("")
-    terminal.explain(results.verdict.sentence, "bold")
     if results.new_data:
         terminal.say("")
         terminal.explain(results.new_data["sentence"], "bold")

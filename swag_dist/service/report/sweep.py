@@ -5,6 +5,7 @@ from typing import Any
 
 from swag_dist.core.store.results import Results
 from swag_dist.core.store.run import RunFolder
+from swag_dist.service.report.headline import headline, swag_in_words
 from swag_dist.service.report.page import write_page
 from swag_dist.service.report.summary import show_mlflow
 from swag_dist.service.report.tables import DisplayTable, metrics_table, number
@@ -124,7 +125,7 @@ def write_sweep_report(
         verdict=sentence(summary),
         notes=[
             f"{len(summary['rows'])} combinations from {summary['trainings']} trainings.",
-            winner.verdict.sentence,
+            f"The winner: {headline(winner)} {swag_in_words(winner)}",
         ],
         warnings=[
             *(f"{name}: {trial['message']}" for name, trial in named if trial["message"]),
@@ -150,7 +151,7 @@ def show_sweep(terminal: Terminal, folder: RunFolder, config: Config) -> None:
     terminal.say("")
     terminal.explain(sentence(summary), "bold")
     winner = best.read_results()
-    terminal.explain(f"In the winner's run: {winner.verdict.sentence}")
+    terminal.explain(f"The winner: {headline(winner)} {swag_in_words(winner)}")
     for warning in winner.warnings:
         terminal.warn(warning)
     for advice in _advice(summary, winner):

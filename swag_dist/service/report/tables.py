@@ -15,6 +15,7 @@ _SHARES = (
     "level",
     "empty_share",
 )
+_SCORES = ("nll", "ece", "ece_equal_mass", "brier", "auroc")
 
 
 def number(value: float | str | None, metric: str = "") -> str:
@@ -26,7 +27,11 @@ def number(value: float | str | None, metric: str = "") -> str:
     if isinstance(value, int):
         return f"{value:,}"
     if metric in _SHARES:
-        return f"{value:.2%}"
+        return f"{value:.1%}"
+    if metric in _SCORES and abs(value) < 1e4:
+        return f"{value:.3f}"
+    if 10 <= abs(value) < 1e9:
+        return f"{value:,.{max(0, 4 - len(str(int(abs(value)))))}f}"
     return f"{value:.4f}" if 1e-4 <= abs(value) < 1e4 or not value else f"{value:.3g}"
 
 
@@ -41,31 +46,30 @@ def training_cost(cost: dict[str, Any]) -> tuple[str, str]:
     return number(cost["epochs"]), number(None) if seconds is None else f"{seconds:,.1f}"
 
 
-def _error(value: float, is_rate: bool) -> str:
-    if is_rate:
-        return f"{value:.1%}"
-    return f"{value:.4g}" if value < 1000 else f"{value:,.0f}"
+def without_repeats(results: Results) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """Return the metrics of each method that scores unlike the others, and sentences that name those left out."""
+    groups: dict[str, list[str]] = {}
+    for name, metrics in results.scores.items():
+        groups.setdefault(repr(metrics), []).append(name)
+    kept, sentences = {}, []
+    for names in groups.values():
+        first = results.default_method if results.default_method in names else names[0]
+        kept[first] = results.scores[first]
+        if others := [name for name in names if name != first]:
+            sentences.append(f"The same as {first}: {', '.join(others)}.")
+    return kept, sentences
 
 
-def error_in_words(results: Results) -> list[str]:
-    """Sentences on the default method's error, and on what precision and recall refer to."""
-    sentences, method = [], results.default_method
-    if (error := results.error.get(method)) and error["interval"]:
-        is_rate = error["metric"] == "error_rate"
-        value, low, high = (
-            _error(figure, is_rate) for figure in (error["value"], *error["interval"])
-        )
-        groups = f" in {error['groups']:,} groups" if error["groups"] < error["examples"] else ""
-        sentences.append(
-            f"The {results.split_name} {'error' if is_rate else 'RMSE'} of {method} is {value} (95% "
-            f"interval {low} to {high}, from {error['examples']:,} examples{groups})."
-        )
+def details(results: Results) -> list[str]:
+    """Return the whole verdict, and what else stands below the table of all methods."""
+    sentences = [results.verdict.sentence]
+    error = results.error.get(results.default_method)
+    if error and error["groups"] < error["examples"]:
+        sentences.append(f"The intervals count the examples as {error['groups']:,} groups.")
     if results.kept_epochs and results.kept_epochs[1]:
         first, last = results.kept_epochs
         epochs = f"epoch {last}" if first == last else f"epochs {first} to {last}"
-        sentences.append(f"It keeps the iterates of {epochs}.")
-    if "precision" in results.scores[method] and results.data.positive:
-        sentences.append(f"Precision and recall are those of the class {results.data.positive}.")
+        sentences.append(f"The posterior has the iterates of {epochs}.")
     return sentences
 
 

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -224,6 +225,7 @@ class Version:
         for frame in frames:  # `to_dict` takes ten times as long
             names = frame.columns.tolist()
             rows += [dict(zip(names, row, strict=True)) for row in frame.to_numpy(object).tolist()]
+        _parse_lists(rows)
         for request in requests:
             request_rows = rows[done : (done := done + sum(map(count, request.blocks)))]
             body = pydantic_core.to_json(
@@ -238,6 +240,15 @@ class Version:
             }
             answers.append(PredictResponse(200, body, self.name, len(request_rows), flagged))
         return answers
+
+
+def _parse_lists(rows: Sequence[dict[str, Any]]) -> None:
+    """Make arrays of the lists that a table holds as JSON text. A user's task may have other text there."""
+    for name in ("conformal_set", "labels"):
+        for row in rows if rows and name in rows[0] else ():
+            with suppress(TypeError, ValueError):
+                if isinstance(parsed := pydantic_core.from_json(row[name]), list):
+                    row[name] = parsed
 
 
 def _private_copy(run: str, folder: str) -> str:

@@ -91,6 +91,13 @@ class Task(ABC):
     def statistics(self, output: Any) -> Tensor:
         """What one draw predicts: (n, m)."""
 
+    def constant_statistics(self, targets: Tensor, weights: Tensor) -> Tensor:
+        """The best `statistics` that ignore the inputs: (1, m). `weights` (n,) are the targets', with a mean of 1.
+
+        A task that defines it gets the method `base_rate`.
+        """
+        raise NotImplementedError
+
     def condense(self, averaged: Tensor, batch: Batch) -> Tensor:
         """With `wide_bytes`, reduces a batch's averaged `statistics` to what is kept: (n, m), float64.
 

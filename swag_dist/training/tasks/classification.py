@@ -73,6 +73,13 @@ class Classification(Task):
         probabilities = self._logits(output).double().softmax(1)
         return torch.cat([probabilities, entropy(probabilities)[:, None]], 1)
 
+    def constant_statistics(self, targets: Tensor, weights: Tensor) -> Tensor:
+        """Return the classes' shares in the training data if they are known, and otherwise among the targets."""
+        counts = targets.bincount(weights, len(self.classes)) + 0.5
+        shares = counts.new_tensor(self.spec.shares) if self.spec.shares else counts
+        probabilities = (shares / shares.sum())[None]
+        return torch.cat([probabilities, entropy(probabilities)[:, None]], 1)
+
     def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
         return -averaged.gather(1, targets[:, None])[:, 0].clamp_min(TINY).log()
 

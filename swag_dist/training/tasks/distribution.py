@@ -102,6 +102,11 @@ class Distribution(Regression):
             [mean, mean.square(), (square - mean.square()).clamp_min(0), probabilities], 1
         )
 
+    def constant_statistics(self, targets: Tensor, weights: Tensor) -> Tensor:
+        """Return the targets' moments, and the mixture that a network starts from."""
+        probabilities = self.statistics(torch.tensor([self.base_rate]))[:, 3:]
+        return torch.cat([super().constant_statistics(targets, weights), probabilities], 1)
+
     def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
         """Return the NLL of the density, or for a target of exactly 0 of its probability."""
         bins = self._bins(targets)

@@ -98,6 +98,12 @@ class Regression(Task):
         applied = [torch.ones_like(mean)] if self.spec.log_target else []
         return torch.stack([mean, mean.square(), variance, *applied], 1)
 
+    def constant_statistics(self, targets: Tensor, weights: Tensor) -> Tensor:
+        values = (self._modelled(targets.double()) - self.spec.target_mean) / self.spec.target_std
+        mean = mean_of(values, weights)
+        variance = mean_of((values - mean).square(), weights) + _MIN_VARIANCE
+        return values.new_tensor([[mean, mean**2, variance, *[1.0] * self.spec.log_target]])
+
     def _modelled(self, targets: Tensor) -> Tensor:
         return targets.log() if self.spec.log_target else targets
 
@@ -123,6 +129,10 @@ class Regression(Task):
         variance = std.square() / temperature
         expected = (mean + variance / 2).exp()
         return expected, expected * (temperature * variance.expm1()).sqrt()
+
+    def mean(self, averaged: Tensor) -> Tensor:
+        """Each prediction's mean, in the target's units: (n,)."""
+        return self._moments(averaged)[0]
 
     def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
         """The draws' mean variance, and the variance of their means."""

@@ -23,7 +23,8 @@ def test_the_page_stands_alone_opens_with_the_verdict_and_keeps_names_as_text(tm
     results = complete(config := small(data, tmp_path, changes))
     write_report(folder_of(config), folder_of(config), config)
     page = (tmp_path / "run/report.html").read_text()
-    assert page.index(results["verdict"]["sentence"]) < page.index("<table>") < page.index("<img")
+    assert page.index(results["verdict"]["brief"]) < page.index("<img") < page.index("<details>")
+    assert page.index("Right for") < page.index("<table>")
     assert "<script" not in page and "&lt;script&gt;a" in page
-    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * (8 + 8)  # and examples
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * (9 + 8)  # and examples
     assert 0 < results["ood"]["swag"]["auroc"] < 1

@@ -179,3 +179,16 @@ def test_an_image_comes_as_the_body_or_in_base64_and_never_as_a_path():
             port, {"rows": [row, {"image": str(ROOT / "tests/formats/v3/new.png")}]}
         )
         assert status == 422 and "Row 1: 'image'" in answer["error"]
+
+
+@pytest.mark.automl
+@pytest.mark.parametrize(
+    ("name", "lists"), [("classes", ["conformal_set"]), ("labels", ["labels", "conformal_set"])]
+)
+def test_sets_are_json_arrays(name, lists):
+    run, new = ROOT / "tests/formats/v2/kinds" / name, ROOT / "tests/formats/v2/kinds/new.csv"
+    with service(ServedRun(ServeOptions(run=str(run)))) as (port, _):
+        rows = call(port, new.read_bytes(), kind="text/csv")[1]["predictions"]
+    expected = Predictor(run).predict(new)
+    for column in lists:
+        assert [row[column] for row in rows] == list(map(json.loads, expected[column]))
