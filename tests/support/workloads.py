@@ -3,6 +3,7 @@
 import copy
 import importlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -105,7 +106,10 @@ def killed_inside_an_epoch(name, storage, overrides, after_step):
         return any(int(file.name[5:-5]) >= after_step for file in newest_first(checkpoints))
 
     with subprocess.Popen(
-        [*command, "checkpoint.every_steps=1"], stdout=subprocess.DEVNULL
+        [*command, "checkpoint.every_steps=1"],
+        stdout=subprocess.DEVNULL,
+        env=os.environ
+        | {"OMP_NUM_THREADS": "1"},  # as in this process, or it would round differently
     ) as process:
         try:
             while not has_got_there():

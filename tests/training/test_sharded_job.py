@@ -175,11 +175,11 @@ def test_a_run_of_three_shards_goes_on_with_two_and_under_ddp_and_keeps_its_base
     alone, config = small(images, tmp_path, BLOCKS), small(images, tmp_path, BLOCKS | FSDP)
     train(alone)
     on_ranks(3, die, config, 26)
-    assert len(list(tmp_path.glob("sharded/*/frozen-*"))) == 3  # for both kept checkpoints
+    assert len(list(tmp_path.glob("sharded/**/*frozen-*"))) == 3  # for both kept checkpoints
     on_ranks(2, die, config, 38)
     on_ranks(2, train, change(config, {"scaling.sharding": "none"}))
     close(posterior_of(config).deviations, posterior_of(alone).deviations, 1e-4)
-    assert len(list(tmp_path.glob("run/**/*frozen-*"))) == 1
+    assert len(list(tmp_path.glob("sharded/**/*frozen-*"))) == 1
 
 
 def test_a_damaged_shard_of_the_newest_checkpoint_falls_back_to_the_one_before(images, tmp_path):
