@@ -19,9 +19,15 @@ _LEARNED = {
 }
 
 
+def _error_of(results: Results, method: str | None = None) -> dict[str, Any]:
+    """A method's error and its interval, or nothing if it has none that is finite."""
+    error = results.error.get(method or results.default_method, {})
+    return {} if None in (error.get("value"), *(error.get("interval") or ())) else error
+
+
 def _error_format(results: Results) -> Callable[[float], str]:
     """Return a function that rounds an accuracy or an RMSE to the digits that its 95% interval deserves."""
-    error = results.error.get(results.default_method, {})
+    error = _error_of(results)
     metric = "accuracy" if error.get("metric") == "error_rate" else "rmse"
     low, high = error.get("interval") or (0, 0)
     if not high > low:
@@ -46,7 +52,7 @@ def _examples(results: Results) -> str:
 
 def _quality(results: Results) -> str:
     method, scores = results.default_method, results.scores
-    if not (error := results.error.get(method)) or error["value"] is None:
+    if not (error := _error_of(results)):
         return f"The NLL is {number(scores[method]['nll'], 'nll')}."
     shown, is_rate = _error_format(results), error["metric"] == "error_rate"
 
@@ -61,7 +67,7 @@ def _quality(results: Results) -> str:
         sentence, guess = f"Right for {value} of new examples{interval}", "the commonest class"
     else:
         sentence, guess = f"Off by {value} on new examples{interval}, as an RMSE", "the mean"
-    if base := results.error.get(BASE_RATE):
+    if base := _error_of(results, BASE_RATE):
         sentence += f", against {figure(base['value'])} by always guessing {guess}"
     return f"{sentence}."
 
@@ -82,7 +88,7 @@ def headline(results: Results) -> str:
 def basis(results: Results) -> str:
     """Say what the headline was measured on."""
     sentence = f"Measured on {_examples(results)}."
-    if results.error.get(results.default_method, {}).get("interval"):
+    if _error_of(results).get("interval"):
         sentence += " The range is a 95% confidence interval."
     if "precision" in results.scores[results.default_method] and results.data.positive:
         sentence += f" Precision and recall are those of the class {results.data.positive}."
@@ -120,7 +126,7 @@ def main_metrics(results: Results, method: str | None = None) -> dict[str, Any]:
 
 def short_table(results: Results) -> DisplayTable:
     """Make the table of what ships, the best cheap alternative, any starting weights, and the base rate."""
-    shown, has_error = _error_format(results), results.default_method in results.error
+    shown, has_error = _error_format(results), bool(_error_of(results))
 
     def cell(metric: str, value: Any) -> str:
         is_error = has_error and metric in ("accuracy", "rmse") and value is not None
