@@ -137,10 +137,14 @@ class Location:
 
     def children(self) -> list[str]:
         """The sorted names in this folder: none if it doesn't exist."""
-        infos = self._attempt(
-            "list",
-            lambda fs, path: fs.get_file_info(arrow_fs.FileSelector(path, allow_not_found=True)),
-        )
+
+        def listed(fs: Any, path: str) -> Any:
+            return fs.get_file_info(arrow_fs.FileSelector(path, allow_not_found=True))
+
+        try:
+            infos = self._attempt("list", listed)
+        except FileNotFoundError:  # Arrow raises this if the folder is made while it looks
+            infos = self._attempt("list", listed)
         return sorted(info.base_name for info in infos)
 
     def files(self) -> list[str]:
