@@ -179,7 +179,9 @@ def test_a_run_of_three_shards_goes_on_with_two_and_under_ddp_and_keeps_its_base
     on_ranks(2, die, config, 38)
     on_ranks(2, train, change(config, {"scaling.sharding": "none"}))
     close(posterior_of(config).deviations, posterior_of(alone).deviations, 1e-4)
-    assert len(list(tmp_path.glob("sharded/**/*frozen-*"))) == 1
+    assert len(list(tmp_path.glob("run/**/*frozen-*"))) == 1
+    # One file is the last checkpoint's, and two are of the one before, which had two shards.
+    assert len(list(tmp_path.glob("sharded/**/*frozen-*"))) == 3
 
 
 def test_a_damaged_shard_of_the_newest_checkpoint_falls_back_to_the_one_before(images, tmp_path):
