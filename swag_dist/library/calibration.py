@@ -44,7 +44,7 @@ from swag_dist.terminal import Terminal
 from swag_dist.training.config.load import change, config_text, validate_as
 from swag_dist.training.config.schema import Calibration
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
-from swag_dist.training.data.batch import Batch, as_model_takes
+from swag_dist.training.data.batch import Batch, as_model_takes, copy_batch
 from swag_dist.training.data.spec import Spec
 from swag_dist.training.data.targets import target_reader
 from swag_dist.training.reporter import Reporter
@@ -142,7 +142,7 @@ def calibrate(
         world.each(lambda: Snapshot.open(run.posterior).bytes)  # which every rank must see
 
         def refresh_draw(draw: nn.Module) -> None:  # on copies, as a model may change its input
-            copies = ({name: tensor.clone() for name, tensor in batch.items()} for batch in inputs)
+            copies = map(copy_batch, inputs)
             average_batchnorm(draw, copies, built_task.forward, are_shuffled=True)
 
         stored = ShardedPosterior(Snapshot.open(run.posterior), model, world)

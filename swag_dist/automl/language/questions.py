@@ -10,7 +10,6 @@ from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -23,19 +22,20 @@ from swag_dist.inference.calibration.temperature import fit_temperature
 from swag_dist.inference.ensembles.scorer import Block, Scorer, SelfAveraging
 from swag_dist.inference.evaluation.advice import IN_A_JOB
 from swag_dist.inference.evaluation.coverage import check_calibration
+from swag_dist.inference.evaluation.labelled_files import random_halves
 from swag_dist.inference.evaluation.new_data import write_predictor_with
 from swag_dist.inference.evaluation.results import MethodResult, write_results
 from swag_dist.inference.evaluation.scoring import MethodScoring
 from swag_dist.inference.methods.context import split_scorer
 from swag_dist.inference.prediction.predictor import Predictor
 from swag_dist.inference.prediction.stored_model import StoredModel
-from swag_dist.keys import derive_seed, tag
+from swag_dist.keys import tag
 from swag_dist.redaction import redact
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
 from swag_dist.training.data.batch import Batch, chosen_rows
 from swag_dist.training.data.examples import Examples, join, rebatch
 from swag_dist.training.data.kinds.arrays import Arrays
-from swag_dist.training.tasks.classification import Classification, entropy
+from swag_dist.training.tasks.classification import Classification, with_entropy
 
 _QUESTIONS_AT_ONCE = 512
 
@@ -102,7 +102,7 @@ class _Answers(SelfAveraging):
 
     def __init__(self, probabilities: Tensor, passes: int) -> None:
         super().__init__(nn.Embedding.from_pretrained(probabilities), passes, Axis())
-        self._statistics = torch.cat([probabilities, entropy(probabilities)[:, None]], 1)
+        self._statistics = with_entropy(probabilities)
 
     def average(self, scorer: Scorer, block: Block) -> Tensor:
         return torch.cat([self._statistics[batch["x"]] for batch in block])
@@ -123,10 +123,8 @@ def _halves(answers: Tensor, seed: int | None) -> dict[str, _Questions]:
         return {"test": _Questions(torch.arange(len(answers)), answers)}
     if len(answers) < 2:
         raise UsageError("--recalibrate needs more than one question.")
-    order = torch.from_numpy(
-        np.random.default_rng(derive_seed(seed, "halves")).permutation(len(answers))
-    )
-    return {"validation": _Questions(order[1::2], answers), "test": _Questions(order[::2], answers)}
+    halves = random_halves(len(answers), seed)
+    return {name: _Questions(torch.from_numpy(rows), answers) for name, rows in halves.items()}
 
 
 def score_questions(

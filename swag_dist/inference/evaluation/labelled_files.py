@@ -143,6 +143,12 @@ def read_labelled(
     return splits, left_out
 
 
+def random_halves(examples: int, seed: int) -> dict[str, NDArray[Any]]:
+    """Divide the rows of unrelated examples into `validation` and `test`, each in a random order."""
+    order = np.random.default_rng(derive_seed(seed, "halves")).permutation(examples)
+    return {"validation": order[1::2], "test": order[::2]}
+
+
 def labelled_dataset(
     run: StoredModel,
     source: str,
@@ -167,8 +173,9 @@ def labelled_dataset(
     if halving_seed is not None:
         if len(rows) < 2:
             raise UsageError(f"{source} holds too few examples.")
-        shuffled = np.random.default_rng(derive_seed(halving_seed, "halves")).permutation(rows)
-        halves = {"validation": np.sort(shuffled[1::2]), "test": np.sort(shuffled[::2])}
+        halves = {
+            name: np.sort(half) for name, half in random_halves(len(rows), halving_seed).items()
+        }
     fingerprint = survey(dataset).fingerprint
     return {
         name: DatasetSplit(maker, half, batch_size, fingerprint) for name, half in halves.items()

@@ -33,8 +33,8 @@ def count_pairs(columns: Mapping[str, Tensor], classes: Sequence[str] | None) ->
         return _confusion(truth, predictions, classes)
     both = np.concatenate([truth, predictions])
     edges = np.histogram_bin_edges(both, _BINS, tuple(np.quantile(both, [0.002, 0.998])))
-    inside = (values.clip(edges[0], edges[-1]) for values in (truth, predictions))
-    counts = np.histogram2d(next(inside), next(inside), edges)[0]
+    ends = edges[0], edges[-1]
+    counts = np.histogram2d(truth.clip(*ends), predictions.clip(*ends), edges)[0]
     return {"edges": edges.tolist(), "counts": counts.astype(int).tolist()}
 
 

@@ -61,7 +61,7 @@ def _predicted(results: Results) -> Figure | None:
     if not (found := results.predicted.get(results.default_method)):
         return None
     counts = np.array(found["counts"])
-    side = 3.6 + 0.2 * len(found.get("classes", "four"))
+    side = 3.6 + 0.2 * (len(counts) if "classes" in found else 4)
     figure = Figure(figsize=(side + 1, side), layout="constrained")
     axis = figure.subplots()
     if "edges" in found:

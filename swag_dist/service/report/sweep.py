@@ -21,6 +21,10 @@ def _cell(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def _winner_in_words(winner: Results) -> str:
+    return f"The winner: {headline(winner)} {swag_in_words(winner)}"
+
+
 def _ranking(summary: SweepSummary, most: int) -> DisplayTable:
     """`calibrated` is the validation metric of what predict would use, and `plain` that of SWAG as it is."""
     metric = summary["metric"]
@@ -125,7 +129,7 @@ def write_sweep_report(
         verdict=sentence(summary),
         notes=[
             f"{len(summary['rows'])} combinations from {summary['trainings']} trainings.",
-            f"The winner: {headline(winner)} {swag_in_words(winner)}",
+            _winner_in_words(winner),
         ],
         warnings=[
             *(f"{name}: {trial['message']}" for name, trial in named if trial["message"]),
@@ -151,7 +155,7 @@ def show_sweep(terminal: Terminal, folder: RunFolder, config: Config) -> None:
     terminal.say("")
     terminal.explain(sentence(summary), "bold")
     winner = best.read_results()
-    terminal.explain(f"The winner: {headline(winner)} {swag_in_words(winner)}")
+    terminal.explain(_winner_in_words(winner))
     for warning in winner.warnings:
         terminal.warn(warning)
     for advice in _advice(summary, winner):

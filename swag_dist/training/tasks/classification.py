@@ -27,6 +27,11 @@ def entropy(probabilities: Tensor) -> Tensor:
     return 0 - (probabilities * probabilities.clamp_min(TINY).log()).sum(1)  # never −0
 
 
+def with_entropy(probabilities: Tensor) -> Tensor:
+    """Return one network's statistics: its probabilities (n, classes), and then their entropy."""
+    return torch.cat([probabilities, entropy(probabilities)[:, None]], 1)
+
+
 def set_column(classes: Sequence[str], inside: NDArray[np.bool_]) -> NDArray[Any]:
     """Each row of `inside` (n, classes) as a JSON list of names."""
     names = np.array(classes, dtype=object)
@@ -70,15 +75,13 @@ class Classification(Task):
         return functional.cross_entropy(self._logits(output), batch["y"])
 
     def statistics(self, output: Any) -> Tensor:
-        probabilities = self._logits(output).double().softmax(1)
-        return torch.cat([probabilities, entropy(probabilities)[:, None]], 1)
+        return with_entropy(self._logits(output).double().softmax(1))
 
     def constant_statistics(self, targets: Tensor, weights: Tensor) -> Tensor:
         """Return the classes' shares in the training data if they are known, and otherwise among the targets."""
         counts = targets.bincount(weights, len(self.classes)) + 0.5
         shares = counts.new_tensor(self.spec.shares) if self.spec.shares else counts
-        probabilities = (shares / shares.sum())[None]
-        return torch.cat([probabilities, entropy(probabilities)[:, None]], 1)
+        return with_entropy((shares / shares.sum())[None])
 
     def nll(self, averaged: Tensor, targets: Tensor) -> Tensor:
         return -averaged.gather(1, targets[:, None])[:, 0].clamp_min(TINY).log()
