@@ -1,7 +1,8 @@
-"""Works around two faults of Python 3.11, where a garbage collection lets another thread run at a bad moment.
+"""Works around three faults of Python 3.11, where a garbage collection lets another thread run at a bad moment.
 
-`sys._current_frames` can then deadlock (gh-106883). `ast.parse`, with which NumPy reads the header of
-every array, can raise "AST constructor recursion depth mismatch" (gh-106905).
+`sys._current_frames` can then deadlock (gh-106883). Reading `f_back` of another thread's frame can crash the
+process, as that thread may return from its callers meanwhile. `ast.parse`, with which NumPy reads the header
+of every array, can raise "AST constructor recursion depth mismatch" (gh-106905).
 """
 
 import gc

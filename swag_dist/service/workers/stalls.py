@@ -82,18 +82,22 @@ def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
         thread.join()
 
 
-def _current_frames() -> dict[int, FrameType]:
+def _stacks() -> dict[int, list[tuple[FrameType, int]]]:
+    """Return each thread's frames with their line numbers, from the outside in."""
     with gc_paused():
-        return sys._current_frames()
+        tops = sys._current_frames()
+        return {thread: list(traceback.walk_stack(top))[::-1] for thread, top in tops.items()}
 
 
 def _state_of(
-    frames: Sequence[FrameType], steps: Sequence[Callable[..., object]]
+    frames: Sequence[FrameType],
+    everywhere: Sequence[FrameType],
+    steps: Sequence[Callable[..., object]],
 ) -> Literal["step", "waiting", "busy"]:
-    # A GPU's backward pass is compiled in another thread, and a single worker's chains are threads.
-    everywhere = [
-        frame for top in _current_frames().values() for frame, _ in traceback.walk_stack(top)
-    ]
+    """Tell what a rank is doing, from its own `frames` and from those of all threads.
+
+    A GPU's backward pass is compiled in another thread, and a single worker's chains are threads.
+    """
     if any(frame.f_globals.get("__name__") in _COMPILERS for frame in everywhere):
         return "busy"
     if is_in_collective(frames):
@@ -120,15 +124,16 @@ class Heart:
         self._progress, self._thread, self._beats = progress, threading.get_ident(), 0
 
     def beat(self, *, done: bool = False) -> None:
-        stack = list(traceback.walk_stack(_current_frames()[self._thread]))[::-1]
-        frames = [frame for frame, _ in stack]
-        places = [(frame.f_code.co_filename, line) for frame, line in stack]
+        stacks = _stacks()
+        frames = [frame for frame, _ in stacks[self._thread]]
+        everywhere = [frame for stack in stacks.values() for frame, _ in stack]
+        places = [(frame.f_code.co_filename, line) for frame, line in stacks[self._thread]]
         self._beats += 1
         heartbeat = Heartbeat(
             attempt=self._attempt,
             beat=self._beats,
             progress=self._progress() + Scorer.passes,
-            state="done" if done else _state_of(frames, self._steps),
+            state="done" if done else _state_of(frames, everywhere, self._steps),
             place=own_place(places) or f"{Path(places[-1][0]).name}, line {places[-1][1]}",
             process=this_process(),
             group=self._group,

@@ -1,5 +1,6 @@
 import gc
 import sys
+import traceback
 
 import pytest
 import torch
@@ -83,8 +84,15 @@ def test_a_sharded_forward_pass_of_evaluation_is_a_step_and_each_counts_as_progr
 
 
 def test_a_heartbeat_looks_at_the_threads_with_the_garbage_collector_off(tmp_path, monkeypatch):
-    """Or Python 3.11 deadlocks now and then."""
-    frames, states = sys._current_frames, []
+    """Or Python 3.11 deadlocks or crashes now and then."""
+    frames, walk, states = sys._current_frames, traceback.walk_stack, []
+
+    def walk_and_note(top):
+        for step in walk(top):
+            states.append(gc.isenabled())
+            yield step
+
     monkeypatch.setattr(sys, "_current_frames", lambda: states.append(gc.isenabled()) or frames())
+    monkeypatch.setattr(traceback, "walk_stack", walk_and_note)
     Heart(RunFolder(Location.of(tmp_path)), 0, "now", None, lambda: 0).beat()
-    assert states and not any(states) and gc.isenabled()
+    assert len(states) > 1 and not any(states) and gc.isenabled()
