@@ -6,7 +6,9 @@ FOLDER is `csv/` of Vincent Arel-Bundock's Rdatasets. `ordinary.tsv` names the t
 columns that give those away, and which third is held out: `random` rows, the `latest` by a column, or
 `new` values of one. Each table is used as it is saved, with its `rownames`.
 
-The comparison is a plain script: a random forest on one-hot columns, without the `rownames`.
+The comparison is a plain script on one-hot columns, without the `rownames`: a random forest and a linear model with a
+cross-validated penalty. Each table takes the one that is better on its held-out rows, which favours the script.
+The error is the RMSE or, for classes, the root of the Brier score.
 """
 
 import argparse
@@ -19,7 +21,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy import stats
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.model_selection import GridSearchCV
+from sklearn.preprocessing import StandardScaler
 
 from benchmarks.measure import report
 from benchmarks.promises import train
@@ -48,17 +54,25 @@ def split(folder: Path, case: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
     return table[~is_held], table[is_held & ~table[case.target].isin(["", "NA"])]
 
 
-def plain_script(old: Path, new: Path, target: str, *, classes: bool) -> tuple[Any, Any]:
-    """Its predictions, and the base rate's."""
+def plain_script(old: Path, new: Path, target: str, *, classes: bool) -> list[Any]:
+    """The predictions of the forest, the linear model and the base rate. For classes they are tables of chances."""
     known, fresh = (pd.read_csv(file, dtype={target: str}) for file in (old, new))
     known = known.dropna(subset=target)
     x = pd.get_dummies(pd.concat([known, fresh]).drop(columns=[target, "rownames"]))
-    x, y = x.fillna(x.median()).to_numpy(float), known[target].astype(str if classes else float)
-    forest = (RandomForestClassifier if classes else RandomForestRegressor)(
-        200, min_samples_leaf=2, random_state=0
-    )
-    predicted = forest.fit(x[: len(y)], y).predict(x[len(y) :])
-    return predicted, y.mode()[0] if classes else y.mean()
+    x = x.fillna(x[: len(known)].median()).fillna(0).to_numpy(float)
+    y = known[target].astype(str if classes else float)
+    x, new_x = np.split(StandardScaler().fit(x[: len(y)]).transform(x), [len(y)])
+    trees = {"n_estimators": 200, "min_samples_leaf": 2, "random_state": 0}
+    if not classes:
+        models = RandomForestRegressor(**trees), RidgeCV(np.logspace(-3, 4, 22))
+        return [*(model.fit(x, y).predict(new_x) for model in models), y.mean()]
+    penalties = {"C": np.logspace(-3, 2, 11)}
+    linear = GridSearchCV(LogisticRegression(max_iter=1000), penalties, scoring="neg_log_loss")
+    chances = [
+        pd.DataFrame(model.fit(x, y).predict_proba(new_x), columns=np.unique(y))
+        for model in (RandomForestClassifier(**trees), linear)
+    ]
+    return [*chances, pd.DataFrame([y.value_counts(normalize=True)] * len(new_x))]
 
 
 def outcome(folder: Path, case: Any) -> dict[str, Any]:
@@ -73,11 +87,16 @@ def outcome(folder: Path, case: Any) -> dict[str, Any]:
             [] if classes else [round(0.5 + s * level / 2, 2) for level in LEVELS for s in (-1, 1)]
         )
         frame = Predictor(Path(work, "run"), quantiles=ends).predict(new_file)
-        plain, base = plain_script(old_file, new_file, case.target, classes=classes)
+        forest, linear, base = plain_script(old_file, new_file, case.target, classes=classes)
     truth = new[case.target].astype(str if classes else float).to_numpy()
 
     def error(guess: Any) -> float:
-        return float(np.mean(guess != truth) if classes else np.mean((guess - truth) ** 2) ** 0.5)
+        if not classes:
+            return float(np.mean((np.asarray(guess) - truth) ** 2) ** 0.5)
+        misses = guess.reset_index(drop=True).sub(pd.get_dummies(truth, dtype=float), fill_value=0)
+        return float((misses**2).sum(axis=1).mean() ** 0.5)
+
+    chances = frame.filter(like="probability_").rename(columns=lambda name: name.partition("_")[2])
 
     central = {}
     if classes:
@@ -92,8 +111,11 @@ def outcome(folder: Path, case: Any) -> dict[str, Any]:
     return {
         "table": case.table,
         "held_out": case.held_out,
-        "error": error(frame["label" if classes else "mean"].to_numpy()),
-        "plain": error(plain),
+        "error": error(chances if classes else frame["mean"]),
+        "classes": classes,
+        "forest": error(forest),
+        "linear": error(linear),
+        "plain": min(error(forest), error(linear)),
         "base_rate": error(base),
         "is_constant": bool(spread < 1e-3),
         "inside": inside.mean(),
@@ -126,13 +148,17 @@ def summarise(found: pd.DataFrame) -> None:
             f"{row.inside_or_flagged:.1%}",
             f"{row.flagged:.0%} flagged",
         )
+    report("inside the 90% regions, mean", f"{found['inside'].mean():.1%}", "")
     report(
-        "error over the script's, median", f"{ratio.median():.2f}", f"lower on {(ratio < 1).sum()}"
+        "error over the script's, geometric mean",
+        f"{stats.gmean(ratio):.3f}",
+        f"lower on {(ratio < 1).sum()}",
     )
+    is_far_behind = (ratio > 1.25) & (found["held_out"] == "random")
     report(
-        "over 25% above the script's",
-        str((ratio > 1.25).sum()),
-        " ".join(found["table"][ratio > 1.25]),
+        "over 25% above it, of those held out at random",
+        str(is_far_behind.sum()),
+        " ".join(found["table"][is_far_behind]),
     )
     for level in LEVELS:
         held = found[f"central_{level}"][found["held_out"] == "random"].dropna()

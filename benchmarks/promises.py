@@ -124,7 +124,7 @@ def train(table: Path, target: str, folder: Path, *settings: str) -> Predictor:
     flags = ["--target", target, *["--no-header"] * target.isdigit()]
     where = [f"run.storage={folder}", "run.name=run", "tracking.enabled=false"]
     with mock.patch("swag_dist.service.report.figures.run_figures", return_value=[]):
-        run("fit", table, *flags, *where, "baselines.boosting=false", *settings)
+        run("fit", table, *flags, *where, *settings)
     return Predictor(folder / "run")
 
 

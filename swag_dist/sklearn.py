@@ -131,9 +131,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         for warning in (*left_out, *dataset.warnings):
             logging.getLogger(__name__).warning(warning)
         given = {"run.seed": seed, "data.seed": seed, "evaluate.conformal_level": self.level}
-        given |= {"baselines.boosting": False} | (
-            {"swag.chains": 2, "train.batch_size": 1} if len(table) < 10 else {}
-        )
+        if len(table) < 10:
+            given |= {"swag.chains": 2, "train.batch_size": 1}
         overrides = [
             f"{key}={json.dumps(value)}"
             for key, value in (given | dict(self.settings or {})).items()

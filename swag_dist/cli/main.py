@@ -1,5 +1,6 @@
 """The `swag-dist` command, and how it ends: a message and an exit code, not a traceback."""
 
+import gc
 import os
 import signal
 import sys
@@ -59,6 +60,8 @@ def _options(
 
 def main() -> None:
     """Run the command line, and end any expected error with a message."""
+    # Importing torch and MLflow makes a million lasting objects, which each full collection walks again.
+    gc.set_threshold(50_000)
     try:
         app(prog_name="swag-dist")
     except (SwagError, OSError) as error:
@@ -68,3 +71,4 @@ def main() -> None:
         sys.exit(1)
     finally:
         terminal().end_progress()
+        gc.freeze()  # or Python walks them several more times as it exits

@@ -12,6 +12,7 @@ from swag_dist.training.data.batch import Batch
 from swag_dist.training.data.module import DataModule
 from swag_dist.training.data_parallel import Loss
 from swag_dist.training.tasks.base import Task
+from swag_dist.training.tasks.members import separate_members
 from swag_dist.training.tasks.outputs import auxiliary_losses, refuse_probabilities
 
 
@@ -27,14 +28,20 @@ def _checked(loss: Any, task: Task) -> Tensor | Mapping[str, Tensor]:
 def task_loss(task: Task, data: DataModule) -> Loss:
     """The task's own loss, and any that the model returns. The forward pass is in the training precision."""
     takes_logits = task.takes_logits
+    # A user's own `forward` expects one row for each example, so members then train as their mixture.
+    separating = separate_members if type(task).forward is Task.forward else nullcontext
 
     def loss(model: nn.Module, batch: Batch) -> Tensor | Mapping[str, Tensor]:
         dtype = data.autocast_dtype
         precision = torch.autocast(data.device.type, dtype) if dtype else nullcontext()
         task.training = True
         try:
-            with precision, auxiliary_losses() as others:  # which `call_model` fills
+            with precision, auxiliary_losses() as others, separating() as members:
                 output = task.forward(model, batch)
+            if members:
+                batch = {
+                    name: rows.repeat_interleave(members[0], 0) for name, rows in batch.items()
+                }
             if takes_logits:
                 refuse_probabilities(output)
             with (

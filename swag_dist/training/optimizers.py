@@ -1,4 +1,4 @@
-"""Makes the optimizer that a config names. SGLD is the one that torch lacks."""
+"""Makes the optimizer that a config names. torch lacks SGLD, so that is here too."""
 
 import inspect
 import math
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from swag_dist.core.posterior.shards import local, mesh_of
 from swag_dist.errors import UsageError
 from swag_dist.training.config.sections.train import TrainConfig
+from swag_dist.training.muon import Muon, hidden_matrices
 from swag_dist.user_code import call_with_settings, import_object, wrap_user_errors
 
 
@@ -60,14 +61,18 @@ def _parameter_groups(model: nn.Module, decay_biases_and_norms: bool) -> list[An
 
 
 def _built_in(
-    train: TrainConfig, examples: int, sharded: bool
+    model: nn.Module, train: TrainConfig, examples: int
 ) -> tuple[type[Optimizer], dict[str, Any]]:
     """Return the class, and the arguments that the config's other keys give it."""
     arguments: dict[str, Any] = {"weight_decay": train.weight_decay}
     if train.optimizer == "sgld":
         return SGLD, arguments | {"temperature": train.sgld_temperature, "examples": examples}
+    adamw = arguments | {"betas": (0.9, train.beta2), "fused": True}
     if train.optimizer == "adamw":
-        return torch.optim.AdamW, arguments | {"betas": (0.9, train.beta2), "fused": True}
+        return torch.optim.AdamW, adamw
+    if train.optimizer == "muon":
+        return Muon, adamw | {"matrices": hidden_matrices(model)}
+    sharded = mesh_of(model.parameters()) is not None
     # Fused SGD doesn't take sharded tensors, and `foreach` would copy all gradients.
     how: dict[str, Any] = {"foreach": False} if sharded else {"fused": True}
     return torch.optim.SGD, arguments | {"momentum": train.momentum} | how
@@ -86,7 +91,7 @@ def build_optimizer(model: nn.Module, train: TrainConfig, examples: int) -> Opti
     if train.has_own_optimizer:
         factory = import_object(train.optimizer)
     else:
-        factory, arguments = _built_in(train, examples, mesh_of(model.parameters()) is not None)
+        factory, arguments = _built_in(model, train, examples)
     first: Any = model
     if isinstance(factory, type) and issubclass(factory, Optimizer):
         first = _parameter_groups(model, given.pop("decay_biases_and_norms", True))

@@ -1,7 +1,7 @@
 """The network of the table recipes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from swag_dist.training.data.spec import Spec
+from swag_dist.training.tasks.members import joined
 
 _LINEAR_UP_TO = 3.0  # interquartile ranges, beyond which a number's effect grows with its logarithm
 _COSINES, _NUMBER_VALUES = 8, 4
@@ -51,6 +52,9 @@ class TableNet(nn.Module):
     training range it goes on in a straight line, so that draws disagree more the further out it is.
     A learned gain on each input (Holzmüller, Grinsztajn and Steinwart 2024) mutes useless ones.
     Its only dropout is on the inputs.
+
+    Several `members` share all layers but the head, and differ in a learned factor on each input, which starts as a
+    random sign (TabM-mini: Gorishniy, Kotelnikov and Babenko 2025). `mix` joins their outputs.
     """
 
     limits: Tensor  # (4, inputs): the least, the greatest, the median and the interquartile range
@@ -62,10 +66,14 @@ class TableNet(nn.Module):
         self,
         spec: Spec,
         base_rate: Sequence[float],
+        mix: Callable[[Tensor], Tensor],
         hidden: Sequence[int] = (128, 128, 128),
         bins: int = 24,
+        members: int = 1,
+        embedding_scale: float = 1.0,
     ) -> None:
         super().__init__()
+        self._mix, self._embedding_scale = mix, embedding_scale
         size, shares = math.prod(spec.input_shape), np.linspace(0, 1, bins + 1)
         knots = {
             position: quantiles
@@ -103,7 +111,8 @@ class TableNet(nn.Module):
         self.gains, self.body = nn.Parameter(torch.zeros(widths[0])), nn.Sequential(nn.Dropout(0))
         for inputs, outputs in pairwise(widths):
             self.body.extend([nn.Linear(inputs, outputs), nn.SiLU()])
-        self.head = nn.Linear(widths[-1], len(base_rate))
+        self.factors = nn.Parameter(torch.randn(members, widths[0]).sign()) if members > 1 else None
+        self.head = nn.Linear(widths[-1], members * len(base_rate))
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
@@ -113,11 +122,16 @@ class TableNet(nn.Module):
         scaled = _LINEAR_UP_TO * ((inside - median) / (spread * _LINEAR_UP_TO)).asinh()
         parts = [(scaled + (x - inside) / spread).index_select(1, self.direct)]
         if self.embeddings:
-            parts.append(
-                self.embeddings(*(values.index_select(1, self.numbers) for values in (x, scaled)))
-            )
+            numbers = (values.index_select(1, self.numbers) for values in (x, scaled))
+            parts.append(self._embedding_scale * self.embeddings(*numbers))
         for span, embedding in zip(self._large, self.categories, strict=True):
             parts.append(embedding(x[:, span.start : span.stop]))
         inputs = torch.cat(parts, 1) * (1 + _GAIN_RATE * self.gains)
-        outputs: Tensor = self.head(self.body(inputs)) + self.base_rate
-        return outputs
+        if self.factors is None:
+            outputs: Tensor = self.head(self.body(inputs)) + self.base_rate
+            return outputs
+        members = len(self.factors)
+        hidden = self.body(inputs[:, None] * self.factors)
+        outputs = torch.einsum("nkh,koh->nko", hidden, self.head.weight.unflatten(0, (members, -1)))
+        outputs = outputs + (self.head.bias.view(members, -1) + self.base_rate)
+        return joined(outputs, self._mix)

@@ -83,8 +83,9 @@ class Watch:
             if file
             else {}
         )
-        recipe = run.method(predictor.method).ensemble.recipe
-        self._gain = _MIXING_GAIN if recipe and recipe.mixture else 0
+        ensemble = run.method(predictor.method).ensemble
+        recipe = ensemble.network_recipe
+        self._gain = _MIXING_GAIN if ensemble.trees or (recipe and recipe.mixture) else 0
         self.importance = columns.importance if columns else {}
         self._columns, self._ignored = self._spec.histograms(), normalize_label(ignored or "")
         self._references = [

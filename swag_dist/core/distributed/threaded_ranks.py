@@ -9,6 +9,7 @@ import json
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
@@ -30,26 +31,26 @@ class _Turns:
 
     def __init__(self, size: int, processes: Axis) -> None:
         self._processes = processes
-        self._changed, self._running = threading.Condition(), 0
+        # Each rank waits on a queue of its own, so that handing over wakes only the next.
+        self._due: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(size)]
+        self._due[0].put(None)
         self._offered: list[Any] = [None] * size
         self._shared: list[Any] = []
         self.error: BaseException | None = None
 
     def wait(self, rank: int) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._running == rank or self.error is not None)
+        if self.error is None:
+            self._due[rank].get()
         if self.error is not None:
             raise _Abandoned
 
     def hand_over(self, rank: int) -> None:
-        with self._changed:
-            self._running = (rank + 1) % len(self._offered)
-            self._changed.notify_all()
+        self._due[(rank + 1) % len(self._due)].put(None)
 
     def fail(self, error: BaseException) -> None:
-        with self._changed:
-            self.error = self.error or error
-            self._changed.notify_all()
+        self.error = self.error or error
+        for due in self._due:
+            due.put(None)
 
     def share(self, turn: int, value: T, *, here: bool = False) -> list[T]:
         """Return every rank's value, or only those `here` in this process, once all have had a turn."""

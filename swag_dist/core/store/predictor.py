@@ -40,18 +40,27 @@ class StageRecord(Record):
 
 
 class EnsembleRecord(Record):
-    """A recipe with its draws' BatchNorm statistics, or each member's whole state, or a cascade."""
+    """A recipe with its draws' BatchNorm statistics, or each member's whole state, or a cascade, trees or a blend."""
 
     recipe: Recipe | None = None
     batchnorm: list[File] = []  # tensors named `draw/buffer`
     weights: list[File] = []  # one record a member
     stages: list[StageRecord] = []
-    parts: list["EnsembleRecord"] = []  # a cascade's mean, and its draws
+    parts: list[
+        "EnsembleRecord"
+    ] = []  # a cascade's mean and its draws, or a blend's network and its trees
+    trees: File = None
+    trees_weight: float | None = None  # in a blend
+
+    @property
+    def network_recipe(self) -> Recipe | None:
+        """The recipe of its draws or, for a blend, of its network's."""
+        return self.recipe if self.trees_weight is None else self.parts[0].recipe
 
     @property
     def files(self) -> list[File]:
         return [
-            *files_in(*self.batchnorm, *self.weights),
+            *files_in(*self.batchnorm, *self.weights, self.trees),
             *(f for part in self.parts for f in part.files),
         ]
 

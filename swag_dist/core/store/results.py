@@ -33,6 +33,7 @@ class Verdict(BaseModel):
     annealed_baseline: bool = False
     best: Gain | None = None
     default: Gain | None = None
+    swag: Gain | None = None  # that of the network alone, if the default has trees
     over_rival: Gain | None = None  # the default method's over that one, which is no network
     allowance: float = 0  # added to the default's NLL, for what was chosen on the same examples
 

@@ -103,7 +103,7 @@ class PosteriorDraws(PosteriorEnsemble):
         self._sources = list(range(posterior.chains)) if recipe.mixture else [chain]
         self._gaussians = [posterior.gaussian(recipe.rank, source) for source in self._sources]
         self.chains = sum(len(gaussian.chains) for gaussian in self._gaussians)
-        self.recipe = recipe if chain is None else None
+        self.recipe, self.is_mixture = recipe if chain is None else None, recipe.mixture
         self._of_one = recipe.model_copy(
             update={"mixture": False, "draws": recipe.draws if recipe.scale else 1}
         )

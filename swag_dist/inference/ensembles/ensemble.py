@@ -42,6 +42,7 @@ class Ensemble(ABC):
     needs_batchnorm_refresh = True  # False where training left the right statistics
     recipe: Recipe | None = None  # how to make the members again from the run's posterior
     alike_out_of_fold: object = None  # equal for ensembles whose `of_fold` are the same
+    is_mixture = False  # of all chains' predictions, where `of_fold` has one
     chains = 1  # how many of the run's chains it draws on, which counts towards its cost
 
     def __init__(self, model: nn.Module, size: int, world: Axis) -> None:

@@ -9,11 +9,11 @@ The budget is divided like this:
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from numpy.typing import NDArray
@@ -24,10 +24,13 @@ from swag_dist.core.posterior.vector import chunks
 from swag_dist.inference.calibration.temperature import ValidationRows
 from swag_dist.inference.ensembles.ensemble import Ensemble
 from swag_dist.inference.ensembles.scorer import Block, Scorer
+from swag_dist.inference.ensembles.trees import Blend
 from swag_dist.training.data.batch import Batch
 from swag_dist.training.data.module import Split
 from swag_dist.training.tasks.base import Task
 from swag_dist.user_code import wrap_user_errors
+
+T = TypeVar("T")
 
 _AVERAGED, _TARGETS = "whole:averaged", "whole:targets"
 CURVE_COUNTS = (1, 2, 3, 5, 10, 15, 20, 30, 50, 100, 200, 500)
@@ -122,6 +125,7 @@ class SplitScorer:
         self.progress: Callable[[float], None] = lambda share_done: None
         self.seconds: dict[Ensemble, float] = {}  # spent on each ensemble so far
         self._cache: OrderedDict[tuple[object, str], Averaged] = OrderedDict()
+        self._computed: dict[object, Any] = {}
         self._first = next(iter(splits))
         self.rows, fit_rows = rows, rows.fitting
         self.has_validation = "validation" in splits
@@ -175,6 +179,17 @@ class SplitScorer:
         fitting_weights = torch.from_numpy(weights)[self.fit_rows]
         return fitting_weights / fitting_weights.mean()
 
+    def once(self, ensemble: Ensemble, name: str, what: Hashable, compute: Callable[[], T]) -> T:
+        """Compute something of an ensemble's predictions for a split.
+
+        Out of fold, the pooled and the mixed forms of a method predict alike, and so share the result.
+        """
+        if "folds" not in self.splits[name].metadata:
+            return compute()
+        if (key := (self._key(ensemble, name), what)) not in self._computed:
+            self._computed[key] = compute()
+        return cast(T, self._computed[key])
+
     def _key(self, ensemble: Ensemble, name: str) -> tuple[object, str]:
         is_crossed = "folds" in self.splits[self._first if name == _SAMPLE else name].metadata
         return (is_crossed and ensemble.alike_out_of_fold) or ensemble, name
@@ -217,6 +232,10 @@ class SplitScorer:
 
     def _fill_cache(self, ensemble: Ensemble, names: Sequence[str]) -> None:
         """Average these splits whole and together, so that each member is loaded only once."""
+        if isinstance(ensemble, Blend):
+            names = [name for name in names if not self._blend_cached_parts(ensemble, name)]
+        if not names:
+            return
         total = sum(map(self._size, names))
         blocks = [self._block(n, 0, self._size(n), self._size(n) / total) for n in names]
         curve: dict[int, float] = {}
@@ -232,6 +251,17 @@ class SplitScorer:
             self._cache[self._key(ensemble, name)] = Averaged(statistics, block.targets, own_curve)
         while len(self._cache) > len(names) and self._cached_bytes() > self._memory_bytes / 4:
             self._cache.popitem(last=False)
+
+    def _blend_cached_parts(self, blend: Blend, name: str) -> bool:
+        """Average a split from the averages of the blend's parts, and return whether those were at hand."""
+        parts = blend.network, blend.trees
+        network, trees = (self._cache.get(self._key(part, name)) for part in parts)
+        if not network or not trees:
+            return False
+        statistics = network.statistics.lerp(trees.statistics, blend.trees_weight)
+        self._cache[self._key(blend, name)] = Averaged(statistics, network.targets, {})
+        self.seconds[blend] = sum(self.seconds.get(part, 0) for part in parts)
+        return True
 
     def _cached_bytes(self) -> int:
         return sum(

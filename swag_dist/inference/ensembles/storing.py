@@ -1,7 +1,7 @@
 """Stores an ensemble for `predict`, and opens it again.
 
-Draws are stored as their recipe and their BatchNorm statistics. A cascade is stored as its
-stages and its two parts. Any other ensemble is stored as each member's whole state, so a new kind
+Draws are stored as their recipe and their BatchNorm statistics. A cascade and a blend are stored as
+their two parts, and trees as LightGBM's text. Any other ensemble is stored as each member's whole state, so a new kind
 needs no code here.
 """
 
@@ -29,10 +29,19 @@ from swag_dist.core.store.tensors import (
 from swag_dist.inference.ensembles.cascade import Cascade
 from swag_dist.inference.ensembles.draws import PosteriorDraws, ShardedPosterior
 from swag_dist.inference.ensembles.ensemble import Ensemble, Refresh, TrainedNetworks
+from swag_dist.inference.ensembles.trees import Blend, Trees
 
 
-def store_ensemble(ensemble: Ensemble, folder: Location, refresh: Refresh | None) -> EnsembleRecord:
-    """Write an ensemble for `predict`, and return its record. Call on every rank."""
+def store_ensemble(
+    ensemble: Ensemble,
+    folder: Location,
+    refresh: Refresh | None,
+    store_part: Callable[[Ensemble], EnsembleRecord],
+) -> EnsembleRecord:
+    """Write an ensemble for `predict`, and return its record. Call on every rank.
+
+    `store_part` writes the ensembles that it is made of, which other methods may share.
+    """
     world, shards = ensemble.world, Axis.sharing(ensemble.model)
     ranks, place = shards if shards.size > 1 else world, Place(shards.rank, shards.size)
 
@@ -43,8 +52,15 @@ def store_ensemble(ensemble: Ensemble, folder: Location, refresh: Refresh | None
         return join_records((shard, file) for shard, file in files if file)
 
     if isinstance(ensemble, Cascade):
-        parts = [store_ensemble(part, folder, refresh) for part in (ensemble.mean, ensemble.draws)]
+        parts = [store_part(ensemble.mean), store_part(ensemble.draws)]
         return EnsembleRecord(stages=list(ensemble.stages), parts=parts)
+    if isinstance(ensemble, Blend):
+        parts = [store_part(ensemble.network), store_part(ensemble.trees)]
+        return EnsembleRecord(parts=parts, trees_weight=ensemble.trees_weight)
+    if isinstance(ensemble, Trees):
+        return EnsembleRecord(
+            trees=write("trees", ensemble.tensors() if ranks.rank == 0 else {})[0]
+        )
     if ensemble.recipe is not None:
         if batchnorm_statistics(ensemble.model) and not any(
             world.all_gather_object(bool(ensemble.batchnorm))
@@ -80,6 +96,11 @@ def open_ensemble(
     if record.stages:
         mean, drawn = (open_ensemble(part, folder, model, posterior) for part in record.parts)
         return Cascade(mean, drawn, record.stages)
+    if record.trees_weight is not None:
+        network, trees = (open_ensemble(part, folder, model, posterior) for part in record.parts)
+        return Blend(network, trees, record.trees_weight)
+    if record.trees:
+        return Trees.from_tensors(model, read_tensors(folder, record.trees))
     if record.recipe is None:
         states = [read_parts(folder, file) for file in record.weights]
         check_fit(model, {name: tensor.shape for name, tensor in states[0].items()}, str(folder))

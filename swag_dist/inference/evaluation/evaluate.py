@@ -41,7 +41,7 @@ from swag_dist.inference.evaluation.scoring import MethodScoring, temperature_wa
 from swag_dist.inference.hooks.early_stopping import kept_epochs, optimism
 from swag_dist.inference.methods.base import Method
 from swag_dist.inference.methods.context import FitContext, Fitted
-from swag_dist.inference.methods.registry import preferred
+from swag_dist.inference.methods.registry import best_swag_method, preferred
 from swag_dist.redaction import redact_tree
 from swag_dist.training.models.build import initial_seed
 
@@ -81,6 +81,8 @@ def evaluate_run(context: FitContext, methods: Sequence[Method], task: str | Non
     finished = [method for method in methods if method.name not in failures]
     default, health = default_name(context), _health(context)
     world.first(partial(_write_predictor, context, finished, default, task, familiarity, columns))
+    if any(method.uses_trees and method.name == default for method in finished):
+        experiments["swag"] = best_swag_method(context).name
     world.first(partial(_write_results, context, finished, default, health, failures, experiments))
 
 
@@ -113,7 +115,8 @@ def evaluate_method(context: FitContext, method: Method) -> None:
         "cost": _training_cost(context, method, fitted) | scored.entries["cost"]
     }
     chosen, warnings = dict(fitted.chosen), []
-    is_default = method.name in preferred(context) and method.name == default_name(context)
+    may_be_default = method.uses_trees or method.name in preferred(context)
+    is_default = may_be_default and method.name == default_name(context)
     if fitted.calibration:
         chosen["temperature"] = fitted.temperature
         if is_default:  # only its warnings are shown

@@ -10,17 +10,22 @@ from torch import Tensor
 
 from swag_dist.core.posterior.vector import chunks
 from swag_dist.core.store.predictor import ColumnsRecord
+from swag_dist.inference.ensembles.ensemble import Ensemble
 from swag_dist.inference.ensembles.features import has_flat_inputs
 from swag_dist.inference.ensembles.scorer import Block
+from swag_dist.inference.ensembles.trees import Blend, Trees
+from swag_dist.inference.evaluation.progress import default_name
 from swag_dist.inference.methods.context import FitContext
+from swag_dist.inference.methods.registry import shipped_method
 from swag_dist.keys import derive_seed
 from swag_dist.training.data.batch import Batch, batch_length, select_rows
 from swag_dist.training.data.examples import effective_count
 from swag_dist.training.data.index import Dataset
 from swag_dist.training.data.shards import read_shard
 
-_MOST_ROWS, _LEAST_ROWS, _SHUFFLED_ROWS = 2000, 200, 50_000  # the last is of all columns together
+_MOST_ROWS, _LEAST_ROWS, _SHUFFLED_ROWS = 1000, 200, 20_000  # the last is of all columns together
 _COLUMNS_AT_A_TIME, _COUNTED_SHARDS = 16, 16
+_MOST_COLUMNS, _GROUPS = 128, 64
 
 
 def _shuffled(
@@ -34,10 +39,44 @@ def _shuffled(
             yield select_rows(sample | {"x": x}, slice(*span))
 
 
-def _importance(context: FitContext) -> dict[str, float]:
-    """By how much the held-out loss of the posterior's mean rises when a column is shuffled, highest first.
+def _rises(
+    context: FitContext,
+    sample: Batch,
+    folds: Tensor | None,
+    order: Tensor,
+    columns: Sequence[list[int]],
+) -> list[float]:
+    """Return by how much the loss on the `sample` rises when each of these lists of inputs is shuffled.
 
     The loss is the NLL or, for a number, the CRPS. A sharp density has a vast NLL after any small move.
+    """
+    cases, losses, ensemble = [[], *columns], list[float](), _judged(context)
+    for start, stop in chunks(0, len(cases), _COLUMNS_AT_A_TIME):
+        block = Block(
+            partial(_shuffled, sample, order, cases[start:stop], context.settings.batch_size),
+            keep_bytes=context.scorer.memory_bytes / 4,
+        )
+        if folds is not None:
+            block.folds = folds.repeat(stop - start)
+        averaged = context.scorer.average(ensemble, [block])[0]
+        for predicted in averaged.chunk(stop - start):
+            scores = context.task.example_scores(predicted, sample["y"].cpu())
+            losses.append(float(scores.get("crps", scores["nll"]).mean()))
+    return [loss - losses[0] for loss in losses[1:]]
+
+
+def _judged(context: FitContext) -> Ensemble:
+    """Return what `predict` uses, with the posterior's mean in place of its draws."""
+    fitted = context.fits.get(default_name(context)) or shipped_method(context).fitted(context)
+    if isinstance(shipped := fitted.ensemble, Blend):
+        return Blend(context.draws(0), shipped.trees, shipped.trees_weight)
+    return shipped if isinstance(shipped, Trees) else context.draws(0)
+
+
+def _importance(context: FitContext) -> dict[str, float]:
+    """Return by how much the held-out loss rises when a column is shuffled, highest first.
+
+    A wide table's columns are first shuffled in groups, and only those of the groups that matter most go on.
     """
     columns, split = context.task.spec.column_inputs(), context.splits.splits["validation"]
     generator = np.random.default_rng(derive_seed(context.settings.seed, "importance"))
@@ -47,25 +86,16 @@ def _importance(context: FitContext) -> dict[str, float]:
     if not has_flat_inputs(batches[0]):
         return {}
     sample = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
-    order, losses = torch.from_numpy(generator.permutation(batch_length(sample))), list[float]()
-    cases = [[], *columns.values()]
-    for start, stop in chunks(0, len(cases), _COLUMNS_AT_A_TIME):
-        block = Block(
-            partial(_shuffled, sample, order, cases[start:stop], context.settings.batch_size),
-            keep_bytes=0,
-        )
-        if "folds" in split.metadata:
-            block.folds = torch.from_numpy(split.metadata["folds"])[chosen].repeat(stop - start)
-        averaged = context.scorer.average(context.draws(0), [block])[0]
-        for predicted in averaged.chunk(stop - start):
-            scores = context.task.example_scores(predicted, sample["y"].cpu())
-            losses.append(float(scores.get("crps", scores["nll"]).mean()))
-    rises = {
-        name: shuffled - losses[0]
-        for name, shuffled in zip(columns, losses[1:], strict=True)
-        if math.isfinite(shuffled - losses[0])
-    }
-    return dict(sorted(rises.items(), key=lambda item: -item[1]))
+    order = torch.from_numpy(generator.permutation(batch_length(sample)))
+    folds = torch.from_numpy(split.metadata["folds"])[chosen] if "folds" in split.metadata else None
+    rises, names = partial(_rises, context, sample, folds, order), list(columns)
+    while len(names) > _MOST_COLUMNS:
+        groups = [names[start::_GROUPS] for start in range(_GROUPS)]
+        by_group = rises([[i for name in group for i in columns[name]] for group in groups])
+        kept = context.agree(np.argsort(by_group)[-_GROUPS // 4 :].tolist())
+        names = [name for index in kept for name in groups[index]]
+    found = zip(names, rises([columns[name] for name in names]), strict=True)
+    return dict(sorted((item for item in found if math.isfinite(item[1])), key=lambda i: -i[1]))
 
 
 def _counts(dataset: Dataset) -> tuple[dict[str, list[int]], float]:

@@ -84,6 +84,7 @@ class Rescoring:
             remedies=IN_OWN_LOOP if record.needs_model else IN_A_JOB,
             warnings=warnings,
             chosen_by=before.validation,
+            swag=before.verdict.swag.method if before.verdict.swag else None,
             advice=[],
             failures={},
             posterior=before.posterior,

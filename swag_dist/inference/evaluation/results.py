@@ -120,6 +120,7 @@ def write_results(
     remedies: Remedies,
     warnings: Sequence[str] = (),
     chosen_by: ByMethod | None = None,
+    swag: str | None = None,
     optimism: float = 0.0,
     **fields: Any,
 ) -> None:
@@ -136,6 +137,7 @@ def write_results(
         remedies: how the verdict advises.
         warnings: those that don't come from scoring.
         chosen_by: earlier validation metrics that choose the baseline, if there are no new ones.
+        swag: the network's own method, if the default has trees.
         optimism: by how much stopping early has flattered the networks' NLL out of fold.
         fields: those of `Results` that scoring doesn't give, such as `posterior`.
     """
@@ -176,6 +178,7 @@ def write_results(
             annealed=any(kind.annealed for kind in kinds),
             split="out-of-fold" if is_crossed else splits.judged,
             allowances=allowances,
+            swag=swag,
             rival=next((kind.name for kind in kinds if kind.rival), None),
             epochs={name: cost.get("epochs") for name, cost in tables["cost"].items()},
             groups=judged.metadata.get("groups"),

@@ -86,6 +86,7 @@ class MethodScoring:
         self._kind = kind_for(settings.conformal, self._task)
         self._warnings: list[str] = []
         self._knots = knots
+        self._applied_knots = list(map(tuple, knots or ()))
 
     def run(self) -> Scored:
         splits, outcomes = self._splits, {}
@@ -128,7 +129,8 @@ class MethodScoring:
         groups = validation.metadata.get("groups")
         share = 1 if groups is None else effective_count(groups) / len(groups)
         self._task = task.with_knots(knots := fit_knots(scores.numpy(), share * len(scores)))
-        if "folds" in validation.metadata and (recipe := self._ensemble.recipe) and recipe.mixture:
+        self._applied_knots = list(map(tuple, knots))
+        if "folds" in validation.metadata and self._ensemble.is_mixture:
             return for_a_mixture(knots, *self._in_sample_scores(task, validation))
         return knots
 
@@ -159,17 +161,26 @@ class MethodScoring:
         ]
 
     def _score(self, split: str, extra: _Extra) -> Scores:
+        """Return a split's `example_scores`, and the `extra` columns."""
         splits, temperature = self._splits, self._temperature
-        scores = Scores(
-            self._task, splits.splits[split].examples, splits.splits[split].metadata.get("weights")
+        examples, weights = (
+            splits.splits[split].examples,
+            splits.splits[split].metadata.get("weights"),
+        )
+        scores = Scores(self._task, examples, weights)
+        known: dict[str, Tensor] = splits.once(
+            self._ensemble, split, (temperature, *self._applied_knots), dict
         )
         for rows, averaged, targets in splits.blocks(self._ensemble, split):
             if temperature != 1:
                 averaged = self._task.temper(averaged, temperature)
             # The labels of out-of-domain examples aren't the model's classes.
-            scores.add(
-                averaged, None if split == "ood" else targets, **extra(rows, averaged, targets)
-            )
+            is_scored = split != "ood" and not known
+            more = extra(rows, averaged, targets)
+            scores.add(averaged, targets if is_scored else None, **more)
+        if not known:
+            known |= {name: column for name, column in scores.columns.items() if name not in more}
+        scores.columns |= known
         return scores
 
     def _labels(self, targets: Tensor) -> dict[str, Tensor]:

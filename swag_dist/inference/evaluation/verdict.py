@@ -1,6 +1,7 @@
 """Whether SWAG helped: the method that `predict` uses, against the best cheap baseline.
 
-Both are chosen on validation data. The test set only measures the difference between them.
+If that method has trees, its network alone stands for SWAG. Both are chosen on validation data.
+The test set only measures the difference between them.
 """
 
 import math
@@ -60,6 +61,7 @@ def verdict(
     groups: NDArray[Any] | None = None,
     how_to_anneal: str = "",
     allowances: Mapping[str, float] | None = None,
+    swag: str | None = None,
     rival: str | None = None,
     is_density: bool = False,
 ) -> Verdict:
@@ -76,13 +78,14 @@ def verdict(
         groups: the group of each example, if any are related.
         how_to_anneal: a clause on how the user gets an annealed baseline.
         allowances: what to add to each method's NLL, as it has chosen settings on these examples.
+        swag: the network's own method, if the default has trees.
         rival: a method of another kind, which the default is compared with too.
         is_density: whether the NLL is of a number. Its units can then put it near 0, so it counts as 1 or more.
     """
-    allowances, measured = dict(allowances or {}), losses
+    allowances, measured, network = dict(allowances or {}), losses, swag or default
     for name in cheap if allowances else ():  # equal predictions get one allowance
-        if np.array_equal(losses[name], losses[default]):
-            allowances[name] = allowances[default]
+        if np.array_equal(losses[name], losses[network]):
+            allowances[name] = allowances[network]
     losses = {name: values + allowances.get(name, 0) for name, values in losses.items()}
     ranked = {
         name: nll
@@ -91,18 +94,18 @@ def verdict(
     }
     baseline = min(cheap, key=lambda name: ranked.get(name, math.inf))
     best = min(ranked, key=lambda name: (ranked[name], name != default), default=default)
-    if not all(np.isfinite(losses[name]).all() for name in (default, baseline, best)):
+    if not all(np.isfinite(losses[name]).all() for name in (default, network, baseline, best)):
         return Verdict(sentence="There is no verdict: some predictions aren't finite.")
 
     def against_baseline(name: str) -> Gain:
         gains = losses[baseline] - losses[name]
         return Gain(method=name, gain=float(gains.mean()), interval=paired_interval(gains, groups))
 
-    over_baseline = against_baseline(default)
+    over_baseline = against_baseline(network)
     interval, examples = over_baseline.interval, len(losses[default])
     size = max(abs(float(losses[baseline].mean())), float(is_density))
     outcome: Outcome
-    if default in cheap:
+    if network in cheap:
         outcome, opening = "did_not_help", "SWAG did not help"
     elif interval is None:
         outcome, opening = "unknown", "There are too few examples to tell whether SWAG helped"
@@ -115,22 +118,26 @@ def verdict(
     else:
         outcome, opening = "unclear", "SWAG made no clear difference"
     difference = difference_in_words(over_baseline.gain, interval, baseline)
-    if np.array_equal(losses[default], losses[baseline]):
+    if np.array_equal(losses[network], losses[baseline]):
         difference = f"the same as {baseline}"
-    elif allowances.get(default, 0) != allowances.get(baseline, 0):
+    elif allowances.get(network, 0) != allowances.get(baseline, 0):
         difference += " after allowing for what was chosen on the same examples"
-    brief = [f"{opening}: its NLL is {difference}."]
+    whose = "the network's" if swag else "its"
+    brief = [f"{opening}: {whose} NLL is {difference}."]
     if default == baseline:
         difference = "and nothing that was trained did better on validation data"
         brief = [f"{opening}: nothing that was trained beat {default} on validation data."]
     is_crossed = split == "out-of-fold"
     article = "an" if is_crossed else "a"
+    subject = network if swag else f"{default}, which predict uses,"
     sentences = [
-        f"{opening}: {default}, which predict uses, has {article} {split} NLL of "
-        f"{measured[default].mean():.3f}, {difference}."
+        f"{opening}: {subject} has {article} {split} NLL of "
+        f"{measured[network].mean():.3f}, {difference}."
     ]
+    if swag:
+        sentences.append(f"predict uses {default}, with an NLL of {measured[default].mean():.3f}.")
     over_rival = None
-    if rival and np.isfinite(gains := losses[rival] - losses[default]).all():
+    if rival and rival != default and np.isfinite(gains := losses[rival] - losses[default]).all():
         over_rival = Gain(
             method=rival, gain=float(gains.mean()), interval=paired_interval(gains, groups)
         )
@@ -139,11 +146,11 @@ def verdict(
             brief.append(sentences[-1])
     if ranked and not is_crossed and default != baseline:
         sentences.append(f"Of the cheap baselines, {baseline} was best on validation data.")
-    if best not in (default, baseline, rival) and not is_crossed:
+    if best not in (default, network, baseline, rival) and not is_crossed:
         sentences.append(
             f"Of all methods, {best} was, and has a {split} NLL of {losses[best].mean():.3f}."
         )
-    ours, theirs = ((epochs or {}).get(name) for name in (default, baseline))
+    ours, theirs = ((epochs or {}).get(name) for name in (network, baseline))
     if ours and theirs and theirs < ours and not is_crossed:
         sentences.append(
             f"The baseline had {theirs:g} epochs of training, and SWAG {ours:g} in all."
@@ -178,8 +185,9 @@ def verdict(
         outcome=outcome,
         cheap_baseline=baseline,
         annealed_baseline=annealed,
-        best=over_baseline if best == default else against_baseline(best),
-        default=over_baseline,
+        best=over_baseline if best == network else against_baseline(best),
+        default=against_baseline(default) if swag else over_baseline,
+        swag=over_baseline if swag else None,
         over_rival=over_rival,
         allowance=allowances.get(default, 0),
     )

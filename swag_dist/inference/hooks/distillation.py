@@ -69,7 +69,7 @@ def _blended(inputs: Tensor) -> Tensor:
 
 
 def _student_config(config: Config) -> Config:
-    keeps_optimizer = config.train.optimizer == "adamw" or config.train.has_own_optimizer
+    keeps_optimizer = config.train.is_adaptive
     changes = {
         "epochs": config.distill.epochs,
         "lr": config.distill.lr or config.swag_lr,

@@ -20,6 +20,7 @@ _TEMPERATURES = (0.8, 1.0, 1.3, 1.7, 2.5)
 _PATIENCE = 2  # windows after the best one
 _STILL_FALLING = 0.05  # of NLL from one window to the next, for which it trains past `train.epochs`
 _LEAST_STEPS = 400  # for a network that is slow to start
+_LEAST_STEPS_IF_WORSE = 150  # or so many, once the folds agree that it overfits
 # The least time between other checkpoints than the best windows'. A small table's epoch takes less than one.
 SAVING_SECONDS = 30
 
@@ -52,7 +53,8 @@ class EarlyStopping(Hook):
             trainer.history[-1]["window_nll"] = windows[-1]["nll"]
         since_best = len(windows) - 1 - best_window(windows)
         trainer.is_best = since_best == 0
-        if since_best >= _PATIENCE and trainer.step >= _LEAST_STEPS:
+        is_stuck = since_best >= _PATIENCE and trainer.step >= _LEAST_STEPS
+        if is_stuck or (trainer.step >= _LEAST_STEPS_IF_WORSE and _is_worse(windows)):
             trainer.steps = trainer.step  # which ends the training
         elif trainer.step == trainer.steps and trainer.is_best and _is_falling(windows):
             later = [end for end in trainer.schedule.windows if end > trainer.step]
@@ -83,6 +85,12 @@ class EarlyStopping(Hook):
             "nll": float(by_chain.mean()),
             "by_chain": by_chain.tolist(),
         }
+
+
+def _is_worse(windows: Sequence[Window]) -> bool:
+    """Whether the last window is worse than the best by more than a standard error over the folds."""
+    rises = np.subtract(windows[-1]["by_chain"], windows[best_window(windows)]["by_chain"])
+    return len(rises) > 2 and bool(rises.mean() > rises.std(ddof=1) / np.sqrt(len(rises)))
 
 
 def _is_falling(windows: Sequence[Window]) -> bool:

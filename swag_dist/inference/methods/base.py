@@ -73,9 +73,8 @@ class Method(ABC):
     annealed: ClassVar[bool] = False  # ordinary training. The verdict says if it had none.
     # Ranks the forms of SWAG for `registry.shipped_method`: calibrated 3, mixture 2, plain 1.
     preference: ClassVar[int] = 0
-    is_fallback: ClassVar[bool] = (
-        False  # it is the default instead, if validation data finds it better
-    )
+    is_fallback: ClassVar[bool] = False  # it is the default instead, if it `replaces` SWAG
+    uses_trees: ClassVar[bool] = False  # so what it gains is not SWAG's doing
     mixture: ClassVar[bool] = False  # it predicts with all chains
     rival: ClassVar[bool] = False  # no neural network. The verdict always says how it compares.
     # The method that it improves on, and by what. The summary follows these to credit each step.
@@ -103,6 +102,12 @@ class Method(ABC):
     @abstractmethod
     def fit(self, context: FitContext) -> Fitted:
         """Build and calibrate its ensemble. It is called on every rank, once the trainings have finished."""
+
+    def replaces(self, context: FitContext, default: Fitted) -> bool:
+        """Whether a fallback should be the default, in place of the one so far: if its validation NLL is lower."""
+        ours, theirs = self.fitted(context).calibration, default.calibration
+        is_lower = ours and (theirs is None or ours.losses.sum() < theirs.losses.sum())
+        return context.agree(bool(is_lower))
 
     def fitted(self, context: FitContext) -> Fitted:
         """Fit it, once however many others build on it."""

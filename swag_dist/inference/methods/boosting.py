@@ -1,23 +1,23 @@
-"""Gradient boosting, which is what most people would otherwise use on a table."""
+"""Gradient boosting, which is what most people would otherwise use on a table, and its blend with the network."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from swag_dist.core.distributed.mesh import Axis
 from swag_dist.errors import UsageError
-from swag_dist.inference.ensembles.ensemble import Ensemble
-from swag_dist.inference.ensembles.scorer import Block, Scorer, SelfAveraging
+from swag_dist.inference.ensembles.growing import Fold, Rows, grow_trees
+from swag_dist.inference.ensembles.trees import Blend, Trees
 from swag_dist.inference.methods.base import JobMethod
 from swag_dist.inference.methods.context import FitContext, Fitted
-from swag_dist.training.data.module import DataModule
-from swag_dist.training.data.spec import Spec
+from swag_dist.inference.methods.registry import best_swag_method
+from swag_dist.keys import derive_seed
+from swag_dist.training.data.batch import Batch
 from swag_dist.training.tasks.base import Task
 from swag_dist.training.tasks.classification import Classification
 from swag_dist.training.tasks.distribution import Distribution
@@ -25,127 +25,130 @@ from swag_dist.training.tasks.regression import Regression
 from swag_dist.user_code import wrap_user_errors
 
 _MOST_CLASSES = 30  # each has trees of its own
-_MOST_VALUES = 255  # of a category that scikit-learn takes. A larger one goes in as a number.
-# Of the logistics that make up its errors, in their standard deviations.
-_SPREADS = (0.25, 0.5, 0.8)
-
-# From coded inputs (n, features) to what a network would return.
-Outputs = Callable[[NDArray[Any]], NDArray[Any]]
-
-
-class _Trees(SelfAveraging):
-    """One model for each fold."""
-
-    def __init__(self, network: nn.Module, models: Sequence[Outputs]) -> None:
-        super().__init__(network, len(models), Axis())
-        self._models = models
-
-    def of_fold(self, fold: int) -> Ensemble:
-        return _Trees(self.model, [self._models[fold]])
-
-    def average(self, scorer: Scorer, block: Block) -> Tensor:
-        x = np.concatenate(
-            [_coded(scorer.task.spec, batch["x"].flatten(1).cpu().numpy()) for batch in block]
-        )
-        each = (scorer.task.statistics(torch.from_numpy(model(x))) for model in self._models)
-        return reduce(torch.add, each) / self.size
+_WEIGHTS = torch.linspace(0.01, 0.99, 50, dtype=torch.float64)
+_STANDARD_ERRORS = 2.0  # by which a part alone must beat the blend
+_NO_DRAWS = (
+    "gradient_boosting has no posterior, so its uncertainty doesn't grow far from the training data. "
+    "Watch `unfamiliar` for that, or use the method `blend`."
+)
 
 
-def _coded(spec: Spec, x: NDArray[Any]) -> NDArray[Any]:
-    """The numbers, and then a code for each category, as a mark for each value would make trees slow."""
-    spans = [category.span for category in spec.categories()]
-    marks = [x[:, span.start : span.stop] for span in spans]
-    codes = [np.where(one_hot.any(1), one_hot.argmax(1), np.nan) for one_hot in marks]
-    return np.column_stack([np.delete(x, [i for span in spans for i in span], 1), *codes])
-
-
-def _arrays(
-    data: DataModule, spec: Spec, split: str
-) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
-    ordered = data.ordered(split)
-    parts = [
-        (_coded(spec, batch["x"].flatten(1).cpu().numpy()), batch["y"].cpu().numpy())
-        for batch in ordered.batches(0, ordered.examples)
-    ]
+def _rows(batches: Iterable[Batch], weights: NDArray[Any] | None) -> Rows:
+    parts = [(b["x"].flatten(1).float().cpu().numpy(), b["y"].cpu().numpy()) for b in batches]
     x, y = map(np.concatenate, zip(*parts, strict=True))
-    return x, y, ordered.metadata.get("weights")
+    return Rows(x, y, np.ones(len(y)) if weights is None else weights / weights.mean())
 
 
-def _fit(task: Task, data: DataModule) -> Outputs:
-    """It stops early on the validation examples or, if this chain has none, on some of its own."""
-    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-
-    spec, (x, y, weights) = task.spec, _arrays(data, task.spec, "train")
-    has_own = "validation" in data.sizes
-    new, truth, _ = _arrays(data, task.spec, "validation") if has_own else (x[::10], y[::10], None)
-    if not has_own:
-        others = np.arange(len(y)) % 10 > 0
-        x, y, weights = x[others], y[others], None if weights is None else weights[others]
-    kind = HistGradientBoostingClassifier if spec.classes else HistGradientBoostingRegressor
-    # Few rows need small trees and small steps, and can afford them.
-    is_small, categories = len(y) < 3000, spec.categories()
-    numbers = [False] * (x.shape[1] - len(categories))
-    model = kind(
-        learning_rate=0.06 if is_small else 0.12,
-        max_leaf_nodes=10 if is_small else 31,
-        min_samples_leaf=max(1, min(20, len(y) // 30)),
-        max_iter=500,
-        max_features=0.5,
-        early_stopping=True,
-        categorical_features=numbers
-        + [len(category.span) <= _MOST_VALUES for category in categories],
-        random_state=0,
-    )
-    if spec.classes:
-        known = np.isin(truth, y)
-        model.fit(x, y, weights, X_val=new[known], y_val=truth[known])
-
-        def logits(inputs: NDArray[Any]) -> Any:
-            probabilities = np.full((len(inputs), task.outputs), 0.5 / len(y))
-            probabilities[:, model.classes_] = model.predict_proba(inputs).clip(1e-9)
-            return np.log(probabilities)
-
-        return logits
-
-    def scaled(targets: NDArray[Any]) -> Any:
-        if spec.grid:
-            return np.interp(targets, spec.grid.edges, spec.grid.positions)
-        return (
-            (np.log(targets) if spec.log_target else targets) - spec.target_mean
-        ) / spec.target_std
-
-    model.fit(x, scaled(y), weights, X_val=new, y_val=scaled(truth))
-    std = max(1e-3, float(np.sqrt(np.mean((model.predict(new) - scaled(truth)) ** 2))))
-    spreads = np.log(np.expm1([std * spread for spread in _SPREADS] if spec.grid else [std**2]))
-
-    def outputs(inputs: NDArray[Any]) -> NDArray[Any]:
-        centres = model.predict(inputs)[:, None].repeat(len(spreads), 1)
-        equal = [np.zeros_like(centres)] if spec.grid else []
-        return np.hstack([*equal, centres, np.broadcast_to(spreads, centres.shape)])
-
-    return outputs
+def _folds(context: FitContext) -> list[Fold]:
+    """Return each chain's training examples, with those of its validation examples that may be fitted on."""
+    data, validation = JobMethod.job(context).data, context.splits.splits["validation"]
+    owners = validation.metadata.get("folds", np.zeros(validation.examples))
+    may_fit = np.isin(np.arange(validation.examples), context.splits.rows.fitting)
+    weights, folds = validation.metadata.get("weights"), list[Fold]()
+    for chain in range(data.folds or 1):
+        train, held_out = data.of_chain(chain).ordered("train"), None
+        if (chosen := may_fit & (owners == chain)).any():
+            batches = validation.only(torch.from_numpy(chosen))()
+            held_out = _rows(batches, None if weights is None else weights[chosen])
+        folds.append(
+            (_rows(train.batches(0, train.examples), train.metadata.get("weights")), held_out)
+        )
+    return folds
 
 
-class GradientBoosting(JobMethod):
-    """scikit-learn's histogram trees on the network's own inputs and folds, with a temperature."""
+def _losses(context: FitContext, statistics: Tensor, targets: Tensor) -> Tensor:
+    """Return each fitting example's NLL or, for a number, its CRPS: (n,).
 
-    name, position = "gradient_boosting", 200
-    needs_validation, predicts, rival = True, False, True
+    A density's NLL mostly rewards spikes at values that repeat, which say little of how close a prediction is.
+    """
+    task = context.task
+    loss = task.crps if isinstance(task, Regression) else task.nll
+    return loss(statistics, targets) * context.splits.fitting_weights
+
+
+def _is_clearly_better(context: FitContext, first: Fitted, second: Fitted) -> bool:
+    losses = []
+    for fitted in (first, second):
+        statistics, targets = context.splits.fitting_examples(fitted.ensemble)
+        losses.append(
+            _losses(context, context.task.temper(statistics, fitted.temperature), targets)
+        )
+    gains = losses[1] - losses[0]
+    margin = _STANDARD_ERRORS * gains.std() / math.sqrt(len(gains))
+    # With a handful of examples, their standard error means little.
+    return context.agree(len(gains) >= 30 and bool(gains.mean() > margin))
+
+
+def _trees_weight(context: FitContext, network: Fitted, trees: Fitted) -> float:
+    """Return the trees' weight in the blend: its posterior mean, under a Beta(2, 2) prior that favours one half.
+
+    For a number, the likelihood is that of a Laplace distribution whose scale is the mean CRPS.
+    """
+    ours, targets = context.splits.fitting_examples(network.ensemble)
+    theirs, _ = context.splits.fitting_examples(trees.ensemble)
+
+    def loss(weight: float) -> float:
+        return float(_losses(context, ours.lerp(theirs, weight), targets).mean())
+
+    if isinstance(context.task, Regression):  # a mixture's CRPS is a parabola in the weight
+        parabola = np.polyfit([0, 0.5, 1], np.nan_to_num([loss(0), loss(0.5), loss(1)]), 2)
+        losses = torch.from_numpy(np.polyval(parabola, _WEIGHTS.numpy())).clamp_min(1e-300).log()
+    else:
+        losses = torch.tensor([loss(weight) for weight in _WEIGHTS.tolist()])
+    posterior = ((_WEIGHTS * (1 - _WEIGHTS)).log() - len(targets) * losses).softmax(0)
+    return context.agree(round(float((posterior @ _WEIGHTS).nan_to_num(0.5)), 3))
+
+
+class _UsesTrees(JobMethod):
+    needs_validation, uses_trees, is_fallback = True, True, True
 
     def applies(self) -> bool:
         return self.config.baselines.boosting
 
     def suits(self, task: Task) -> bool:
         is_plain = type(task) in (Classification, Regression, Distribution)
-        return is_plain and bool(task.spec.input_shape) and task.outputs <= _MOST_CLASSES
+        is_vector = bool(task.spec.input_shape) and not task.spec.noise_std
+        return is_plain and is_vector and task.outputs <= _MOST_CLASSES
+
+
+class GradientBoosting(_UsesTrees):
+    """LightGBM's trees on the network's own inputs and folds, with a temperature."""
+
+    name, position, rival = "gradient_boosting", 200, True
 
     def fit(self, context: FitContext) -> Fitted:
-        data = self.job(context).data
-        size = 4 * data.sizes["train"] * math.prod(context.task.spec.input_shape)
+        size = 4 * self.job(context).data.sizes["train"] * math.prod(context.task.spec.input_shape)
         if size > self.config.data.memory_mb * 2**20:
             raise UsageError(
-                "It needs all training examples in memory, and they exceed data.memory_mb."
+                "The trees need all training examples in memory, and those exceed data.memory_mb."
             )
-        with wrap_user_errors("Gradient boosting"):
-            models = [_fit(context.task, data.of_chain(c)) for c in range(data.folds or 1)]
-        return context.tempered(_Trees(context.model, models))
+        context.announce("evaluating gradient_boosting")
+
+        def grow() -> dict[str, Any]:
+            folds, seed = _folds(context), derive_seed(self.config.run.seed, "trees") % 2**30
+            with wrap_user_errors("Gradient boosting"):
+                return grow_trees(context.task, folds, seed)
+
+        trees = Trees(context.model, **context.world.first(grow), world=context.posterior.world)
+        return replace(context.tempered(trees), caveats=[_NO_DRAWS])
+
+    def replaces(self, context: FitContext, default: Fitted) -> bool:
+        return _is_clearly_better(context, self.fitted(context), default)
+
+
+class Blended(_UsesTrees):
+    """The mixture of calibrated SWAG and the trees, with a temperature of its own."""
+
+    name, position = "blend", 190
+
+    def fit(self, context: FitContext) -> Fitted:
+        network = best_swag_method(context).fitted(context)
+        trees = GradientBoosting(self.config).fitted(context)
+        weight = _trees_weight(context, network, trees)
+        fitted = context.tempered(Blend(network.ensemble, trees.ensemble, weight))
+        return replace(
+            fitted, chosen=network.chosen | {"trees_weight": weight}, caveats=network.caveats
+        )
+
+    def replaces(self, context: FitContext, default: Fitted) -> bool:
+        return not _is_clearly_better(context, default, self.fitted(context))

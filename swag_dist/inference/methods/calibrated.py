@@ -48,7 +48,8 @@ class SwagCalibrated(Method):
             fits[scale],
             chosen={"scale": scale},
             keeps_draws=scale > 0,
-            caveats=[] if scale else [_NO_DRAWS.format(self.name)],
+            # The chains of a mixture still disagree far from the data.
+            caveats=[] if scale or self.mixture else [_NO_DRAWS.format(self.name)],
             curves={"scale": {self.curve_label: points}},
         )
 

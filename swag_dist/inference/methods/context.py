@@ -220,7 +220,9 @@ class FitContext:
         """Write an ensemble for `predict`, once however many methods use it."""
         if ensemble not in self._stored:
             folder = self.run.pending.predictor
-            self._stored[ensemble] = store_ensemble(ensemble, folder, self.scorer.refresh)
+            self._stored[ensemble] = store_ensemble(
+                ensemble, folder, self.scorer.refresh, self.store
+            )
         return self._stored[ensemble]
 
     def validation_nll(self, ensemble: Ensemble, temperature: float = 1.0) -> float:
@@ -229,9 +231,11 @@ class FitContext:
         return float(self.task.nll(tempered, sample.targets).mean())
 
     def fit_temperature(self, ensemble: Ensemble) -> TemperatureFit:
-        fit = fit_temperature(
-            self.task, *self.splits.fitting_examples(ensemble), self.splits.fitting_weights
-        )
+        def compute() -> TemperatureFit:
+            examples = self.splits.fitting_examples(ensemble)
+            return fit_temperature(self.task, *examples, self.splits.fitting_weights)
+
+        fit = self.splits.once(ensemble, "validation", "temperature", compute)
         return replace(fit, temperature=self.agree(fit.temperature))
 
     def tempered(self, ensemble: Ensemble) -> Fitted:

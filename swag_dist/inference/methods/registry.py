@@ -3,12 +3,13 @@
 import inspect
 import pkgutil
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
 from swag_dist.errors import UsageError
 from swag_dist.inference import methods
-from swag_dist.inference.calibration.temperature import TemperatureFit, choose_posterior
+from swag_dist.inference.calibration.temperature import choose_posterior
 from swag_dist.inference.methods.base import JobMethod, Method, Training
 from swag_dist.inference.methods.context import FitContext
 from swag_dist.training.config.schema import Config
@@ -94,25 +95,16 @@ def best_swag_method(context: FitContext) -> Method:
 def shipped_method(context: FitContext) -> Method:
     """Return the method that `predict` uses by default.
 
-    It is the `best_swag_method`, unless a fallback is better on validation data. So far only `initial` is one.
+    It is the `best_swag_method`, unless a fallback replaces it: `initial`, `blend` or `gradient_boosting`, in turn.
     """
     best = best_swag_method(context)
     if context.job is None or not context.has_validation:
         return best
     for method in methods_for(context.job.config):
-        if method.is_fallback and (theirs := _calibration_of(method, context)):
-            ours = best.fitted(context).calibration
-            if context.agree(ours is None or bool(theirs.losses.sum() < ours.losses.sum())):
-                best = method
+        if method.is_fallback and method.suits(context.task):
+            with suppress(UsageError):  # its own row then says why it failed
+                best = method if method.replaces(context, best.fitted(context)) else best
     return best
-
-
-def _calibration_of(method: Method, context: FitContext) -> TemperatureFit | None:
-    """None if it fails, which its own row then says."""
-    try:
-        return method.fitted(context).calibration
-    except UsageError:
-        return None
 
 
 def trainings_for(config: Config) -> list[Training]:

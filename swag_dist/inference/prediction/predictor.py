@@ -24,6 +24,7 @@ from swag_dist.inference.ensembles.cascade import Cascade
 from swag_dist.inference.ensembles.ensemble import Ensemble
 from swag_dist.inference.ensembles.scorer import Block, Scorer
 from swag_dist.inference.ensembles.stacked import NotKeptError, keep_members
+from swag_dist.inference.ensembles.trees import Blend, Trees
 from swag_dist.inference.prediction.familiarity import Familiarity
 from swag_dist.inference.prediction.stored_model import StoredModel
 from swag_dist.training.config.machine import memory_bytes
@@ -70,7 +71,8 @@ class Predictor:
     Args:
         run: a run's folder or URI, or that of one of its later evaluations. From MLflow it is
             `models:/NAME@alias`, `models:/NAME/3` or `runs:/ID`.
-        method: `swag`, `swa`, `swag_cascade` and so on; by default the calibrated SWAG.
+        method: `swag`, `swa`, `swag_cascade` and so on; by default the run's own choice: the calibrated SWAG, or
+            for a table usually its `blend` with trees.
         trust_code: allow a model or task that isn't built in, whose code then runs.
         device: where to compute.
         memory_mb: how much of the device's memory may hold the draws; by default a quarter. If
@@ -143,9 +145,15 @@ class Predictor:
 
     def _kept(self, ensemble: Ensemble, budget: float) -> Ensemble:
         batch_size = self.stored.record.batch_size
-        if not isinstance(ensemble, Cascade):
+        if isinstance(ensemble, Cascade):
+            ensemble.members = keep_members(ensemble.members, budget, batch_size)
+        elif isinstance(ensemble, Blend):
+            self._kept(ensemble.trees, budget)
+            ensemble.network = self._kept(ensemble.network, budget)
+        elif isinstance(ensemble, Trees):
+            _ = ensemble.boosters  # now, so that the first prediction needn't wait
+        else:
             return keep_members([ensemble], budget, batch_size)[0]
-        ensemble.members = keep_members(ensemble.members, budget, batch_size)
         return ensemble
 
     def predict(self, inputs: Any, *, max_error: float | None = None) -> pd.DataFrame:

@@ -58,7 +58,7 @@ class Plan:
 
     def _optimizer_values(self) -> int:
         train = self.config.train
-        return self.trainable * (2 if train.optimizer == "adamw" or train.has_own_optimizer else 1)
+        return self.trainable * (2 if train.is_adaptive else 1)
 
     def model_bytes(self, workers: int) -> int:
         """The weights, their gradients and the optimiser's state on one worker."""

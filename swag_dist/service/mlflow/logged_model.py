@@ -109,6 +109,8 @@ def _modules(record: PredictorRecord, code: Path) -> set[str]:
     modules |= set((spec := read_spec(record.spec).raw).packages)
     modules |= {"transformers", "peft", *["timm"] * spec.encoded} if spec.backbone else set()
     modules |= set(MODELS[name].packages) if (name := names[0]) in MODELS else set()
+    if any(method.ensemble.trees for method in record.methods.values()):
+        modules.add("lightgbm")
     for file in code.rglob("*.py"):
         modules |= set(imported_modules(file))
     user_modules = {path.stem for path in code.glob("*")}

@@ -143,7 +143,11 @@ def _steps(results: Results) -> list[tuple[str, float]]:
     """Return what each step from the last iterate to the default method is, and how it changed the NLL."""
     nll = {name: metrics["nll"] for name, metrics in results.scores.items()}
     kinds = {kind.name: kind for kind in kinds_named(nll) if nll[kind.name] is not None}
-    steps, kind = list[tuple[str, float]](), kinds.get(results.default_method)
+    steps, default = list[tuple[str, float]](), results.default_method
+    kind = kinds.get(results.verdict.swag.method if results.verdict.swag else default)
+    if kind and default in kinds and kinds[default].uses_trees:
+        step = "using trees instead" if kinds[default].rival else "blending with trees"
+        steps.append((step, round(nll[default], 3) - round(nll[kind.name], 3)))
     while kind and kind.builds_on and (earlier := kinds.get(kind.builds_on[0])):
         # Out of fold, each example is predicted by one chain.
         if results.split_name != "out-of-fold" or kind.mixture == earlier.mixture:
@@ -154,7 +158,7 @@ def _steps(results: Results) -> list[tuple[str, float]]:
 
 
 def contributions(results: Results) -> str:
-    """Say by how much averaging, the temperature, the chains and the draws each changed the NLL."""
+    """Say by how much averaging, the temperature, the chains, the draws and any trees each changed the NLL."""
     parts, nll = [], "the NLL"
     for step, change in _steps(results):
         if change:

@@ -2,13 +2,14 @@
 
 torch exports two small graphs: one member, whose varying weights are inputs, and the calibration.
 The member's nodes that depend on those weights are then repeated for each draw. So what the draws
-share, such as a frozen backbone, is computed and stored once.
+share, such as a frozen backbone, is computed and stored once. Any trees are one node, whose scores the
+calibration mixes in.
 """
 
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,9 +18,12 @@ from torch import Tensor, nn
 
 from swag_dist.errors import UsageError
 from swag_dist.inference.ensembles.cascade import Cascade
+from swag_dist.inference.ensembles.ensemble import Ensemble
 from swag_dist.inference.ensembles.scorer import Block, Scorer
 from swag_dist.inference.ensembles.stacked import NotKeptError, keep_members
+from swag_dist.inference.ensembles.trees import Blend, Trees
 from swag_dist.inference.prediction.stored_model import StoredModel
+from swag_dist.service.serving.tree_graph import trees_node
 from swag_dist.training.config.sections.data import AugmentConfig
 from swag_dist.training.data.batch import Batch
 from swag_dist.training.data.examples import Examples
@@ -78,8 +82,20 @@ def _exported(module: nn.Module, inputs: list[Tensor], axes: list[Any], prefix: 
     return compose.add_prefix(model, prefix, inplace=True)
 
 
-def _member(run: StoredModel, varying: Sequence[str]) -> _Traced:
-    """From the graph's inputs and a member's weights to its statistics and, if it can say, `unseen`."""
+def _parts(ensemble: Ensemble) -> tuple[Ensemble | None, Trees | None, float]:
+    """Return a method's network and its trees, either of which it may lack, and the trees' weight."""
+    if isinstance(ensemble, Blend):
+        return ensemble.network, cast(Trees, ensemble.trees), ensemble.trees_weight
+    return (None, ensemble, 1) if isinstance(ensemble, Trees) else (ensemble, None, 0)
+
+
+def _member(
+    run: StoredModel, varying: Sequence[str], has_network: bool, has_trees: bool
+) -> _Traced:
+    """Map the graph's inputs and a member's weights to its statistics, the trees' inputs, and `unseen`.
+
+    Each of the three is left out if the run or the method lacks it.
+    """
     spec, task, model, cpu = run.spec, run.task, run.model, torch.device("cpu")
     names, limits = list(spec.graph_inputs()), spec.limits()
     normalise = task.spec.transform(cpu, AugmentConfig())
@@ -98,15 +114,24 @@ def _member(run: StoredModel, varying: Sequence[str]) -> _Traced:
         for encoder in encoders:
             batch = {"x": encoder(**before_encoder(batch, None))}
 
-        output = torch.func.functional_call(called, weights, (normalise(batch, None),))
-        found = task.statistics(output).double()
-        return [found] if unseen is None else [found, unseen]
+        batch, found = normalise(batch, None), []
+        if has_network:
+            output = torch.func.functional_call(called, weights, (batch,))
+            found.append(task.statistics(output).double())
+        if has_trees:
+            found.append(batch["x"].flatten(1).float())
+        return found if unseen is None else [*found, unseen]
 
     return _Traced(statistics, model, *encoders)
 
 
-def _calibrated(run: StoredModel, method: str, averaged: Tensor) -> dict[str, Tensor]:
+def _calibrated(run: StoredModel, method: str, *predicted: Tensor) -> dict[str, Tensor]:
+    """Compute the graph's outputs from the network's mean statistics and then the trees' scores, where it has them."""
     task, record, conformal = run.task_of(method), run.method(method), run.conformal(method)
+    averaged, (network, trees, weight) = predicted[0], _parts(run.ensemble(method))
+    if trees:
+        of_trees = trees.statistics(task, predicted[-1].double())
+        averaged = averaged + weight * (of_trees - averaged) if network else of_trees
     if record.temperature != 1:
         averaged = task.temper(averaged, record.temperature)
     if conformal is None or conformal.kind == "marginal":
@@ -120,9 +145,11 @@ def _calibrated(run: StoredModel, method: str, averaged: Tensor) -> dict[str, Te
     return outputs
 
 
-def _varying(run: StoredModel, method: str, probe: Batch) -> tuple[dict[str, Tensor], Tensor]:
+def _varying(
+    run: StoredModel, method: str, ensemble: Ensemble, probe: Batch
+) -> tuple[dict[str, Tensor], Tensor]:
     """The members' tensors that differ, stacked, and their average for the `probe`."""
-    if isinstance(ensemble := run.ensemble(method), Cascade):
+    if isinstance(ensemble, Cascade):
         raise UsageError(
             f"{method} can't be exported, as each example takes its own number of passes."
         )
@@ -211,30 +238,39 @@ def build_graph(run: StoredModel, method: str) -> Any:
     """Build the `onnx.ModelProto` of a stored method."""
     run.spec.graph_inputs()  # which refuses those that a graph can't take
     given, examples = run.spec.made_up(_TRACED_EXAMPLES, np.random.default_rng(0))
-    stacks, averaged = _varying(run, method, run.batch(run.taken(examples, list(run.spec.inputs))))
-    names = list(_calibrated(run, method, averaged))
+    probe = run.batch(run.taken(examples, list(run.spec.inputs)))
+    (network, trees, _), stacks, predicted = _parts(run.ensemble(method)), dict[str, Tensor](), []
+    if network:
+        stacks, averaged = _varying(run, method, network, probe)
+        predicted.append(averaged)
+    if trees:
+        predicted.append(trees.scores(probe["x"].flatten(1).float().numpy()).float())
+    names = list(_calibrated(run, method, *predicted))
     tensors, axes = _traced_inputs(run, given)
     weights = [stack[0].clone() for stack in stacks.values()]
-    member = _exported(
-        _member(run, list(stacks)), tensors + weights, axes + [[]] * len(weights), _MEMBER
-    )
-    calibrating = _Traced(lambda averaged: list(_calibrated(run, method, averaged).values()))
-    calibration = _exported(calibrating, [averaged], [[0]], _CALIBRATION).graph
+    traced = _member(run, list(stacks), bool(network), bool(trees))
+    member = _exported(traced, tensors + weights, axes + [[]] * len(weights), _MEMBER)
+    calibrating = _Traced(lambda *parts: list(_calibrated(run, method, *parts).values()))
+    calibration = _exported(calibrating, predicted, [[0]] * len(predicted), _CALIBRATION).graph
 
     inputs, nodes = _entries(run, member.graph)
     places = [weight.name for weight in member.graph.input[len(tensors) :]]
     repeated, constants, mean = _repeated(
         member.graph, dict(zip(places, stacks.values(), strict=True))
     )
-    nodes += [
-        *repeated,
-        helper.make_node("Identity", [mean], [calibration.input[0].name]),
-        *calibration.node,
-    ]
+    nodes += repeated
+    if network:
+        nodes.append(helper.make_node("Identity", [mean], [calibration.input[0].name]))
+    if trees:
+        features = member.graph.output[len(predicted) - 1].name
+        nodes.append(trees_node(trees, features, calibration.input[-1].name))
+    nodes += calibration.node
     constants += [*member.graph.initializer, *calibration.initializer]
     outputs = []
     for name, inner in zip(
-        [*names, "unseen"], [*calibration.output, *member.graph.output[1:]], strict=False
+        [*names, "unseen"],
+        [*calibration.output, *member.graph.output[len(predicted) :]],
+        strict=False,
     ):
         kind, shape = (
             inner.type.tensor_type.elem_type,

@@ -15,6 +15,7 @@ from swag_dist.core.posterior.batchnorm import batchnorm_statistics
 from swag_dist.core.posterior.packed import is_dense
 from swag_dist.core.store.registry import pinned
 from swag_dist.errors import UsageError, listing
+from swag_dist.inference.ensembles.trees import Blend
 from swag_dist.inference.prediction.stored_model import StoredModel
 from swag_dist.terminal import Terminal
 from swag_dist.user_code import wrap_user_errors
@@ -25,7 +26,7 @@ _MARK_FILE = "swag_dist.txt"  # the same for a folder
 
 def _drawing_method(run: StoredModel, method: str | None, draws: int) -> str:
     """The method whose draws are written: the one named, or the default if that draws, or else `swag`."""
-    recipe = run.method(name := method or run.record.default).ensemble.recipe
+    recipe = run.method(name := method or run.record.default).ensemble.network_recipe
     if method is None and not (recipe and recipe.scale):
         recipe = run.method(name := "swag").ensemble.recipe
     if not recipe or not recipe.scale:
@@ -43,7 +44,8 @@ def _networks(run: StoredModel, drawing: str | None, draws: int) -> Iterator[nn.
     run.ensemble("swa").load([0], refresh=None)
     yield run.model
     for draw in range(draws):
-        run.ensemble(str(drawing)).load([draw], refresh=None)
+        ensemble = run.ensemble(str(drawing))
+        (ensemble.network if isinstance(ensemble, Blend) else ensemble).load([draw], refresh=None)
         yield run.model
 
 

@@ -93,7 +93,7 @@ def build_model(settings: ModelConfig, task: Task, seed: int) -> nn.Module:
     ):  # their code runs as they would call it
         offered = {name: value for name, value in offered.items() if name in _required(factory)}
     if settings.name in MODELS:
-        offered |= {"spec": spec, "base_rate": task.base_rate}
+        offered |= {"spec": spec, "base_rate": task.base_rate, "mix": task.mix_outputs}
     with wrap_user_errors(f"The model {settings.name}"), generators_kept():
         seed_generators(seed)
         model = call_with_settings(factory, "model.args", settings.args, **offered)

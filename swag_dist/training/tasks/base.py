@@ -91,6 +91,10 @@ class Task(ABC):
     def statistics(self, output: Any) -> Tensor:
         """What one draw predicts: (n, m)."""
 
+    def mix_outputs(self, outputs: Tensor) -> Tensor:
+        """Turn the `outputs` (n, members, m) of a built-in network's members into one output for each example."""
+        return outputs.mean(1)
+
     def constant_statistics(self, targets: Tensor, weights: Tensor) -> Tensor:
         """The best `statistics` that ignore the inputs: (1, m). `weights` (n,) are the targets', with a mean of 1.
 

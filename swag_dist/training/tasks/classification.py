@@ -77,6 +77,12 @@ class Classification(Task):
     def statistics(self, output: Any) -> Tensor:
         return with_entropy(self._logits(output).double().softmax(1))
 
+    def mix_outputs(self, outputs: Tensor) -> Tensor:
+        """Return the logits of the members' mean probabilities."""
+        if not self.takes_logits:
+            return super().mix_outputs(outputs)
+        return outputs.log_softmax(2).logsumexp(1)
+
     def constant_statistics(self, targets: Tensor, weights: Tensor) -> Tensor:
         """Return the classes' shares in the training data if they are known, and otherwise among the targets."""
         counts = targets.bincount(weights, len(self.classes)) + 0.5

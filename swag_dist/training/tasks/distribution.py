@@ -102,6 +102,11 @@ class Distribution(Regression):
             [mean, mean.square(), (square - mean.square()).clamp_min(0), probabilities], 1
         )
 
+    def mix_outputs(self, outputs: Tensor) -> Tensor:
+        """Return one mixture with all the members' components."""
+        logits, centres, scales = outputs.unflatten(2, (3, -1)).unbind(2)
+        return torch.stack([logits.log_softmax(2), centres, scales], 1).flatten(1)
+
     def constant_statistics(self, targets: Tensor, weights: Tensor) -> Tensor:
         """Return the targets' moments, and the mixture that a network starts from."""
         probabilities = self.statistics(torch.tensor([self.base_rate]))[:, 3:]
@@ -151,7 +156,7 @@ class Distribution(Regression):
         values: Tensor = self._edges[bins] + way * self._widths[bins]
         return values
 
-    def _crps(self, averaged: Tensor, targets: Tensor) -> Tensor:
+    def crps(self, averaged: Tensor, targets: Tensor) -> Tensor:
         """∫ (F(x) − [x ≥ y])² dx, exactly: F is linear on each side of y in each bin."""
         below, left = (
             self._below(averaged),

@@ -167,8 +167,8 @@ class Regression(Task):
         mean, std = self._predictive(averaged)
         return self._in_units(mean[:, None] + std[:, None] * std.new_tensor(scores))
 
-    def _crps(self, averaged: Tensor, targets: Tensor) -> Tensor:
-        """In closed form, for a Gaussian or a log-normal (Baran and Lerch, 2015)."""
+    def crps(self, averaged: Tensor, targets: Tensor) -> Tensor:
+        """Return each example's CRPS, in closed form for a Gaussian or a log-normal (Baran and Lerch, 2015)."""
         (mean, std), z = self._predictive(averaged), self._normal_score(averaged, targets)
         if self.spec.log_target:
             rest = ndtr(z - std) + ndtr(std / math.sqrt(2)) - 1
@@ -191,7 +191,7 @@ class Regression(Task):
             "doubt": self.doubt(averaged),
             "standardised_error": score.abs(),
             "pit": ndtr(score),
-            "crps": self._crps(averaged, targets),
+            "crps": self.crps(averaged, targets),
         }
 
     def metrics_from_scores(self, scores: Mapping[str, Tensor]) -> dict[str, float]:

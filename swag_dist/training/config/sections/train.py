@@ -25,8 +25,9 @@ class TrainConfig(Section):
     batch_size: Count = 128
     """One chain's global batch, which its workers share. So SGD's noise doesn't depend on the
     number of workers, though rounding, dropout's masks and BatchNorm's batches do."""
-    optimizer: Annotated[str, built_in_or_imported("sgd", "adamw", "sgld")] = "sgd"
-    """`sgd` is the paper's. Use `adamw` for transformers and fine-tuning. `sgld` adds Langevin
+    optimizer: Annotated[str, built_in_or_imported("sgd", "adamw", "muon", "sgld")] = "sgd"
+    """`sgd` is the paper's. Use `adamw` for transformers and fine-tuning. `muon` is AdamW, with Muon at twice
+    the rate for the linear layers inside an `nn.Sequential`, but for its last. `sgld` adds Langevin
     noise. [Your own](../guides/own-training.md#your-optimizer-and-schedule) is a class such as
     `torch.optim:RMSprop`, or a `module:function` that takes the model and `lr`."""
     optimizer_args: dict[str, Any] = {}
@@ -77,6 +78,11 @@ class TrainConfig(Section):
     @property
     def has_own_optimizer(self) -> bool:
         return ":" in self.optimizer
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether the optimizer keeps second moments. One of the user's own is taken to."""
+        return self.optimizer in ("adamw", "muon") or self.has_own_optimizer
 
     @property
     def has_own_schedule(self) -> bool:
