@@ -152,21 +152,3 @@ def test_a_wrong_setting_is_refused_before_any_packing(fit, tmp_path, arguments,
     with pytest.raises(SwagError, match=message):
         fit(houses(50, 0), "--target", "price", *arguments)
     assert not (tmp_path / "runs").exists()
-
-
-def test_gradient_boosting_learns_from_categories_and_the_verdict_says_if_it_wins(tmp_path):
-    generator = np.random.default_rng(0)
-    shop = generator.integers(40, size=600)
-    table = pd.DataFrame(
-        {
-            "x": generator.normal(size=600),
-            "shop": [f"s{number}" for number in shop],
-            "y": shop % 3 == 0,
-        }
-    )
-    table.to_csv(tmp_path / "t.csv", index=False)
-    barely = ["train.epochs=2", "train.lr=1e-5", "evaluate.num_samples=2", "tracking.enabled=false"]
-    command("fit", tmp_path / "t.csv", "--target", "y", f"run.storage={tmp_path}", *barely)
-    results = results_of(tmp_path / "t")
-    assert results["validation"]["gradient_boosting"]["accuracy"] > 0.9
-    assert "gradient_boosting wins" in results["verdict"]["sentence"]

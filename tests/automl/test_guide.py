@@ -299,6 +299,18 @@ def test_a_logged_model_takes_its_training_table_as_pandas_reads_it(tmp_path, mo
         model.predict(pd.read_csv("h.csv").rename(columns=str.upper)), expected
     )
     schema = model.metadata.get_input_schema()
+    assert schema.input_names()[:2] == ["area", "city"]  # Unity Catalog needs a schema
+    as_text = pd.read_csv("h.csv", dtype=str).head(3).to_dict("list")
+    assert list(model.predict(as_text)["mean"]) == pytest.approx(list(expected["mean"][:3]))
+    rows = [
+        {"area": 80, "city": None, "rooms": "80", "sunny": False, "zone": 1, "other": 0},
+        {"area": None, "city": "Oslo", "rooms": 100.0, "sunny": True, "zone": "2", "other": 0},
+    ]
+    wanted = list(Predictor("runs/tabular-regression").predict(rows)["mean"])
+    for form in ("dataframe_records", "inputs"):
+        body = json.dumps({form: rows})
+        answer = scoring_server.invocations(body, "application/json", model, schema).response
+        assert [row["mean"] for row in json.loads(answer)["predictions"]] == pytest.approx(wanted)
     answer = scoring_server.invocations(
         Path("h.csv").read_text(), "text/csv", model, schema
     ).response

@@ -71,7 +71,7 @@ def test_a_table_is_fitted_in_folds_and_predicted(tmp_path):
     pd.testing.assert_frame_equal(frame, Predictor(tmp_path / "t").predict(houses(5, 1)), rtol=1e-3)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
 def test_no_training_step_makes_the_host_wait_between_two_looks_at_the_loss(
     images, tmp_path, optimizer
 ):

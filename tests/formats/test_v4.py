@@ -1,6 +1,7 @@
 """Version 4 of packed data and of the predictor, and version 2 of the lineage. Never regenerate these.
 
 `table` started from another run. It has hashed rare categories, and recalibrated quantiles.
+`blend` has trees, and a network with members.
 """
 
 from pathlib import Path
@@ -22,3 +23,7 @@ def test_its_packed_data_and_its_lineage_open():
     assert len(Predictor(V4 / "table").predict(V4 / "table-packed")) == 25
     run = RunFolder(Location.of(V4 / "table"))
     assert stored_inheritance(run).preparation["mean"] and len(stored_keys(run, "inherited"))
+
+
+def test_a_blend_with_trees_predicts_the_same():
+    assert_predicts_as_stored("blend", V4)

@@ -89,7 +89,7 @@ def test_the_baseline_of_ordinary_training_follows_the_user_s_schedule_to_the_en
     assert rates.is_monotonic_decreasing and rates[1] > 0.05 and rates[3] < 1e-5
 
 
-@pytest.mark.parametrize("name", ["sgd", "adamw", "torch.optim:Adam"])
+@pytest.mark.parametrize("name", ["sgd", "adamw", "muon", "torch.optim:Adam"])
 def test_biases_and_norms_can_be_left_out_of_the_decay(tmp_path, name):
     arguments = {"decay_biases_and_norms": False, "weight_decay": 0.5}
     settings = on_datasets(

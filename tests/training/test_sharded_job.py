@@ -154,6 +154,7 @@ def die(config, step):
     "changes",
     [
         {"train.optimizer": "adamw", "train.lr": 1e-3, "train.clip_norm": 1},
+        {"train.optimizer": "muon", "train.lr": 1e-3},
         {"train.precision": "bf16", "model.args": {"norm": True}, "checkpoint.background": True},
     ],
 )

@@ -78,6 +78,7 @@ NOISY = CNN | {"model.dropout": 0.2, "data.augment.flip": True, "checkpoint.ever
 @pytest.mark.parametrize(
     ("ranks", "changes"),
     [
+        (2, {"train.optimizer": "muon", "train.lr": 0.01}),
         (1, {"train.optimizer": "adamw", "train.lr": 0.01, "data.memory_mb": 0.01}),
         (1, {"train.optimizer": "sgld", "checkpoint.background": True, "train.precision": "bf16"}),
         (2, {"swag.parameters": ["head"], "swag.validate_mean": True}),

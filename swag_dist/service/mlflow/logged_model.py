@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from swag_dist.training.data.spec import Spec
 
 import mlflow  # isort: skip  (after the client has set its defaults)
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec  # isort: skip
+from mlflow.types.schema import AnyType  # isort: skip
 import sys
 from collections.abc import Iterable
 from importlib.metadata import packages_distributions, version
@@ -58,7 +59,19 @@ def _tracking_at(uri: str) -> Iterator[None]:
         mlflow.set_tracking_uri(before)
 
 
+def _column_schema(names: Sequence[str]) -> Any:
+    """Name a table's columns, and leave it to `Predictor` to check them.
+
+    MLflow refuses a value of another type, and drops a column that isn't spelled as in its schema. So the columns
+    take any type, are optional, and are listed in each common letter case.
+    """
+    spellings = [spell(name) for spell in (str, str.lower, str.upper, str.title) for name in names]
+    return Schema([ColSpec(AnyType(), name, required=False) for name in dict.fromkeys(spellings)])
+
+
 def _input_schema(spec: Spec) -> Any:
+    if spec.column_inputs():
+        return _column_schema(spec.input_names)
     inputs = [
         ColSpec("binary", served.name)
         if served.dtype == "binary"
