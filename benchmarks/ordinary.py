@@ -24,7 +24,7 @@ import torch
 from scipy import stats
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LogisticRegression, RidgeCV
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.measure import report
@@ -54,6 +54,12 @@ def split(folder: Path, case: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
     return table[~is_held], table[is_held & ~table[case.target].isin(["", "NA"])]
 
 
+def _minus_brier(model: Any, x: Any, y: Any) -> float:
+    """Unlike scikit-learn's own scorers, it takes a fold that lacks some classes."""
+    truth = np.asarray(y)[:, None] == model.classes_
+    return -float(((model.predict_proba(x) - truth) ** 2).sum(1).mean())
+
+
 def plain_script(old: Path, new: Path, target: str, *, classes: bool) -> list[Any]:
     """The predictions of the forest, the linear model and the base rate. For classes they are tables of chances."""
     known, fresh = (pd.read_csv(file, dtype={target: str}) for file in (old, new))
@@ -67,7 +73,12 @@ def plain_script(old: Path, new: Path, target: str, *, classes: bool) -> list[An
         models = RandomForestRegressor(**trees), RidgeCV(np.logspace(-3, 4, 22))
         return [*(model.fit(x, y).predict(new_x) for model in models), y.mean()]
     penalties = {"C": np.logspace(-3, 2, 11)}
-    linear = GridSearchCV(LogisticRegression(max_iter=1000), penalties, scoring="neg_log_loss")
+    linear = GridSearchCV(
+        LogisticRegression(max_iter=1000),
+        penalties,
+        scoring=_minus_brier,
+        cv=KFold(shuffle=True, random_state=0),
+    )
     chances = [
         pd.DataFrame(model.fit(x, y).predict_proba(new_x), columns=np.unique(y))
         for model in (RandomForestClassifier(**trees), linear)

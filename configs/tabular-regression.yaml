@@ -25,9 +25,13 @@ baselines:
   boosting: true
 by_data:
   - examples: 0
-    set: {model.args.hidden: [64, 64, 64], model.args.members: 8, model.args.embedding_scale: 2}
+    set:
+      model.args.hidden: [64, 64, 64]
+      model.args.members: 8
+      model.args.embedding_scale: 2
+      model.args.category_dropout: 0.2
   - {examples: 40, set: {train.batch_size: 16}}
-  - {examples: 200, set: {train.batch_size: 64}}
+  - {examples: 200, set: {train.batch_size: 64, train.lr: 0.02}}
   - {examples: 500, set: {model.args.members: 4, train.weight_decay: 0.05}}
   - {examples: 1000, set: {train.epochs: 120, train.optimizer: muon}}
   - {examples: 3000, set: {train.batch_size: 128, train.epochs: 80}}

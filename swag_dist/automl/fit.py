@@ -17,6 +17,7 @@ from swag_dist.service.jobs.claims import check_claim
 from swag_dist.service.jobs.launch import Launcher
 from swag_dist.service.jobs.train import train
 from swag_dist.terminal import Terminal
+from swag_dist.training.allocator import keep_freed_buffers
 from swag_dist.training.config.load import (
     as_backbone,
     examples,
@@ -126,6 +127,7 @@ def fit_source(
             f"{run.root} was fitted to other data, or with other options. Add run.name=NAME, or delete that folder."
         )
     check_claim(run, config)
+    keep_freed_buffers()
     use_ray = config.scaling.workers > 1 or bool(config.scaling.address)
     train(Launcher(config, terminal, use_ray, terminal.verbose), just_packed=packs)
     where = shlex.quote(str(run.root))

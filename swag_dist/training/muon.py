@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_MOMENTUM, _RATE_FACTOR = 0.95, 2.0  # the matrices' learning rate is this multiple of AdamW's
+_MOMENTUM = 0.95
 _ITERATIONS, _COEFFICIENTS = 3, (3.4445, -4.775, 2.0315)
 
 
@@ -54,7 +54,7 @@ class Muon(torch.optim.AdamW):
                 if p in self._matrices and p.grad is not None:
                     by_shape[p.shape].append(p)
             for (rows, columns), weights in by_shape.items():
-                rate = _RATE_FACTOR * group["lr"]
+                rate = group["lr"]
                 updates = orthogonalised(torch.stack([self._momentum(p) for p in weights]))
                 for p, update in zip(weights, updates, strict=True):
                     p.mul_(1 - rate * group["weight_decay"])

@@ -25,7 +25,7 @@ def test_hidden_matrices_get_muon_s_step_and_all_else_adamw_s():
     for model in (ours, theirs):
         model(x).square().mean().backward()
     direction = orthogonalised(ours[0].weight.grad[None])[0]
-    expected = ours[0].weight.detach() * (1 - 0.2 * 0.5) - 0.2 * (8 / 2) ** 0.5 * direction
+    expected = ours[0].weight.detach() * (1 - 0.1 * 0.5) - 0.1 * (8 / 2) ** 0.5 * direction
     Muon(ours.parameters(), 0.1, hidden_matrices(ours), weight_decay=0.5).step()
     torch.optim.AdamW(theirs.parameters(), 0.1, weight_decay=0.5).step()
     torch.testing.assert_close(ours[0].weight, expected, atol=1e-5, rtol=0)

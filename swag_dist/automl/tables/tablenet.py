@@ -40,9 +40,12 @@ class NumberEmbeddings(nn.Module):
 
     def forward(self, x: Tensor, scaled: Tensor) -> Tensor:
         """Map the numbers, (batch, numbers) each, to their embeddings (batch, numbers · values)."""
-        waves = torch.addcmul(self.phases, scaled[..., None], self.frequencies).cos()
-        ramps = ((x[..., None] - self.starts) * self.slopes).clamp(0, 1) - 0.5
-        return torch.einsum("nfc,fcv->nfv", torch.cat([waves, ramps], 2), self.mixing).flatten(1)
+        x, scaled = x.T[..., None], scaled.T[..., None]  # each number's rows then lie together
+        waves = torch.addcmul(self.phases[:, None], scaled, self.frequencies[:, None]).cos()
+        ramps = (x.contiguous() - self.starts[:, None]).mul_(self.slopes[:, None]).clamp(0, 1)
+        of_waves, of_ramps = self.mixing[:, :_COSINES], self.mixing[:, _COSINES:]
+        values = waves @ of_waves + ramps @ of_ramps - 0.5 * of_ramps.sum(1, keepdim=True)
+        return values.transpose(0, 1).flatten(1)
 
 
 class TableNet(nn.Module):
@@ -51,7 +54,8 @@ class TableNet(nn.Module):
     A number is scaled by its median and interquartile range, with its outliers drawn in. Beyond the
     training range it goes on in a straight line, so that draws disagree more the further out it is.
     A learned gain on each input (Holzmüller, Grinsztajn and Steinwart 2024) mutes useless ones.
-    Its only dropout is on the inputs.
+    Its dropout is on the inputs. `category_dropout` hides a column with many categories in that share of the
+    training rows. A new category looks the same, so the network learns what to predict for one, and how unsure to be.
 
     Several `members` share all layers but the head, and differ in a learned factor on each input, which starts as a
     random sign (TabM-mini: Gorishniy, Kotelnikov and Babenko 2025). `mix` joins their outputs.
@@ -71,9 +75,11 @@ class TableNet(nn.Module):
         bins: int = 24,
         members: int = 1,
         embedding_scale: float = 1.0,
+        category_dropout: float = 0.0,
     ) -> None:
         super().__init__()
         self._mix, self._embedding_scale = mix, embedding_scale
+        self._category_dropout = category_dropout
         size, shares = math.prod(spec.input_shape), np.linspace(0, 1, bins + 1)
         knots = {
             position: quantiles
@@ -126,6 +132,8 @@ class TableNet(nn.Module):
             parts.append(self._embedding_scale * self.embeddings(*numbers))
         for span, embedding in zip(self._large, self.categories, strict=True):
             parts.append(embedding(x[:, span.start : span.stop]))
+            if self.training and self._category_dropout:
+                parts[-1] = parts[-1] * (torch.rand_like(x[:, :1]) >= self._category_dropout)
         inputs = torch.cat(parts, 1) * (1 + _GAIN_RATE * self.gains)
         if self.factors is None:
             outputs: Tensor = self.head(self.body(inputs)) + self.base_rate

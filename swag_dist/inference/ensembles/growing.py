@@ -72,7 +72,7 @@ def _best_trees(folds: Sequence[Fold], objective: dict[str, Any]) -> list[Any]:
     """Try greedy splits, which find exact thresholds, and on a small table also random ones, which are smoother."""
     rows = len(folds[0][0].y)
     greedy = {
-        "learning_rate": 0.06 if rows < 10 * _MANY_ROWS else 0.12,
+        "learning_rate": 0.06 if rows < _MANY_ROWS else 0.1,
         "num_leaves": 10 if rows < 2000 else 31,
         "min_data_in_leaf": max(1, min(20, rows // 24)),
         "feature_fraction_bynode": 0.5,
@@ -107,6 +107,12 @@ def _on_network_scale(task: Task, rows: Rows | None) -> NDArray[Any] | None:
         return np.asarray(np.interp(rows.y, spec.grid.edges, spec.grid.positions))
     modelled = np.log(rows.y) if spec.log_target else rows.y
     return np.asarray((modelled - spec.target_mean) / spec.target_std)
+
+
+def _thinned(rows: Rows) -> Rows:
+    """Keep enough rows for the spread, which has far less detail than the centre."""
+    step = min(8, math.ceil(len(rows.y) / _MANY_ROWS))
+    return Rows(rows.x[::step], rows.y[::step], rows.weights[::step])
 
 
 def _predict(model: Any, rows: Rows) -> NDArray[Any]:
@@ -164,6 +170,7 @@ def grow_trees(task: Task, folds: Sequence[Fold], seed: int) -> dict[str, Any]:
         return {"texts": texts, "floor": 0.1 / len(folds[0][0].y) / classes}
     folds = _with_targets(folds, [[_on_network_scale(task, rows) for rows in f] for f in folds])
     centres = _best_trees(folds, {"objective": "l2", "seed": seed})
+    folds = [(_thinned(train), held_out) for train, held_out in folds]
     errors = [
         [rows and rows.y - _predict(model, rows) for rows in fold]
         for model, fold in zip(centres, folds, strict=True)

@@ -14,11 +14,12 @@ from swag_dist.core.posterior.layout import matches_pattern
 from swag_dist.errors import SwagError, UsageError, listing, suggest
 from swag_dist.keys import derive_seed
 from swag_dist.plugins import FINE_TUNED_MODEL, KINDS, MODELS, load
+from swag_dist.training.allocator import return_freed_buffers
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.sections.model import ModelConfig
 from swag_dist.training.models.in_parts import WeightsInParts
 from swag_dist.training.models.pretrained import SelfLoadingModel, load_pretrained
-from swag_dist.training.models.sharding import Sharding, return_freed_buffers, shard
+from swag_dist.training.models.sharding import Sharding, shard
 from swag_dist.training.seeding import generators_kept, seed_generators
 from swag_dist.training.tasks.base import Task
 from swag_dist.user_code import call_with_settings, import_object, wrap_user_errors

@@ -1,7 +1,5 @@
 """Cuts a model into blocks, which FSDP2 gathers, or the backward pass computes again, one at a time."""
 
-import ctypes
-import platform
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +17,6 @@ from swag_dist.core.posterior.shards import is_sharded
 from swag_dist.errors import UsageError, listing
 from swag_dist.training.config.schema import Config
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Under autocast these take float32 weights beside inputs of either precision, but not the reverse.
 _NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
@@ -92,17 +89,6 @@ def checkpoint_activations(model: nn.Module, patterns: Sequence[str] | None) -> 
     for block in find_blocks(model, patterns).values():
         if any(block.children()):  # a single layer keeps no more than its input anyway
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-
-
-def return_freed_buffers(least_bytes: int = 1 << 20) -> None:
-    """Make the allocator give large freed blocks back to the system from now on.
-
-    glibc would keep those of up to 32 MB in its heap. FSDP2 allocates and frees each block's weights
-    and gradients in every step, and the holes that this leaves double a worker's memory.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, least_bytes)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2 * least_bytes)
 
 
 @dataclass(frozen=True)

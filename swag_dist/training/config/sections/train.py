@@ -26,8 +26,8 @@ class TrainConfig(Section):
     """One chain's global batch, which its workers share. So SGD's noise doesn't depend on the
     number of workers, though rounding, dropout's masks and BatchNorm's batches do."""
     optimizer: Annotated[str, built_in_or_imported("sgd", "adamw", "muon", "sgld")] = "sgd"
-    """`sgd` is the paper's. Use `adamw` for transformers and fine-tuning. `muon` is AdamW, with Muon at twice
-    the rate for the linear layers inside an `nn.Sequential`, but for its last. `sgld` adds Langevin
+    """`sgd` is the paper's. Use `adamw` for transformers and fine-tuning. `muon` is AdamW, with Muon for the linear
+    layers inside an `nn.Sequential`, except at its end. `sgld` adds Langevin
     noise. [Your own](../guides/own-training.md#your-optimizer-and-schedule) is a class such as
     `torch.optim:RMSprop`, or a `module:function` that takes the model and `lr`."""
     optimizer_args: dict[str, Any] = {}
