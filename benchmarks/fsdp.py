@@ -25,6 +25,7 @@ from swag_dist.core.store.lease import lease
 from swag_dist.core.store.location import Location
 from swag_dist.service.workers.build_trainer import build_trainer
 from swag_dist.service.workers.job import Job, work
+from swag_dist.training.allocator import return_freed_buffers
 from swag_dist.training.config.load import change, validate
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import folder_of
@@ -32,7 +33,6 @@ from swag_dist.training.data.array_files import StoredArray
 from swag_dist.training.data.kinds.arrays import Arrays, array_source
 from swag_dist.training.data.options import SourceOptions
 from swag_dist.training.data.packing import pack
-from swag_dist.training.models.sharding import return_freed_buffers
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.sources import open_data
 from swag_dist.training.tasks.registry import build_task

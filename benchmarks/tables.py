@@ -1,15 +1,21 @@
-"""Large tables: the speed of `pack`, and `fit` on a million rows beside gradient boosting.
+"""The cost of tables: of `pack`, of `fit` on a million rows beside gradient boosting, and of a small one.
 
     python -m benchmarks.tables speed [--release DIR]
     python -m benchmarks.tables million
+    python -m benchmarks.tables small --table insurance.csv --target charges
 
 `speed` also times the code in DIR, a checkout of an earlier release. `million` makes a table whose
 target has thresholds, products and categories, and scores both sides on 50,000 further rows.
+`small` measures the whole command's CPU time, and what the trees add to predicting one row.
 """
 
 import argparse
 import contextlib
+import os
+import subprocess
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +25,7 @@ import pyarrow.csv
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import log_loss
 
-from benchmarks.measure import command, report
+from benchmarks.measure import command, medians, report
 from swag_dist import Predictor
 
 
@@ -83,17 +89,48 @@ def million() -> None:
     report("fit on a million rows", f"{seconds:.0f} s", f"{peak / 1e6:,.0f} MB")
 
 
+def _cpu_seconds(*arguments: object) -> float:
+    before = os.times()
+    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
+    after = os.times()
+    return after.children_user + after.children_system - sum(before[2:4])
+
+
+def small(table: Path, target: str) -> None:
+    imports = min(_cpu_seconds("-c", "import torch, sklearn") for _ in range(3))
+    with tempfile.TemporaryDirectory() as work:
+        fit = ["-m", "swag_dist", "fit", table, "--target", target, f"run.storage={work}"]
+        for name, settings in (("tracked", []), ("untracked", ["tracking.enabled=false"])):
+            seconds = _cpu_seconds(*fit, f"run.name={name}", *settings)
+            detail = f"{seconds:.1f} s against {imports:.1f} s"
+            report(f"CPU time, {name}, against the imports", f"{seconds / imports:.1f}×", detail)
+        row = pd.read_csv(table).head(1).to_dict("records")
+        predictors = {
+            method: Predictor(f"{work}/tracked", method=method)
+            for method in ("blend", "multiswag_calibrated")
+        }
+        blend, network = medians(
+            {method: partial(each.predict, row) for method, each in predictors.items()}, 300
+        ).values()
+    detail = f"{1000 * blend:.1f} ms against {1000 * network:.1f} ms"
+    report("One row of the blend, against its network", f"{blend / network:.2f}×", detail)
+
+
 def _mb(size: int) -> str:
     return f"from {size / 1e6:,.0f} MB"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["speed", "million"])
+    parser.add_argument("part", choices=["speed", "million", "small"])
     parser.add_argument("--release", type=Path)
+    parser.add_argument("--table", type=Path)
+    parser.add_argument("--target")
     options = parser.parse_args()
     if options.part == "million":
         million()
+    elif options.part == "small":
+        small(options.table, options.target)
     else:
         speed(options.release)
 

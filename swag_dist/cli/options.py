@@ -61,7 +61,8 @@ ModelFactory = Annotated[
     ),
 ]
 MethodName = Annotated[
-    str | None, typer.Option(help="A row of the run's results. By default, the calibrated SWAG.")
+    str | None,
+    typer.Option(help="A row of the run's results. By default, the one that the run chose."),
 ]
 Device = Annotated[str, typer.Option(help="cpu or cuda.")]
 NoRay = Annotated[bool, typer.Option("--no-ray", help="Work in this process, or under torchrun.")]

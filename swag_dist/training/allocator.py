@@ -12,13 +12,13 @@ def _set_thresholds(mapped_from: int, trimmed_from: int) -> None:
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, trimmed_from)
 
 
-def return_freed_buffers() -> None:
+def return_freed_buffers(least_bytes: int = 1 << 20) -> None:
     """Give large freed blocks back to the system.
 
     glibc would keep those of up to 32 MB in its heap. FSDP2 allocates and frees each block's weights
     and gradients in every step, and the holes that this leaves double a worker's memory.
     """
-    _set_thresholds(1 << 20, 2 << 20)
+    _set_thresholds(least_bytes, 2 * least_bytes)
 
 
 def keep_freed_buffers() -> None:

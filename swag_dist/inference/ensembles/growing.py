@@ -4,6 +4,7 @@ All folds stop after the same number of rounds. Choosing it for each would flatt
 """
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -160,13 +161,19 @@ def fit_shape(values: NDArray[Any], weights: NDArray[Any], components: int) -> l
     return [shares.tolist(), means.tolist(), stds.tolist()]
 
 
+def _stored_text(model: Any) -> str:
+    """Return a model as text, without each input's least and greatest value, which are single rows' own."""
+    ranges = "feature_infos=" + " ".join(["none"] * model.num_feature())
+    return re.sub(r"(?m)^feature_infos=.*$", ranges, model.model_to_string(), count=1)
+
+
 def grow_trees(task: Task, folds: Sequence[Fold], seed: int) -> dict[str, Any]:
     """Fit the trees of each fold, and return the arguments of `Trees`."""
     if classes := len(task.spec.classes or ()):
         objective = {"objective": "multiclass", "num_class": classes}
         objective = objective if classes > 2 else {"objective": "binary"}
         models = _best_trees(folds, objective | {"seed": seed})
-        texts = [[model.model_to_string()] for model in models]
+        texts = [[_stored_text(model)] for model in models]
         return {"texts": texts, "floor": 0.1 / len(folds[0][0].y) / classes}
     folds = _with_targets(folds, [[_on_network_scale(task, rows) for rows in f] for f in folds])
     centres = _best_trees(folds, {"objective": "l2", "seed": seed})
@@ -183,7 +190,5 @@ def grow_trees(task: Task, folds: Sequence[Fold], seed: int) -> dict[str, Any]:
         np.concatenate([rows.weights for _, rows in scored]),
         components=3 if isinstance(task, Distribution) else 1,
     )
-    texts = [
-        [model.model_to_string() for model in pair] for pair in zip(centres, spreads, strict=True)
-    ]
+    texts = [[_stored_text(model) for model in pair] for pair in zip(centres, spreads, strict=True)]
     return {"texts": texts, "residuals": shape}

@@ -71,8 +71,8 @@ class Predictor:
     Args:
         run: a run's folder or URI, or that of one of its later evaluations. From MLflow it is
             `models:/NAME@alias`, `models:/NAME/3` or `runs:/ID`.
-        method: `swag`, `swa`, `swag_cascade` and so on; by default the run's own choice: the calibrated SWAG, or
-            for a table usually its `blend` with trees.
+        method: `swag`, `swa`, `swag_cascade` and so on; by default the one that the run chose, which is
+            the calibrated SWAG or, for a table, usually its `blend` with trees.
         trust_code: allow a model or task that isn't built in, whose code then runs.
         device: where to compute.
         memory_mb: how much of the device's memory may hold the draws; by default a quarter. If

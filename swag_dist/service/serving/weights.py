@@ -167,6 +167,11 @@ def export_weights(
     terminal.say(f"Wrote the SWA weights to {out}.")
     if drawing:
         terminal.say(f"Wrote {draws} draws of {drawing} beside it, from {paths[1].name} on.")
+    default = opened.method(opened.record.default).ensemble
+    if default.trees or default.trees_weight:
+        terminal.warn(
+            f"predict uses {opened.record.default}, whose trees aren't in these files. An ONNX export includes them."
+        )
     if opened.spec.mean or opened.record.backbone or opened.spec.target_std != 1:
         terminal.warn(
             "These weights work on inputs or targets that the job has normalised. An ONNX export includes that step."

@@ -42,3 +42,11 @@ def test_em_finds_the_peaks_of_weighted_values():
     values = np.concatenate([generator.normal(-2, 0.3, 2000), generator.normal(3, 1, 2000)])
     found = fit_shape(values, np.repeat([3.0, 1.0], 2000), components=2)
     np.testing.assert_allclose(found, [[0.75, 0.25], [-2, 3], [0.3, 1]], atol=0.05)
+
+
+def test_the_stored_trees_hold_no_row_s_extreme_value():
+    x = np.append(np.linspace(0, 1, 59), 7654.25).astype(np.float32)[:, None]
+    rows = Rows(x, (x[:, 0] > 0.5).astype(int), np.ones(60))
+    task = Classification(Arrays(inputs={}, classes=["a", "b"]))
+    ((text,),) = grow_trees(task, [(rows, rows)], seed=0)["texts"]
+    assert "threshold" in text and "7654" not in text

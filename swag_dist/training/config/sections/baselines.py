@@ -48,7 +48,8 @@ class BaselinesConfig(Section):
     lr: dict[TrainedBaseline, Positive] = {}
     """A baseline's own first learning rate, as in `{sgd: 0.2}`; by default `train.lr`."""
     boosting: bool = False
-    """Adds gradient boosting on the same examples to the results and the verdict. It suits tables."""
+    """Also fits boosted trees on the same examples, and [blends](method.md#trees-and-the-blend) them with the
+    network. It suits tables."""
     ensemble_size: Annotated[int, Field(ge=2)] = 5
     """The networks of `deep_ensemble`. Each costs a whole training."""
     dropout: Annotated[float, Field(gt=0, lt=1)] = 0.05
