@@ -54,7 +54,9 @@ def history_points(run: RunFolder) -> Iterator[tuple[str, float, int]]:
 def _description(results: Results) -> str:
     """Return the Markdown that heads a run's page."""
     header, rows = short_table(results)
-    table = "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    # It is indented as code, because MLflow runs the cells of a Markdown table together.
+    table = "\n".join("    " + "  ".join(map(str.ljust, row, widths)) for row in (header, *rows))
     lead = f"**{headline(results)}** {basis(results)}"
     return "\n\n".join([lead, table, swag_in_words(results), *results.warnings])
 

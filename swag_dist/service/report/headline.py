@@ -12,6 +12,7 @@ from swag_dist.inference.methods.registry import kinds_named
 from swag_dist.service.report.tables import DisplayTable, number
 
 _FOR_EXPERTS = {"ece_equal_mass", "brier", "aurc", "coverage_95"}
+_LIKE_THE_ERROR = {"accuracy", "precision", "recall", "rmse"}  # which get its digits
 _LEARNED = {
     "nothing": "It found nothing to learn from the inputs, so it predicts about the base rate.",
     "unclear": "That is not clearly better than the base rate, which ignores the inputs.",
@@ -45,7 +46,7 @@ def _examples(results: Results) -> str:
     count = f"{results.data.examples[results.split]:,}"
     return {
         "test": f"{count} test examples",
-        "out-of-fold": f"{count} examples, each predicted by a network that didn't train on it",
+        "out-of-fold": f"{count} examples, each predicted by a model that didn't train on it",
         "validation": f"{count} validation examples, which also calibrated it",
     }[results.split_name]
 
@@ -129,7 +130,7 @@ def short_table(results: Results) -> DisplayTable:
     shown, has_error = _error_format(results), bool(_error_of(results))
 
     def cell(metric: str, value: Any) -> str:
-        is_error = has_error and metric in ("accuracy", "rmse") and value is not None
+        is_error = has_error and metric in _LIKE_THE_ERROR and value is not None
         return shown(value) if is_error else number(value, metric)
 
     rows = [
