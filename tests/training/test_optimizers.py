@@ -124,7 +124,7 @@ def test_two_workers_end_as_one_does(tmp_path, changes):
     [
         (
             {"train.optimizer": "adam"},
-            "should be sgd, adamw, sgld, or module:name. Did you mean 'adamw'",
+            "should be sgd, adamw, muon, sgld, or module:name. Did you mean 'adamw'",
         ),
         ({"train.optimizer_args": {"nestrov": True}}, "Did you mean 'nesterov'"),
         ({"train.optimizer": f"{LAB}:one_cycle"}, "train.optimizer_args.lr isn't an argument"),

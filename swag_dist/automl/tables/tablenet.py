@@ -44,7 +44,7 @@ class NumberEmbeddings(nn.Module):
         waves = torch.addcmul(self.phases[:, None], scaled, self.frequencies[:, None]).cos()
         ramps = (x.contiguous() - self.starts[:, None]).mul_(self.slopes[:, None]).clamp(0, 1)
         of_waves, of_ramps = self.mixing[:, :_COSINES], self.mixing[:, _COSINES:]
-        values = waves @ of_waves + ramps @ of_ramps - 0.5 * of_ramps.sum(1, keepdim=True)
+        values = waves @ of_waves + ramps.sub_(0.5) @ of_ramps
         return values.transpose(0, 1).flatten(1)
 
 

@@ -81,9 +81,11 @@ def evaluate_run(context: FitContext, methods: Sequence[Method], task: str | Non
     finished = [method for method in methods if method.name not in failures]
     default, health = default_name(context), _health(context)
     world.first(partial(_write_predictor, context, finished, default, task, familiarity, columns))
-    if any(method.uses_trees and method.name == default for method in finished):
-        experiments["swag"] = best_swag_method(context).name
-    world.first(partial(_write_results, context, finished, default, health, failures, experiments))
+    has_trees = any(method.uses_trees and method.name == default for method in finished)
+    swag = best_swag_method(context).name if has_trees else None
+    world.first(
+        partial(_write_results, context, finished, default, swag, health, failures, experiments)
+    )
 
 
 def _failed_training(context: FitContext, method: Method) -> str | None:
@@ -230,6 +232,7 @@ def _write_results(
     context: FitContext,
     methods: Sequence[Method],
     default: str,
+    swag: str | None,
     diagnostics: dict[str, Any],
     failures: Mapping[str, str],
     experiments: Mapping[str, Any],
@@ -252,6 +255,7 @@ def _write_results(
         results,
         losses,
         default=default,
+        swag=swag,
         sizes=dict(data.sizes)
         if data
         else {name: split.examples for name, split in splits.items()},

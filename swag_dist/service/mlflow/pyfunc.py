@@ -26,9 +26,9 @@ def _let_any_type_read_csv() -> None:
     def pandas_types(schema: Schema) -> list[Any]:
         if all(isinstance(column.type, AnyType) for column in schema.inputs):
             return [object] * len(schema.inputs)
-        return original(schema)
+        return list(original(schema))
 
-    Schema.pandas_types = pandas_types  # type: ignore[assignment,method-assign]
+    Schema.pandas_types = pandas_types
 
 
 def _with_lists_as_columns(inputs: Any) -> Any:

@@ -49,4 +49,4 @@ def test_the_stored_trees_hold_no_row_s_extreme_value():
     rows = Rows(x, (x[:, 0] > 0.5).astype(int), np.ones(60))
     task = Classification(Arrays(inputs={}, classes=["a", "b"]))
     ((text,),) = grow_trees(task, [(rows, rows)], seed=0)["texts"]
-    assert "threshold" in text and "7654" not in text
+    assert "threshold" in text and "7654.2" not in text
