@@ -33,12 +33,13 @@ by_data:
   - {examples: 40, set: {train.batch_size: 16}}
   - {examples: 200, set: {train.batch_size: 64, train.lr: 0.02}}
   - {examples: 500, set: {model.args.members: 4, train.weight_decay: 0.05}}
-  - {examples: 1000, set: {train.epochs: 120, train.optimizer: muon}}
-  - {examples: 3000, set: {train.batch_size: 128, train.epochs: 80}}
+  - examples: 1000  # Muon's iterates lie far apart, and wide draws would blur the chains' mixture
+    set: {train.epochs: 120, train.optimizer: muon, evaluate.scale: 0.15}
+  - {examples: 3000, set: {train.batch_size: 128, train.epochs: 60}}
   - examples: 10000
     set:
       train.batch_size: 256
-      train.epochs: 56
+      train.epochs: 42
       model.args.hidden: [96, 96, 96]
       model.args.members: 2
       model.args.bins: 48

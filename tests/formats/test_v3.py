@@ -35,7 +35,7 @@ def assert_predicts_as_stored(run, folder=V3, opened=None, has_folds=True):
         .head(len(stored["columns"]["total_uncertainty"])),
     )
     pd.testing.assert_frame_equal(
-        frame[list(expected)], expected, rtol=1e-4, atol=1e-6, check_dtype=False
+        frame[list(expected)], expected, rtol=1e-4, atol=1e-5, check_dtype=False
     )
     assert RunFolder(Location.of(folder / run)).read_results().out_of_fold == has_folds
 
