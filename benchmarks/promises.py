@@ -132,7 +132,7 @@ def outcomes(world: World) -> Iterator[tuple[str, float]]:
     table, fresh = world.tables()
     with tempfile.TemporaryDirectory() as name:
         table.to_csv(file := Path(name, "table.csv"), index=False)
-        predictor = train(file, "y", Path(name))
+        predictor = train(file, "y", Path(name), "baselines.boosting=false")
         stated = json.loads(Path(name, "run/results.json").read_text())["error"][predictor.method]
         frame, truth = predictor.predict(fresh), fresh["y"].to_numpy()
         with suppress(SwagError):  # the validation rows can't show it

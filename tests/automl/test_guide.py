@@ -81,9 +81,8 @@ def test_a_new_process_without_the_data_or_ray_reproduces_the_test_rmse(guide, t
     )
     frame = pd.read_parquet(tmp_path / "p.parquet")
     rmse = np.sqrt(np.mean((frame["mean"] - houses(60, 1)["price"]) ** 2))
-    assert rmse == pytest.approx(
-        results_of(guide / "runs/tested")["test"]["multiswag_calibrated"]["rmse"], rel=1e-5
-    )
+    results = results_of(guide / "runs/tested")
+    assert rmse == pytest.approx(results["test"][results["default_method"]]["rmse"], rel=1e-5)
 
 
 def test_a_result_depends_on_neither_its_batch_nor_the_form_of_the_table(guide, tmp_path):
