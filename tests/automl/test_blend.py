@@ -149,3 +149,10 @@ def test_a_wide_table_s_few_useful_columns_are_found_without_shuffling_each(tmp_
     run = fit(table.assign(y=table.c7 + table.c251 > 0), tmp_path, "train.epochs=2")
     importance = results_of(run)["importance"]
     assert set(list(importance)[:2]) == {"c7", "c251"} and len(importance) <= 128
+
+
+def test_the_trees_are_compared_by_the_figures_that_the_table_shows(classes):
+    results = results_of(classes)
+    nll = {name: metrics["nll"] for name, metrics in results["validation"].items()}
+    gain = nll["gradient_boosting"] - nll["blend"]
+    assert results["verdict"]["over_rival"]["gain"] == pytest.approx(gain)

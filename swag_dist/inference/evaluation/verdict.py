@@ -136,8 +136,12 @@ def verdict(
     ]
     if swag:
         sentences.append(f"predict uses {default}, with an NLL of {measured[default].mean():.3f}.")
-    over_rival = None
-    if rival and rival != default and np.isfinite(gains := losses[rival] - losses[default]).all():
+    over_rival = None  # without allowances, as the choice between the two was made without them
+    if (
+        rival
+        and rival != default
+        and np.isfinite(gains := measured[rival] - measured[default]).all()
+    ):
         over_rival = Gain(
             method=rival, gain=float(gains.mean()), interval=paired_interval(gains, groups)
         )
