@@ -26,7 +26,7 @@ V3 = Path(__file__).parent / "v3"
 WHOLE = V3 / "whole"
 
 
-def assert_predicts_as_stored(run, folder=V3, opened=None, has_folds=True):
+def assert_predicts_as_stored(run, folder=V3, opened=None, has_folds=True, atol=1e-6):
     stored = json.loads((folder / "predictions.json").read_text())[run]
     expected, frame = (
         pd.DataFrame(stored["columns"]),
@@ -35,7 +35,7 @@ def assert_predicts_as_stored(run, folder=V3, opened=None, has_folds=True):
         .head(len(stored["columns"]["total_uncertainty"])),
     )
     pd.testing.assert_frame_equal(
-        frame[list(expected)], expected, rtol=1e-4, atol=1e-5, check_dtype=False
+        frame[list(expected)], expected, rtol=1e-4, atol=atol, check_dtype=False
     )
     assert RunFolder(Location.of(folder / run)).read_results().out_of_fold == has_folds
 

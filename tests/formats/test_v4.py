@@ -16,7 +16,8 @@ V4 = Path(__file__).parent / "v4"
 
 
 def test_a_table_s_run_predicts_the_same():
-    assert_predicts_as_stored("table", V4, has_folds=False)
+    # Its `model_uncertainty` is a tiny difference of large squares, in which rounding shows.
+    assert_predicts_as_stored("table", V4, has_folds=False, atol=1e-5)
 
 
 def test_its_packed_data_and_its_lineage_open():
