@@ -73,6 +73,15 @@ def test_the_base_rate_is_beaten_only_beyond_chance(gain, spread, expected):
     assert verdict(losses, {}, default="swag", cheap=["swa"], split="test").learned == expected
 
 
+@pytest.mark.parametrize(("ratio", "expected"), [(0.996, "nothing"), (0.95, "unclear")])
+def test_a_number_with_the_base_rate_s_error_has_learned_nothing(ratio, expected):
+    ours = 0.99 + np.tile([-1.0, 1.0], 200)
+    losses = {"swag": ours, "swa": ours, "base_rate": np.ones(400)}
+    rmse = {"swag": 3 * ratio, "base_rate": 3.0}
+    found = verdict(losses, {}, default="swag", cheap=["swa"], split="test", rmse=rmse)
+    assert found.learned == expected
+
+
 def test_the_base_rate_is_the_weighted_best_constant():
     weights = torch.tensor([0.5, 0.5, 2.0] * 1000, dtype=torch.float64)
     task = Classification(Arrays(inputs={}, classes=["a", "b"]))

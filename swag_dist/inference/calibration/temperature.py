@@ -146,6 +146,14 @@ def scale_penalty(scale: float, preferred: float) -> float:
     return (math.log(scale / preferred) / SCALE_PRIOR_STD) ** 2 / 2
 
 
+def is_clear_gain(gains: Tensor, standard_errors: float, least: float = 0.0) -> bool:
+    """Whether the mean of the examples' `gains` (n,) exceeds `least` by so many standard errors."""
+    if len(gains) < _LEAST_EXAMPLES:  # their standard error would mean little
+        return False
+    margin = standard_errors * float(gains.std()) / math.sqrt(len(gains))
+    return float(gains.mean()) - margin > least
+
+
 def choose_posterior(
     with_draws: Mapping[Key, TemperatureFit], without_draws: Mapping[Key, TemperatureFit]
 ) -> Key:
@@ -164,8 +172,4 @@ def choose_posterior(
     if best_drawn is None or math.isinf(with_draws[best_drawn].objective):
         return best_mean
     gains = with_draws[best_drawn].losses - without_draws[best_mean].losses
-    if len(gains) < _LEAST_EXAMPLES:
-        return best_drawn
-    standard_error = float(gains.std()) / math.sqrt(len(gains))
-    clearly = float(gains.mean()) - _STANDARD_ERRORS * standard_error > _CLEAR_GAIN
-    return best_mean if clearly else best_drawn
+    return best_mean if is_clear_gain(gains, _STANDARD_ERRORS, _CLEAR_GAIN) else best_drawn

@@ -183,6 +183,11 @@ def write_results(
             epochs={name: cost.get("epochs") for name, cost in tables["cost"].items()},
             groups=judged.metadata.get("groups"),
             is_density=task.spec.task == "regression",
+            rmse={
+                name: error["value"]
+                for name, error in tables["error"].items()
+                if error["metric"] == "rmse" and error["value"] is not None
+            },
             how_to_anneal=remedies.no_annealing,
         ),
         losses=_write_losses(out, losses[default], judged, task.spec),

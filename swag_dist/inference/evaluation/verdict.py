@@ -15,7 +15,9 @@ from swag_dist.core.store.results import BASE_RATE, Gain, Learned, Outcome, Verd
 from swag_dist.inference.evaluation.intervals import LEAST_EXAMPLES, paired_interval
 
 LEAST_GAIN = 0.005  # of the baseline's NLL, for a gain to matter
-_ALIKE = 0.02  # in NLL, for a model that predicts about the base rate
+# A model predicts about the base rate if their NLLs differ by less than this, or their RMSEs by less than that share.
+_ALIKE, _ALIKE_RMSE = 0.02, 0.01
+_SAME = 1e-3  # in each example's NLL, for two methods to count as one
 
 
 def difference_in_words(gain: float, interval: tuple[float, float] | None, other: str) -> str:
@@ -38,15 +40,22 @@ def _against_rival(over_rival: Gain, default: str) -> str:
     return f"{over_rival.method} {outcome}: its NLL is {difference_in_words(-over_rival.gain, interval, default)}."
 
 
-def _learned(gains: NDArray[Any], allowance: float, groups: NDArray[Any] | None) -> Learned | None:
-    """Compare a model with the base rate, by what it gains on each example before its allowance."""
+def _learned(
+    gains: NDArray[Any], allowance: float, groups: NDArray[Any] | None, has_its_rmse: bool
+) -> Learned | None:
+    """Compare a model with the base rate, by what it gains on each example before its allowance.
+
+    A density's NLL is too noisy to come within `_ALIKE` on a small table, so for a number the RMSE can decide.
+    """
     if not np.isfinite(gains).all() or not (interval := paired_interval(gains, groups)):
         return None
     if interval[0] > allowance:
         return "something"
     if max(map(abs, interval)) < _ALIKE:
         return "nothing"
-    return "worse" if interval[1] < 0 else "unclear"
+    if interval[1] < 0:
+        return "worse"
+    return "nothing" if has_its_rmse else "unclear"
 
 
 def verdict(
@@ -64,6 +73,7 @@ def verdict(
     swag: str | None = None,
     rival: str | None = None,
     is_density: bool = False,
+    rmse: Mapping[str, float] | None = None,
 ) -> Verdict:
     """Say whether SWAG helped, by comparing the method `default` with the best cheap baseline on `split`.
 
@@ -81,10 +91,11 @@ def verdict(
         swag: the network's own method, if the default has trees.
         rival: a method of another kind, which the default is compared with too.
         is_density: whether the NLL is of a number. Its units can then put it near 0, so it counts as 1 or more.
+        rmse: each method's, if the target is a number.
     """
     allowances, measured, network = dict(allowances or {}), losses, swag or default
     for name in cheap if allowances else ():  # equal predictions get one allowance
-        if np.array_equal(losses[name], losses[network]):
+        if np.allclose(losses[name], losses[network], rtol=0, atol=_SAME):
             allowances[name] = allowances[network]
     losses = {name: values + allowances.get(name, 0) for name, values in losses.items()}
     ranked = {
@@ -181,7 +192,9 @@ def verdict(
     learned = None
     if BASE_RATE in measured:
         gains = measured[BASE_RATE] - measured[default]
-        learned = _learned(gains, allowances.get(default, 0), groups)
+        errors = [(rmse or {}).get(name, math.nan) for name in (default, BASE_RATE)]
+        has_its_rmse = math.isclose(*errors, rel_tol=_ALIKE_RMSE)
+        learned = _learned(gains, allowances.get(default, 0), groups, has_its_rmse)
     return Verdict(
         sentence=" ".join(sentences),
         brief=" ".join(brief),

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from swag_dist.errors import UsageError
+from swag_dist.inference.calibration.temperature import is_clear_gain
 from swag_dist.inference.ensembles.growing import Fold, Rows, grow_trees
 from swag_dist.inference.ensembles.trees import Blend, Trees
 from swag_dist.inference.methods.base import JobMethod
@@ -74,9 +75,7 @@ def _is_clearly_better(context: FitContext, first: Fitted, second: Fitted) -> bo
             _losses(context, context.task.temper(statistics, fitted.temperature), targets)
         )
     gains = losses[1] - losses[0]
-    margin = _STANDARD_ERRORS * gains.std() / math.sqrt(len(gains))
-    # With a handful of examples, their standard error means little.
-    return context.agree(len(gains) >= 30 and bool(gains.mean() > margin))
+    return context.agree(is_clear_gain(gains, _STANDARD_ERRORS))
 
 
 def _trees_weight(context: FitContext, network: Fitted, trees: Fitted) -> float:
