@@ -65,6 +65,7 @@ nav:
       - reference/serving.md
       - reference/monitoring.md
       - reference/method.md
+      - reference/corruptions.md
       - reference/memory.md
       - reference/security.md
       - reference/formats.md

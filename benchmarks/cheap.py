@@ -10,12 +10,22 @@ import json
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
+from sklearn.datasets import load_digits
 
-from benchmarks.compare import pack_digits, spread
-from benchmarks.measure import command
+from benchmarks.measure import command, spread
 from swag_dist import Predictor
 
 METHODS = ("swa_temperature", "swag_distilled", "swag_cascade", "swag_calibrated")
+
+
+def pack_digits(folder: Path) -> None:
+    """Pack scikit-learn's digits, enlarged to 28 × 28."""
+    digits = load_digits()
+    images = [Image.fromarray((image * 255 / 16).astype(np.uint8)) for image in digits.images]
+    x = np.stack([np.pad(image.resize((20, 20), Image.Resampling.BICUBIC), 4) for image in images])
+    np.savez(file := folder.with_suffix(".npz"), x=x, y=digits.target)
+    command("pack", file, "--out", folder, "--validation-size", 0, "--test-size", 0)
 
 
 def main() -> None:

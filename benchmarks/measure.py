@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,15 @@ def medians(cases: dict[str, Callable[[], object]], repeats: int) -> dict[str, f
                 torch.cuda.synchronize()
             seconds[name].append(time.perf_counter() - started)
     return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def spread(values: Sequence[float], digits: int, factor: float = 1) -> str:
+    """Write the values' mean and standard deviation, times a factor."""
+    mean, deviation = (
+        factor * statistics.fmean(values),
+        factor * statistics.stdev(map(float, values)),
+    )
+    return f"{mean:.{digits}f} ± {deviation:.{digits}f}"
 
 
 def report(what: str, figure: str, detail: str = "") -> None:

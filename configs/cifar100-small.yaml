@@ -18,3 +18,4 @@ swag:
 evaluate:
   num_samples: 10
   scales: [0.1, 0.25]
+  batchnorm_augment: true

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -87,7 +87,7 @@ def evaluate(
     from swag_dist.core.store.registry import refuse_copies
     from swag_dist.service.jobs.launch import Launcher
     from swag_dist.training.config.load import parse_overrides, resolve_paths, user_modules_of
-    from swag_dist.training.config.schema import Calibration
+    from swag_dist.training.config.schema import Calibration, Config
     from swag_dist.training.config.stored import for_evaluation, open_folder
     from swag_dist.user_code import require_trust
 
@@ -112,6 +112,9 @@ def evaluate(
         user_code_of = user_modules_of(stored)
     require_trust(user_code_of, trust_code)
     changed = for_evaluation(stored, parse_overrides(overrides or ()))
+    if isinstance(stored, Config) and (stored.run.code or folder.code.exists()):
+        # A module that is named now would be looked for among the run's own files.
+        require_trust(user_modules_of(cast(Config, changed)), trust_code)
     if data is not None:
         from swag_dist.service.jobs.new_data import evaluate_on_new_data
 

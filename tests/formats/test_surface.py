@@ -15,7 +15,7 @@ from tests.support.runs import command, results_of
 V1 = Path(__file__).parent / "v1"
 RELEASED, NOW = json.loads((V1.parent / "surface.json").read_text()), surface()
 STORED = json.loads((V1 / "outputs.json").read_text())
-CHANGED = {"evaluate.conformal": "auto"}  # as CHANGELOG.md says
+CHANGED = {"evaluate.shift": None, "evaluate.conformal": "auto"}  # as CHANGELOG.md says
 RUNS = {"houses": ("table/houses", "table/houses-packed"), "run": ("run", "data")}
 
 

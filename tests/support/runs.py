@@ -65,7 +65,7 @@ def small(data, storage, changes=()):
         "model": {"args": {"hidden": [8]}},
         "train": {"epochs": 4, "batch_size": 32},
         "swag": {"start_epoch": 2, "every": 0.5, "max_rank": 3},
-        "evaluate": {"num_samples": 5, "batchnorm_examples": 100, "scales": [1.0]},
+        "evaluate": {"num_samples": 5, "batchnorm_examples": 100, "scales": [1.0], "shift": []},
         "scaling": {"device": "cpu"},
         "tracking": {"enabled": False},
     }

@@ -18,7 +18,7 @@ from swag_dist.automl.language.kind import ANSWER, CHOICES, Language
 from swag_dist.core.distributed.mesh import Axis
 from swag_dist.core.store.predictor import MethodRecord
 from swag_dist.errors import UsageError
-from swag_dist.inference.calibration.temperature import fit_temperature
+from swag_dist.inference.calibration.temperature import Temperature, fit_temperature
 from swag_dist.inference.ensembles.scorer import Block, Scorer, SelfAveraging
 from swag_dist.inference.evaluation.advice import IN_A_JOB
 from swag_dist.inference.evaluation.coverage import check_calibration
@@ -154,7 +154,9 @@ def score_questions(
         answers, temperature = _answers_of(run, name, questions, width), 1.0
         if halving_seed is not None:
             temperature = fit_temperature(task, *splits.fitting_examples(answers)).temperature
-        scored = MethodScoring(splits, settings, answers, temperature, guarantees=False).run()
+        scored = MethodScoring(
+            splits, settings, answers, Temperature(temperature), guarantees=False
+        ).run()
         records[name] = record.model_copy(
             update={"choice_temperature": record.choice_temperature * temperature}
         )

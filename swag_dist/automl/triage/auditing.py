@@ -16,6 +16,7 @@ from swag_dist.core.posterior.vector import chunks
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.registry import locate_run, refuse_copies
 from swag_dist.errors import UsageError, listing
+from swag_dist.inference.calibration.temperature import Temperature
 from swag_dist.inference.ensembles.scorer import Block, Scorer
 from swag_dist.inference.evaluation.examples import examples_at, shown
 from swag_dist.inference.prediction.output import check_output
@@ -109,9 +110,8 @@ def _scored(run: StoredModel, data: DataModule, progress: Progress | None) -> pd
             block = Block(partial(split.batches, start, stop), keep_bytes=2**28)
             if "folds" in split.metadata:
                 block.folds = torch.from_numpy(split.metadata["folds"][start:stop])
-            averaged = task.temper(
-                scorer.average(run.ensemble(method), [block])[0], run.method(method).temperature
-            )
+            (averaged,) = scorer.average(run.ensemble(method), [block])
+            averaged = Temperature.of(run.method(method)).apply(task, averaged)
             findings = {
                 key: np.asarray(values)
                 for key, values in judge(task, averaged, block.targets).items()

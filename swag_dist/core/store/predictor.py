@@ -78,6 +78,7 @@ class MethodRecord(Record):
 
     ensemble: EnsembleRecord
     temperature: float
+    temperature_slope: float = 0.0  # by which it rises with the draws' disagreement
     conformal: ConformalRecord | None
     knots: list[tuple[float, float]] = []  # that recalibrate a regression's quantiles
     choice_temperature: float = (

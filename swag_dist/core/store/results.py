@@ -35,6 +35,7 @@ class Verdict(BaseModel):
     default: Gain | None = None
     swag: Gain | None = None  # that of the network alone, if the default has trees
     over_rival: Gain | None = None  # the default method's over that one, which is no network
+    corrupted: Gain | None = None  # SWAG's on corrupted test examples
     allowance: float = 0  # added to the default's NLL, for what was chosen on the same examples
 
 
@@ -49,6 +50,7 @@ class DataFigures(BaseModel):
     """What was scored."""
 
     examples: dict[str, int]  # by split
+    corrupted: int = 0  # versions of test examples
     classes: list[str] | None
     positive: str | None = None  # of two classes, the one that precision and recall are about
 
@@ -86,6 +88,8 @@ class Results(BaseModel):
     predicted: ByMethod = {}
     ood: ByMethod
     shift: dict[str, ByMethod]  # by the size of the noise
+    # The metrics and the coverage on corrupted test examples: of `all`, `by_strength` and `by_corruption`.
+    corrupted: ByMethod = {}
     reliability: ByMethod
     risk_coverage: ByMethod = {}
     curves: dict[str, dict[str, list[dict[str, Any]]]]  # by setting, and then by method

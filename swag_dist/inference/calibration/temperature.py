@@ -6,12 +6,15 @@ Both are maximum a posteriori estimates, which leave things as they are unless t
 
 The sum grows with the number of examples and the priors don't, so thousands of examples give the
 plain best fit, and a few dozen easy ones hardly move anything.
+
+A classifier's temperature can also rise with the draws' disagreement, as T · (1 + slope · s), where s is the model's
+share of the prediction's entropy. That hardly changes the validation NLL, and lowers it on inputs of another kind.
 """
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -19,8 +22,10 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
+from swag_dist.core.store.predictor import MethodRecord
 from swag_dist.keys import derive_seed
 from swag_dist.training.tasks.base import Task
+from swag_dist.training.tasks.classification import Classification, data_share
 
 Key = TypeVar("Key")
 
@@ -28,6 +33,8 @@ TEMPERATURES = (0.02, 50.0)
 TEMPERATURE_PRIOR_STD = 0.5  # of log T
 SCALE_PRIOR_STD = 1.0  # of the scale's logarithm
 HELD_OUT_SHARE = 1 / 3  # of the validation set
+SLOPES = (1.0, 2.0, 3.0, 4.0)
+SLOPE_COST = 0.005  # the share of the validation NLL that a slope may add
 
 # To replace the draws, the mean alone must gain this much NLL, beyond this many standard errors.
 _CLEAR_GAIN, _STANDARD_ERRORS, _LEAST_EXAMPLES = 0.005, 3.0, 30
@@ -86,12 +93,43 @@ def can_hold_out(examples: int, groups: int, least: int) -> bool:
 
 
 @dataclass(frozen=True)
+class Temperature:
+    """What a method's averaged predictions are tempered by: value · (1 + slope · the model's share of the entropy)."""
+
+    value: float = 1.0
+    slope: float = 0.0
+
+    @classmethod
+    def of(cls, record: MethodRecord) -> Self:
+        return cls(record.temperature, record.temperature_slope)
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """Its entries in the results' table `fitted`."""
+        return {"temperature": self.value} | (
+            {"temperature_slope": self.slope} if self.slope else {}
+        )
+
+    def apply(self, task: Task, averaged: Tensor) -> Tensor:
+        """Temper `averaged` statistics (n, m)."""
+        if self.slope:
+            each = self.value * (1 + self.slope * (1 - data_share(averaged)))
+            return cast(Classification, task).temper(averaged, each[:, None])
+        return averaged if self.value == 1 else task.temper(averaged, self.value)
+
+
+@dataclass(frozen=True)
 class TemperatureFit:
     """A temperature, and how well it fits the examples that chose it."""
 
     temperature: float
     losses: Tensor  # (n,): each example's NLL at that temperature
     objective: float  # their sum plus the prior's penalty; infinite if any isn't finite
+    slope: float = 0.0
+
+    @property
+    def applied(self) -> Temperature:
+        return Temperature(self.temperature, self.slope)
 
 
 def _total_nll(
@@ -127,6 +165,35 @@ def fit_temperature(
             losses = task.nll(task.temper(averaged, temperature), targets) * weights
             return TemperatureFit(temperature, losses, float(best.fun))
     return TemperatureFit(1.0, task.nll(averaged, targets) * weights, unchanged)
+
+
+def fit_with_slope(
+    task: Task, averaged: Tensor, targets: Tensor, slope: float, weights: Tensor | float = 1
+) -> TemperatureFit:
+    """Fit a temperature that has this slope. The prior is on that of an example with the mean disagreement."""
+    if not slope:
+        return fit_temperature(task, averaged, targets, weights)
+    neutral = Temperature(1 / (1 + slope * float(1 - data_share(averaged).mean())), slope)
+    fit = fit_temperature(task, neutral.apply(task, averaged), targets, weights)
+    return replace(fit, temperature=fit.temperature * neutral.value, slope=slope)
+
+
+def steepest_fit(
+    task: Task, averaged: Tensor, targets: Tensor, weights: Tensor | float = 1
+) -> TemperatureFit:
+    """Fit the temperature with the steepest slope that costs next to nothing on these examples.
+
+    They can't show what a slope gains, as they are like the training data. Only classifiers get one.
+    """
+    steepest = flat = fit_temperature(task, averaged, targets, weights)
+    if type(task).temper is not Classification.temper or not math.isfinite(flat.objective):
+        return flat
+    for slope in SLOPES:
+        fit = fit_with_slope(task, averaged, targets, slope, weights)
+        if not fit.objective <= (1 + SLOPE_COST) * flat.objective:
+            break
+        steepest = fit
+    return steepest
 
 
 def evidence_ratio(task: Task, averaged: Tensor, targets: Tensor, temperature: float) -> float:

@@ -71,6 +71,18 @@ class Scores:
             self.columns[name][self._filled : self._filled + len(averaged)] = values
         self._filled += len(averaged)
 
+    @property
+    def losses(self) -> Tensor:
+        """Each example's NLL, times any weight: (n,)."""
+        return self.columns["nll"] * (1 if self.weights is None else self.weights)
+
+    def of_rows(self, chosen: Tensor) -> "Scores":
+        """Return the scores of the examples that the mask (n,) marks."""
+        weights = None if self.weights is None else self.weights[chosen].numpy()
+        part = Scores(self.task, int(chosen.sum()), weights)
+        part.columns = {name: values[chosen] for name, values in self.columns.items()}
+        return part
+
     def join(self, ranks: Axis) -> None:
         """Append the ranks' scores to one another, in rank order. Call on every rank."""
         if ranks.size == 1:

@@ -120,7 +120,7 @@ def evaluate_method(context: FitContext, method: Method) -> None:
     may_be_default = method.uses_trees or method.name in preferred(context)
     is_default = may_be_default and method.name == default_name(context)
     if fitted.calibration:
-        chosen["temperature"] = fitted.temperature
+        chosen |= fitted.temperature.figures
         if is_default:  # only its warnings are shown
             warnings = temperature_warnings(splits, fitted.ensemble, fitted.temperature)
     if chosen:
@@ -137,12 +137,14 @@ def evaluate_method(context: FitContext, method: Method) -> None:
                 context.run.pending.predictor,
                 context.settings.conformal_level,
                 ensemble=members,
-                temperature=fitted.temperature,
+                temperature=fitted.temperature.value,
+                temperature_slope=fitted.temperature.slope,
                 caveats=list(fitted.caveats),
                 splits_uncertainty=fitted.splits_uncertainty,
             )
         result = MethodResult(
             metrics=scored.metrics,
+            corrupted_losses=scored.corrupted_losses,
             entries=entries,
             curves=fitted.curves,
             diagnostics=fitted.diagnostics,

@@ -38,7 +38,7 @@ def segmented_examples(context: FitContext) -> list[dict[str, str]]:
     fitted = shipped_method(context).fitted(context)
     batches = list(split.batches(0, min(_EXAMPLES, split.examples)))
     (averaged,) = context.scorer.average(fitted.ensemble, [Block(lambda: batches)])
-    columns = task.columns(task.temper(averaged, fitted.temperature), None)
+    columns = task.columns(fitted.temperature.apply(task, averaged), None)
     images, truths = (torch.cat([batch[name] for batch in batches]).cpu().numpy() for name in "xy")
     if (pixels := task.spec.pictures(images)) is None:
         return []
@@ -94,7 +94,7 @@ def sure_and_unsure(context: FitContext, count: int) -> list[dict[str, Any]]:
     task, classes = context.task, context.task.spec.classes or []
     fitted, by_doubt = shipped_method(context).fitted(context), {}
     for rows, averaged, targets in context.splits.blocks(fitted.ensemble, context.splits.judged):
-        averaged = task.temper(averaged, fitted.temperature)
+        averaged = fitted.temperature.apply(task, averaged)
         doubt, parts = task.doubt(averaged), task.uncertainty(averaged)
         assert doubt is not None
         for index in _ends(doubt.argsort(stable=True).tolist(), count):

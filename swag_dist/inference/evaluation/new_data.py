@@ -9,7 +9,7 @@ from torch import Tensor
 from swag_dist.core.store.predictor import MethodRecord, write_predictor
 from swag_dist.core.store.results import Results
 from swag_dist.inference.calibration.quantiles import Knots
-from swag_dist.inference.calibration.temperature import HELD_OUT_SHARE, fit_temperature
+from swag_dist.inference.calibration.temperature import HELD_OUT_SHARE, Temperature, fit_with_slope
 from swag_dist.inference.evaluation.advice import IN_A_JOB, IN_OWN_LOOP
 from swag_dist.inference.evaluation.coverage import check_calibration, validation_size_warning
 from swag_dist.inference.evaluation.results import MethodResult, method_record, write_results
@@ -95,15 +95,14 @@ class Rescoring:
 
     def _score(self, name: str) -> tuple[MethodResult, Tensor]:
         record, ensemble, splits = self._run.method(name), self._run.ensemble(name), self._splits
-        fitted, temperature, warnings = self._before.fitted.get(name), record.temperature, []
+        fitted, temperature, warnings = self._before.fitted.get(name), Temperature.of(record), []
         knots: Knots | None = record.knots
         # `swag` and its like are defined to have no temperature, unless one is all that there is.
         if self._recalibrates and (fitted or name == self._run.record.default):
             splits.sample(ensemble, final=True)
-            temperature = fit_temperature(
-                self._run.task, *splits.fitting_examples(ensemble)
-            ).temperature
-            fitted = (fitted or {}) | {"temperature": temperature}
+            examples = splits.fitting_examples(ensemble)
+            temperature = fit_with_slope(self._run.task, *examples, temperature.slope).applied
+            fitted = (fitted or {}) | temperature.figures
             warnings, knots = temperature_warnings(splits, ensemble, temperature), None
         conformal = None if self._recalibrates else self._run.conformal(name)
         scored = MethodScoring(
@@ -122,7 +121,8 @@ class Rescoring:
                 self._out.predictor,
                 self._settings.conformal_level,
                 ensemble=record.ensemble,
-                temperature=temperature,
+                temperature=temperature.value,
+                temperature_slope=temperature.slope,
                 caveats=record.caveats,
                 choice_temperature=record.choice_temperature,
                 splits_uncertainty=record.splits_uncertainty,
@@ -139,12 +139,12 @@ class Rescoring:
     def _calibration(self, nll_now: float) -> dict[str, Any]:
         """Test the calibration that the run had, and say what became of it."""
         run, name, splits = self._run, self._run.record.default, self._splits
-        ensemble, temperature = run.ensemble(name), run.method(name).temperature
+        ensemble, temperature = run.ensemble(name), Temperature.of(run.method(name))
         sample = splits.sample(ensemble)
         check = check_calibration(
             name,
             run.task,
-            run.task.temper(sample.statistics, temperature),
+            temperature.apply(run.task, sample.statistics),
             sample.targets,
             run.conformal(name),
             self._before.settings["conformal_level"],
@@ -153,7 +153,7 @@ class Rescoring:
         sentence = check["sentence"]
         if self._recalibrates:
             per_block = [
-                run.task.nll(run.task.temper(averaged, temperature), targets)
+                run.task.nll(temperature.apply(run.task, averaged), targets)
                 for _, averaged, targets in splits.blocks(ensemble, "test")
             ]
             check["nll_before"] = float(torch.cat(per_block).mean())

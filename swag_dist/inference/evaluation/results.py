@@ -20,12 +20,13 @@ from swag_dist.inference.calibration.conformal import output_columns
 from swag_dist.inference.ensembles.splits import SplitScorer
 from swag_dist.inference.evaluation.advice import Remedies
 from swag_dist.inference.evaluation.scoring import Scored
-from swag_dist.inference.evaluation.verdict import verdict
+from swag_dist.inference.evaluation.verdict import CorruptedLosses, verdict
 from swag_dist.inference.methods.context import SHIFT
 from swag_dist.inference.methods.registry import kinds_named
 from swag_dist.keys import tag
 from swag_dist.redaction import redact_tree
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
+from swag_dist.training.data.corrupted import CORRUPTED
 from swag_dist.training.data.module import Split
 from swag_dist.training.data.spec import Spec
 
@@ -43,6 +44,7 @@ _TABLES = (
     "predicted",
     "ood",
     "shift",
+    "corrupted",
     "reliability",
     "risk_coverage",
 )
@@ -57,6 +59,7 @@ class MethodResult(Record):
     curves: dict[str, dict[str, list[dict[str, Any]]]] = Field(default_factory=dict)
     diagnostics: dict[str, float] = Field(default_factory=dict)
     warnings: list[str] = Field(default_factory=list)  # shown if it is the default
+    corrupted_losses: list[float] = Field(default_factory=list)
     predictor: MethodRecord | None
     losses: File = None  # the NLL of each example of the judged split
 
@@ -106,6 +109,19 @@ def _write_losses(out: RunFolder, losses: Tensor, split: Split, spec: Spec) -> L
         )
     file = write_tensors(out.root, out.losses.name, tensors)
     return Losses(examples=tag(*split.identity, spec.classes), file=file)
+
+
+def _corrupted_losses(
+    splits: SplitScorer, results: Mapping[str, MethodResult]
+) -> CorruptedLosses | None:
+    if CORRUPTED not in splits.splits:
+        return None
+    losses = {
+        name: np.array(result.corrupted_losses)
+        for name, result in results.items()
+        if result.corrupted_losses
+    }
+    return CorruptedLosses(losses, splits.splits[CORRUPTED].metadata["groups"])
 
 
 def write_results(
@@ -183,6 +199,7 @@ def write_results(
             epochs={name: cost.get("epochs") for name, cost in tables["cost"].items()},
             groups=judged.metadata.get("groups"),
             is_density=task.spec.task == "regression",
+            corrupted=_corrupted_losses(splits, results),
             rmse={
                 name: error["value"]
                 for name, error in tables["error"].items()
@@ -194,6 +211,7 @@ def write_results(
         reliability_axes=task.reliability_axes,
         data=DataFigures(
             examples=dict(sizes),
+            corrupted=splits.splits[CORRUPTED].examples if CORRUPTED in splits.splits else 0,
             classes=classes or task.spec.labels,
             positive=classes[task.spec.positive] if classes and is_binary else None,
         ),

@@ -19,14 +19,16 @@ from swag_dist.inference.calibration.conformal import (
     with_allowance,
 )
 from swag_dist.inference.calibration.quantiles import Knots, fit_knots, for_a_mixture
-from swag_dist.inference.calibration.temperature import evidence_ratio
+from swag_dist.inference.calibration.temperature import Temperature, evidence_ratio
 from swag_dist.inference.ensembles.ensemble import Ensemble
 from swag_dist.inference.ensembles.scorer import Block
 from swag_dist.inference.ensembles.splits import Scores, SplitScorer
 from swag_dist.inference.evaluation import coverage
+from swag_dist.inference.evaluation.corrupted import corruption_figures
 from swag_dist.inference.evaluation.intervals import error_interval
 from swag_dist.inference.evaluation.predicted import count_pairs, pair_columns
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
+from swag_dist.training.data.corrupted import CORRUPTED, CorruptedSplit
 from swag_dist.training.data.examples import effective_count
 from swag_dist.training.data.module import Split
 from swag_dist.training.tasks.base import Task
@@ -49,14 +51,18 @@ class Scored:
     losses: Tensor  # (n,): the NLL of each example of the judged split
     outcomes: dict[str, Tensor]  # for `--max-error`, if there are held-out examples
     knots: Knots
+    corrupted_losses: list[float]  # the NLL of each corrupted example, if there are any
 
 
-def temperature_warnings(splits: SplitScorer, ensemble: Ensemble, temperature: float) -> list[str]:
+def temperature_warnings(
+    splits: SplitScorer, ensemble: Ensemble, temperature: Temperature
+) -> list[str]:
     """Say if there were too few examples for the temperature that was fitted."""
     task = splits.scorer.task
     if type(task).temper is Task.temper:
         return []
-    ratio = evidence_ratio(task, *splits.fitting_examples(ensemble), temperature)
+    averaged, targets = splits.fitting_examples(ensemble)
+    ratio = evidence_ratio(task, temperature.apply(task, averaged), targets, 1.0)
     return coverage.weak_temperature_warning(ratio, splits.splits["validation"].examples)
 
 
@@ -74,7 +80,7 @@ class MethodScoring:
         splits: SplitScorer,
         settings: EvaluateConfig,
         ensemble: Ensemble,
-        temperature: float,
+        temperature: Temperature,
         *,
         guarantees: bool,
         conformal: Conformal | None = None,
@@ -101,15 +107,29 @@ class MethodScoring:
         judged = scores[splits.judged] = self._score(splits.judged, self._judging_columns)
         metrics = {name: split_scores.metrics() for name, split_scores in scores.items()}
         for name in splits.splits:
-            if name not in scores and name != "ood":
+            if name not in scores and name not in ("ood", CORRUPTED):
                 metrics[name] = self._score(name, lambda *_: {}).metrics()
         entries = self._judged_entries(judged) if judged.finite else {}
         entries["cost"] = {
             "forward_passes": self._ensemble.passes_on(splits.judged),
             "prediction_seconds": splits.seconds.get(self._ensemble, 0.0),
         }
-        losses = judged.columns["nll"] * (1 if judged.weights is None else judged.weights)
-        return Scored(metrics, entries, self._warnings, self._conformal, losses, outcomes, knots)
+        corrupted_losses = []
+        if isinstance(corrupted := splits.splits.get(CORRUPTED), CorruptedSplit):
+            found = self._score(CORRUPTED, self._coverage_columns)
+            if found.finite:
+                entries["corrupted"] = corruption_figures(found, corrupted)
+                corrupted_losses = found.losses.tolist()
+        return Scored(
+            metrics,
+            entries,
+            self._warnings,
+            self._conformal,
+            judged.losses,
+            outcomes,
+            knots,
+            corrupted_losses,
+        )
 
     def _recalibrate_quantiles(self) -> Knots:
         """Score with the knots from now on, and return those that `predict` should use."""
@@ -120,7 +140,7 @@ class MethodScoring:
             self._task = task.with_knots(self._knots) if self._knots else task
             return list(self._knots)
         averaged, targets = splits.fitting_examples(self._ensemble)
-        scores = task.scores_to_fit(task.temper(averaged, self._temperature), targets)
+        scores = task.scores_to_fit(self._temperature.apply(task, averaged), targets)
         if not scores.isfinite().all():
             return []
         if isinstance(splits.fitting_weights, Tensor):
@@ -156,7 +176,7 @@ class MethodScoring:
             (each.sum(0) - each[folds, rows]) / (chains - 1),
         )
         return [
-            task.scores_to_fit(task.temper(averaged, self._temperature), targets).numpy()
+            task.scores_to_fit(self._temperature.apply(task, averaged), targets).numpy()
             for averaged in (single, mixed)
         ]
 
@@ -172,8 +192,7 @@ class MethodScoring:
             self._ensemble, split, (temperature, *self._applied_knots), dict
         )
         for rows, averaged, targets in splits.blocks(self._ensemble, split):
-            if temperature != 1:
-                averaged = self._task.temper(averaged, temperature)
+            averaged = temperature.apply(self._task, averaged)
             # The labels of out-of-domain examples aren't the model's classes.
             is_scored = split != "ood" and not known
             more = extra(rows, averaged, targets)
@@ -240,6 +259,11 @@ class MethodScoring:
         if parts is None:
             return {}
         return {"uncertainty": parts[0] + parts[1], "model_uncertainty": parts[1]}
+
+    def _coverage_columns(
+        self, rows: slice, averaged: Tensor, targets: Tensor
+    ) -> dict[str, Tensor]:
+        return self._conformal.assess(self._task, averaged, targets) if self._conformal else {}
 
     def _judging_columns(self, rows: slice, averaged: Tensor, targets: Tensor) -> dict[str, Tensor]:
         columns = self._uncertainty_column(rows, averaged, targets)

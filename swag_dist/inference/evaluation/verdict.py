@@ -6,7 +6,7 @@ The test set only measures the difference between them.
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,21 @@ LEAST_GAIN = 0.005  # of the baseline's NLL, for a gain to matter
 # A model predicts about the base rate if their NLLs differ by less than this, or their RMSEs by less than that share.
 _ALIKE, _ALIKE_RMSE = 0.02, 0.01
 _SAME = 1e-3  # in each example's NLL, for two methods to count as one
+
+
+class CorruptedLosses(NamedTuple):
+    """Each method's NLL of each corrupted example, and the groups of those that come from one image."""
+
+    by_method: Mapping[str, NDArray[Any]]
+    groups: NDArray[Any]
+
+    def gain(self, method: str, baseline: str) -> Gain | None:
+        if method == baseline or not {method, baseline} <= self.by_method.keys():
+            return None
+        gains = self.by_method[baseline] - self.by_method[method]
+        return Gain(
+            method=method, gain=float(gains.mean()), interval=paired_interval(gains, self.groups)
+        )
 
 
 def difference_in_words(gain: float, interval: tuple[float, float] | None, other: str) -> str:
@@ -74,6 +89,7 @@ def verdict(
     rival: str | None = None,
     is_density: bool = False,
     rmse: Mapping[str, float] | None = None,
+    corrupted: CorruptedLosses | None = None,
 ) -> Verdict:
     """Say whether SWAG helped, by comparing the method `default` with the best cheap baseline on `split`.
 
@@ -92,6 +108,7 @@ def verdict(
         rival: a method of another kind, which the default is compared with too.
         is_density: whether the NLL is of a number. Its units can then put it near 0, so it counts as 1 or more.
         rmse: each method's, if the target is a number.
+        corrupted: the losses on corrupted examples, whose gain is given beside that on clean ones.
     """
     allowances, measured, network = dict(allowances or {}), losses, swag or default
     for name in cheap if allowances else ():  # equal predictions get one allowance
@@ -145,6 +162,10 @@ def verdict(
         f"{opening}: {subject} has {article} {split} NLL of "
         f"{measured[network].mean():.3f}, {difference}."
     ]
+    if when_corrupted := corrupted.gain(network, baseline) if corrupted else None:
+        words = difference_in_words(when_corrupted.gain, when_corrupted.interval, baseline)
+        sentences.append(f"On corrupted inputs it is {words}.")
+        brief.append(sentences[-1])
     if swag:
         sentences.append(f"predict uses {default}, with an NLL of {measured[default].mean():.3f}.")
     over_rival = None  # without allowances, as the choice between the two was made without them
@@ -206,5 +227,6 @@ def verdict(
         default=against_baseline(default) if swag else over_baseline,
         swag=over_baseline if swag else None,
         over_rival=over_rival,
+        corrupted=when_corrupted,
         allowance=allowances.get(default, 0),
     )

@@ -71,9 +71,7 @@ def _is_clearly_better(context: FitContext, first: Fitted, second: Fitted) -> bo
     losses = []
     for fitted in (first, second):
         statistics, targets = context.splits.fitting_examples(fitted.ensemble)
-        losses.append(
-            _losses(context, context.task.temper(statistics, fitted.temperature), targets)
-        )
+        losses.append(_losses(context, fitted.temperature.apply(context.task, statistics), targets))
     gains = losses[1] - losses[0]
     return context.agree(is_clear_gain(gains, _STANDARD_ERRORS))
 

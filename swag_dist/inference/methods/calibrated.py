@@ -18,7 +18,7 @@ class SwagCalibrated(Method):
     """SWAG with a fitted scale and temperature. It tries each scale with its own temperature, and keeps the best
     pair.
 
-    While the largest scale is the best, it also tries twice that.
+    While the largest scale is the best, it also tries twice that. The temperature then gets its slope.
     """
 
     name, position = "swag_calibrated", 40
@@ -26,14 +26,14 @@ class SwagCalibrated(Method):
     builds_on, curve_label = ("swa_temperature", "the draws"), "swag"
 
     def fit(self, context: FitContext) -> Fitted:
-        settings, fits, penalised, points = context.settings, {}, {}, []
+        settings, penalised, points = context.settings, {}, []
         due, widenings = sorted({0.0, settings.scale, *settings.scales}), 0
         is_searching = len(due) > 2
         while due:
             scale = due.pop(0)
             context.announce(f"calibrating {self.curve_label} at scale {scale:g}")
             draws = context.draws(scale, mixture=self.mixture)
-            fit = fits[scale] = context.fit_temperature(draws)
+            fit = context.fit_temperature(draws)
             penalty = scale_penalty(scale, settings.scale)
             penalised[scale] = replace(fit, objective=fit.objective + penalty)
             plain, tempered = (context.validation_nll(draws, t) for t in (1.0, fit.temperature))
@@ -43,9 +43,10 @@ class SwagCalibrated(Method):
                 due, widenings = [2 * scale] * (best == scale), widenings + 1
         mean_alone = {0.0: penalised.pop(0.0)}
         scale = context.agree(choose_posterior(penalised, mean_alone))
+        draws = context.draws(scale, mixture=self.mixture)
         return Fitted(
-            context.draws(scale, mixture=self.mixture),
-            fits[scale],
+            draws,
+            context.fit_rising_temperature(draws),
             chosen={"scale": scale},
             keeps_draws=scale > 0,
             # The chains of a mixture still disagree far from the data.

@@ -16,9 +16,11 @@ from swag_dist.core.store.run import RunFolder
 from swag_dist.core.store.snapshot import Snapshot
 from swag_dist.inference.calibration.conformal import least_examples
 from swag_dist.inference.calibration.temperature import (
+    Temperature,
     TemperatureFit,
     fit_temperature,
     split_validation,
+    steepest_fit,
 )
 from swag_dist.inference.ensembles.draws import PosteriorDraws, ShardedPosterior
 from swag_dist.inference.ensembles.ensemble import Ensemble, TrainedNetworks
@@ -27,6 +29,7 @@ from swag_dist.inference.ensembles.splits import SplitScorer
 from swag_dist.inference.ensembles.storing import store_ensemble
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
 from swag_dist.training.config.sections.model import ModelConfig
+from swag_dist.training.data.corrupted import CORRUPTED, CorruptedSplit, chosen_corruptions
 from swag_dist.training.data.module import DataModule, Split
 from swag_dist.training.models.build import initial_seed, place_model
 from swag_dist.training.models.sharding import Sharding
@@ -61,8 +64,8 @@ class Fitted:
     diagnostics: dict[str, float] = field(default_factory=dict)
 
     @property
-    def temperature(self) -> float:
-        return self.calibration.temperature if self.calibration else 1.0
+    def temperature(self) -> Temperature:
+        return self.calibration.applied if self.calibration else Temperature()
 
 
 def conformal_level(settings: EvaluateConfig, task: Task) -> float | None:
@@ -141,8 +144,14 @@ class TrainedJob:
         data, settings, task = self.data, self.config.evaluate, self._task
         names = [name for name in scored_splits if name in data.sizes]
         splits: dict[str, Split] = {name: data.ordered(name) for name in names}
-        for size in settings.shift if "test" in splits else ():
-            splits[f"{SHIFT}{size:g}"] = data.ordered("test", noise_std=size)
+        if "test" in splits:
+            for size in settings.noise_sizes:
+                splits[f"{SHIFT}{size:g}"] = data.ordered("test", noise_std=size)
+            corruptions, examples_each = chosen_corruptions(data)
+            if corruptions:
+                splits[CORRUPTED] = CorruptedSplit(
+                    splits["test"], data.spec, corruptions, examples_each, settings.seed
+                )
         refresh = partial(data.refresh_batchnorm, forward=task.forward)
         if task.spec.noise_std and "validation" in splits:
             self._measure_noise(split_scorer(task, self.model, splits, settings, refresh))
@@ -237,6 +246,18 @@ class FitContext:
 
         fit = self.splits.once(ensemble, "validation", "temperature", compute)
         return replace(fit, temperature=self.agree(fit.temperature))
+
+    def fit_rising_temperature(self, ensemble: Ensemble) -> TemperatureFit:
+        """Fit a temperature that rises with the members' disagreement, where that can be calibrated.
+
+        Out of fold it can't: one chain predicts each example, and disagrees less than their mixture will.
+        """
+        if self.out_of_fold or ensemble.size == 1:
+            return self.fit_temperature(ensemble)
+        examples = self.splits.fitting_examples(ensemble)
+        fit = steepest_fit(self.task, *examples, self.splits.fitting_weights)
+        temperature, slope = self.agree((fit.temperature, fit.slope))
+        return replace(fit, temperature=temperature, slope=slope)
 
     def tempered(self, ensemble: Ensemble) -> Fitted:
         """The ensemble with a fitted temperature."""

@@ -20,6 +20,7 @@ from swag_dist.core.store.tensors import read_tensors
 from swag_dist.errors import UsageError
 from swag_dist.inference.calibration.conformal import output_columns
 from swag_dist.inference.calibration.review import ReviewRule, review_rule
+from swag_dist.inference.calibration.temperature import Temperature
 from swag_dist.inference.ensembles.cascade import Cascade
 from swag_dist.inference.ensembles.ensemble import Ensemble
 from swag_dist.inference.ensembles.scorer import Block, Scorer
@@ -255,8 +256,7 @@ class Predictor:
         with self._lock:
             averaged, familiarity = self._predicted(batches)
         refuse_non_finite_predictions(block, averaged)
-        if record.temperature != 1:
-            averaged = task.temper(averaged, record.temperature)
+        averaged = Temperature.of(record).apply(task, averaged)
         columns = output_columns(
             task,
             averaged,

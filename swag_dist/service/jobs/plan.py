@@ -22,6 +22,7 @@ from swag_dist.training.config.sections.base import is_import_path
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
 from swag_dist.training.config.sections.train import TrainConfig
 from swag_dist.training.config.stored import folder_of
+from swag_dist.training.data.corrupted import check_shift
 from swag_dist.training.data.module import DataModule
 from swag_dist.training.learning_rates import LearningRates
 from swag_dist.training.models.build import build_skeleton
@@ -268,14 +269,7 @@ def make_plan(config: Config, data: DataModule, *, trains: bool = True) -> Plan:
         raise UsageError(
             "train.stop_early needs validation data or swag.mode=folds. Or set train.epochs."
         )
-    if settings.shift and config.data.is_function:
-        raise UsageError(
-            f'evaluate.shift needs packed data or shards. Have {config.data.source} return a shifted "test" set.'
-        )
-    if settings.shift and (not data.spec.mean or "test" not in data.sizes):
-        raise UsageError(
-            "evaluate.shift adds noise to the test inputs, so it needs some that are numbers."
-        )
+    check_shift(data)
     check_classification_settings(settings, task)
     for method in methods_for(config, has_validation="validation" in data.sizes):
         _check_trainings(method, config, data)

@@ -71,6 +71,10 @@ def _result_points(results: Results) -> Iterator[tuple[str, float, int]]:
     for key, value in flatten(results.model_dump(include=sections)).items():
         if isinstance(value, int | float):
             yield key, value, 0
+    for method, figures in results.corrupted.items():
+        for name in figures["all"].keys() & summary.keys():
+            if isinstance(value := figures["all"][name], int | float):
+                yield f"corrupted.{method}.{name}", value, 0
     for index, value in enumerate(results.diagnostics["spectrum"], 1):
         yield "diagnostics.spectrum", value, index
 

@@ -15,6 +15,8 @@ from PIL import Image
 
 from swag_dist.core.store.results import BASE_RATE, Results
 
+_AXIS_LABELS = {"nll": "NLL", "coverage": "conformal coverage"}
+
 
 def panels(count: int) -> tuple[Figure, list[Axes]]:
     """Make a figure with so many axes in a row."""
@@ -247,6 +249,26 @@ def _shift(results: Results) -> Figure | None:
     return figure
 
 
+def _corrupted(results: Results) -> Figure | None:
+    default = results.default_method
+    if default not in results.corrupted:
+        return None
+    found = list(results.corrupted[default]["all"])
+    metrics = found[:2] + ["coverage"] * ("coverage" in found)
+    figure, axes = panels(len(metrics))
+    for name in _shown(results, results.corrupted):
+        clean = {"strength": 0, **results.test[name], **results.conformal.get(name, {})}
+        rows = [clean, *results.corrupted[name]["by_strength"]]
+        for axis, metric in zip(axes, metrics, strict=True):
+            axis.plot(_values(rows, "strength"), _values(rows, metric), ".-", label=name)
+    for axis, metric in zip(axes, metrics, strict=True):
+        axis.set(xlabel="strength of the corruptions", ylabel=_AXIS_LABELS.get(metric, metric))
+        if metric == "coverage":
+            axis.axhline(results.settings["conformal_level"], color="0.5", linestyle=":")
+    axes[0].legend()
+    return figure
+
+
 def _geometry(results: Results) -> Figure | None:
     if not results.diagnostics["spectrum"]:
         return None
@@ -301,7 +323,7 @@ def _examples(results: Results) -> Figure | None:
 
 
 # Those that say how good the model is. The others compare methods and settings.
-ABOUT_THE_MODEL = {"predicted", "examples", "importance", "risk", "reliability", "pit"}
+ABOUT_THE_MODEL = {"predicted", "examples", "importance", "risk", "reliability", "pit", "corrupted"}
 
 
 def run_figures(
@@ -332,6 +354,12 @@ def run_figures(
         ),
         ("reliability", "Reliability. A calibrated method follows the dotted line.", _reliability),
         ("pit", "The PIT histogram. It is flat if the predicted distributions are right.", _pit),
+        (
+            "corrupted",
+            "A sample of the test set, corrupted more and more. Conformal coverage is promised only at "
+            "strength 0, for data like the validation set.",
+            _corrupted,
+        ),
         ("settings", "What the settings of prediction change, on validation data.", _settings),
         ("out-of-domain", "Uncertainty on the test set and out of domain.", _out_of_domain),
         ("shift", "The test set with Gaussian noise added to the normalised inputs.", _shift),

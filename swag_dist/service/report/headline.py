@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from swag_dist.core.store.results import BASE_RATE, Results
+from swag_dist.core.store.results import BASE_RATE, ByMethod, Results
 from swag_dist.inference.methods.registry import kinds_named
 from swag_dist.service.report.tables import DisplayTable, number
 
-_FOR_EXPERTS = {"ece_equal_mass", "brier", "aurc", "coverage_95"}
+FOR_EXPERTS = {"ece_equal_mass", "brier", "aurc", "coverage_95"}
 _LIKE_THE_ERROR = {"accuracy", "precision", "recall", "rmse"}  # which get its digits
 _LEARNED = {
     "nothing": "It found nothing to learn from the inputs, so it predicts about the base rate.",
@@ -122,7 +122,7 @@ def _roles(results: Results) -> dict[str, str]:
 def main_metrics(results: Results, method: str | None = None) -> dict[str, Any]:
     """Return a method's metrics, less those that only experts want. By default it is the one that `predict` uses."""
     metrics = results.scores[method or results.default_method]
-    return {name: value for name, value in metrics.items() if name not in _FOR_EXPERTS}
+    return {name: value for name, value in metrics.items() if name not in FOR_EXPERTS}
 
 
 def short_table(results: Results) -> DisplayTable:
@@ -140,9 +140,9 @@ def short_table(results: Results) -> DisplayTable:
     return ["method", *main_metrics(results)], rows
 
 
-def _steps(results: Results) -> list[tuple[str, float]]:
+def _steps(results: Results, scores: ByMethod) -> list[tuple[str, float]]:
     """Return what each step from the last iterate to the default method is, and how it changed the NLL."""
-    nll = {name: metrics["nll"] for name, metrics in results.scores.items()}
+    nll = {name: metrics["nll"] for name, metrics in scores.items()}
     kinds = {kind.name: kind for kind in kinds_named(nll) if nll[kind.name] is not None}
     steps, default = list[tuple[str, float]](), results.default_method
     kind = kinds.get(results.verdict.swag.method if results.verdict.swag else default)
@@ -161,7 +161,7 @@ def _steps(results: Results) -> list[tuple[str, float]]:
 def contributions(results: Results) -> str:
     """Say by how much averaging, the temperature, the chains, the draws and any trees each changed the NLL."""
     parts, nll = [], "the NLL"
-    for step, change in _steps(results):
+    for step, change in _steps(results, results.scores):
         if change:
             parts.append(
                 f"{step} {'lowered' if change < 0 else 'raised'} {nll} by {abs(change):.3f}"
@@ -172,6 +172,10 @@ def contributions(results: Results) -> str:
     if not parts:
         return ""
     sentence = ", ".join([*parts[:-1], f"{'and ' * (len(parts) > 1)}{parts[-1]}."])
+    corrupted = {name: figures["all"] for name, figures in results.corrupted.items()}
+    for step, change in _steps(results, corrupted)[-1:]:
+        if change:
+            sentence += f" On corrupted inputs, {step} {'lowered' if change < 0 else 'raised'} it by {abs(change):.3f}."
     if results.split_name == "out-of-fold":
         sentence += " Folds can't show what mixing their chains adds."
     return sentence[0].upper() + sentence[1:]

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 
 from swag_dist.core.store.results import Results, Unfamiliar
 from swag_dist.core.store.run import RunFolder, read_if_present
-from swag_dist.service.report.headline import basis, headline, short_table, swag_in_words
+from swag_dist.service.report.headline import (
+    FOR_EXPERTS,
+    basis,
+    headline,
+    short_table,
+    swag_in_words,
+)
 from swag_dist.service.report.tables import (
     DisplayTable,
     cost_table,
@@ -97,6 +103,10 @@ def _model_tables(results: Results) -> dict[str, DisplayTable]:
     if by_category := results.by_category.get(default):
         header, rows = metrics_table(by_category)
         tables["By category"] = ["category", *header[1:]], rows
+    if corrupted := results.corrupted.get(default):
+        header, rows = metrics_table(corrupted["by_corruption"], skip=FOR_EXPERTS)
+        title = f"On {results.data.corrupted:,} corrupted inputs, where coverage isn't promised"
+        tables[title] = ["corruption", *header[1:]], rows
     if results.unfamiliar and results.unfamiliar.ood:
         tables["Unfamiliar, out of domain"] = metrics_table({"all": results.unfamiliar.ood})
     return tables
@@ -119,6 +129,10 @@ def _all_methods(results: Results, figures: Collection[str]) -> Folded:
     if results.conformal:
         tables["Conformal sets or intervals"] = metrics_table(
             results.conformal, skip=("threshold", "kind")
+        )
+    if results.corrupted:
+        tables["Corrupted inputs"] = metrics_table(
+            {name: figures["all"] for name, figures in results.corrupted.items()}
         )
     if results.ood:
         tables["Out of domain"] = metrics_table(results.ood, skip=("histogram",))

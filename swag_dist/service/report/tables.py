@@ -1,5 +1,6 @@
 """The tables that the terminal and the page share, as text."""
 
+from collections.abc import Collection
 from typing import Any
 
 from swag_dist.core.store.results import Results
@@ -73,7 +74,7 @@ def details(results: Results) -> list[str]:
     return sentences
 
 
-def metrics_table(scores: dict[str, dict[str, Any]], skip: tuple[str, ...] = ()) -> DisplayTable:
+def metrics_table(scores: dict[str, dict[str, Any]], skip: Collection[str] = ()) -> DisplayTable:
     """Make the table of each method's metrics."""
     metrics = [metric for metric in next(iter(scores.values())) if metric not in skip]
     rows = [

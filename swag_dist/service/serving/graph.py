@@ -17,6 +17,7 @@ from onnx import TensorProto, compose, helper, numpy_helper
 from torch import Tensor, nn
 
 from swag_dist.errors import UsageError
+from swag_dist.inference.calibration.temperature import Temperature
 from swag_dist.inference.ensembles.cascade import Cascade
 from swag_dist.inference.ensembles.ensemble import Ensemble
 from swag_dist.inference.ensembles.scorer import Block, Scorer
@@ -132,8 +133,7 @@ def _calibrated(run: StoredModel, method: str, *predicted: Tensor) -> dict[str, 
     if trees:
         of_trees = trees.statistics(task, predicted[-1].double())
         averaged = averaged + weight * (of_trees - averaged) if network else of_trees
-    if record.temperature != 1:
-        averaged = task.temper(averaged, record.temperature)
+    averaged = Temperature.of(record).apply(task, averaged)
     if conformal is None or conformal.kind == "marginal":
         outputs = task.exported(averaged, conformal.threshold if conformal else None)
     else:

@@ -14,6 +14,7 @@ from swag_dist.core.store.documents import without_nan, write_json
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import RunFolder, read_if_present
 from swag_dist.errors import UsageError, listing, suggest
+from swag_dist.inference.calibration.temperature import Temperature
 from swag_dist.inference.ensembles.ensemble import Ensemble
 from swag_dist.inference.ensembles.scorer import Scorer
 from swag_dist.inference.ensembles.splits import Scores
@@ -143,16 +144,16 @@ def _row(context: FitContext) -> dict[str, Any]:
     method = best_swag_method(context)
     fitted = method.fitted(context)
     calibrated = _metrics(context, fitted.ensemble, fitted.temperature) | fitted.chosen
-    calibrated |= {"temperature": fitted.temperature, "method": method.name}
+    calibrated |= fitted.temperature.figures | {"method": method.name}
     plain = context.draws(context.settings.scale, mixture=context.posterior.snapshot.independent)
-    return _metrics(context, plain) | {f"calibrated_{k}": v for k, v in calibrated.items()}
+    return _metrics(context, plain, Temperature()) | {
+        f"calibrated_{k}": v for k, v in calibrated.items()
+    }
 
 
-def _metrics(context: FitContext, draws: Ensemble, temperature: float = 1.0) -> dict[str, Any]:
+def _metrics(context: FitContext, draws: Ensemble, temperature: Temperature) -> dict[str, Any]:
     validation = context.splits.splits["validation"]
     scores = Scores(context.task, validation.examples, validation.metadata.get("weights"))
     for _, averaged, targets in context.splits.blocks(draws, "validation"):
-        if temperature != 1:
-            averaged = context.task.temper(averaged, temperature)
-        scores.add(averaged, targets)
+        scores.add(temperature.apply(context.task, averaged), targets)
     return dict(without_nan(scores.metrics()), forward_passes=draws.size)

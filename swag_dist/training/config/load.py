@@ -31,6 +31,7 @@ _CODE_KEYS = (
     "data.transform",
     "train.optimizer",
     "train.schedule",
+    "evaluate.shift",
 )
 _PATHS = (
     "data.source",

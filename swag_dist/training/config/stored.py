@@ -1,6 +1,7 @@
 """The config that a run keeps."""
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from swag_dist.training.config.load import (
     validate_as,
 )
 from swag_dist.training.config.schema import Calibration, Config
+from swag_dist.training.config.sections.base import is_import_path
 from swag_dist.training.config.sections.data import DataConfig
 from swag_dist.user_code import use_stored_code
 
@@ -62,6 +64,10 @@ def use_code_of(run: RunFolder, config: Config) -> None:
             os.environ.get("PYTHONPATH", "").partition(os.pathsep)[0] or ".",
         ]
     use_stored_code(run.code, originals, user_modules_of(config))
+    if config.run.code and any(map(is_import_path, config.evaluate.corruptions)):
+        sys.path.append(
+            config.run.code
+        )  # a later evaluation may name one that the run hasn't stored
 
 
 def settings_of(config: Config | Calibration, without: tuple[str, ...]) -> dict[str, Any]:

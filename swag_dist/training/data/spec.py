@@ -186,6 +186,11 @@ class Spec(RequestSchema, GraphSchema, DriftSchema, ABC):
         """The output columns of a block that was read. `score` gives those of stored examples."""
         return score(block)
 
+    @property
+    def pixel_range(self) -> tuple[float, float] | None:
+        """The stored values of black and white, if the model's input is an image."""
+        return None
+
     def pictures(self, x: NDArray[Any]) -> NDArray[np.uint8] | None:
         """Normalised inputs as images for the report, if they are any: (n, height, width, 3)."""
         return None

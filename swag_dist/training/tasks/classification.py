@@ -32,6 +32,11 @@ def with_entropy(probabilities: Tensor) -> Tensor:
     return torch.cat([probabilities, entropy(probabilities)[:, None]], 1)
 
 
+def data_share(averaged: Tensor) -> Tensor:
+    """Return the share of each prediction's entropy that single draws have too: (n,). It is 1 where they agree."""
+    return (averaged[:, -1] / entropy(averaged[:, :-1])).nan_to_num(1.0).clamp(0, 1)
+
+
 def set_column(classes: Sequence[str], inside: NDArray[np.bool_]) -> NDArray[Any]:
     """Each row of `inside` (n, classes) as a JSON list of names."""
     names = np.array(classes, dtype=object)
@@ -137,12 +142,13 @@ class Classification(Task):
             metrics["recall"] = found and found / mean_of(truth, weights)
         return metrics
 
-    def temper(self, averaged: Tensor, temperature: float) -> Tensor:
-        """softmax(log p / T) of the averaged p. The model's share of the entropy stays as it was."""
-        before = averaged[:, :-1]
-        after = (before.clamp_min(TINY).log() / temperature).softmax(1)
-        data_share = (averaged[:, -1] / entropy(before)).nan_to_num(1.0).clamp(0, 1)
-        return torch.cat([after, (data_share * entropy(after))[:, None]], 1)
+    def temper(self, averaged: Tensor, temperature: float | Tensor) -> Tensor:
+        """softmax(log p / T) of the averaged p, for one T or for one of each example (n, 1).
+
+        The model's share of the entropy stays as it was.
+        """
+        after = (averaged[:, :-1].clamp_min(TINY).log() / temperature).softmax(1)
+        return torch.cat([after, (data_share(averaged) * entropy(after))[:, None]], 1)
 
     def uncertainty(self, averaged: Tensor) -> tuple[Tensor, Tensor]:
         """The draws' mean entropy, and the mutual information between label and weights."""

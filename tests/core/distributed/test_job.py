@@ -19,7 +19,7 @@ EVERYTHING = CNN | {
     "swag.offload": True,
     "swag.validate_mean": True,
     "evaluate.max_passes": 3,
-    "evaluate.shift": [0.5],
+    "evaluate.shift": [0.5, "noise"],
     "evaluate.geometry": 1,
     "distill.epochs": 1,
     "baselines.methods": ["sgd", "sgld", "sgd_iterates"],

@@ -7,11 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from swag_dist.inference.calibration.temperature import (
+    SLOPE_COST,
+    Temperature,
     TemperatureFit,
     choose_posterior,
     evidence_ratio,
     fit_temperature,
     split_validation,
+    steepest_fit,
 )
 from tests.support.dense import close
 from tests.support.tasks import CLASSIFY, REGRESS, labelled
@@ -90,3 +93,50 @@ def test_held_out_rows_are_one_of_each_group_and_their_groups_fit_nothing(count,
     assert len(held) == len(set(held)) == expected
     assert sorted(rows.fitting.tolist()) == np.flatnonzero(~np.isin(groups, held)).tolist()
     assert sorted([*held, *groups[rows.spare.numpy()]]) == list(range(count))
+
+
+def members_around(logits, spread, seed=0):
+    """The probabilities (8, n, 4) of members whose logits differ by each example's `spread`, and their statistics."""
+    noise = torch.randn(8, *logits.shape, generator=torch.Generator().manual_seed(seed))
+    members = (logits + spread * noise).double()
+    return members.softmax(2), torch.stack(
+        [CLASSIFY.statistics(member) for member in members]
+    ).mean(0)
+
+
+@given(st.floats(0.3, 3), st.floats(0, 4), st.integers(0, 99))
+def test_a_temperature_rises_with_the_mutual_information_s_share_of_the_entropy(value, slope, seed):
+    members, averaged = members_around(
+        labelled(20, seed)[0], torch.linspace(0, 3, 20)[:, None], seed
+    )
+    mean = members.mean(0)
+    share = 1 - torch.special.entr(members).sum(2).mean(0) / torch.special.entr(mean).sum(1)
+    expected = mean ** (1 / (value * (1 + slope * share[:, None])))
+    tempered = Temperature(value, slope).apply(CLASSIFY, averaged)
+    close(tempered[:, :-1], expected / expected.sum(1, keepdim=True))
+    data, model = CLASSIFY.uncertainty(tempered)
+    close(model / (data + model), share)
+
+
+def test_a_slope_that_costs_nothing_helps_where_the_members_disagree():
+    logits, y = labelled(4000)
+    _, averaged = members_around(logits, 0.3)
+    flat, steep = fit_temperature(CLASSIFY, averaged, y), steepest_fit(CLASSIFY, averaged, y)
+    assert steep.slope == 4 and steep.losses.mean() <= (1 + SLOPE_COST) * flat.losses.mean()
+    close(CLASSIFY.nll(steep.applied.apply(CLASSIFY, averaged), y), steep.losses)
+    _, far = members_around(labelled(4000, seed=1)[0], 1.5)  # whose logits say nothing of y
+    flat_nll, steep_nll = (
+        CLASSIFY.nll(fit.applied.apply(CLASSIFY, far), y).mean() for fit in (flat, steep)
+    )
+    assert steep_nll < 0.95 * flat_nll
+
+
+def test_there_is_no_slope_if_it_would_cost_and_none_for_a_number():
+    logits, y = labelled(4000)
+    _, averaged = members_around(
+        logits, 3 * (torch.arange(4000)[:, None] % 2)
+    )  # disagreeing, yet too unsure
+    assert steepest_fit(CLASSIFY, averaged, y).slope == 0
+    assert (
+        steepest_fit(REGRESS, REGRESS.statistics(logits[:, :2]), 100 + 10 * logits[:, 2]).slope == 0
+    )

@@ -16,7 +16,7 @@ from tests.support.runs import CNN, complete, small
 
 EVERYTHING = CNN | {
     "data.classes": [0, 1],
-    "evaluate.shift": [0.5],
+    "evaluate.shift": [0.5, "noise"],
     "evaluate.conformal": "adaptive",
 }
 

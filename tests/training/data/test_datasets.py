@@ -260,7 +260,7 @@ def test_a_student_and_early_stopping_work(tmp_path):
         ({"data.image_size": 32}, "^data.image_size applies to packed data and shards"),
         ({"data.augment.flip": True}, "data.augment applies"),
         ({"model.backbone": "resnet18"}, "model.backbone needs packed data"),
-        ({"evaluate.shift": [0.1]}, "evaluate.shift needs packed data"),
+        ({"evaluate.shift": [0.1]}, "evaluate.shift takes only module:function"),
         ({"evaluate.ood": "digits"}, 'under "ood"'),
         (
             {"task": {"name": f"{LAB}:Noisy", "args": {"nois": 1}}},

@@ -1,9 +1,11 @@
 """The config's section `evaluate`."""
 
+import math
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from swag_dist.errors import suggest
 from swag_dist.training.config.sections.base import (
     Count,
     Natural,
@@ -11,7 +13,10 @@ from swag_dist.training.config.sections.base import (
     Positive,
     Section,
     check_rank,
+    is_import_path,
 )
+
+CORRUPTION_NAMES = ("noise", "blur", "contrast", "rotation", "translation", "occlusion")
 
 
 class EvaluateConfig(Section):
@@ -43,8 +48,8 @@ class EvaluateConfig(Section):
     """Training examples from which each draw's BatchNorm statistics are recomputed. More is slower
     and slightly more exact."""
     batchnorm_augment: bool = False
-    """Augments those examples, as the paper does. They are then kept in temporary files instead of
-    in memory, so they may be the whole training set."""
+    """Augments those examples, as the paper does. Try it if augmentation changes the images' statistics, as a black
+    border does. They are then kept in temporary files instead of in memory, so they may be the whole training set."""
     scales: list[NonNegative] = [0.1, 0.25, 0.5, 1.0]
     """The scales that calibration tries, besides 0 and `evaluate.scale`. Each costs one set of
     draws over the validation data."""
@@ -65,9 +70,14 @@ class EvaluateConfig(Section):
     ood: str | None = None
     """A second data set, whose test split is scored as out of domain. It shows whether uncertainty
     notices unfamiliar inputs."""
-    shift: list[Positive] = []
-    """Standard deviations of noise to add to the normalised test inputs, to see how the methods
-    degrade."""
+    shift: list[Positive | str] | None = None
+    """How to [change the test inputs](corruptions.md), to see how the methods degrade. An entry is `noise`,
+    `blur`, `contrast`, `rotation`, `translation`, `occlusion` or your own `module:function`, or a number for Gaussian
+    noise of that size on the normalised inputs. By default a job that classifies images tries those six. `[]` turns
+    it off."""
+    shift_examples: Count | None = None
+    """The test examples that each corruption gets, at three strengths. By default there are at most 200, and for
+    the default corruptions no more than take a fifth of the evaluation."""
     ranks: list[Natural] = []
     """Ranks at which to plot the validation NLL, to see what the low-rank part adds."""
     geometry: Natural = 0
@@ -75,6 +85,31 @@ class EvaluateConfig(Section):
     Each costs 25 passes over `evaluate.batchnorm_examples`."""
 
     _rank = field_validator("rank")(check_rank)
+
+    @field_validator("shift", mode="before")
+    @classmethod
+    def _shift(cls, entries: object) -> object:
+        """Say what is wrong with an entry, where pydantic would say it for each type of the union."""
+        if not isinstance(entries, list):
+            return entries
+        for entry in entries:
+            is_size = type(entry) in (int, float) and 0 < entry < math.inf
+            if not (is_size or entry in CORRUPTION_NAMES or is_import_path(entry)):
+                raise ValueError(
+                    f"{entry!r} should be {', '.join(CORRUPTION_NAMES)}, module:function or a number above 0."
+                    f"{suggest(str(entry), CORRUPTION_NAMES)}"
+                )
+        return list(dict.fromkeys(entries))
+
+    @property
+    def noise_sizes(self) -> list[float]:
+        """The numbers in `shift`."""
+        return [entry for entry in self.shift or () if not isinstance(entry, str)]
+
+    @property
+    def corruptions(self) -> list[str]:
+        """The names and functions in `shift`."""
+        return [entry for entry in self.shift or () if isinstance(entry, str)]
 
     @field_validator("ranks")
     @classmethod

@@ -231,6 +231,14 @@ class ImageArrays(Arrays):
                 block[f"{COPIED}file"] = np.array(names, dtype=object)
             yield block
 
+    @property
+    def pixel_range(self) -> tuple[float, float] | None:
+        if len(self.input_shape) != 3:
+            return None
+        if not self.has_range:
+            return 0, 255
+        return (min(self.low), max(self.high)) if self.low and self.high else None
+
     def pictures(self, x: NDArray[Any]) -> NDArray[np.uint8]:
         pixels: NDArray[Any] = np.moveaxis(x, 1, -1) * self.std + self.mean
         return pixels.round().clip(0, 255).astype(np.uint8)

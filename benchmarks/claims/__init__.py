@@ -1,0 +1,1 @@
+"""SWAG against other methods, each with as much tuning."""

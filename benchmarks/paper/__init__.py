@@ -1,0 +1,1 @@
+"""The paper's figures for VGG-16 on CIFAR, on one GPU."""
