@@ -17,15 +17,25 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.claims.cases import CASES, Settings
+from benchmarks.claims.cases import CASES, Case, Settings
 from benchmarks.claims.runs import Figures, Scoring, score
-from benchmarks.claims.show import print_choices, print_table
+from benchmarks.claims.show import Try, print_choices, print_table
 from benchmarks.measure import command
 from swag_dist.training.sources import open_data
 
 
-def _badness(figures: Figures | None) -> float:
-    return figures["nll"] * figures["corrupted_nll"] if figures else math.inf
+def _best(case: Case, label: str, tries: list[Try]) -> Try:
+    """Return the try that a row uses."""
+    row = case.rows[label]
+    if row.follows:
+        return _best(case, row.follows, tries)
+    limit = _best(case, row.rival, tries)[1][row.rival]["nll"] if row.rival else math.inf
+
+    def badness(tried: Try) -> tuple[bool, float]:
+        figures = tried[1][label]
+        return figures["nll"] > limit, figures["nll"] * figures["corrupted_nll"]
+
+    return min((tried for tried in tries if label in tried[1]), key=badness)
 
 
 def choose(name: str, common: Settings, pool: Executor) -> dict[str, Settings]:
@@ -35,12 +45,9 @@ def choose(name: str, common: Settings, pool: Executor) -> dict[str, Settings]:
         rows = tuple(label for label, row in case.rows.items() if row.family == family)
         tries += [Scoring(name, common, recipe, 0, "validation", rows) for recipe in recipes]
     open_data(tries[0].config)  # which packs it, before the processes need it
-    scored = list(zip(tries, pool.map(score, tries), strict=True))
-    chosen = {}
-    for label, row in case.rows.items():
-        best, _ = min(scored, key=lambda pair: _badness(pair[1].get(row.follows or label)))
-        chosen[label] = best.recipe
-    print_choices(case, [(scoring.recipe, figures) for scoring, figures in scored], chosen)
+    scored = list(zip((scoring.recipe for scoring in tries), pool.map(score, tries), strict=True))
+    chosen = {label: _best(case, label, scored)[0] for label in case.rows}
+    print_choices(case, scored, chosen)
     return chosen
 
 

@@ -57,11 +57,15 @@ def constant(chains: int, epochs: int, lr: float) -> Settings:
 
 @dataclass(frozen=True)
 class Row:
-    """A method, which uses the try of its `family` that is best for it, or for the row that it `follows`."""
+    """A method, which uses the try of its `family` that is best for it, or for the row that it `follows`.
+
+    If it has a `rival`, it prefers tries that are no worse than that row on clean validation data.
+    """
 
     family: str
     make: Maker
     follows: str | None = None
+    rival: str | None = None
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ _AGAINST_AN_ENSEMBLE = {
     "The chains' means, with a temperature": Row("chains", tempered(means), SWAG),
     "The means, with a rising temperature": Row("chains", rising(means), SWAG),
     "The draws, with a temperature": Row("chains", with_one_temperature, SWAG),
-    SWAG: Row("chains", shipped),
+    SWAG: Row("chains", shipped, rival=ENSEMBLE),
 }
 _IN_THE_PAPER = {
     "SGD": ("sgd", networks),

@@ -6,6 +6,7 @@ from benchmarks.claims.cases import Case, Settings
 from benchmarks.claims.runs import Figures
 from benchmarks.measure import spread
 
+Try = tuple[Settings, dict[str, Figures]]  # a recipe, and each row's figures on validation data
 # Each column's title, its digits, and a factor.
 _COLUMNS = {
     "nll": ("NLL", 4, 1),
@@ -23,9 +24,7 @@ def _in_words(recipe: Settings) -> str:
     return ", ".join([words, *(f"{key}={recipe[key]}" for key in others if key in recipe)])
 
 
-def print_choices(
-    case: Case, tries: Sequence[tuple[Settings, dict[str, Figures]]], chosen: dict[str, Settings]
-) -> None:
+def print_choices(case: Case, tries: Sequence[Try], chosen: dict[str, Settings]) -> None:
     print(f"\n{case.title}: each try's validation NLL, clean and corrupted\n")
     for label in (label for label, row in case.rows.items() if not row.follows):
         print(label)
