@@ -9,11 +9,13 @@ from pathlib import Path
 
 from swag_dist.errors import UsageError
 from swag_dist.inference import methods
-from swag_dist.inference.calibration.temperature import choose_posterior
+from swag_dist.inference.calibration.temperature import choose_posterior, is_clear_gain
 from swag_dist.inference.methods.base import JobMethod, Method, Training
 from swag_dist.inference.methods.context import FitContext
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.sections.evaluate import EvaluateConfig
+
+_STANDARD_ERRORS = 2.0  # by which one chain must beat the mixture
 
 
 def _defined_in(name: str) -> list[type[Method]]:
@@ -82,14 +84,27 @@ def preferred(context: FitContext) -> dict[str, Method]:
 
 
 def best_swag_method(context: FitContext) -> Method:
-    """Return the form of SWAG with the highest preference. Among several, it is the best on validation data."""
+    """Return the form of SWAG with the highest preference. Among several, it is the best on validation data.
+
+    Independent chains disagree on inputs of another kind, which validation can't show. So one of them replaces their
+    mixture only if it is clearly better.
+    """
     rivals = preferred(context)
     fitted = {name: method.fitted(context) for name, method in rivals.items() if len(rivals) > 1}
     if not (fits := {name: fit.calibration for name, fit in fitted.items() if fit.calibration}):
         return next(iter(rivals.values()))
     with_draws = {name: fit for name, fit in fits.items() if fitted[name].keeps_draws}
     without_draws = {name: fit for name, fit in fits.items() if name not in with_draws}
-    return rivals[context.agree(choose_posterior(with_draws, without_draws))]
+    best = choose_posterior(with_draws, without_draws)
+    for name, fit in fits.items() if context.posterior.snapshot.independent else ():
+        gains = fit.losses - fits[best].losses
+        if (
+            rivals[name].mixture
+            and gains.isfinite().all()
+            and not is_clear_gain(gains, _STANDARD_ERRORS)
+        ):
+            best = name
+    return rivals[context.agree(best)]
 
 
 def shipped_method(context: FitContext) -> Method:

@@ -8,13 +8,16 @@ from swag_dist import Posterior, Predictor
 from swag_dist.core.distributed.mesh import Axis
 from swag_dist.core.posterior.state import load_tensors
 from swag_dist.core.store.checkpoint import read_last, read_state
+from swag_dist.inference.calibration.temperature import TemperatureFit
 from swag_dist.inference.ensembles.ensemble import DropoutMasks, TrainedNetworks
 from swag_dist.inference.ensembles.scorer import Block, Scorer
 from swag_dist.inference.evaluation.advice import IN_A_JOB, warnings_from
-from swag_dist.inference.methods.registry import trainings_for
+from swag_dist.inference.methods.context import Fitted, TrainedJob
+from swag_dist.inference.methods.registry import best_swag_method, trainings_for
 from swag_dist.training.config.load import change
 from swag_dist.training.config.stored import folder_of
 from swag_dist.training.models.build import build_model
+from swag_dist.training.reporter import Reporter
 from swag_dist.training.trainer import Hook
 from tests.support import dense
 from tests.support.networks import transformer
@@ -227,3 +230,22 @@ def test_unusual_state_reaches_evaluation_and_prediction(images, tmp_path):
     frame = Predictor(tmp_path / "run", method="swag", trust_code=True).predict(images)
     chosen = [row[f"probability_{row['target']}"] for _, row in frame.iterrows()]
     assert -np.log(chosen).mean() == nll(data, models)
+
+
+@pytest.mark.parametrize(
+    ("lead", "expected"), [(0.01, "multiswag_calibrated"), (0.5, "swag_calibrated")]
+)
+def test_one_independent_chain_replaces_the_mixture_only_if_clearly_better(chains, lead, expected):
+    config = chains[0]
+    context = TrainedJob(data_of(config), task_of(config), folder_of(config), Axis()).context(
+        Reporter()
+    )
+    mixed = 1 + torch.tensor([-1.0, 1.0]).repeat(200)
+    for name, losses in (
+        ("swag_calibrated", torch.full((400,), 1 - lead)),
+        ("multiswag_calibrated", mixed),
+    ):
+        context.fits[name] = Fitted(
+            context.draws(0.5), TemperatureFit(1.0, losses, float(losses.sum()))
+        )
+    assert best_swag_method(context).name == (expected if config.independent else "swag_calibrated")
