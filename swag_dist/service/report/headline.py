@@ -153,7 +153,8 @@ def _steps(results: Results, scores: ByMethod) -> list[tuple[str, float]]:
         # Out of fold, each example is predicted by one chain.
         if results.split_name != "out-of-fold" or kind.mixture == earlier.mixture:
             change = round(nll[kind.name], 3) - round(nll[earlier.name], 3)
-            steps.insert(0, (kind.builds_on[1], change))
+            has_slope = "temperature_slope" in results.fitted.get(kind.name, {})
+            steps.insert(0, (kind.builds_on[1] + " with a rising temperature" * has_slope, change))
         kind = earlier
     return steps
 
