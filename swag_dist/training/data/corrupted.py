@@ -55,7 +55,9 @@ def chosen_corruptions(data: DataModule) -> tuple[Sequence[str], int]:
     settings, spec, tested = data.config.evaluate, data.spec, data.sizes.get("test", 0)
     names, examples = settings.corruptions, settings.shift_examples or _MOST_EXAMPLES
     classifies_images = spec.pixel_range and not spec.has_range and spec.task == "classification"
-    if settings.shift is None and classifies_images:
+    # A user's own metrics may fail on a small sample, in which classes are missing.
+    has_own_task = is_import_path(data.config.task.name)
+    if settings.shift is None and classifies_images and not has_own_task:
         names = list(CORRUPTION_NAMES)
         if settings.shift_examples is None:
             clean = tested + data.sizes.get("validation", 0)
@@ -161,7 +163,7 @@ class CorruptedSplit:
         """Return a corrupted copy of the batch that begins at the example `first`."""
         batch, count = copy_batch(batch), len(self.names)
         x = batch["x"]
-        with generators_kept():
+        with generators_kept(), torch.random.fork_rng([x.device] if x.is_cuda else []):
             seed_generators(derive_seed(self._seed, CORRUPTED, first), x.device)
             for offset in range(min(count, len(x))):
                 name = self.names[(first + offset) % count]

@@ -85,6 +85,7 @@ def test_any_ranges_give_the_same_examples_streamed_or_not_and_leave_the_generat
     [
         ({}, (6, 14)),  # so 252 examples, beside 1,301 clean ones
         ({"evaluate.shift": []}, (0, 0)),
+        ({"task.name": "tests.support.lab:Noisy"}, (0, 0)),
         ({"evaluate.shift": [0.5]}, (0, 0)),
         ({"evaluate.shift": ["blur", "blur"]}, (1, 200)),
         ({"evaluate.shift_examples": 1000}, (6, 50)),
