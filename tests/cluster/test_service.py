@@ -57,8 +57,8 @@ def test_submit_list_follow_stop_resume_register_serve_and_move_the_alias_under_
     listed = cli("jobs", "list")
     assert re.search(r"story +story-\w+ +running +[12]/4 +0:\d\d:\d\d training", listed), listed
     assert f"{store}/#/experiments/" in listed
-    assert "Did you mean 'story'" in cli("jobs", "logs", "stroy", fails=True)
     assert "has stopped" in cli("jobs", "stop", "story")
+    assert "Did you mean 'story'" in cli("jobs", "logs", "stroy", fails=True)
     last = read_last(run / "checkpoints")
     assert last["step"] < last["steps"] and "The same command resumes" in cli(
         "jobs", "logs", "story"
