@@ -52,7 +52,7 @@ def test_submit_list_follow_stop_resume_register_serve_and_move_the_alias_under_
     submit = ["submit", "train", job, *shared, "run.name=story", f"run.storage={s3('runs')}"]
     run = Location.of(s3("runs/story"))
 
-    cli(*submit, "model.args.pause=0.1", "--detach")
+    cli(*submit, "model.args.pause=0.25", "--detach")
     wait_for(lambda: read_if_present(run / "history.json"))
     listed = cli("jobs", "list")
     assert re.search(r"story +story-\w+ +running +[12]/4 +0:\d\d:\d\d training", listed), listed
@@ -63,7 +63,7 @@ def test_submit_list_follow_stop_resume_register_serve_and_move_the_alias_under_
     assert last["step"] < last["steps"] and "The same command resumes" in cli(
         "jobs", "logs", "story"
     )
-    cli(*submit, "model.args.pause=0.1", "--detach")
+    cli(*submit, "model.args.pause=0.25", "--detach")
     log = cli("jobs", "logs", "story", "--follow")
     assert "Resuming after" in log and "models:/story/1" in log
 
