@@ -1,4 +1,4 @@
-# For Ray's cluster launcher. docs/guides/operations.md has the steps, and says what to put in place of the
+# For Ray's cluster launcher. docs/guides/clusters.md has the steps, and says what to put in place of the
 # values in capitals. `ray up` makes a token in ~/.ray/auth_token, and gives it to every node.
 cluster_name: swag-dist
 max_workers: 4

@@ -1,4 +1,4 @@
-# A KubeRay cluster (1.6 or later) that scales from no GPU nodes to eight. docs/guides/operations.md has the
+# A KubeRay cluster (1.6 or later) that scales from no GPU nodes to eight. docs/guides/clusters.md has the
 # steps, among them the two secrets. Put your registry in place of REGISTRY.
 apiVersion: ray.io/v1
 kind: RayCluster

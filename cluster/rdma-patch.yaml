@@ -5,6 +5,11 @@
 - op: add
   path: /spec/workerGroupSpecs/0/template/spec/containers/0/resources/limits/rdma~1rdma_shared_device_a
   value: "1"
+# RDMA locks more memory than a container may by default. IPC_LOCK, the usual remedy, does nothing for a
+# user other than root. So lift-memlock, which KubeRay runs before `ray start`, lifts the limit itself.
 - op: add
   path: /spec/workerGroupSpecs/0/template/spec/containers/0/securityContext
-  value: {capabilities: {add: [IPC_LOCK]}}
+  value: {allowPrivilegeEscalation: true, capabilities: {add: [SYS_RESOURCE]}}
+- op: add
+  path: /spec/workerGroupSpecs/0/template/spec/containers/0/args
+  value: [lift-memlock]

@@ -8,8 +8,11 @@ ARG FLAVOUR=cpu
 # KubeRay's probes use wget, the cluster launcher ssh and rsync, torch.compile g++, and NCCL ibverbs.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends \
-        dataset-fashion-mnist g++ ibverbs-providers openssh-client rsync wget \
+        dataset-fashion-mnist g++ ibverbs-providers libcap2-bin openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/*
+# For lift-memlock. Kubernetes gives a user other than root a capability only through a file that has it.
+RUN install -D /usr/bin/prlimit /usr/local/libexec/prlimit \
+    && setcap cap_sys_resource=ep /usr/local/libexec/prlimit
 # For AWS, --build-arg EFA=latest adds libfabric and its plugin for NCCL.
 ARG EFA=""
 RUN if [ -n "$EFA" ]; then \
@@ -26,7 +29,8 @@ RUN pip install --no-cache-dir --constraint constraints.txt torch \
 COPY pyproject.toml README.md LICENSE ./
 COPY configs configs
 COPY swag_dist swag_dist
-COPY docker/restart-ray /usr/local/bin/
+COPY docker/lift-memlock docker/link-cudart docker/restart-ray /usr/local/bin/
+RUN if [ -n "$EFA" ]; then link-cudart /opt/cudart; fi
 # boto3 is for the AWS autoscaler. The others serve the MLflow server of compose.yaml.
 RUN pip install --no-cache-dir --constraint constraints.txt ".[optuna,serve,text]" "mlflow[auth]" boto3 psycopg2-binary
 
@@ -37,7 +41,7 @@ WORKDIR /home/swag
 RUN mkdir .ray
 # GKE mounts the driver in /usr/local/nvidia.
 ENV HOME=/home/swag \
-    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/opt/amazon/efa/lib:/opt/amazon/ofi-nccl/lib \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/opt/amazon/efa/lib:/opt/amazon/ofi-nccl/lib:/opt/cudart \
     NVIDIA_VISIBLE_DEVICES=all \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_AUTH_MODE=token \

@@ -1,9 +1,11 @@
 """The deployment files, held to the rules of the systems that read them."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
+import venv
 
 import psutil
 import pytest
@@ -54,14 +56,68 @@ def test_the_head_s_policy_lets_it_pass_on_the_workers_role():
     assert passed.endswith("role/" + nodes["gpu"]["node_config"]["IamInstanceProfile"]["Name"])
 
 
-def test_the_launcher_takes_the_efa_cards_in_the_head_s_security_group():
-    from ray.autoscaler._private.aws.config import _configure_from_network_interfaces
+def test_the_launcher_starts_both_kinds_of_node_in_the_guide_s_network(tmp_path, monkeypatch):
+    """AWS is an emulator in this process."""
+    import boto3
+    import moto
+    from ray.autoscaler._private.aws.config import bootstrap_aws
+    from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
 
-    config = _configure_from_network_interfaces(prepare_config(read("cluster/launcher-aws.yaml")))
-    head, gpu = (
-        config["available_node_types"][node_type]["node_config"] for node_type in ("head", "gpu")
-    )
-    assert set(gpu["SecurityGroupIds"]) == set(head["SecurityGroupIds"]) and gpu["Placement"]
+    monkeypatch.setenv("HOME", str(tmp_path))  # the launcher writes a key there
+    guide = (ROOT / "docs/guides/clusters.md").read_text()
+    with moto.mock_aws():
+        ec2, iam = boto3.client("ec2", "us-east-1"), boto3.client("iam", "us-east-1")
+        for name in re.search("for name in (.*); do", guide)[1].split():
+            iam.create_instance_profile(InstanceProfileName=name)
+        vpc = ec2.create_vpc(CidrBlock="10.0.0.0/16")["Vpc"]["VpcId"]
+        group = ec2.create_security_group(GroupName="g", Description="g", VpcId=vpc)["GroupId"]
+        ids = {"SECURITY_GROUP": group, "IMAGE_ID": ec2.describe_images()["Images"][0]["ImageId"]}
+        for index, name in enumerate(("HEAD_SUBNET", "GPU_SUBNET")):
+            subnet = ec2.create_subnet(VpcId=vpc, CidrBlock=f"10.0.{index}.0/24")
+            ids[name] = subnet["Subnet"]["SubnetId"]
+        mapped = re.findall(r"--subnet-id (\w+) --map-public-ip-on-launch", guide)
+        for name in ("HEAD_SUBNET", *mapped):
+            ec2.modify_subnet_attribute(SubnetId=ids[name], MapPublicIpOnLaunch={"Value": True})
+        text = (ROOT / "cluster/launcher-aws.yaml").read_text()
+        text = re.sub("|".join(ids), lambda found: ids[found[0]], text)
+        config = bootstrap_aws(prepare_config(yaml.safe_load(text)))
+        provider = AWSNodeProvider(config["provider"], config["cluster_name"])
+        for node_type in config["available_node_types"].values():
+            provider.create_node(node_type["node_config"], {}, 1)
+        started = {
+            node["InstanceType"]: node
+            for reservation in ec2.describe_instances()["Reservations"]
+            for node in reservation["Instances"]
+        }
+    head, gpu = started["m6i.2xlarge"], started["p4d.24xlarge"]
+    assert (head["SubnetId"], gpu["SubnetId"]) == (ids["HEAD_SUBNET"], ids["GPU_SUBNET"])
+    cards = [card for node in (head, gpu) for card in node["NetworkInterfaces"]]
+    assert {card["Groups"][0]["GroupId"] for card in cards} == {group}
+
+
+def test_the_image_for_efa_has_the_cuda_runtime_under_the_plugin_s_name(tmp_path):
+    folder = re.search(r'if \[ -n "\$EFA" \]; then link-cudart (\S+);', DOCKERFILE)[1]
+    assert folder in IMAGE_ENV["LD_LIBRARY_PATH"].split(":")
+    venv.create(tmp_path)
+    (packages,) = tmp_path.glob("lib/*/site-packages")
+    (runtime := packages / "nvidia/cu13/lib/libcudart.so.13").parent.mkdir(parents=True)
+    script = [ROOT / "docker/link-cudart", tmp_path / "linked"]
+    env = os.environ | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    refused = subprocess.run(script, env=env, capture_output=True, text=True)
+    assert refused.returncode and "needs a CUDA build of torch" in refused.stderr
+    runtime.touch()
+    subprocess.run(script, env=env, check=True)
+    assert (tmp_path / "linked/libcudart.so").resolve() == runtime.resolve()
+
+
+def test_the_rdma_patch_grants_the_capability_with_which_the_image_lifts_the_limit():
+    patch = {
+        change["path"].split("/")[-1]: change["value"] for change in read("cluster/rdma-patch.yaml")
+    }
+    capability, program = re.search(r"setcap cap_(\w+)=ep (\S+)", DOCKERFILE).groups()
+    assert patch["securityContext"]["capabilities"]["add"] == [capability.upper()]
+    (script,) = patch["args"]
+    assert f"docker/{script} " in DOCKERFILE and program in (ROOT / "docker" / script).read_text()
 
 
 def test_the_rdma_patch_adds_to_parts_that_the_cluster_has():
@@ -126,7 +182,10 @@ def test_the_rayjob_has_the_cluster_s_spec_and_keeps_its_gpus_busy():
 
 
 def test_the_shell_scripts_pass_shellcheck():
-    scripts = [ROOT / "cluster/slurm.sh", ROOT / "docker/restart-ray"]
+    scripts = [
+        ROOT / "cluster/slurm.sh",
+        *(ROOT / "docker" / name for name in ("restart-ray", "link-cudart", "lift-memlock")),
+    ]
     assert subprocess.run(["shellcheck", *scripts]).returncode == 0
 
 

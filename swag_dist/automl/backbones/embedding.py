@@ -2,10 +2,11 @@
 
 import math
 import uuid
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -24,10 +25,10 @@ from swag_dist.training.config.load import as_backbone
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.sections.data import AugmentConfig, NormalizeConfig
 from swag_dist.training.config.sections.scaling import ScalingConfig
-from swag_dist.training.data.examples import Examples, count
+from swag_dist.training.data.examples import Examples, count, join, rebatch
 from swag_dist.training.data.index import Dataset
 from swag_dist.training.data.kinds import read_spec
-from swag_dist.training.data.loader import Preprocessor
+from swag_dist.training.data.loader import Preprocessor, Raw
 from swag_dist.training.data.options import ProgressCallback
 from swag_dist.training.data.samples import SampleFields
 from swag_dist.training.data.shards import (
@@ -42,6 +43,7 @@ from swag_dist.training.data.spec import Spec
 from swag_dist.user_code import wrap_user_errors
 
 _IMAGES_AT_A_TIME, _TEXTS_AT_A_TIME = 16, 64
+_GROUP_EXAMPLES = 4096
 _MEASURED_SHARDS = 16  # for the features' normalisation
 _Source = tuple[Shards, ShardRecord, Location]  # a shard, and where to note the one of its features
 
@@ -49,13 +51,19 @@ _Source = tuple[Shards, ShardRecord, Location]  # a shard, and where to note the
 class Embedder:
     """Computes a frozen backbone's features of stored examples, in training and prediction alike."""
 
-    def __init__(self, spec: Spec, folder: Location, device: torch.device) -> None:
+    def __init__(
+        self, spec: Spec, folder: Location, device: torch.device, processes: int = 0
+    ) -> None:
         assert spec.backbone is not None
-        self._spec, self._preprocess = spec, Preprocessor(spec, device)
+        self._spec, self.preprocess = spec, Preprocessor(spec, device, processes=processes)
         with torch.random.fork_rng(devices=[]):
             self.encoder = Encoder(spec.backbone)
         self.encoder.load(folder)
         self.encoder.to(device).eval()
+
+    def blocks_of(self, examples: Examples) -> list[Examples]:
+        """Cut image files into batches, for loader processes to decode. Texts stay together, to be sorted by length."""
+        return list(rebatch([examples], _IMAGES_AT_A_TIME)) if self._spec.encoded else [examples]
 
     @torch.no_grad()
     def __call__(
@@ -67,7 +75,7 @@ class Embedder:
         for start, stop in chunks(0, len(order), size):
             inputs = {name: examples[name][order[start:stop]] for name in self._spec.inputs}
             with wrap_user_errors("The backbone"):
-                parts.append(self.encoder(**self._preprocess(inputs)).float().cpu().numpy())
+                parts.append(self.encoder(**self.preprocess(inputs)).float().cpu().numpy())
             progress(stop, len(order))
         return np.concatenate(parts)[order.argsort()]
 
@@ -104,14 +112,41 @@ def _as_the_backbone_wants(config: Config, spec: Spec, folder: Location, run: Ru
     return spec.with_settings(data).model_copy(update={"backbone": backbone})
 
 
-def _embed_shard(
-    source: _Source, embedder: Embedder, progress: ProgressCallback = lambda done, total: None
+def _embed_shards(
+    sources: Sequence[_Source],
+    embedder: Embedder,
+    progress: ProgressCallback = lambda done, total: None,
 ) -> None:
-    """All its rows, in use or not, so that any split and any fold can share them."""
-    shards, record, note = source
-    examples = read_whole(shards, record)
-    block = {"x": embedder(examples, progress), "y": examples["y"]}
-    write_json(note, write_shard(note.parent, f"{uuid.uuid4().hex[:12]}.tar", [block], 0))
+    """Store the features of all rows of these shards, in use or not, so that any split and any fold can share them.
+
+    A shard holds only a few large photos, so the loader's processes decode ahead across shards.
+    """
+    blocks_left: deque[int] = deque()  # of its shard, after each block that has been read
+
+    def read() -> Iterator[Raw]:
+        for shards, record, _ in sources:
+            blocks = embedder.blocks_of(read_whole(shards, record))
+            blocks_left.extend(reversed(range(len(blocks))))
+            yield from ((block, None) for block in blocks)
+
+    notes, parts = (note for _, _, note in sources), []
+    done, total = 0, sum(record["examples"] for _, record, _ in sources)
+    for block, _ in embedder.preprocess.decoded(read()):
+        features = embedder(block, lambda part, _: progress(min(done + part, total), total))  # noqa: B023
+        parts.append({"x": features, "y": block["y"]})
+        done += len(features)
+        if not blocks_left.popleft():
+            note, name = next(notes), f"{uuid.uuid4().hex[:12]}.tar"
+            write_json(note, write_shard(note.parent, name, [join(parts)], 0))
+            parts = []
+
+
+def _in_groups(sources: Sequence[_Source], at_once: int) -> list[Sequence[_Source]]:
+    """Group the shards for so many embedders. Each group starts the loader's processes anew."""
+    examples = sum(record["examples"] for _, record, _ in sources)
+    rounds = math.ceil(examples / _GROUP_EXAMPLES / at_once)
+    groups = min(len(sources), rounds * at_once)
+    return [sources[index::groups] for index in range(groups)]
 
 
 def _devices(scaling: ScalingConfig) -> list[torch.device]:
@@ -120,28 +155,38 @@ def _devices(scaling: ScalingConfig) -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
 
 
-def _embed_on_a_node(
-    source: _Source, spec: Spec, weights: Location, scaling: ScalingConfig
-) -> None:
-    _embed_shard(source, Embedder(spec, weights, _devices(scaling)[0]))
+@dataclass
+class _NodeEmbedder:
+    """Embeds groups of shards on a cluster's worker, where it loads the backbone once."""
+
+    spec: Spec
+    weights: Location
+    config: Config
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        device = _devices(self.config.scaling)[0]
+        return Embedder(self.spec, self.weights, device, self.config.data.loader_threads)
+
+    def __call__(self, sources: Sequence[_Source]) -> None:
+        _embed_shards(sources, self._embedder)
 
 
 def _embed_here(
     due: Sequence[_Source], embedders: Sequence[Embedder], progress: ProgressCallback
 ) -> None:
-    """Each embedder takes a shard at a time. The first works in this thread, so that Ctrl-C reaches it."""
-    total, done = sum(record["examples"] for _, record, _ in due), 0
+    """Each embedder takes a group of shards at a time. The first works in this thread, so that Ctrl-C reaches it."""
+    groups = _in_groups(due, len(embedders))
+    sizes = [sum(record["examples"] for _, record, _ in group) for group in groups]
 
-    def report(round_examples: int, part: int, whole: int) -> None:
-        progress(done + round_examples * part // whole, total)
+    def report(start: int, stop: int, part: int, whole: int) -> None:
+        progress(sum(sizes[:start]) + sum(sizes[start:stop]) * part // whole, sum(sizes))
 
     with ThreadPoolExecutor(len(embedders)) as pool:
-        for start, stop in chunks(0, len(due), len(embedders)):
-            others = pool.map(_embed_shard, due[start + 1 : stop], embedders[1:])
-            examples = sum(record["examples"] for _, record, _ in due[start:stop])
-            _embed_shard(due[start], embedders[0], partial(report, examples))
+        for start, stop in chunks(0, len(groups), len(embedders)):
+            others = pool.map(_embed_shards, groups[start + 1 : stop], embedders[1:])
+            _embed_shards(groups[start], embedders[0], partial(report, start, stop))
             list(others)
-            done += examples
 
 
 def with_backbone(
@@ -178,12 +223,13 @@ def with_backbone(
     }
     due = [(*source, file) for file, source in sources.items() if not file.exists()]
     if spread and due:
-        embed = partial(_embed_on_a_node, spec=spec, weights=weights, scaling=config.scaling)
-        for done, _ in enumerate(spread(embed, due), 1):
-            progress(done, len(due))
+        groups = _in_groups(due, config.scaling.workers)
+        for done, _ in enumerate(spread(_NodeEmbedder(spec, weights, config), groups), 1):
+            progress(done, len(groups))
     elif due:
+        processes, devices = config.data.loader_threads, _devices(config.scaling)
         _embed_here(
-            due, [Embedder(spec, weights, device) for device in _devices(config.scaling)], progress
+            due, [Embedder(spec, weights, device, processes) for device in devices], progress
         )
 
     def embedded(shards: Shards) -> Shards:

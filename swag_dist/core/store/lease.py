@@ -5,7 +5,6 @@ has stopped renewing. Workers compare the token before each commit, so a holder 
 stalled can't overwrite its successor.
 """
 
-import fcntl
 import os
 import socket
 import threading
@@ -19,6 +18,7 @@ from typing import Any
 import psutil
 
 from swag_dist.core.store.documents import write_json
+from swag_dist.core.store.file_locks import lock
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import read_if_present
 from swag_dist.errors import BusyError, StorageError, SwagError, UsageError
@@ -97,8 +97,7 @@ def lease(folder: Location) -> Iterator[str]:
             except OSError as error:
                 raise StorageError(f"Can't create {folder}: {error.strerror}.") from None
             stack.callback(os.close, handle := os.open(folder.base, os.O_RDONLY))
-            with suppress(OSError):  # not every network filesystem has locks
-                fcntl.flock(handle, fcntl.LOCK_EX)
+            lock(handle, wait=True)
         _await_free(folder)
         write()
     if not folder.is_local:  # of two jobs that claimed at once, the later write wins

@@ -1,7 +1,6 @@
 """A file or folder on disk or in an object store. All storage goes through this class."""
 
 import errno
-import fcntl
 import os
 import posixpath
 import re
@@ -20,6 +19,7 @@ import pyarrow as pa
 import tenacity
 from pyarrow import fs as arrow_fs
 
+from swag_dist.core.store.file_locks import lock
 from swag_dist.errors import StorageError, StorageRefusedError, UsageError
 from swag_dist.redaction import redact
 
@@ -249,12 +249,7 @@ def locked(path: str) -> Iterator[None]:
     """
     handle = os.open(path, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise
-        except OSError:
-            pass  # not every network filesystem has locks
+        lock(handle, wait=False)
         yield
     finally:
         os.close(handle)

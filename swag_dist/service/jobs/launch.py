@@ -86,7 +86,7 @@ class Launcher:
             yield from in_threads(function, items)
             return
         with connected(self.address, cpu_count(), self.verbose):
-            from swag_dist.service.ray.nodes import on_ray
+            from swag_dist.service.ray.mapping import on_ray
 
             with self._room() as (_, room):
                 cpus = max(1, int(room.granted * self.config.scaling.cpus_per_worker))
@@ -99,7 +99,7 @@ class Launcher:
 
     def _on_workers(self, function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
         with connected(self.address, cpu_count(), self.verbose):
-            from swag_dist.service.ray.nodes import on_ray
+            from swag_dist.service.ray.mapping import on_ray
 
             with self._room() as (cuda, room):
                 workers = room.granted

@@ -155,7 +155,12 @@ def _join(address: str, verbose: bool) -> None:
             address, log_to_driver=verbose, logging_level=logging.INFO if verbose else logging.ERROR
         )
     except Exception as error:  # Ray has a different kind for each way of failing
-        raise _cannot_join(address, str(error).partition("\n")[0] or "no answer.") from None
+        reason = str(error).partition("\n")[0]
+        if reason.endswith(
+            ":"
+        ):  # as for a version mismatch, where the next lines have both versions
+            reason = " ".join(str(error).split())
+        raise _cannot_join(address, reason or "no answer.") from None
 
 
 @contextmanager

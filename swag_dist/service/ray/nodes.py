@@ -1,11 +1,10 @@
-"""Ray tasks on the cluster's nodes: checks of their memory, GPUs and files, and the work on each shard."""
+"""Ray tasks on the cluster's nodes: checks of their memory, GPUs and files."""
 
 import socket
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import (
@@ -14,12 +13,9 @@ from ray.util.scheduling_strategies import (
 )
 
 from swag_dist.core.store.location import Location
-from swag_dist.errors import SwagError, UsageError, error_named
+from swag_dist.errors import SwagError, UsageError
 from swag_dist.service.ray.capacity import Needs, Request, alive_nodes
 from swag_dist.service.ray.cluster import restore_home
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 
 def node_ids() -> set[str]:
@@ -118,35 +114,3 @@ def check_reach(files: Sequence[Location]) -> None:
                 "run.storage and the data on s3:// or on a filesystem that all nodes mount, and "
                 "give every node the credentials."
             )
-
-
-def _outcome(function: Callable[[T], U], item: T) -> U | SwagError:
-    restore_home()
-    try:
-        return function(item)
-    except SwagError as error:
-        return error_named(type(error).__name__, str(error))  # without Ray's traceback
-
-
-def on_ray(
-    function: Callable[[T], U], items: Sequence[T], at_once: int, cpus: float = 1, gpus: int = 0
-) -> Iterator[U]:
-    """Map a function over items as Ray tasks. An autoscaler would start nodes for every waiting task, so few wait."""
-    task = ray.remote(num_cpus=cpus, num_gpus=gpus)(_outcome)
-    running: deque[Any] = deque()
-
-    def oldest() -> U:
-        try:
-            outcome: U | SwagError = ray.get(running.popleft())
-        except ray.exceptions.RayError as error:
-            raise SwagError(f"Reading the data failed: {str(error).splitlines()[-1]}") from None
-        if isinstance(outcome, SwagError):
-            raise outcome
-        return outcome
-
-    for item in items:
-        running.append(task.remote(function, item))
-        if len(running) >= at_once:
-            yield oldest()
-    while running:
-        yield oldest()

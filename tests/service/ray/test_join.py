@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from swag_dist.errors import UsageError
-from swag_dist.service.ray.cluster import join_settings
+from swag_dist.service.ray.cluster import connected, join_settings
 from tests.support.runs import command
 from tests.support.servers import free_port
 
@@ -30,3 +30,15 @@ def test_training_is_refused_where_no_head_answers(tmp_path):
     settings = [f"run.storage={tmp_path}", "tracking.enabled=false"]
     with pytest.raises(UsageError, match=f"at {address} can't be joined: Connection refused"):
         command("train", "digits", *settings, f"scaling.address={address}")
+
+
+def test_a_cluster_of_another_version_is_refused_with_both(monkeypatch):
+    import ray
+    from ray._private.utils import check_version_info
+
+    older = {"ray_version": "2.55.0", "python_version": "3.11.7"}
+    monkeypatch.setattr(ray, "init", lambda *_, **__: check_version_info(older, "node"))
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        joined = connected(f"127.0.0.1:{head.getsockname()[1]}", 1, False)
+        with pytest.raises(UsageError, match=f"Ray: 2.55.0 .* Ray: {ray.__version__}"), joined:
+            pass
