@@ -80,13 +80,14 @@ bench: .venv/installed .venv-extras/installed
 	$(EXTRAS)/python -m benchmarks.library
 	$(EXTRAS)/python -m benchmarks.library --layer 2500000
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.job
 	$(EXTRAS)/python -m benchmarks.workloads
 	$(BIN)/python -m benchmarks.fsdp
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.classes
 	$(EXTRAS)/python -m benchmarks.prediction
-	$(EXTRAS)/python -m benchmarks.feeding loader
+	$(EXTRAS)/python -m benchmarks.photos
 	$(BIN)/python -m benchmarks.feeding draws
 	$(BIN)/python -m benchmarks.feeding checkpoints
 	$(BIN)/python -m benchmarks.serving

@@ -1,17 +1,12 @@
-"""What keeps a device waiting: the image loader, switching draws, one draw, and checkpoints on slow storage.
+"""What keeps a device waiting: switching draws, one draw, and checkpoints on slow storage.
 
-    python -m benchmarks.feeding loader [FOLDER]     # needs torchvision
-    python -m benchmarks.feeding draws
-    python -m benchmarks.feeding checkpoints         # needs moto
-
-FOLDER has JPEG files of ImageNet's size. Without it they are made up. `checkpoints` also runs in a
-checkout of an earlier release, for the figure to compare with.
+python -m benchmarks.feeding draws
+python -m benchmarks.feeding checkpoints         # needs moto
 """
 
 import argparse
 import logging
 import os
-import shutil
 import tempfile
 import threading
 import time
@@ -20,92 +15,14 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import nn
 
 from benchmarks.measure import filled, medians, network, report
 from benchmarks.uci import run
 from swag_dist import Posterior
 
-IMAGES, BATCH, DELAY = 1536, 32, 0.05
-
-
-def _write_images(source: Path | None, folder: Path) -> None:
-    files = sorted(source.glob("*.[jJ][pP]*[gG]")) if source else []
-    for index in range(IMAGES):
-        (file := folder / f"{index % 2}/{index}.jpg").parent.mkdir(parents=True, exist_ok=True)
-        if files:
-            shutil.copy(files[index % len(files)], file)
-        else:
-            pixels = np.random.default_rng(index).integers(256, size=(125, 166, 3), dtype=np.uint8)
-            Image.fromarray(pixels).resize((500, 375)).save(file, quality=92)
-
-
-def loader(source: Path | None, work: Path) -> None:
-    from torchvision import datasets, transforms
-
-    from swag_dist.training.config.load import validate
-    from swag_dist.training.sources import open_data
-
-    _write_images(source, work / "raw")
-    run(
-        "pack",
-        work / "raw",
-        "--random-split",
-        "--test-size",
-        0,
-        "--validation-size",
-        1,
-        "--out",
-        work / "packed",
-    )
-    steps = [
-        transforms.RandomResizedCrop(224),
-        transforms.RandomHorizontalFlip(),
-        transforms.ToTensor(),
-    ]
-    folder = datasets.ImageFolder(
-        work / "raw", transforms.Compose([*steps, transforms.Normalize([0.5] * 3, [0.2] * 3)])
-    )
-    cores = sorted(os.sched_getaffinity(0))
-
-    def ours(count: int) -> None:
-        data = {
-            "source": str(work / "packed"),
-            "image_size": 224,
-            "loader_threads": count,
-            "memory_mb": 100,
-        }
-        config = validate({"data": data | {"augment": {"resized_crop": True, "flip": True}}})
-        for _ in open_data(config).on(torch.device("cpu")).loader("train").epoch(0, BATCH, 0, 1):
-            pass
-
-    def theirs(count: int) -> None:
-        for _ in torch.utils.data.DataLoader(folder, BATCH, shuffle=True, num_workers=count):
-            pass
-
-    def on(count: int, case: Any) -> None:
-        os.sched_setaffinity(0, cores[:count])
-        case(count)
-
-    seconds = medians(
-        {
-            f"{loader.__name__} {n}": partial(on, n, loader)
-            for loader in (ours, theirs)
-            for n in (1, 2)
-        },
-        3,
-    )
-    for count in (1, 2):
-        our_seconds, peer = seconds[f"ours {count}"], seconds[f"theirs {count}"]
-        report(
-            f"Images a second on {count} core(s), against torchvision",
-            f"{peer / our_seconds:.2f}×",
-            f"{IMAGES / our_seconds:.0f}",
-        )
-    report("Two cores against one", f"{seconds['ours 1'] / seconds['ours 2']:.2f}×")
+DELAY = 0.05
 
 
 def draws(work: Path) -> None:
@@ -186,16 +103,11 @@ def checkpoints(work: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["loader", "draws", "checkpoints"])
-    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("part", choices=["draws", "checkpoints"])
     options = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as work:
-        parts = {
-            "loader": partial(loader, options.folder),
-            "draws": draws,
-            "checkpoints": checkpoints,
-        }
+        parts = {"draws": draws, "checkpoints": checkpoints}
         parts[options.part](Path(work))
 
 

@@ -1,6 +1,6 @@
-"""Training, evaluation and start-up on Fashion-MNIST, beside plain torch and an empty Ray run.
+"""Evaluation and start-up on Fashion-MNIST, beside plain torch and an empty Ray run.
 
-    python -m benchmarks.job [training] [evaluation] [start] [--device cuda] [--run CNN_RUN]
+    python -m benchmarks.job [evaluation] [start] [--device cuda] [--run CNN_RUN]
 
 Only `start` needs Ray. Without --run, `evaluation` trains configs/fashion-cnn.yaml first.
 """
@@ -12,8 +12,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -24,14 +22,11 @@ from benchmarks.measure import on_ranks, report
 from swag_dist import Posterior
 from swag_dist.core.distributed.mesh import Mesh
 from swag_dist.inference.methods.context import TrainedJob
-from swag_dist.service.workers.build_trainer import build_trainer
 from swag_dist.training.config.load import load_config
-from swag_dist.training.config.stored import folder_of, open_run
+from swag_dist.training.config.stored import open_run
 from swag_dist.training.data.prepare import prepare_data
 from swag_dist.training.data.shard_module import ShardDataModule
-from swag_dist.training.models.build import build_model
 from swag_dist.training.reporter import Reporter
-from swag_dist.training.resuming import SaveCheckpoints
 from swag_dist.training.sources import open_data
 from swag_dist.training.tasks.registry import build_task
 
@@ -60,69 +55,6 @@ def own_device(kind: str) -> torch.device:
 def in_memory(data: ShardDataModule, split: str) -> tuple[torch.Tensor, torch.Tensor]:
     (batch,) = data.loader(split).in_order(10**9)
     return batch["x"], batch["y"]
-
-
-def bare_loop(data: ShardDataModule) -> Callable[[], None]:
-    """One epoch of the same model and optimiser, over normalised tensors."""
-    x, y = in_memory(data, "train")
-    plain = build_model(data.config.model, build_task(None, data.shards.spec), 0).to(data.device)
-    model = nn.parallel.DistributedDataParallel(plain, gradient_as_bucket_view=True)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=True)
-
-    def epoch() -> None:
-        for rows in torch.randperm(len(x))[: len(x) // 128 * 128].view(-1, 2, 64)[
-            :, dist.get_rank()
-        ]:
-            loss = nn.functional.cross_entropy(model(x[rows]), y[rows])
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        loss.item()
-
-    return epoch
-
-
-def training(folder: Path, name: str, epochs: int, device: str) -> None:
-    """The job's epochs, with validation, collection and checkpoint, take turns with bare ones."""
-    config = load_config(
-        name, [f"run.storage={folder}", f"train.epochs={epochs + 1}", "swag.start_epoch=0"]
-    )
-    mesh = Mesh.create()
-    mesh.world.first(lambda: prepare_data(config) and None)
-    data = open_data(config).on(own_device(device))
-    bare, marks, spent = bare_loop(data), [], [0.0]
-
-    class TakesTurns(Reporter):
-        def progress(self, stage: str, done: int, total: int) -> None:
-            if done % trainer.schedule.epoch_steps == 1:
-                paused = time.perf_counter()
-                bare()
-                marks.append((paused, time.perf_counter(), spent[0]))
-
-    def timed(action: Callable[..., None]) -> Callable[..., None]:
-        def run(*arguments: object) -> None:
-            started = time.perf_counter()
-            action(*arguments)
-            spent[0] += time.perf_counter() - started
-
-        return run
-
-    task = build_task(config.task, data.shards.spec)
-    trainer = build_trainer(config, data, task, mesh, folder_of(config), TakesTurns())
-    checkpoint = next(hook for hook in trainer.hooks if isinstance(hook, SaveCheckpoints))
-    aggregator = checkpoint.files.aggregator
-    aggregator.collect, checkpoint.after_epoch = map(
-        timed, (aggregator.collect, checkpoint.after_epoch)
-    )
-    trainer.run()
-    ours = statistics.median(b[0] - a[1] for a, b in pairwise(marks))
-    plain = statistics.median(resumed - paused for paused, resumed, _ in marks[1:])
-    stored = statistics.median(b[2] - a[2] for a, b in pairwise(marks))
-    if dist.get_rank() == 0:
-        examples = trainer.schedule.epoch_steps * 128
-        detail = f"{examples / ours:,.0f} against {examples / plain:,.0f}"
-        report(f"{name}: examples a second, against bare DDP", f"{plain / ours:.2f}×", detail)
-        report(f"{name}: collecting and checkpointing", f"{stored / ours:.1%}", "of training time")
 
 
 def evaluation(_: Path, uri: str, device: str) -> None:
@@ -200,13 +132,10 @@ def start() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["training", "evaluation", "start"])
+    parser.add_argument("parts", nargs="*", default=["evaluation", "start"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--run")
     options = parser.parse_args()
-    if "training" in options.parts:
-        on_ranks(2, training, "fashion-mlp", 25, options.device)
-        on_ranks(2, training, "fashion-cnn", 7, options.device)
     if "evaluation" in options.parts:
         with tempfile.TemporaryDirectory() as storage:
             if not options.run:

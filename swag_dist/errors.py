@@ -44,6 +44,10 @@ class HardwareError(SwagError):
     """A GPU failed. Another start may get a sound one."""
 
 
+class SmallerPassesError(SwagError):
+    """A step ran out of memory under `train.accumulate=auto`. The next start makes smaller passes."""
+
+
 class ConnectError(SwagError):
     """The workers couldn't set up their communication."""
 
@@ -74,9 +78,15 @@ def hardware_fault(error: BaseException) -> HardwareError | None:
     return None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed, on a GPU or on the host. torch's CPU allocator raises a plain RuntimeError."""
+    is_typed = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_typed or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
+
+
 def is_transient(error: SwagError) -> bool:
     """Whether starting the workers again could help."""
-    passing = isinstance(error, LostWorkerError | HardwareError | StorageError)
+    passing = isinstance(error, LostWorkerError | HardwareError | StorageError | SmallerPassesError)
     return passing and not isinstance(error, StorageRefusedError)
 
 

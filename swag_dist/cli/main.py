@@ -62,6 +62,9 @@ def main() -> None:
     """Run the command line, and end any expected error with a message."""
     # Importing torch and MLflow makes a million lasting objects, which each full collection walks again.
     gc.set_threshold(50_000)
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # torch's idle threads would spin for milliseconds, on the cores that the loader's processes need.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     try:
         app(prog_name="swag-dist")
     except (SwagError, OSError) as error:

@@ -15,11 +15,13 @@ from swag_dist.core.posterior.noise import seed_global_generator
 from swag_dist.core.posterior.shards import local
 from swag_dist.core.posterior.state import is_writable, load_tensors, model_state
 from swag_dist.core.posterior.vector import share
+from swag_dist.training.accumulation import Accumulation
 from swag_dist.training.config.sections.train import TrainConfig
 from swag_dist.training.data.batch import Batch, batch_length, copy_batch, select_rows
 
 # Runs the model, and returns the batch's mean loss, or its terms by name.
 Loss = Callable[[nn.Module, Batch], Tensor | Mapping[str, Tensor]]
+_BATCHNORM = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def channels_last(tensor: Tensor) -> Tensor:
@@ -34,6 +36,7 @@ class DataParallel:
 
     def __init__(self, model: nn.Module, loss: Loss, settings: TrainConfig) -> None:
         self._model, self._loss, self._settings = model, loss, settings
+        self.accumulation = Accumulation(settings)
         self._device = next(model.parameters()).device
         self._wrapped = self._called = model  # perhaps in DDP, and that perhaps compiled
         self.replicas = Axis()
@@ -57,8 +60,18 @@ class DataParallel:
     def wrap(self, batch: Batch, seed: int) -> None:
         """Put the model in DDP. It is tried on `batch`, which changes nothing."""
         has_unused = any(self.replicas.all_gather_object(self.try_alone(batch, seed)))
-        unwritable = [name for name, b in self._model.named_buffers() if not is_writable(b)]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self._model, unwritable)
+        # DDP broadcasts buffers before each step. BatchNorm doesn't read its own in training, so `share_buffers`
+        # is soon enough for those.
+        layers = [
+            layer for layer in self._model.modules() if type(layer) in _BATCHNORM and layer.training
+        ]
+        statistics = {id(buffer) for layer in layers for buffer in layer.buffers()}
+        unsent = [
+            name
+            for name, buffer in self._model.named_buffers()
+            if id(buffer) in statistics or not is_writable(buffer)
+        ]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self._model, unsent)
         parallel = DistributedDataParallel(
             self._model,
             process_group=self.replicas.group,
@@ -72,24 +85,35 @@ class DataParallel:
 
     def try_alone(self, batch: Batch, seed: int) -> bool:
         """Warm up without DDP and uncompiled, so that any error is plainly the model's own."""
-        self._called = self._model
-        return self._warm_up(batch, seed)
+        called, self._called = self._called, self._model
+        try:
+            return self._warm_up(batch, seed)
+        finally:
+            self._called = called
+
+    @property
+    def can_try_alone(self) -> bool:
+        """Whether `try_alone` makes no collective, so that it may fail on some ranks only."""
+        return not self.sharded and not any(
+            isinstance(layer, nn.SyncBatchNorm) for layer in self._model.modules()
+        )
 
     def _warm_up(self, batch: Batch, seed: int) -> bool:
         """Take a step and undo it. Return whether any parameter had no gradient."""
         model, state = self._model, model_state(self._model)
         before = {name: t.clone() for name, t in state.items() if not isinstance(t, nn.Parameter)}
         buffers = [(buffer, buffer.clone()) for buffer in filter(is_writable, model.buffers())]
-        self.backward(copy_batch(batch), seed)
-        has_unused = any(p.requires_grad and p.grad is None for p in model.parameters())
-        model.zero_grad()
-        for buffer, value in buffers:
-            buffer.copy_(value)
-        load_tensors(model, before)
-        return has_unused
+        try:
+            self.backward(copy_batch(batch), seed)
+            return any(p.requires_grad and p.grad is None for p in model.parameters())
+        finally:
+            model.zero_grad()
+            for buffer, value in buffers:
+                buffer.copy_(value)
+            load_tensors(model, before)
 
     def _passes(self, examples: int) -> int:
-        return min(self._settings.accumulate, examples)
+        return min(self.accumulation.passes(self.replicas.size), examples)
 
     def backward(self, batch: Batch, seed: int) -> Tensor:
         """Backpropagate this replica's part of the global batch, and return its loss.
@@ -151,7 +175,7 @@ class ShardedParallel(DataParallel):
 
     def _passes(self, examples: int) -> int:
         """Every pass is a collective, so all ranks make as many as the one with the fewest examples."""
-        return min(self._settings.accumulate, self._settings.batch_size // self.replicas.size)
+        return super()._passes(self._settings.batch_size // self.replicas.size)
 
     def backward(self, batch: Batch, seed: int) -> Tensor:
         loss = super().backward(batch, seed)

@@ -1,8 +1,5 @@
 """What happens around the steps of a training: collecting the iterates, and reporting."""
 
-import time
-
-import torch
 from torch import nn
 
 from swag_dist.core.distributed.aggregator import ShardedMomentAggregator
@@ -43,30 +40,6 @@ class ReportProgress(Hook):
 
     def after_step(self, trainer: Trainer) -> None:
         self._reporter.progress(trainer.stage, trainer.step, trainer.steps)
-
-
-class ReportSpeed(Hook):
-    """Reports each epoch's speed. It must come first, so that other hooks' time doesn't count."""
-
-    def __init__(self, reporter: Reporter, device: torch.device) -> None:
-        self._reporter, self._device = reporter, device
-
-    def after_epoch(self, trainer: Trainer) -> None:
-        timing, memory = trainer.timing, 0
-        seconds = time.perf_counter() - timing.started
-        if self._device.type == "cuda":
-            memory = torch.cuda.max_memory_allocated(self._device)
-            torch.cuda.reset_peak_memory_stats(self._device)
-        ranks = trainer.mesh.world.all_gather_object(
-            (timing.examples, timing.data_seconds / seconds, memory)
-        )
-        examples, waits, memories = zip(*ranks, strict=True)
-        speed = {
-            "epoch": trainer.history[-1]["epoch"],
-            "examples_per_second": sum(examples) / seconds,
-            "data_wait_share": max(waits),
-        }
-        self._reporter.measured(speed | ({"gpu_memory_gb": max(memories) / 1e9} if memory else {}))
 
 
 class NameUntrained(Hook):

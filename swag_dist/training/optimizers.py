@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from swag_dist.core.posterior.shards import local, mesh_of
 from swag_dist.errors import UsageError
 from swag_dist.training.config.sections.train import TrainConfig
+from swag_dist.training.fused_sgd import FusedSGD
 from swag_dist.training.muon import Muon, hidden_matrices
 from swag_dist.user_code import call_with_settings, import_object, wrap_user_errors
 
@@ -72,10 +73,13 @@ def _built_in(
         return torch.optim.AdamW, adamw
     if train.optimizer == "muon":
         return Muon, adamw | {"matrices": hidden_matrices(model)}
-    sharded = mesh_of(model.parameters()) is not None
-    # Fused SGD doesn't take sharded tensors, and `foreach` would copy all gradients.
-    how: dict[str, Any] = {"foreach": False} if sharded else {"fused": True}
-    return torch.optim.SGD, arguments | {"momentum": train.momentum} | how
+    arguments["momentum"] = train.momentum
+    if mesh_of(model.parameters()) is not None:
+        # Fused SGD doesn't take sharded tensors, and `foreach` would copy all gradients.
+        return torch.optim.SGD, arguments | {"foreach": False}
+    kinds = {(p.device, p.dtype) for p in model.parameters() if p.requires_grad}
+    is_plain = len(kinds) == 1 and train.optimizer_args.get("fused", True)
+    return FusedSGD if is_plain else torch.optim.SGD, arguments | {"fused": True}
 
 
 def _with_sparse_gradients(optimizer: Optimizer, *_: Any) -> None:

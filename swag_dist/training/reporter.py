@@ -1,6 +1,6 @@
 """What the loop and the evaluation tell the outside, and ask of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from swag_dist.core.store.checkpoint import TrainingState
 from swag_dist.core.store.run import RunFolder
@@ -17,6 +17,9 @@ class Reporter:
 
     def measured(self, speed: Mapping[str, float]) -> None:
         """Report how fast an `epoch` of the run's own training went."""
+
+    def logged(self, rows: Sequence[Mapping[str, float]]) -> None:
+        """Report the figures of some steps of the run's own training, each with its `step` and `time`."""
 
     def committed(self, run: RunFolder, state: TrainingState) -> None:
         """Called on every rank of a training, once a checkpoint of it is complete."""

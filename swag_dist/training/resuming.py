@@ -12,7 +12,7 @@ from swag_dist.core.store.run import RunFolder
 from swag_dist.errors import UsageError
 from swag_dist.training.checkpoints import Checkpointer
 from swag_dist.training.optimizer_state import load_optimizer, optimizer_tensors
-from swag_dist.training.trainer import POLL_STEPS, Hook, Trainer
+from swag_dist.training.trainer import Hook, Trainer
 
 
 def check_same_data(checkpoint: Mapping[str, Any], fingerprint: str, run: RunFolder) -> None:
@@ -82,7 +82,7 @@ class SaveCheckpoints(Hook):
 
     def after_step(self, trainer: Trainer) -> None:
         is_inside_epoch = trainer.step % trainer.schedule.epoch_steps
-        if trainer.step % POLL_STEPS == 0:
+        if trainer.has_polled:
             self.files.advance()
             trainer.stop_requested = self.files.is_halted()
         due = trainer.stop_requested or (
@@ -122,12 +122,13 @@ class SaveCheckpoints(Hook):
         now, aggregator = time.perf_counter(), self.files.aggregator
         trainer.seconds += now - self._last_saved
         self._last_saved = now
+        is_inside_epoch = trainer.step % trainer.schedule.epoch_steps
         state: stored.TrainingState = {
             "step": trainer.step,
             "steps": trainer.steps,
             "data": self._data_fingerprint,
-            "loss_sum": trainer.mean_loss_sum(),
-            "term_sums": trainer.mean_term_sums(),
+            "loss_sum": trainer.mean_loss_sum() if is_inside_epoch else 0.0,
+            "term_sums": trainer.mean_term_sums() if is_inside_epoch else {},
             "seconds": trainer.seconds,
             "history": list(trainer.history),
             "diagnostics": None,

@@ -6,19 +6,19 @@ and the learning rate are all keyed by it. That is why a resumed run ends as an 
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
 from swag_dist.core.distributed.mesh import Mesh
-from swag_dist.core.posterior.shards import mesh_of
+from swag_dist.core.posterior.shards import is_sharded, mesh_of
 from swag_dist.core.store.checkpoint import Window
-from swag_dist.errors import DivergedError
+from swag_dist.errors import DivergedError, is_out_of_memory
 from swag_dist.keys import derive_seed
 from swag_dist.training.config.schedule import Schedule
 from swag_dist.training.config.sections.train import TrainConfig
@@ -27,7 +27,9 @@ from swag_dist.training.data_parallel import DataParallel, Loss, ShardedParallel
 from swag_dist.training.learning_rates import LearningRates
 from swag_dist.training.optimizers import needs_closure
 
-POLL_STEPS = 50  # between looks at the loss, each of which makes the host wait for a GPU
+# A poll looks at the loss, and lets the hooks talk to the other ranks. That makes the host wait for a GPU, and all
+# ranks for the slowest. So polls are this many steps apart, or more if that would be less than this many seconds.
+POLL_STEPS, _POLL_SECONDS = 50, 2.0
 
 
 class EpochBatches(Protocol):
@@ -76,6 +78,9 @@ class Hook:
 
     def after_step(self, trainer: "Trainer") -> None:
         """Called after the optimizer's step, which `trainer.step` already counts."""
+
+    def after_waiting(self, trainer: "Trainer") -> None:
+        """Called whenever the host has waited for the device's loss, so that reading other tensors costs no wait."""
 
     def after_epoch(self, trainer: "Trainer") -> None:
         """Called after an epoch's last step. Its row is `trainer.history[-1]`, to which a hook may add."""
@@ -129,6 +134,9 @@ class Trainer:
         self._rates = LearningRates(self.optimizer, self.schedule, self.scheduler_steps)
         self._needs_closure = needs_closure(self.optimizer)
         self.lr = self.settings.lr  # of the last step
+        self.step_loss = torch.zeros((), device=device)  # this replica's, in the last step
+        self._clipped_norm: Tensor | None = None
+        self._last_poll, self._next_poll = (0, time.perf_counter()), POLL_STEPS  # with its time
         self.timing = EpochTiming()
         self.data_chain = self.mesh.chain  # whose data order this rank follows
 
@@ -137,12 +145,13 @@ class Trainer:
         for hook in self.hooks:
             hook.before_training(self)
         first_step = self.step
+        self._last_poll, self._next_poll = (self.step, time.perf_counter()), self.step + POLL_STEPS
         while self.step < self.steps and not self.stop_requested:
             if self.step in (first_step, self.schedule.burn_in):
-                self._wrap_model()
+                self._within_memory(self._wrap_model)
             self.timing = EpochTiming()
             for batch in self.timing.timed(self._rest_of_epoch()):
-                self.train_step(batch)
+                self._within_memory(self.train_step, batch)
                 for hook in self.hooks:
                     hook.after_step(self)
                 if self.stop_requested:
@@ -153,9 +162,31 @@ class Trainer:
             hook.after_training(self)
         return self.step == self.steps
 
+    def _within_memory(self, action: Callable[..., None], *arguments: object) -> None:
+        """Call `action`. With `train.accumulate=auto`, running out of memory restarts the job with smaller passes."""
+        try:
+            action(*arguments)
+        except Exception as error:
+            if self.parallel.accumulation.is_automatic and is_out_of_memory(error):
+                self.parallel.accumulation.start_again(self.parallel.replicas.size)
+            raise
+
+    def gradient_norm(self) -> Tensor:
+        """The norm of this step's gradient before any clipping, on the device. Call on every rank."""
+        norm = self._clipped_norm
+        if norm is None:
+            gradients = [p.grad for p in self._parameters() if p.grad is not None]
+            norm = nn.utils.get_total_norm(gradients)
+        return cast(Any, norm).full_tensor() if is_sharded(norm) else norm
+
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
     def mean_loss_sum(self) -> float:
         """The epoch's summed loss so far, averaged over the ranks. Call on every rank."""
         loss = float(self.mesh.world.sum_to_host(self.loss_sum)) / self.mesh.world.size
+        for hook in self.hooks:
+            hook.after_waiting(self)
         if not math.isfinite(loss):
             raise DivergedError(
                 f"The loss diverged by step {self.step} of {self.stage}, at a learning rate of "
@@ -182,8 +213,12 @@ class Trainer:
         else:
             self.parallel.regroup(self.mesh.replicas)
             self.data_chain = self.mesh.chain
-        if self.parallel.replicas.size > 1:
-            self.parallel.wrap(next(self._rest_of_epoch()), self._dropout_seed())
+        parallel, seed = self.parallel, self._dropout_seed()
+        if parallel.accumulation.is_automatic and parallel.can_try_alone:
+            try_step = partial(parallel.try_alone, next(self._rest_of_epoch()), seed)
+            parallel.accumulation.fit(try_step, parallel.replicas.size, self.mesh.world)
+        if parallel.replicas.size > 1:
+            parallel.wrap(next(self._rest_of_epoch()), seed)
 
     def _rest_of_epoch(self) -> Iterator[Batch]:
         epoch, done = divmod(self.step, self.schedule.epoch_steps)
@@ -201,7 +236,8 @@ class Trainer:
     def train_step(self, batch: Batch) -> None:
         """Compute one batch's gradients, and update the weights. Call on every rank."""
         self.lr = self._rates.set(self.step)
-        self.loss_sum += self._backward(copy_batch(batch) if self._needs_closure else batch)
+        self.step_loss = self._backward(copy_batch(batch) if self._needs_closure else batch)
+        self.loss_sum += self.step_loss
         for name, term in self.parallel.terms.items():
             self.term_sums[name] = self.term_sums.get(name, 0) + term.double()
         for hook in self.hooks:
@@ -212,15 +248,28 @@ class Trainer:
             self.optimizer.step()
         self.optimizer.zero_grad()
         self.step += 1
-        if self.step % POLL_STEPS == 0:
-            self.mean_loss_sum()  # stops a training that has diverged
+        if self.step >= self._next_poll:
+            self._poll()
+
+    def _poll(self) -> None:
+        """Stop a training that has diverged, and agree on the next poll."""
+        self.mean_loss_sum()
+        (step, then), now = self._last_poll, time.perf_counter()
+        steps = self.mesh.world.first(
+            lambda: int(_POLL_SECONDS * (self.step - step) / (now - then))
+        )
+        self._last_poll, self._next_poll = (self.step, now), self.step + max(POLL_STEPS, steps)
+
+    @property
+    def has_polled(self) -> bool:
+        """Whether the last step ended with a poll. It is the same on every rank."""
+        return self._last_poll[0] == self.step
 
     def _backward(self, batch: Batch) -> Tensor:
         """Compute and clip the gradients, and return this replica's loss."""
         loss = self.parallel.backward(batch, self._dropout_seed())
         if clip := self.settings.clip_norm:
-            groups = self.optimizer.param_groups
-            nn.utils.clip_grad_norm_([p for group in groups for p in group["params"]], clip)
+            self._clipped_norm = nn.utils.clip_grad_norm_(self._parameters(), clip)
         return loss
 
     def _loss_again(self, batch: Batch) -> float:

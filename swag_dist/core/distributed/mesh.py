@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -19,9 +21,10 @@ from swag_dist.errors import SwagError, UsageError, error_named
 
 T = TypeVar("T")
 
-# Ranks wait for one that scans data or evaluates alone. Stalls are found by `worker/stalls.py`.
+# Ranks wait for one that scans data or evaluates alone. Stalls are found by `service/workers/stalls.py`.
 COLLECTIVE_TIMEOUT = timedelta(hours=12)
 GPU_BACKENDS = "cpu:gloo,cuda:nccl"
+_HEAD_BYTES = 2048  # of a gathered value, which the first collective carries with its length
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,14 @@ class Axis:
             self.broadcast(copies[name], source)
         return copies
 
+    def all_gather_tensors(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+        """Return every rank's named CPU tensors, in two collectives however many they are."""
+        content = safetensors.torch.save(
+            {name: t.contiguous().clone() for name, t in tensors.items()}
+        )
+        parts = self._all_gather_bytes(content, self.all_gather_object(len(content)))
+        return list(map(safetensors.torch.load, parts))
+
     def all_to_all(self, outgoing: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send the next `sent[r]` entries of `outgoing` (n,) to each rank r; return what came."""
         if self.size == 1:
@@ -129,15 +140,24 @@ class Axis:
         return whole.view(sum(counts), *rows.shape[1:])
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Return every rank's value, which travels as JSON."""
+        """Return every rank's value, which travels as JSON. Short ones take one collective, and others two."""
         if self.size == 1:
             return [value]
-        encoded = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        lengths = torch.zeros(self.size, dtype=torch.int64)
-        lengths[self.rank] = len(encoded)
-        sizes = self.sum(lengths).tolist()
-        parts = self.all_to_all(encoded.repeat(self.size), [len(encoded)] * self.size, sizes)
-        return [json.loads(part.numpy().tobytes()) for part in torch.split(parts, sizes)]
+        text = json.dumps(value).encode()
+        message = (len(text).to_bytes(8) + text).ljust(_HEAD_BYTES)
+        parts = self._all_gather_bytes(message[:_HEAD_BYTES], [_HEAD_BYTES] * self.size)
+        ends = [8 + int.from_bytes(part[:8]) for part in parts]
+        if max(ends) > _HEAD_BYTES:
+            tails = [max(0, end - _HEAD_BYTES) for end in ends]
+            parts = list(
+                map(bytes.__add__, parts, self._all_gather_bytes(message[_HEAD_BYTES:], tails))
+            )
+        return [json.loads(part[8:end]) for part, end in zip(parts, ends, strict=True)]
+
+    def _all_gather_bytes(self, content: bytes, sizes: Sequence[int]) -> list[bytes]:
+        outgoing = torch.from_numpy(np.frombuffer(bytearray(content * self.size), np.uint8))
+        incoming = self.all_to_all(outgoing, [len(content)] * self.size, sizes)
+        return [part.numpy().tobytes() for part in torch.split(incoming, list(sizes))]
 
     def each(self, action: Callable[[], T]) -> list[T]:
         """Run `action` on every rank and gather the results.

@@ -53,6 +53,11 @@ class RunFolder:
     figures = _Part("figures")
     history = _Part("history.json")  # a row for each epoch that a checkpoint holds
     speed = _Part("speed.json")  # each epoch's throughput, wait for data and GPU memory
+    steps = _Part("steps")  # a journal of every so many steps' loss, gradient norm and throughput
+    system = _Part("system")  # a journal for each node, of its load
+    traces = _Part("traces")  # from torch.profiler
+    sources = _Part("sources.json")  # its git commit and its data set, for MLflow
+    accumulation = _Part("accumulation.json")  # what `train.accumulate=auto` has found to fit
     progress = _Part("progress.json")
     error = _Part("error.json")
     mlflow = _Part("mlflow.json")  # its run there, and any version in the registry

@@ -87,10 +87,7 @@ class Scores:
         """Append the ranks' scores to one another, in rank order. Call on every rank."""
         if ranks.size == 1:
             return
-        parts: list[Mapping[str, Tensor]] = [
-            ranks.broadcast_tensors(self.columns, source) for source in range(ranks.size)
-        ]
-        parts = [part for part in parts if part]
+        parts = [part for part in ranks.all_gather_tensors(self.columns) if part]
         self.columns = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def metrics(self) -> dict[str, float]:

@@ -120,9 +120,14 @@ class _Fitting:
         """With their rows in the split."""
         size = examples.split.examples
         count = min(_SPANS, math.ceil(size / _LEAST_SPAN))
-        for span in range(*share(0, count, self._world.rank, self._world.size)):
-            start, stop = share(0, size, span, count)
-            for batch in examples.split.batches(start, min(stop, start + math.ceil(most / count))):
+        of_rank = range(*share(0, count, self._world.rank, self._world.size))
+        spans = [share(0, size, span, count) for span in of_rank]
+        if size > most:
+            spans = [(start, min(stop, start + math.ceil(most / count))) for start, stop in spans]
+        elif spans:  # as one, since reading each starts the loader's processes
+            spans = [(spans[0][0], spans[-1][1])]
+        for start, stop in spans:
+            for batch in examples.split.batches(start, stop):
                 rows = torch.arange(start, start := start + batch_length(batch))
                 if examples.chosen is None:
                     yield rows, batch

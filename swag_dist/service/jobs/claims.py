@@ -102,7 +102,7 @@ def check_claim(run: RunFolder, config: Config) -> None:
         return
     config = with_stored_defaults(run, config)
     evaluated = is_sweep or current_evaluation(run).results.exists()
-    free = OPERATIONAL + (() if evaluated else AFTER_TRAINING)
+    free = OPERATIONAL + (() if evaluated else (*AFTER_TRAINING, "train.accumulate"))
     if run.first_config.exists():
         first = settings_of(read_config(run.first_config), free)
         if not _differences(first, settings_of(config, free)):

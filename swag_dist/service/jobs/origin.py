@@ -7,12 +7,15 @@ from pathlib import Path
 import torch
 
 from swag_dist.core.store.checkpoint import is_finished, newest_first, read_last
+from swag_dist.core.store.documents import write_json
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.predictor import posterior_tag
 from swag_dist.core.store.run import RunFolder
 from swag_dist.core.store.snapshot import MANIFEST, Snapshot
 from swag_dist.errors import FormatError, UsageError
 from swag_dist.keys import tag
+from swag_dist.redaction import redact
+from swag_dist.service.git_state import git_state
 from swag_dist.training.config.load import data_module_of, user_modules_of
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import open_run
@@ -101,3 +104,9 @@ def record_origin(config: Config, data: DataModule, run: RunFolder) -> None:
     inheritance = data.shards.inheritance if data.shards else Inheritance()
     if (stored_origin(run), stored_inheritance(run)) != (origin, inheritance):
         write_lineage(run, data.shards, origin)
+    described = {
+        "source": redact(config.data.source.partition("?")[0]),
+        "digest": origin["data.source"],
+        "sizes": dict(data.sizes),
+    }
+    write_json(run.sources, {"git": git_state(config), "data": described}, durable=False)

@@ -15,7 +15,13 @@ import torch.distributed as dist
 from swag_dist.core.distributed.mesh import COLLECTIVE_TIMEOUT, GPU_BACKENDS, Mesh
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import RunFolder, read_if_present
-from swag_dist.errors import ConnectError, LostWorkerError, SwagError, error_named
+from swag_dist.errors import (
+    ConnectError,
+    LostWorkerError,
+    SmallerPassesError,
+    SwagError,
+    error_named,
+)
 from swag_dist.service.workers.job import Job, work
 from swag_dist.service.workers.stalls import StallWatch, interval, repeating
 from swag_dist.terminal import Terminal
@@ -24,6 +30,8 @@ from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import use_code_of
 from swag_dist.training.sources import open_data
 from swag_dist.user_code import describe
+
+_RESUMING = "The same command resumes, and torchrun's --max-restarts repeats it by itself."
 
 
 @contextmanager
@@ -68,16 +76,15 @@ def _work(job: Job, terminal: Terminal) -> None:
 
     def look() -> None:
         if stall := watch.look():
-            terminal.fail(
-                f"Error: The job has stalled. {stall} The same command resumes, and torchrun's "
-                "--max-restarts repeats it by itself."
-            )
+            terminal.fail(f"Error: The job has stalled. {stall} {_RESUMING}")
             _end_process(1)
 
     watches = world.size > 1 and world.rank < 2
     try:
         with repeating(look, interval(seconds)) if watches else nullcontext():
             work(job)
+    except SmallerPassesError as error:
+        raise SwagError(f"{error} {_RESUMING}") from None
     except LostWorkerError:
         if cause := read_if_present(job.run.error):
             raise error_named(cause["kind"], cause["message"]) from None

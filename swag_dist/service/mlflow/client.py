@@ -1,5 +1,6 @@
 """One MLflow run, written so that sending anything twice does no harm."""
 
+import json
 import math
 import os
 import re
@@ -7,7 +8,8 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from itertools import starmap
+from typing import Any, NamedTuple
 
 from swag_dist.core.store.documents import write_json
 from swag_dist.core.store.location import Location
@@ -23,13 +25,22 @@ from swag_dist.training.config.schema import Calibration, Config
 apply_defaults()
 
 from mlflow import MlflowClient  # noqa: E402
-from mlflow.entities import Metric, Param, RunTag  # noqa: E402
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag  # noqa: E402
 from mlflow.exceptions import MlflowException  # noqa: E402
 
 # A model's signature is exact here, and an input example would copy a user's data into MLflow.
 warnings.filterwarnings("ignore", ".*An input example was not provided")
 
 _KEY = "swag_dist.key"
+
+
+class Point(NamedTuple):
+    """One value of a metric. Without a `time`, in seconds since 1970, it gets that of its sending."""
+
+    name: str
+    value: float | None
+    step: int
+    time: float | None = None
 
 
 class Store:
@@ -111,20 +122,38 @@ class TrackedRun:
         )
         self.tags |= tag_texts
 
-    def log(self, points: Iterable[tuple[str, float | None, int]]) -> None:
-        """Send each (name, value, step) that the run doesn't have yet."""
-        now, fresh = int(time.time() * 1000), []
-        for key, value, step in points:
+    def log(self, points: Iterable[Point | tuple[str, float | None, int]]) -> None:
+        """Send each point that the run doesn't have yet."""
+        now, fresh = time.time(), []
+        for key, value, step, seconds in starmap(Point, points):
             key = _name(key)
             steps = self._steps.get(key, set())
             if steps is None:
                 steps = {metric.step for metric in self.client.get_metric_history(self.id, key)}
             if step not in steps and value is not None and math.isfinite(value):
                 steps.add(step)
-                fresh.append(Metric(key, value, now, step))
+                fresh.append(Metric(key, value, int(1000 * (seconds or now)), step))
             self._steps[key] = steps
         for start in range(0, len(fresh), 1000):
             self.client.log_batch(self.id, metrics=fresh[start : start + 1000])
+
+    def log_sources(self, sources: Mapping[str, Any]) -> None:
+        """Log what a run's `sources.json` holds: the git commit as tags, and the data set as an input."""
+        if git := sources.get("git"):
+            texts = git | {"dirty": json.dumps(git["dirty"])}
+            self.describe({}, {f"mlflow.source.git.{key}": text for key, text in texts.items()})
+        if data := sources.get("data"):
+            source, sizes = data["source"], data["sizes"]
+            scheme, has_scheme, _ = source.partition("://")
+            dataset = Dataset(
+                name=source.rstrip("/").rpartition("/")[2][:250],
+                digest=data["digest"],
+                source_type=scheme if has_scheme else "local",
+                source=json.dumps({"uri": source}),
+                profile=json.dumps({"num_rows": sum(sizes.values()), **sizes}),
+            )
+            context = InputTag("mlflow.data.context", "training")
+            self.client.log_inputs(self.id, [DatasetInput(dataset, [context])])
 
     def attach(self, files: Iterable[Location]) -> None:
         """Log those of the files and folders that exist."""

@@ -11,6 +11,7 @@ from swag_dist.core.store.run import RunFolder, read_if_present
 from swag_dist.keys import tag
 from swag_dist.mlflow_settings import uploading
 from swag_dist.service.mlflow.client import Store, TrackedRun
+from swag_dist.service.mlflow.curves import Curves
 from swag_dist.service.report.headline import (
     basis,
     headline,
@@ -37,18 +38,6 @@ def versions() -> dict[str, str]:
         with suppress(PackageNotFoundError):
             found[f"version.{package}"] = version(package)
     return found
-
-
-def history_points(run: RunFolder) -> Iterator[tuple[str, float, int]]:
-    """Turn the history into MLflow's metrics. Only epochs that a checkpoint holds are in it, so none is ever taken
-    back.
-    """
-    for row in read_if_present(run.history, []):
-        for name in row.keys() - {"epoch", "step"}:
-            yield f"epoch/{name}", row[name], row["epoch"]
-    for row in read_if_present(run.speed, []):
-        for name in row.keys() - {"epoch"}:
-            yield f"speed/{name}", row[name], row["epoch"]
 
 
 def _description(results: Results) -> str:
@@ -92,7 +81,7 @@ class RunMirror:
         self._run, self._out, self._config = run, evaluation or run, config
         store = parent.store if parent else Store(config)
         self._tracked = store.run_of(run.root, run.root.name, parent)
-        self._trains = evaluation is None
+        self._trains, self._curves = evaluation is None, Curves(run)
         if evaluation is not None:
             self._tracked = self._child(evaluation)
         self._begin(self._tracked)
@@ -110,14 +99,18 @@ class RunMirror:
             "swag_dist.posterior": str(self._run.posterior),
         }
         tracked.describe(settings_of(self._config, ("sweep",)), versions() | pointers)
+        tracked.log_sources(read_if_present(self._run.sources, {}))
         tracked.set_status("RUNNING")
 
     def update(self) -> None:
         if self._trains:
-            self._tracked.log(history_points(self._run))
+            self._tracked.log(self._curves.points())
 
     def finish(self, status: str) -> None:
         self.update()
+        if self._trains and self._run.traces.exists():
+            with uploading():
+                self._tracked.attach([self._run.traces])
         if status == "FINISHED" and "swag_dist.verdict" not in self._tracked.tags:
             self._send_results(self._tracked, self._out)
         if status == "FINISHED" and self._out == self._run and self._config.tracking.register:
@@ -182,8 +175,9 @@ class SweepMirror:
         self._parent.describe(
             settings_of(config, swept), versions() | {"swag_dist.run": str(folder.root)}
         )
+        self._parent.log_sources(read_if_present(folder.sources, {}))
         self._parent.set_status("RUNNING")
-        self._trainings: dict[str, TrackedRun] = {}
+        self._trainings: dict[str, tuple[TrackedRun, Curves]] = {}
         self._ended: set[str] = set()
 
     def update(self, otherwise: str = "RUNNING") -> None:
@@ -192,10 +186,10 @@ class SweepMirror:
                 name = f"training {describe(trial.settings)}"
                 child = self._store.run(tag(self._parent.id, trial.name), name, self._parent)
                 child.describe(trial.settings, {"swag_dist.kind": "training"})
-                self._trainings[trial.name] = child
-            status = trial.outcome()["status"]
-            self._trainings[trial.name].log(history_points(trial.run))
-            self._trainings[trial.name].set_status(_STATUS.get(status, otherwise))
+                self._trainings[trial.name] = child, Curves(trial.run)
+            status, (child, curves) = trial.outcome()["status"], self._trainings[trial.name]
+            child.log(curves.points())
+            child.set_status(_STATUS.get(status, otherwise))
             if status in ("finished", "diverged"):
                 self._ended.add(trial.name)
 

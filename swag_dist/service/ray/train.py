@@ -20,7 +20,14 @@ from ray.util.placement_group import PlacementGroup
 from swag_dist.core.distributed.mesh import COLLECTIVE_TIMEOUT, GPU_BACKENDS
 from swag_dist.core.store.checkpoint import is_finished, newest_first
 from swag_dist.core.store.run import RunFolder, read_if_present
-from swag_dist.errors import ConnectError, LostWorkerError, SwagError, error_named, is_transient
+from swag_dist.errors import (
+    ConnectError,
+    LostWorkerError,
+    SmallerPassesError,
+    SwagError,
+    error_named,
+    is_transient,
+)
 from swag_dist.redaction import redact
 from swag_dist.service.ray import nodes
 from swag_dist.service.ray.capacity import Needs, Request, room_for
@@ -189,7 +196,8 @@ def run_on_ray(
             with suppress(SwagError):  # the storage may be what failed
                 if saved != (saved := _saved_work(run)):
                     failures = 0
-            failures += not isinstance(error, ray.train.PreemptionError)
+            is_preempted = isinstance(error, ray.train.PreemptionError)
+            failures += not (is_preempted or isinstance(cause, SmallerPassesError))
             if failures > scaling.max_failures:
                 raise SwagError(
                     f"The job failed {failures} time{'s' * (failures > 1)} in a row, which is more "

@@ -1,6 +1,8 @@
 """Puts a `Trainer` together from a config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+
+import torch
 
 from swag_dist.core.distributed.aggregator import ShardedMomentAggregator
 from swag_dist.core.distributed.mesh import Mesh
@@ -9,6 +11,7 @@ from swag_dist.core.store.run import RunFolder
 from swag_dist.inference.hooks.early_stopping import SAVING_SECONDS, EarlyStopping
 from swag_dist.inference.hooks.validation import HeldOut, Validate
 from swag_dist.plugins import START_FINE_TUNING, load
+from swag_dist.training.accumulation import Accumulation
 from swag_dist.training.checkpoints import Checkpointer
 from swag_dist.training.config.load import user_modules_of
 from swag_dist.training.config.schedule import Schedule
@@ -19,9 +22,9 @@ from swag_dist.training.hooks import (
     Collect,
     NameUntrained,
     ReportProgress,
-    ReportSpeed,
     SeedLangevinNoise,
 )
+from swag_dist.training.instruments import LogSteps, Profile, ReportSpeed
 from swag_dist.training.loss import task_loss
 from swag_dist.training.models.build import initial_seed, place_model
 from swag_dist.training.models.sharding import Sharding, checkpoint_activations
@@ -31,6 +34,19 @@ from swag_dist.training.resuming import ExportBurnIn, ImportBurnIn, Resume, Save
 from swag_dist.training.seeding import seed_generators
 from swag_dist.training.tasks.base import Task
 from swag_dist.training.trainer import Hook, Trainer
+
+
+def _instruments(
+    config: Config, reporter: Reporter, device: torch.device, trace: Location | None
+) -> Iterator[Hook]:
+    """Yield the hooks that watch a run's own training, but not its baselines'."""
+    yield ReportSpeed(reporter, device)
+    if config.tracking.log_every:
+        yield LogSteps(reporter, config.tracking.log_every)
+    if config.tracking.profile_steps and trace:
+        yield Profile(trace, config.tracking.profile_steps, device)
+    if ":" in config.model.name:
+        yield NameUntrained(reporter)
 
 
 def build_trainer(
@@ -43,6 +59,7 @@ def build_trainer(
     *,
     stage: str = "training",
     collects: bool = True,
+    profiles: bool = True,
     burn_in: Location | None = None,
     branches: Mapping[int, Location] | None = None,
 ) -> Trainer:
@@ -50,7 +67,7 @@ def build_trainer(
 
     Without `collects` it trains a plain network. `burn_in` is a folder through which trainings
     with the same burn-in share it. `branches` says where to leave the checkpoints of some epochs of the
-    burn-in, for other trainings to start from.
+    burn-in, for other trainings to start from. Of the chains in one process, only one `profiles`.
     """
     schedule, swag = Schedule.of(config, data.epoch_examples), config.swag
     whole, data = data, data.of_chain(mesh.chain)
@@ -64,9 +81,10 @@ def build_trainer(
     if config.train.activation_checkpointing:
         checkpoint_activations(model, config.scaling.blocks)
 
-    hooks: list[Hook] = [ReportSpeed(reporter, data.device)] if stage == "training" else []
-    if stage == "training" and ":" in config.model.name:
-        hooks.append(NameUntrained(reporter))
+    hooks: list[Hook] = []
+    if stage == "training":
+        trace = run.traces / f"rank-{mesh.world.rank}.json.gz" if profiles else None
+        hooks += _instruments(config, reporter, data.device, trace)
     aggregator = None
     if collects:
         aggregator = ShardedMomentAggregator(
@@ -115,6 +133,8 @@ def build_trainer(
         stage,
         scheduler_steps=scheduled if config.train.has_own_schedule else 0,
     )
+    accumulation = Accumulation(config.train, run.accumulation, reporter.warn)
+    trainer.parallel.accumulation = data.accumulation = accumulation
     if user_modules_of(config):  # their code may draw from any generator
         trainer.parallel.seed_step = seed_generators
     return trainer

@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -21,8 +22,27 @@ def nccl_networks(log: str) -> str:
     return ", ".join(sorted(set(re.findall(r"NCCL INFO Using network (.+\S)", log))))
 
 
+@dataclass(frozen=True)
+class Connection:
+    """How a job's ranks are connected.
+
+    Attributes:
+        bandwidth: of an all-reduce in GB/s, as nccl-tests' bus bandwidth, which is comparable with that of the links.
+        networks: what NCCL uses between nodes, if that is known.
+    """
+
+    ranks: int
+    bandwidth: float
+    transport: str
+    networks: str = ""
+
+    def __str__(self) -> str:
+        return (
+            f"all-reduce of {self.ranks} ranks: {self.bandwidth:.2f} GB/s through {self.transport}"
+        )
+
+
 def _bandwidth(world: Axis, device: torch.device) -> float:
-    """In GB/s, as nccl-tests' bus bandwidth, which is comparable with that of the links."""
     values, seconds = torch.zeros(_BYTES[device.type] // 4, device=device), []
     for _ in range(_TURNS):
         started = time.perf_counter()
@@ -31,8 +51,8 @@ def _bandwidth(world: Axis, device: torch.device) -> float:
     return 2 * (world.size - 1) / world.size * values.nbytes / min(seconds) / 1e9
 
 
-def check_connection(world: Axis, device: torch.device) -> str | None:
-    """Run a job's first collectives, and return a line for the log if there are several ranks. Call on every rank."""
+def check_connection(world: Axis, device: torch.device) -> Connection | None:
+    """Run a job's first collectives, and describe them if there are several ranks. Call on every rank."""
     if world.size == 1:
         return None
     log = Path(tempfile.gettempdir(), f"swag-dist-nccl-{os.getpid()}.log")
@@ -44,10 +64,10 @@ def check_connection(world: Axis, device: torch.device) -> str | None:
         speed = _bandwidth(world, device)
     except RuntimeError as error:
         raise hardware_fault(error) or ConnectError.because(describe(error)) from error
-    transport = "gloo"
-    if device.type == "cuda":
-        networks = nccl_networks(log.read_text(errors="replace")) if log.exists() else ""
-        transport = (
-            f"NCCL, over {networks} between nodes (see {log})" if networks else "the GPUs' backend"
-        )
-    return f"all-reduce of {world.size} ranks: {speed:.2f} GB/s through {transport}"
+    if device.type != "cuda":
+        return Connection(world.size, speed, "gloo")
+    networks = nccl_networks(log.read_text(errors="replace")) if log.exists() else ""
+    transport = (
+        f"NCCL, over {networks} between nodes (see {log})" if networks else "the GPUs' backend"
+    )
+    return Connection(world.size, speed, transport, networks)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from swag_dist.core.distributed.mesh import Axis
 from swag_dist.core.store.documents import write_json
 from swag_dist.core.store.run import RunFolder
-from swag_dist.errors import LostWorkerError, SwagError, hardware_fault
+from swag_dist.errors import LostWorkerError, SwagError, hardware_fault, is_out_of_memory
 from swag_dist.redaction import redact
 from swag_dist.training.data_parallel import DataParallel
 from swag_dist.user_code import describe
@@ -58,6 +58,12 @@ def classified(error: Exception, run: RunFolder, world: Axis) -> SwagError:
     if "find_unused_parameters" in str(error):  # DDP's advice, which has no type of its own
         return SwagError(
             "Some parameters got no gradient in a step. Set train.find_unused_parameters=true."
+        )
+    if is_out_of_memory(error):
+        return SwagError(
+            f"Rank {world.rank} ran out of memory: {describe(error).splitlines()[0]}\nIn training, set "
+            "train.accumulate=auto, with which the same command resumes. In validation or evaluation, lower "
+            "evaluate.batch_size."
         )
     if fault := hardware_fault(error):
         return fault

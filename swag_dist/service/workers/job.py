@@ -9,11 +9,11 @@ from functools import partial
 
 import torch
 
-from swag_dist.core.distributed.mesh import Mesh
+from swag_dist.core.distributed.mesh import Axis, Mesh
 from swag_dist.core.store.checkpoint import read_last
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import RunFolder
-from swag_dist.errors import SwagError
+from swag_dist.errors import SmallerPassesError, SwagError
 from swag_dist.inference.evaluation.evaluate import evaluate_run
 from swag_dist.inference.evaluation.progress import start_evaluation
 from swag_dist.inference.hooks.early_stopping import as_trained
@@ -21,6 +21,7 @@ from swag_dist.inference.methods.context import TrainedJob
 from swag_dist.inference.methods.registry import methods_for
 from swag_dist.service.workers import failures
 from swag_dist.service.workers.connection import check_connection
+from swag_dist.service.workers.node_load import sampling_load
 from swag_dist.service.workers.reporter import FolderReporter, Listener, RankLog
 from swag_dist.service.workers.stalls import Heart, interval, repeating, this_process
 from swag_dist.service.workers.trainings import branches_for, train_baselines, train_chains
@@ -70,8 +71,10 @@ def work(job: Job, listener: Listener | None = None, group: str | None = None) -
     try:
         with log.capturing(), repeating(keep_alive, interval(job.config.scaling.stall_seconds)):
             if connection := check_connection(world, device):
-                log.note(connection)
-            _work(job, device, reporter, listener)
+                log.note(str(connection))
+            with sampling_load(run, world, job.cuda):
+                while not _ends(partial(_work, job, device, reporter, listener), world, reporter):
+                    gc.collect()
         log.note("ended")
     except Exception as error:
         log.note(traceback.format_exc())
@@ -85,6 +88,18 @@ def work(job: Job, listener: Listener | None = None, group: str | None = None) -
         with suppress(SwagError):
             heart.beat(done=True)
             log.flush()
+
+
+def _ends(attempt: Callable[[], None], world: Axis, reporter: Reporter) -> bool:
+    """Return False if a lone worker should start again with smaller passes. Several need new processes for that."""
+    try:
+        attempt()
+    except SmallerPassesError as error:
+        if world.size > 1:
+            raise
+        reporter.warn(f"{error} Resuming from the last checkpoint.")
+        return False
+    return True
 
 
 def _work(job: Job, device: torch.device, reporter: Reporter, listener: Listener | None) -> None:

@@ -6,7 +6,7 @@ So a slow terminal or tracking server can't hold up training.
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from swag_dist.core.distributed.mesh import Axis
 from swag_dist.core.store.checkpoint import TrainingState
 from swag_dist.core.store.documents import write_json
+from swag_dist.core.store.journal import Journal
 from swag_dist.core.store.lease import check_held
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import RunFolder, read_if_present
@@ -98,6 +99,7 @@ class FolderReporter(Reporter):
         self._warnings: list[str] = []
         self._speeds = {row["epoch"]: row for row in read_if_present(run.speed, [])}
         self._speeds_changed, self._due = False, 0.0
+        self._steps, self._step_rows = Journal(run.steps), list[Mapping[str, float]]()
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._stage_began, self._is_halted = (0.0, 0), False  # the time, and how much was done
@@ -118,6 +120,10 @@ class FolderReporter(Reporter):
 
     def measured(self, speed: Mapping[str, float]) -> None:
         self._speeds[speed["epoch"]], self._speeds_changed = dict(speed), True
+
+    def logged(self, rows: Sequence[Mapping[str, float]]) -> None:
+        if self._world.rank == 0:
+            self._step_rows += rows
 
     def committed(self, run: RunFolder, state: TrainingState) -> None:
         self._log.note(f"checkpoint of {run.root.name} at step {state['step']} of {state['steps']}")
@@ -147,6 +153,9 @@ class FolderReporter(Reporter):
         if self._speeds_changed:
             rows, self._speeds_changed = list(self._speeds.values()), False
             self._writer.submit(write_json, self._run.speed, rows, durable=False)
+        if self._step_rows:
+            self._writer.submit(self._steps.add, self._step_rows)
+            self._step_rows = []
         state: dict[str, Any] = self._state | {"warnings": list(self._warnings)}
         began, first = self._stage_began
         if (done := state.get("done", 0)) > first:

@@ -82,10 +82,13 @@ def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
         thread.join()
 
 
-def _stacks() -> dict[int, list[tuple[FrameType, int]]]:
+def _stacks(watched: int) -> dict[int, list[tuple[FrameType, int]]]:
     """Return each thread's frames with their line numbers, from the outside in."""
     with gc_paused():
         tops = sys._current_frames()
+        if threading.get_ident() != watched:
+            # This frame would hold itself, and with it the others' tensors and loaders, until a garbage collection.
+            del tops[threading.get_ident()]
         return {thread: list(traceback.walk_stack(top))[::-1] for thread, top in tops.items()}
 
 
@@ -124,7 +127,7 @@ class Heart:
         self._progress, self._thread, self._beats = progress, threading.get_ident(), 0
 
     def beat(self, *, done: bool = False) -> None:
-        stacks = _stacks()
+        stacks = _stacks(self._thread)
         frames = [frame for frame, _ in stacks[self._thread]]
         everywhere = [frame for stack in stacks.values() for frame, _ in stack]
         places = [(frame.f_code.co_filename, line) for frame, line in stacks[self._thread]]

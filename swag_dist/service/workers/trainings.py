@@ -14,7 +14,7 @@ from swag_dist.core.store.checkpoint import is_finished
 from swag_dist.core.store.documents import write_json
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import RunFolder
-from swag_dist.errors import DivergedError, LostWorkerError
+from swag_dist.errors import DivergedError, LostWorkerError, is_out_of_memory
 from swag_dist.inference.methods.base import WITHOUT_COLLECTING, Training
 from swag_dist.inference.methods.registry import trainings_for
 from swag_dist.plugins import MODELS
@@ -76,7 +76,9 @@ def train_chains(
                 Mesh(chains, Axis(), chains),
                 Reporter() if chains.turn else reporter,
             )
-            trainer = build_trainer(config, data, task, mesh, run, chain_reporter, **options)
+            trainer = build_trainer(
+                config, data, task, mesh, run, chain_reporter, profiles=not chains.turn, **options
+            )
             if _can_be_stacked(config, trainer.model):
                 trainer.parallel = StackedChains(
                     trainer.model, trainer.loss, config.train, chains.meet
@@ -142,7 +144,8 @@ def train_baselines(
         mesh = Mesh.create(groups)
         training = trainings[due[mesh.chain]]
         config = training.config(data.config)
-        if data.device.type == "cuda":  # fewer GPUs share the batch, but have no more memory
+        if data.device.type == "cuda" and config.train.accumulate != "auto":
+            # Fewer GPUs share the batch, but have no more memory.
             more = max(1, groups // data.config.swag.chains)
             config = change(config, {"train.accumulate": config.train.accumulate * more})
         try:
@@ -169,10 +172,10 @@ def _record_failure(
     error: Exception, training: Training, run: RunFolder, *, has_peers: bool
 ) -> None:
     """Note that a baseline diverged or ran out of memory. Any other error is raised again."""
-    if not isinstance(error, DivergedError) and not _is_out_of_memory(error):
+    if not isinstance(error, DivergedError) and not is_out_of_memory(error):
         raise error
     write_json(run.pending.failure(training.name), {"message": f"Its training failed: {error}"})
-    if _is_out_of_memory(error) and has_peers:
+    if is_out_of_memory(error) and has_peers:
         # They may be waiting in a collective, so all must start again.
         raise LostWorkerError(f"The baseline {training.name} ran out of memory.") from error
 
@@ -181,9 +184,3 @@ def _is_due(training: Training, run: RunFolder) -> bool:
     run.claim_baseline(training.name, training.changes)
     finished = is_finished(run.baseline(training.name, training.changes).checkpoints)
     return not finished and not run.pending.failure(training.name).exists()
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError.
-    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return typed or "can't allocate memory" in str(error)

@@ -42,15 +42,15 @@ class Schedule:
             )
         return schedule
 
-    @property
+    @cached_property
     def steps(self) -> int:
         return self.config.train.epochs * self.epoch_steps
 
-    @property
+    @cached_property
     def burn_in(self) -> int:
         return self.config.start_epoch * self.epoch_steps
 
-    @property
+    @cached_property
     def interval(self) -> int:
         """The steps between collections."""
         swag = self.config.swag

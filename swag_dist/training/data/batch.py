@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from swag_dist.errors import UsageError
+from swag_dist.training.data.buffers import BufferPool
 
 # Tensors by name, with examples along the first dimension: the inputs, and the target `y` except
 # when predicting. A user's Dataset may give other entries, and the batch is then `Collated`.
@@ -21,6 +22,7 @@ Batch = dict[str, Tensor]
 Transform = Callable[[Batch, NDArray[Any] | None], Batch]
 UNIFORMS_PER_EXAMPLE = 7  # four for a resized crop, two for a shift, and one to flip
 _DEEPEST = 8
+_CACHED_VALUES = 1 << 18  # larger batches are standardised in pieces that stay in a CPU's cache
 
 
 class Collated(dict[str, Any]):
@@ -159,7 +161,22 @@ def standardiser(
         [mean, [spread or math.inf for spread in std]], dtype=dtype, device=device
     )
     centre, divisor = moments.view(2, -1, *[1] * spatial_axes)
-    return lambda x: x.to(dtype, copy=True).sub_(centre).div_(divisor).float()
+    pool = BufferPool()
+
+    def standardised(x: Tensor) -> Tensor:
+        are_pixels = spatial_axes and x.dtype == torch.uint8 and x.is_cpu and x.is_contiguous()
+        if not are_pixels or x.numel() <= _CACHED_VALUES:
+            return x.to(dtype, copy=True).sub_(centre).div_(divisor).float()
+        # NumPy has no threads, which would wait for the cores of the loader's processes after each piece.
+        result, rows = pool.empty(x.shape), max(1, _CACHED_VALUES // x[0].numel())
+        source, target = x.numpy(), result.numpy()
+        for start in range(0, len(x), rows):
+            piece = target[start : start + rows]
+            np.subtract(source[start : start + rows], centre.numpy(), piece, dtype=np.float32)
+            piece /= divisor.numpy()
+        return result
+
+    return standardised
 
 
 @cache

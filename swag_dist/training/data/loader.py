@@ -26,7 +26,8 @@ from swag_dist.training.data.shards import Shards, copy_rows, read_shard
 from swag_dist.training.data.spec import Spec
 
 Raw = tuple[Examples, NDArray[Any] | None]  # with the uniforms that augment them, if any
-_BLOCK_VALUES, _FILES_AT_A_TIME = 1 << 20, 64
+_FILES_AT_A_TIME = 32
+_CPU_BLOCK_VALUES, _GPU_BLOCK_VALUES = 1 << 18, 1 << 20  # a CPU's block should stay in its cache
 _SUBSET_SHARDS = 64  # a subset comes from at most this many shards, so that it is quick to read
 
 
@@ -58,9 +59,11 @@ def _decode(spec: Spec, cuts_crops: bool, block: Raw) -> Raw:
     if not _has_files(spec, examples):
         return block
     crops: Any = uniforms if cuts_crops and uniforms is not None else [None] * count(examples)
-    images = np.stack(list(map(spec.decode, examples["x"], crops)))
-    # Stacking keeps the strides of a transposed image, and so would pinning.
-    return examples | {"x": np.ascontiguousarray(images)}, uniforms
+    # `np.stack` would keep the strides of a transposed image, and so would pinning.
+    images = np.empty((len(crops), *spec.inputs["x"].shape), np.uint8)
+    for index, image in enumerate(map(spec.decode, examples["x"], crops)):
+        images[index] = image
+    return examples | {"x": images}, uniforms
 
 
 def _decode_and_transform(
@@ -163,11 +166,15 @@ class Loader:
     def in_order(self, batch_size: int, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
         """Yield the examples [start, stop), by default all, without augmentation."""
         stop = self.examples if stop is None else stop
-        pieces = (
+        pieces: Iterator[Examples] = (
             select(self._part(shard), slice(max(0, start - first), stop - first))
             for shard, first in enumerate(self._starts[:-1])
             if first < stop and start < self._starts[shard + 1]
         )
+        if (
+            self.streams or not self._holds_decoded
+        ):  # a few large batches would leave the processes idle
+            pieces = self._decoded(pieces)
         blocks = ((block, None) for block in rebatch(pieces, batch_size))
         return starmap(self.preprocess.on_device, self.preprocess.on_host(blocks))
 
@@ -211,10 +218,9 @@ class Loader:
 
         A resumed epoch has the same blocks, so that even the rounding is the same.
         """
-        spec = self.preprocess.spec
-        return max(
-            1, _BLOCK_VALUES // (size * max(spec.example_bytes, math.prod(spec.input_shape)))
-        )
+        spec, is_on_cpu = self.preprocess.spec, self.preprocess.device.type == "cpu"
+        values = _CPU_BLOCK_VALUES if is_on_cpu else _GPU_BLOCK_VALUES
+        return max(1, values // (size * max(spec.example_bytes, math.prod(spec.input_shape))))
 
     def batches(self, blocks: Iterable[Raw], size: int) -> Iterator[Batch]:
         for batch in starmap(self.preprocess.on_device, blocks):

@@ -15,6 +15,7 @@ from swag_dist.core.distributed.mesh import Axis
 from swag_dist.core.posterior.batchnorm import average_batchnorm
 from swag_dist.core.store.location import Location
 from swag_dist.keys import tag
+from swag_dist.training.accumulation import Accumulation
 from swag_dist.training.config.schema import Config
 from swag_dist.training.data.batch import Batch, copy_batch
 from swag_dist.training.data.index import Dataset
@@ -56,6 +57,7 @@ class DataModule(ABC):
         warnings: what looks wrong with the data.
         remarks: what was decided for the user, such as how it was split.
         loaded: what it has read so far. Modules with the same examples and preparation may share it.
+        accumulation: how the trainer will cut its batches, so that it can prepare those parts.
         autocast_dtype: the precision of training and of BatchNorm's refresh. Predictions are in float32.
         shards: the stored examples, if they are shards. The report's examples, a table's histograms and a
             backbone are read from those, and are left out without them.
@@ -70,6 +72,7 @@ class DataModule(ABC):
     def __init__(self, config: Config, spec: Spec, device: torch.device = CPU) -> None:
         self.config, self.spec, self.device = config, spec, device
         self.loaded: dict[str, Any] = {}
+        self.accumulation = Accumulation(config.train)
         self.autocast_dtype = torch.bfloat16 if config.train.precision == "bf16" else None
 
     @property

@@ -126,7 +126,7 @@ def test_a_log_goes_on_after_a_restart_and_holds_no_password(tmp_path):
 
 
 def connection():
-    return check_connection(Mesh.create().world, torch.device("cpu"))
+    return str(check_connection(Mesh.create().world, torch.device("cpu")))
 
 
 def test_the_log_names_the_transport_and_its_bandwidth():

@@ -83,7 +83,8 @@ def test_a_crop_of_a_reduced_jpeg_is_that_of_the_whole_one(orientation):
     spec = Images(inputs={"x": Field(dtype="uint8", shape=[3, 32, 32])})
     for uniforms in np.random.default_rng(0).random((10, 7)):
         whole = to_array(upright, (3, 32, 32), resized_crop_box(uniforms, 900 / 400))
-        assert np.abs(spec.decode(content.getvalue(), uniforms) - whole.astype(int)).mean() < 2
+        # The crop's edges are rounded to pixels of the reduced image.
+        assert np.abs(spec.decode(content.getvalue(), uniforms) - whole.astype(int)).mean() < 3
 
 
 def checked(item):

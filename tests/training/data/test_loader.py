@@ -48,7 +48,7 @@ def test_ranks_take_equal_steps_without_repeats_and_replay_from_any_step(
     steps = [[i for part in step for i in part] for step in zip(*epochs, strict=True)]
     assert [len(step) for step in steps] == [batch] * (sum(sizes) // batch)
     assert len({i for step in steps for i in step}) == len(steps) * batch
-    with mock.patch("swag_dist.training.data.loader._BLOCK_VALUES", block):
+    with mock.patch("swag_dist.training.data.loader._CPU_BLOCK_VALUES", block):
         for first in range(len(steps)):
             assert ids(loader.epoch(5, batch, ranks - 1, ranks, first)) == epochs[-1][first:]
     parts = [

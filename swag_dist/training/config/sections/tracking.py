@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from swag_dist.training.config.sections.base import Section
+from swag_dist.training.config.sections.base import Natural, Section
 
 
 class TrackingConfig(Section):
@@ -17,6 +17,12 @@ class TrackingConfig(Section):
     `<run.storage>/mlflow.db` (`runs/mlflow.db` with `s3://` storage). Set it on a cluster."""
     experiment: Annotated[str, Field(min_length=1)] = "swag-dist"
     """The MLflow experiment that the run appears in."""
+    log_every: Natural = 50
+    """Steps between the logged losses, gradient norms, learning rates and throughputs; 0 is never. Logging more often
+    doesn't make the host wait for a GPU more often."""
+    profile_steps: Natural = 0
+    """Writes a `torch.profiler` trace of this many steps on each worker, to `traces/` in the run's folder and to
+    MLflow. Try 5. The first ten steps of each start are skipped."""
     log_model: bool = True
     """Logs a model that MLflow can serve. It is a second copy of the posterior, so turn it off for
     large ones."""

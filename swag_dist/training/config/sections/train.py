@@ -2,6 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
+from pydantic import field_validator
+
 from swag_dist.training.config.sections.base import (
     Count,
     Fraction,
@@ -64,9 +66,9 @@ class TrainConfig(Section):
     Evaluation and `predict` don't use it."""
     clip_norm: Positive | None = None
     """Clips the gradient to this norm. Set it if the loss has spikes."""
-    accumulate: Count = 1
+    accumulate: Count | Literal["auto"] = 1
     """Splits each worker's part of the batch into this many passes. Raise it if activations don't
-    fit in memory."""
+    fit in memory. `auto` doubles the passes [until they fit](../guides/debugging.md#a-job-runs-out-of-memory)."""
     activation_checkpointing: bool = False
     """Computes the activations of each of `scaling.blocks` again in the backward pass, instead of
     keeping them. Set it if they don't fit in memory. It costs a second forward pass."""
@@ -74,6 +76,14 @@ class TrainConfig(Section):
     """DDP's option of that name. Set it if batches differ in the parameters that they use."""
     validate_every: Natural = 1
     """Epochs between validations during training; 0 is never. Raise it if validating takes long."""
+
+    @field_validator("accumulate", mode="before")
+    @classmethod
+    def _accumulate(cls, passes: object) -> object:
+        """Say what is wrong once, where pydantic would say it for each type of the union."""
+        if passes != "auto" and not (type(passes) is int and passes > 0):
+            raise ValueError(f"it should be auto or a whole number from 1 on, not {passes!r}.")
+        return passes
 
     @property
     def has_own_optimizer(self) -> bool:

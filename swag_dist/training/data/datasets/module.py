@@ -109,7 +109,7 @@ class DatasetModule(DataModule):
         steps = len(rows) // batch_size
         own_rows = rows[: steps * batch_size].reshape(steps, batch_size)[first_step:, start:stop]
         maker = replace(
-            self._maker("train", seed), training=True, passes=self.config.train.accumulate
+            self._maker("train", seed), training=True, passes=self.accumulation.passes(replicas)
         )
         return maker.batches(
             map(np.ndarray.tolist, own_rows), self._processes_for("train", own_rows.size)

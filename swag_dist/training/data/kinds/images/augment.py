@@ -1,9 +1,12 @@
 """Augmentation. Each example's random numbers come from outside, so that they replay."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
@@ -11,6 +14,21 @@ from swag_dist.training.config.sections.data import AugmentConfig
 from swag_dist.training.data.batch import to_device
 from swag_dist.training.data.examples import IGNORED
 from swag_dist.training.data.kinds.images.files import resized_crop_box
+
+
+def cut(image: Image.Image, box: Sequence[float], size: tuple[int, int]) -> NDArray[np.uint8]:
+    """Resample a `box` of an RGB image, given as fractions, to (3, *size).
+
+    torch has vector instructions for four bytes a pixel, and so takes a third of Pillow's time.
+    """
+    left, top, right, bottom = (
+        round(edge * side) for edge, side in zip(box, 2 * image.size, strict=True)
+    )
+    left, top = min(left, image.width - 1), min(top, image.height - 1)
+    part = image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+    pixels = torch.frombuffer(bytearray(part.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    pixels = pixels.view(1, part.height, part.width, 4).permute(0, 3, 1, 2)
+    return functional.interpolate(pixels, size, mode="bilinear", antialias=True)[0, :3].numpy()
 
 
 def resized_crop(images: Tensor, uniforms: NDArray[Any], mode: str = "bilinear") -> Tensor:
@@ -31,8 +49,8 @@ def crop_and_flip(images: Tensor, uniforms: NDArray[Any], settings: AugmentConfi
     if not settings.crop and not settings.flip:
         return images
     if not settings.crop:
-        mirrored = to_device(np.flatnonzero(uniforms[:, 6] < 0.5), images.device)
-        return images.index_copy(0, mirrored, images[mirrored].flip(3))
+        rows = np.arange(len(images)) + len(images) * (uniforms[:, 6] < 0.5)
+        return torch.cat([images, images.flip(3)]).index_select(0, to_device(rows, images.device))
     n, _, height, width = images.shape
     shifts = (uniforms[:, 4:6] * (2 * settings.crop + 1)).astype(np.int64)
     rows, columns = shifts[:, :1] + np.arange(height), shifts[:, 1:] + np.arange(width)

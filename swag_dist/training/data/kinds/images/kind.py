@@ -142,14 +142,22 @@ class ImageArrays(Arrays):
         standardised = standardiser(self.mean, self.std, device, len(size))
         black = standardised(torch.zeros(channels, *[1] * len(size), device=device))
 
+        resamples = (
+            augmentation.resized_crop and not self.encoded
+        )  # a file's crop is cut as it is decoded
+        only_flips = self.encoded and not augmentation.crop
+
         def transform(batch: "Batch", uniforms: NDArray[Any] | None) -> "Batch":
             x = batch["x"][:, None] if batch["x"].ndim == 3 else batch["x"]
-            x = standardised(x.movedim(-1, 1) if self.channels_last else x)
+            x = x.movedim(-1, 1) if self.channels_last else x
+            if uniforms is not None and only_flips:  # bytes are quicker to move than floats
+                x, uniforms = augment.crop_and_flip(x, uniforms, augmentation), None
+            x = standardised(x)
             if self.image_size:
                 x = torch.nn.functional.interpolate(x, size, mode="bilinear", antialias=True)
             if uniforms is None:
                 return batch | {"x": x}
-            if augmentation.resized_crop and not self.encoded:  # a file's is cut as it is decoded
+            if resamples:
                 x = augment.resized_crop(x, uniforms)
             if augmentation.fill == "black":
                 return batch | {
@@ -371,6 +379,8 @@ class Images(ImageArrays):
         """
         if uniforms is None:
             return self.fitted(open_image(content, levels=self.levels))
+        from swag_dist.training.data.kinds.images import augment
+
         _, height, width = self._stored_shape
 
         def least(aspect: float) -> tuple[float, float]:
@@ -378,8 +388,8 @@ class Images(ImageArrays):
             return width / (right - left), height / (bottom - top)
 
         image = open_image(content, levels=self.levels, least=least)
-        return to_array(
-            image, self._stored_shape, resized_crop_box(uniforms, image.width / image.height)
+        return augment.cut(
+            image, resized_crop_box(uniforms, image.width / image.height), (height, width)
         )
 
     def shown(self, example: Examples) -> str | Image.Image:
