@@ -20,12 +20,16 @@ def _text(message: str, style: str = "") -> Text:
     return Text(_CONTROL.sub("?", message), style)
 
 
-def _wrapped(message: str, console: Console) -> str:
+def _width(console: Console, indent: int = 0) -> int | None:
+    return max(20, console.width - indent) if console.is_terminal else None
+
+
+def _wrapped(message: str, width: int | None) -> str:
     """Lines end between words on a terminal. Paths stay whole, and so do the lines of a log."""
-    if not console.is_terminal:
+    if width is None:
         return message
     return "\n".join(
-        textwrap.fill(line, console.width, break_long_words=False, break_on_hyphens=False)
+        textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False)
         for line in message.splitlines()
     )
 
@@ -52,11 +56,18 @@ class Terminal:
         self._console.print(_text(message, style), soft_wrap=True)
 
     def explain(self, prose: str, style: str = "") -> None:
-        self.say(_wrapped(prose, self._console), style)
+        self.say(_wrapped(prose, _width(self._console)), style)
+
+    def labelled(self, label: str, text: str, style: str = "") -> None:
+        """Print a text to the right of a label. On a terminal its lines end between words."""
+        lines = _wrapped(text, _width(self._console, len(label))).splitlines()
+        self.say(label + f"\n{' ' * len(label)}".join(lines), style)
 
     def warn(self, message: str) -> None:
         console = self._console if self._bar else self._errors
-        console.print(_text(_wrapped(f"Warning: {message}", console), "yellow"), soft_wrap=True)
+        console.print(
+            _text(_wrapped(f"Warning: {message}", _width(console)), "yellow"), soft_wrap=True
+        )
 
     def fail(self, message: str) -> None:
         self.end_progress()
@@ -79,8 +90,17 @@ class Terminal:
             self.say(message)
 
     def progress(
-        self, stage: str, done: int = 0, total: int | None = None, detail: str = ""
+        self,
+        stage: str,
+        done: int = 0,
+        total: int | None = None,
+        detail: str = "",
+        *,
+        is_minor: bool = False,
     ) -> None:
+        """Show how far a stage is. A minor one gets no line in a log."""
+        if is_minor and self._is_terse:
+            return
         if self._is_terse and stage.startswith(("evaluating", "calibrating")):
             stage, total = "evaluating", None  # one line for all methods
         changed, self._stage = stage != self._stage, stage

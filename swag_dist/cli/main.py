@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from swag_dist.cli import jobs, pack, predict, runs, serving, training, triage
+from swag_dist.cli import doctor, jobs, pack, predict, runs, serving, training, triage
 from swag_dist.cli.options import terminal
 from swag_dist.errors import SwagError
 from swag_dist.redaction import redact
@@ -33,6 +33,7 @@ for command in (
     serving.serve,
     serving.export,
     training.sweep,
+    doctor.doctor,
     training.submit,
     runs.inspect,
     runs.compare,

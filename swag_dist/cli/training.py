@@ -172,6 +172,9 @@ def submit(
     overrides: Overrides = None,
     address: Address = None,
     detach: Annotated[bool, typer.Option("--detach", help="Don't follow the job.")] = False,
+    no_checks: Annotated[
+        bool, typer.Option("--no-checks", help="Don't run `doctor --quick` there first.")
+    ] = False,
 ) -> None:
     """Run train or sweep on a cluster through Ray Jobs, and exit with the job's status."""
     from swag_dist.service.ray import submit as job
@@ -183,4 +186,4 @@ def submit(
     check_workers(settings, settings.scaling.workers)
     if command is Command.sweep:
         Space(settings)
-    job.submit(address, command.value, settings, terminal(), detach=detach)
+    job.submit(address, command.value, settings, terminal(), detach=detach, checks=not no_checks)

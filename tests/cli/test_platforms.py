@@ -8,7 +8,7 @@ WITHOUT_FCNTL = (
 )
 
 
-@pytest.mark.parametrize("arguments", [["train", "digits"], ["inspect", "x"]])
+@pytest.mark.parametrize("arguments", [["train", "digits"], ["doctor"]])
 def test_on_windows_a_command_says_to_use_wsl(arguments, tmp_path):
     command = [sys.executable, "-c", WITHOUT_FCNTL, *arguments]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

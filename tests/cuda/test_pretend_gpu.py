@@ -81,6 +81,7 @@ def test_no_training_step_makes_the_host_wait_between_two_looks_at_the_loss(
         "train.epochs": 2,
         "swag.start_epoch": 0,
         "swag.every": 0.1,
+        "tracking.log_every": 3,
     }
     waits = {}
 

@@ -1,13 +1,16 @@
 """A user's own optimizer and schedule."""
 
+import copy
 import inspect
 
 import pytest
 import torch
+from torch import nn
 
 from swag_dist import Posterior, SwagError
 from swag_dist.service.jobs.plan import make_plan
 from swag_dist.training.config.load import change
+from swag_dist.training.config.sections.train import TrainConfig
 from swag_dist.training.optimizers import build_optimizer
 from swag_dist.training.sources import open_data
 from tests.support import lab
@@ -137,3 +140,25 @@ def test_a_mistake_stops_the_job_before_training(tmp_path, changes, message):
     with pytest.raises(SwagError, match=message):
         config = on_datasets(tmp_path, changes)
         make_plan(config, open_data(config))
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"nesterov": True, "decay_biases_and_norms": False}, {"momentum": 0}]
+)
+def test_the_built_in_sgd_takes_the_steps_of_torch_s_to_the_bit(arguments):
+    torch.manual_seed(0)
+    ours, x = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 1)), torch.randn(9, 5)
+    theirs, optimizer = (
+        copy.deepcopy(ours),
+        build_optimizer(ours, TrainConfig(optimizer_args=arguments), 9),
+    )
+    twins = dict(zip(ours.parameters(), theirs.parameters(), strict=True))
+    groups = [
+        group | {"params": [twins[p] for p in group["params"]]} for group in optimizer.param_groups
+    ]
+    for model, stepping in ((ours, optimizer), (theirs, torch.optim.SGD(groups, fused=True))):
+        for _ in range(4):
+            model(x).square().mean().backward()
+            stepping.step()
+            stepping.zero_grad()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)

@@ -40,7 +40,7 @@ from swag_dist.training.tasks.classification import Classification, entropy
 from swag_dist.training.tasks.metrics import auroc
 
 # A larger split is read in evenly spaced spans, with so many examples in all.
-_MOST_TRAINING, _MOST_HELD_OUT, _SPANS, _LEAST_SPAN = 32_768, 16_384, 64, 256
+MOST_TRAINING, _MOST_HELD_OUT, _SPANS, _LEAST_SPAN = 32_768, 16_384, 64, 256
 _BANK_VALUES, _BANK_ROWS = 1 << 23, 16_384
 _LEAST_HELD_OUT, _FOLDS, _LEAST_CLASSES, _SHOWN = 10, 5, 4, 8
 
@@ -148,12 +148,12 @@ class _Fitting:
 
         def blocks() -> Iterator[tuple[Tensor, Tensor]]:
             yield torch.zeros(0, self._width), torch.zeros(0, dtype=torch.long)
-            for rows, batch in self._batches(part.known, _MOST_TRAINING):
+            for rows, batch in self._batches(part.known, MOST_TRAINING):
                 labels = batch["y"].cpu() if self._classes else torch.zeros_like(rows)
                 yield self._predicted(batch, needs_statistics=False)[1], labels
 
         kept = min(_BANK_ROWS, _BANK_VALUES // self._width)
-        stride = math.ceil(min(_MOST_TRAINING, part.known.split.examples) / kept)
+        stride = math.ceil(min(MOST_TRAINING, part.known.split.examples) / kept)
         return Reference.fit(
             blocks(), self._classes or 1, stride, self._world, is_learned=self.is_learned
         )

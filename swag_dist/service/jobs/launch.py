@@ -88,7 +88,7 @@ class Launcher:
         with connected(self.address, cpu_count(), self.verbose):
             from swag_dist.service.ray.mapping import on_ray
 
-            with self._room() as (_, room):
+            with self.room() as (_, room):
                 cpus = max(1, int(room.granted * self.config.scaling.cpus_per_worker))
             yield from on_ray(function, items, cpus)
 
@@ -101,21 +101,21 @@ class Launcher:
         with connected(self.address, cpu_count(), self.verbose):
             from swag_dist.service.ray.mapping import on_ray
 
-            with self._room() as (cuda, room):
+            with self.room() as (cuda, room):
                 workers = room.granted
             yield from on_ray(
                 function, items, workers, self.config.scaling.cpus_per_worker, int(cuda)
             )
 
     @contextmanager
-    def _room(self) -> Iterator[tuple[bool, "Request"]]:
+    def room(self) -> Iterator[tuple[bool, "Request"]]:
         """Wait for room for the workers. Give whether they use GPUs, and the room."""
         from swag_dist.service.ray.capacity import Needs, finds_gpus, gpu_count, room_for
 
         config, say, device = self.config, self.terminal.say, self.config.scaling.device
         deadline = time.monotonic() + config.scaling.wait_seconds
 
-        def room(cuda: bool) -> AbstractContextManager["Request"]:
+        def request(cuda: bool) -> AbstractContextManager["Request"]:
             seconds = max(0, deadline - time.monotonic())
             return room_for(Needs.of(config, cuda, self.trains), seconds, say)
 
@@ -123,12 +123,24 @@ class Launcher:
         if device == "auto":
             cuda = finds_gpus(config, config.scaling.wait_seconds, say)
         if not cuda:
-            with room(cuda=False) as granted:
+            with request(cuda=False) as granted:
                 if device == "cpu" or not gpu_count():  # the nodes that came may have some
                     yield False, granted
                     return
-        with room(cuda=True) as granted:
+        with request(cuda=True) as granted:
             yield True, granted
+
+    def check_memory(self, plan: "Plan", cuda: bool, room: "Request") -> None:
+        """Raise unless the job fits the memory of the cluster's nodes, and of the GPUs in this room."""
+        from swag_dist.service.ray import nodes
+        from swag_dist.service.ray.capacity import Needs
+
+        workers, memory = room.granted, nodes.memory_per_worker(Needs.of(self.config, cuda))
+        if cuda:
+            plan.check_memory(workers, nodes.gpu_memory(room), "on its GPU", gpu=True)
+            plan.check_host_memory(workers, memory, "on its node")
+        else:
+            plan.check_memory(workers, memory, "on its node")
 
     def _check_callbacks(self) -> None:
         from swag_dist.service.ray.reporting import make_callback
@@ -137,18 +149,13 @@ class Launcher:
             make_callback(name)
 
     def _check_cluster(self, plan: "Plan", shared: Sequence["Location"]) -> bool:
+        from swag_dist.service.machines import check_machines, this_machine
         from swag_dist.service.mlflow.settings import tracking_uri
         from swag_dist.service.ray import nodes
-        from swag_dist.service.ray.capacity import Needs
 
         config = self.config
-        with self._room() as (cuda, room):
-            workers, memory = room.granted, nodes.memory_per_worker(Needs.of(config, cuda))
-            if cuda:
-                plan.check_memory(workers, nodes.gpu_memory(room), "on its GPU", gpu=True)
-                plan.check_host_memory(workers, memory, "on its node")
-            else:
-                plan.check_memory(workers, memory, "on its node")
+        with self.room() as (cuda, room):
+            self.check_memory(plan, cuda, room)
         if not cuda and config.scaling.device == "auto":
             self.terminal.say("The cluster has no GPU, so CPUs are used.")
         if "/working_dir_files/" in config.run.storage:
@@ -157,6 +164,12 @@ class Launcher:
                 "deletes. Name s3:// or an absolute path on a filesystem that all nodes mount."
             )
         nodes.check_reach([*shared, *plan.needed_files()])
+        machines, _ = nodes.on_each_node(
+            this_machine, cuda
+        )  # `submit` didn't see those that have started since
+        for finding in check_machines(machines, cuda):
+            if finding.has_failed:
+                self.terminal.warn(f"{finding.text} {finding.remedy}")
         if (
             config.tracking.enabled
             and len(nodes.node_ids()) > 1

@@ -11,7 +11,8 @@ from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import beside_any_run, folder_of, swept_chains
 
 
-def _for_its_data(config: Config) -> Config:
+def for_its_data(config: Config) -> Config:
+    """Apply the config's `by_data`, which needs the data's index."""
     if not config.by_data:
         return config
     from swag_dist.training.data.prepare import settings_for_data
@@ -23,7 +24,7 @@ def start_training(
     config: Config, terminal: Terminal, *, use_ray: bool, verbose: bool = False
 ) -> RunFolder:
     """Train and evaluate a run, or resume it, and return its folder."""
-    config = _for_its_data(config)
+    config = for_its_data(config)
     if config.sweep is not None:
         raise UsageError(
             f"The config of {config.run.name} describes a sweep. Use `swag-dist sweep`, or add sweep=null."
@@ -46,7 +47,7 @@ def start_sweep(
     dry_run: bool = False,
 ) -> RunFolder:
     """Run a sweep, or resume it, and return its folder."""
-    config = beside_any_run(_for_its_data(config))
+    config = beside_any_run(for_its_data(config))
     config = with_default_sweep(config, swept_chains(config))
     launcher = Launcher(config, terminal, use_ray, verbose)
     if not use_ray and launcher.workers > 1:

@@ -43,6 +43,11 @@ class Point(NamedTuple):
     time: float | None = None
 
 
+def find_experiment(uri: str, name: str) -> Any:
+    """Return a store's experiment, or None if it has none of that name."""
+    return MlflowClient(uri, uri).get_experiment_by_name(name)
+
+
 class Store:
     """The config's experiment in its MLflow store."""
 

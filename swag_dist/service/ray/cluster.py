@@ -8,6 +8,7 @@ import site
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,7 @@ _QUIET = {
 }
 # Without this, Ray binds the public interface, and puts that in place of a loopback address.
 _STAY_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_is_connected = threading.Event()
 
 
 def cluster_address(configured: str | None) -> str | None:
@@ -171,7 +173,11 @@ def connected(
 
     A supervisor sends SIGTERM to all of a service's processes at once. With `outlasts_sigterm`, Ray's ignore
     it, so that this one can finish its requests. Ending them then takes a few seconds more.
+    Inside another such context, it does nothing.
     """
+    if _is_connected.is_set():
+        yield
+        return
     with (
         _environment({}, join_settings(address)) if address else loopback(),
         _environment({}, _QUIET),
@@ -187,6 +193,8 @@ def connected(
                 with _holding_back([signal.SIGTERM] * outlasts_sigterm):
                     _start_embedded(home, cpus, verbose)
             signal.signal(signal.SIGTERM, on_terminate)  # Ray's own prints what looks like a crash
+            _is_connected.set()
             yield
         finally:
+            _is_connected.clear()
             ray.shutdown()

@@ -2,9 +2,10 @@
 
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import (
@@ -14,8 +15,17 @@ from ray.util.scheduling_strategies import (
 
 from swag_dist.core.store.location import Location
 from swag_dist.errors import SwagError, UsageError
+from swag_dist.redaction import redact
 from swag_dist.service.ray.capacity import Needs, Request, alive_nodes
 from swag_dist.service.ray.cluster import restore_home
+
+T = TypeVar("T")
+
+SHARED_STORAGE = (
+    "A path on one node's own disk can't serve a cluster: put run.storage and the data on s3:// or on a "
+    "filesystem that all nodes mount, and give every node the credentials."
+)
+_ANSWER_SECONDS = 180
 
 
 def node_ids() -> set[str]:
@@ -61,8 +71,8 @@ def gpu_memory(room: Request) -> float:
     return float(answer)
 
 
-def _unreachable(files: Sequence[Location]) -> str | None:
-    restore_home()
+def unreachable(files: Sequence[Location]) -> str | None:
+    """Say why this node can't see one of these files, if it can't."""
     for file in files:
         try:
             if not file.exists():
@@ -72,25 +82,52 @@ def _unreachable(files: Sequence[Location]) -> str | None:
     return None
 
 
-def _ask_nodes(files: Sequence[Location]) -> list[tuple[dict[str, Any], Any]]:
-    """Each node that can run a worker, with its pending answer."""
-    look: Callable[..., Any] = ray.remote(num_cpus=0, max_retries=0)(_unreachable).options
+def node_name(node: Mapping[str, Any]) -> str:
+    """Name one of `ray.nodes()` for a message. Its id tells apart the nodes of one host."""
+    return (
+        f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']}, node {node['NodeID'][:8]})"
+    )
+
+
+def _at_home(function: Callable[[], T]) -> T:
+    restore_home()
+    return function()
+
+
+def _ask_nodes(
+    function: Callable[[], object], resource: str = "CPU"
+) -> list[tuple[dict[str, Any], Any]]:
+    """Each node that has the resource, with its pending answer."""
+    ask: Callable[..., Any] = ray.remote(num_cpus=0, max_retries=0)(_at_home).options
     return [
         (
             node,
-            look(
+            ask(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            ).remote(files),
+            ).remote(function),
         )
         for node in alive_nodes()
-        if node["Resources"].get("CPU")
+        if node["Resources"].get(resource)
     ]
+
+
+def on_each_node(
+    function: Callable[[], T], cuda: bool = False
+) -> tuple[dict[str, T], dict[str, str]]:
+    """Call a function on every node that can run a worker. Return the results and the errors, by the nodes' names."""
+    results, errors, deadline = {}, {}, time.monotonic() + _ANSWER_SECONDS
+    for node, answer in _ask_nodes(function, "GPU" if cuda else "CPU"):
+        try:
+            results[node_name(node)] = ray.get(answer, timeout=max(1, deadline - time.monotonic()))
+        except ray.exceptions.RayError as error:
+            errors[node_name(node)] = redact(str(error).strip().splitlines()[-1])
+    return results, errors
 
 
 def wait_for_node_status() -> None:
     """Wait until each node has answered or is known to be dead, which takes Ray a while."""
     deadline = time.monotonic() + 120
-    for node, answer in _ask_nodes([]):
+    for node, answer in _ask_nodes(socket.gethostname):
         while node["NodeID"] in node_ids() and time.monotonic() < deadline:
             with suppress(ray.exceptions.RayError):
                 ray.get(answer, timeout=1)
@@ -100,17 +137,10 @@ def wait_for_node_status() -> None:
 
 def check_reach(files: Sequence[Location]) -> None:
     """Raise unless every node that can run a worker sees these files, as the driver does."""
-    for node, answer in _ask_nodes(files):
-        where = f"On the node {node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
-        try:
-            problem = ray.get(answer, timeout=180)
-        except ray.exceptions.RayError as error:
-            raise UsageError(
-                f"{where} swag-dist can't run: {str(error).splitlines()[-1]}"
-            ) from None
+    problems, errors = on_each_node(partial(unreachable, files))
+    if errors:
+        node, error = next(iter(errors.items()))
+        raise UsageError(f"On the node {node} swag-dist can't run: {error}")
+    for node, problem in problems.items():
         if problem:
-            raise UsageError(
-                f"{where}, {problem}. A path on one node's own disk can't serve a cluster: put "
-                "run.storage and the data on s3:// or on a filesystem that all nodes mount, and "
-                "give every node the credentials."
-            )
+            raise UsageError(f"On the node {node}, {problem}. {SHARED_STORAGE}")

@@ -84,6 +84,18 @@ def _halting(run: RunFolder) -> Iterator[None]:
             raise KeyboardInterrupt
 
 
+def placement(needs: Needs, workers: int, timeout: float) -> dict[str, Any]:
+    """The arguments with which a `TorchTrainer` places and connects its workers. `timeout` is for a collective."""
+    gpus = needs.bundle.get("GPU", 0)
+    backend = GPU_BACKENDS if gpus == 1 else "gloo"  # NCCL can't share a GPU
+    return {
+        "torch_config": TorchConfig(backend=backend, timeout_s=int(timeout)),
+        "scaling_config": ray.train.ScalingConfig(
+            num_workers=workers, use_gpu=bool(gpus), resources_per_worker=needs.bundle
+        ),
+    }
+
+
 class Attempt:
     """One start of a job's workers. `stall` says why the driver ended them, if it did."""
 
@@ -112,7 +124,7 @@ class Attempt:
 
     def _trainer(self) -> Any:
         # Ray's own retries would repeat a user's error, and its elastic sizes needn't be whole chains.
-        job, config, bundle = self._job, self._job.config, self._needs.bundle
+        job, config = self._job, self._job.config
         filesystem, path = job.run.ray.filesystem()
         os.environ.setdefault(
             "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", str(max(60, config.scaling.wait_seconds))
@@ -121,13 +133,7 @@ class Attempt:
         return TorchTrainer(
             _worker,
             train_loop_config={"job": job},
-            torch_config=TorchConfig(
-                backend=GPU_BACKENDS if bundle.get("GPU") == 1 else "gloo",  # NCCL can't share one
-                timeout_s=int(COLLECTIVE_TIMEOUT.total_seconds()),
-            ),
-            scaling_config=ray.train.ScalingConfig(
-                num_workers=self._workers, use_gpu=job.cuda, resources_per_worker=bundle
-            ),
+            **placement(self._needs, self._workers, COLLECTIVE_TIMEOUT.total_seconds()),
             run_config=ray.train.RunConfig(
                 name=job.run.root.name,
                 storage_path=path,
@@ -231,12 +237,17 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         )
 
 
+def raised_in(error: Exception) -> list[BaseException]:
+    """The exceptions behind a failed `TorchTrainer.fit`, its workers' among them."""
+    return [*_chain(error), *getattr(error, "worker_failures", {}).values()]
+
+
 def _cause(error: Exception, attempt: Attempt, run: RunFolder, started_on: set[str]) -> SwagError:
     """What ended an attempt. The ranks that only lost touch with a failed one record nothing."""
     if attempt.stall:
         return LostWorkerError(f"The job has stalled. {attempt.stall}")
     last_line = redact(str(error)).strip().rpartition("\n")[2].strip()
-    raised = [*_chain(error), *getattr(error, "worker_failures", {}).values()]
+    raised = raised_in(error)
     cause = next((cause for cause in raised if isinstance(cause, SwagError)), None)
     with suppress(SwagError):
         if recorded := read_if_present(run.error):

@@ -1,6 +1,6 @@
 """Puts a `Trainer` together from a config."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -62,12 +62,14 @@ def build_trainer(
     profiles: bool = True,
     burn_in: Location | None = None,
     branches: Mapping[int, Location] | None = None,
+    extra_hook: Callable[[ShardedMomentAggregator], Hook] | None = None,
 ) -> Trainer:
     """Build the model, the optimizer and the hooks that a config asks for. Call on every rank of the mesh.
 
     Without `collects` it trains a plain network. `burn_in` is a folder through which trainings
     with the same burn-in share it. `branches` says where to leave the checkpoints of some epochs of the
     burn-in, for other trainings to start from. Of the chains in one process, only one `profiles`.
+    `extra_hook` makes a hook that runs right after the collecting one.
     """
     schedule, swag = Schedule.of(config, data.epoch_examples), config.swag
     whole, data = data, data.of_chain(mesh.chain)
@@ -95,7 +97,7 @@ def build_trainer(
             independent=config.independent,
             offload=swag.offload,
         )
-        hooks.append(Collect(aggregator))
+        hooks += [Collect(aggregator), *([extra_hook(aggregator)] if extra_hook else [])]
     hooks.append(ReportProgress(reporter))
     if config.train.validate_every and "validation" in whole.sizes:
         mean_from = aggregator if swag.validate_mean else None

@@ -49,6 +49,11 @@ class Job:
     attempt: str = ""  # tells this start's heartbeats from those of earlier ones
 
 
+def own_device(cuda: bool) -> torch.device:
+    """The device that this worker computes on."""
+    return torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+
+
 def work(job: Job, listener: Listener | None = None, group: str | None = None) -> None:
     """Do one rank's part of a job: train, train the baselines, and evaluate. Call on every rank.
 
@@ -57,7 +62,7 @@ def work(job: Job, listener: Listener | None = None, group: str | None = None) -
     `group` is the id of Ray's placement group, if there is one.
     """
     run, world = job.run, Mesh.create().world
-    device = torch.device("cuda", torch.cuda.current_device()) if job.cuda else torch.device("cpu")
+    device = own_device(job.cuda)
     log = RankLog(run.log(world.rank))
     log.note(f"started as rank {world.rank} of {world.size}, {this_process()}, using {device}")
     reporter = FolderReporter(run, job.token, world, log, listener)

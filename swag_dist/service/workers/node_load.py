@@ -18,14 +18,14 @@ _LEAST_CPU_SECONDS = 0.2  # the kernel counts in hundredths
 
 
 def _counters() -> dict[str, float]:
-    cpu, network = psutil.cpu_times(), psutil.net_io_counters()
+    cpu, network = psutil.cpu_times(), psutil.net_io_counters(pernic=True).values()
     waiting = cpu.idle + getattr(cpu, "iowait", 0)
     return {
         "time": time.time(),
         "cpu": sum(cpu),
         "busy": sum(cpu) - waiting,
-        "received": network.bytes_recv,
-        "sent": network.bytes_sent,
+        "received": sum(card.bytes_recv for card in network),
+        "sent": sum(card.bytes_sent for card in network),
     }
 
 

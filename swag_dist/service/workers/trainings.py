@@ -99,16 +99,16 @@ def train_chains(
     return world.all_gather_object(finished)[0]
 
 
-def _branch_epoch(data: DataModule, training: Training) -> int:
+def branch_epoch(config: Config, epoch_steps: int, training: Training) -> int:
     """Up to which epoch this training is the run's own burn-in, step for step."""
-    config, schedule_keys = (
-        data.config,
-        {"train.schedule", "train.epochs", "train.lr", *WITHOUT_COLLECTING},
-    )
+    schedule_keys = {"train.schedule", "train.epochs", "train.lr", *WITHOUT_COLLECTING}
     if training.collects or config.folds or training.changes.keys() - schedule_keys:
         return 0
-    epoch_steps = data.sizes["train"] // config.train.batch_size
     return min(config.start_epoch, shared_epochs(config, training.config(config), epoch_steps))
+
+
+def _branch_epoch(data: DataModule, training: Training) -> int:
+    return branch_epoch(data.config, data.sizes["train"] // data.config.train.batch_size, training)
 
 
 def branches_for(data: DataModule, run: RunFolder) -> dict[int, Location]:

@@ -1,6 +1,8 @@
 import gc
 import sys
+import threading
 import traceback
+import weakref
 
 import pytest
 import torch
@@ -96,3 +98,19 @@ def test_a_heartbeat_looks_at_the_threads_with_the_garbage_collector_off(tmp_pat
     monkeypatch.setattr(traceback, "walk_stack", walk_and_note)
     Heart(RunFolder(Location.of(tmp_path)), 0, "now", None, lambda: 0).beat()
     assert len(states) > 1 and not any(states) and gc.isenabled()
+
+
+def test_a_heartbeat_keeps_nothing_of_the_worker_s_alive(tmp_path):
+    heart = Heart(RunFolder(Location.of(tmp_path)), 0, "now", None, lambda: 0)
+
+    def step():
+        activations = torch.ones(1)
+        (beating := threading.Thread(target=heart.beat)).start()
+        beating.join()
+        return weakref.ref(activations)
+
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()
