@@ -82,6 +82,7 @@ bench: .venv/installed .venv-extras/installed
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.job
+	$(BIN)/python -m benchmarks.estimates
 	$(EXTRAS)/python -m benchmarks.workloads
 	$(BIN)/python -m benchmarks.fsdp
 	$(BIN)/python -m benchmarks.growth

@@ -84,11 +84,9 @@ def _wrong_groups(cuda: bool) -> list[list[int]]:
     return wrong
 
 
-def suspects(wrong_groups: Sequence[Sequence[int]], saw_wrong_sums: Sequence[int]) -> Sequence[int]:
+def suspects(wrong_groups: Sequence[Sequence[int]]) -> list[int]:
     """Return the ranks that fail alone, or else that are in all failing pairs, or else in any."""
     groups = list(map(set, wrong_groups))
-    if not groups:
-        return saw_wrong_sums
     alone = {rank for group in groups if len(group) == 1 for rank in group}
     return sorted(alone or set.intersection(*groups) or set.union(*groups))
 
@@ -125,8 +123,8 @@ def check_speeds(speeds: Sequence[Sequence[float]], nodes: Sequence[str]) -> lis
             findings.append(
                 Finding(
                     "speed",
-                    f"{statistics.median(shares):.0%} of the others' speed is all that {_named([rank], nodes)} "
-                    "reaches, and each step waits for the slowest.",
+                    f"The worker of {_named([rank], nodes)} has {statistics.median(shares):.0%} of the others' "
+                    "speed, and each step waits for the slowest.",
                     "FAILED",
                     "Look there for other processes or for throttling, with top and nvidia-smi, or replace the node.",
                 )
@@ -145,12 +143,13 @@ def check_collectives(
         "collectives", "all-reduce, broadcast and all-to-all give the right values on every rank"
     )
     if wrong := [rank for rank, report in enumerate(reports) if not report.is_right]:
-        groups = [
-            group for _, of_rank in on_ranks(partial(_wrong_groups, cuda)) for group in of_rank
-        ]
+        # Another start may number the ranks differently.
+        new_nodes, each = zip(*on_ranks(partial(_wrong_groups, cuda)), strict=True)
+        groups = [group for of_rank in each for group in of_rank]
+        named = _named(suspects(groups), new_nodes) if groups else _named(wrong, nodes)
         sums = Finding(
             "collectives",
-            f"Sums come out wrong. The fault is at {_named(suspects(groups, wrong), nodes)}.",
+            f"Sums come out wrong at {named}.",
             "FAILED",
             "Don't train there. Replace the node, or have its memory, GPU and network card tested.",
         )

@@ -14,6 +14,9 @@ from swag_dist.service.findings import Finding, size_in_words
 from swag_dist.service.ray.nodes import SHARED_STORAGE, on_each_node, unreachable
 
 _QUICK_BYTES, _TIMED_BYTES = 16, 32 << 20
+_OBJECT_STORE = (
+    "Give it a route to the store, and the same endpoint and credentials as the other nodes."
+)
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,13 @@ def _copy(original: Location) -> _Copy | str:
     return _Copy(copy, read - started, time.perf_counter() - read)
 
 
-def _failures(check: str, problems: Mapping[str, str]) -> Iterator[Finding]:
+def _failures(check: str, problems: Mapping[str, str], is_local: bool) -> Iterator[Finding]:
     """One for each kind of problem, with the nodes that have it."""
-    nodes = defaultdict(list)
+    nodes, remedy = defaultdict(list), SHARED_STORAGE if is_local else _OBJECT_STORE
     for node, problem in problems.items():
         nodes[problem.rstrip(".")].append(node)
     for problem, names in nodes.items():
-        yield Finding(check, f"On {listing(names)}: {problem}.", "FAILED", SHARED_STORAGE)
+        yield Finding(check, f"On {listing(names)}: {problem}.", "FAILED", remedy)
 
 
 def check_storage(scratch: Location, cuda: bool, *, timed: bool) -> list[Finding]:
@@ -70,7 +73,7 @@ def check_storage(scratch: Location, cuda: bool, *, timed: bool) -> list[Finding
         if not copy.file.exists() or copy.file.read_bytes() != content:
             problems[node] = f"What it writes to {scratch.parent} doesn't arrive whole"
     if problems:
-        return list(_failures("storage", problems))
+        return list(_failures("storage", problems, scratch.is_local))
     text = f"{scratch.parent} can be written and read from {'every node' if copies else 'the head'}"
     if timed and copies:
         writing, reading = map(
@@ -83,4 +86,5 @@ def check_storage(scratch: Location, cuda: bool, *, timed: bool) -> list[Finding
 def check_data(files: Sequence[Location], cuda: bool) -> list[Finding]:
     """Check that every node sees the job's data and starting weights. Return only failures."""
     problems, _ = on_each_node(partial(unreachable, files), cuda)
-    return list(_failures("data", {node: problem for node, problem in problems.items() if problem}))
+    unseen = {node: problem for node, problem in problems.items() if problem}
+    return list(_failures("data", unseen, any(file.is_local for file in files)))

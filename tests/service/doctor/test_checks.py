@@ -1,10 +1,12 @@
 """The doctor's judgements of what can't be planted on one machine's CPUs, and its work on real ranks."""
 
 import json
+import os
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from swag_dist.core.distributed.mesh import Mesh
 from swag_dist.core.store.documents import read_json, write_json
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import RunFolder
-from swag_dist.errors import LostWorkerError, UsageError
+from swag_dist.errors import LostWorkerError
 from swag_dist.service.doctor.collectives import check_speeds, check_transport, suspects
 from swag_dist.service.doctor.rehearsal import rehearse
 from swag_dist.service.doctor.tiny_job import posterior_error, tiny_config, train_tiny_chains
@@ -29,7 +31,7 @@ from swag_dist.training.config.sections.scaling import ScalingConfig
 from swag_dist.training.config.stored import folder_of
 from swag_dist.training.sources import open_data
 from tests.support.ranks import on_ranks
-from tests.support.runs import CNN, command, on_datasets, small
+from tests.support.runs import CNN, cli, on_datasets, small
 
 SOUND = Machine({"torch": "2.13.0"}, "580.65", 8 << 30, None, ("mlx5_0",))
 
@@ -85,10 +87,10 @@ def test_a_worker_is_slow_only_if_it_lags_in_every_turn():
 
 @pytest.mark.parametrize(
     ("groups", "named"),
-    [([[2], [1, 2], [2, 3]], [2]), ([[1, 2], [2, 3]], [2]), ([[0, 1]], [0, 1]), ([], [3])],
+    [([[2], [1, 2], [2, 3]], [2]), ([[1, 2], [2, 3]], [2]), ([[0, 1]], [0, 1])],
 )
 def test_a_wrong_sum_is_traced_to_the_fewest_ranks_that_explain_it(groups, named):
-    assert suspects(groups, saw_wrong_sums=[3]) == named
+    assert suspects(groups) == named
 
 
 def interrupted_and_resumed(storage):
@@ -157,5 +159,8 @@ def test_submit_names_both_versions_of_ray(tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         stack.callback(server.shutdown)
-        with pytest.raises(UsageError, match=r"runs Ray 2\.55\.0, but this swag-dist has Ray 2\.6"):
-            command("submit", "--address", address, "train", "digits", f"run.storage={tmp_path}")
+        env = os.environ | {"RAY_AUTH_TOKEN": "any"}
+        output = cli(
+            "submit", "--address", address, "train", "digits", cwd=tmp_path, env=env, fails=True
+        )
+    assert f"runs Ray 2.55.0, but this swag-dist has Ray {version('ray')}." in output
