@@ -42,12 +42,14 @@ nav:
       - guides/own-model.md
       - guides/trained-weights.md
       - guides/runs.md
+      - guides/debugging.md
       - guides/predicting.md
       - guides/library.md
       - guides/pretrained.md
       - guides/language-models.md
       - guides/sweeps.md
       - guides/clusters.md
+      - guides/doctor.md
       - guides/operations.md
       - guides/large-models.md
       - guides/serving.md
@@ -67,6 +69,7 @@ nav:
       - reference/method.md
       - reference/corruptions.md
       - reference/memory.md
+      - reference/doctor.md
       - reference/security.md
       - reference/formats.md
   - Explanation:

@@ -146,7 +146,7 @@ class Examination:
         if reason := self._lacks("workers", "storage", "collectives"):
             yield Finding("your job", reason, "skipped")
             return
-        from swag_dist.service.doctor.rehearsal import estimate_job
+        from swag_dist.service.doctor.estimate import estimate_job
         from swag_dist.service.doctor.storage import check_data
         from swag_dist.service.jobs.start import for_its_data
         from swag_dist.service.jobs.train import prepare

@@ -1,4 +1,4 @@
-"""Rehearses a job in miniature on its own workers, and estimates its time, memory and storage from that.
+"""Rehearses a job in miniature on its own workers, and scales what that takes up to the whole job.
 
 The miniature is the job itself, with short epochs, short splits and few draws. So a mistake in its evaluation or its
 report shows now, and not after the training.
@@ -16,24 +16,18 @@ from functools import partial
 import torch
 
 from swag_dist.core.distributed.mesh import Axis, Mesh
-from swag_dist.core.store.documents import read_json, write_json
-from swag_dist.core.store.location import Location
-from swag_dist.core.store.run import RunFolder, read_if_present
+from swag_dist.core.store.documents import write_json
+from swag_dist.core.store.run import RunFolder
 from swag_dist.inference.evaluation.progress import start_evaluation
 from swag_dist.inference.methods.context import TrainedJob
 from swag_dist.inference.methods.registry import trainings_for
 from swag_dist.service.doctor.evaluation_time import Costs, evaluation_seconds
 from swag_dist.service.doctor.sampled_data import SampledData
-from swag_dist.service.doctor.scratch_job import run_scratch_job
-from swag_dist.service.doctor.training_time import Pace, shortened, timed_training
-from swag_dist.service.findings import Finding, size_in_words
-from swag_dist.service.jobs.plan import Plan
-from swag_dist.service.jobs.stored_run import publish_evaluation
+from swag_dist.service.doctor.training_time import Pace, StepClock, shortened, timed_training
 from swag_dist.service.workers.job import own_device
 from swag_dist.service.workers.trainings import branch_epoch, train_baselines
 from swag_dist.training.config.load import change, config_text
-from swag_dist.training.config.schema import Config
-from swag_dist.training.config.stored import read_config
+from swag_dist.training.config.schedule import Schedule
 from swag_dist.training.data.module import DataModule
 from swag_dist.training.reporter import Reporter
 from swag_dist.training.tasks.base import Task
@@ -43,7 +37,7 @@ _FIRST_STEPS = 4  # of each of the two epochs that show how long a step takes
 _EPOCH_SECONDS, _SPLIT_SECONDS = 0.8, 0.3  # to train a short epoch, and to predict a short split
 _PAST_PREFETCHING = 32  # steps, after which loader processes have lost their head start
 _LEAST_EXAMPLES = 256
-_MEASURED = "measured.json"
+MEASURED = "measured.json"
 
 
 @dataclass(frozen=True)
@@ -63,59 +57,72 @@ class Measured:
 
 def _first_steps(data: DataModule, task: Task, run: RunFolder, world: Axis) -> tuple[float, float]:
     """Return the seconds until the first step has ended, and those of a warm one. Call on every rank."""
-    started, real = time.perf_counter(), data.config
-    steps = min(_FIRST_STEPS, data.epoch_examples // real.train.batch_size)
-    data.config = change(shortened(real, 2, steps, steps), {"swag.start_epoch": 0, "swag.every": 1})
-    clock = timed_training(SampledData(data, steps, math.inf), task, RunFolder(run.root / "first"))
-    data.config = real
-    marks = [moment for moment, _ in clock.marks] if clock else [started] * 4
-    step = (marks[3] - marks[2]) / (steps - 1) if steps > 1 else marks[3] - marks[1]
-    loading, step = world.all_gather_object((marks[0] - started, step))[0]
+    started, real_steps = (
+        time.perf_counter(),
+        Schedule.of(data.config, data.epoch_examples).epoch_steps,
+    )
+    steps = min(_FIRST_STEPS, real_steps)
+    config = change(
+        shortened(data.config, 4, steps, real_steps), {"swag.start_epoch": 0, "train.epochs": 2}
+    )
+    clock = timed_training(SampledData(data, config, steps), task, RunFolder(run.root / "first"))
+    found = (clock.marks[0][0] - started, clock.pace([0, 1]).step) if clock else (0.0, 0.0)
+    loading, step = world.all_gather_object(found)[0]  # the first rank always has a chain
     return loading, step
 
 
 def _miniature(data: DataModule, step: float, workers: int) -> SampledData:
-    """Size the rehearsal by a step's seconds."""
-    config = data.config
-    real_steps, is_slow = data.epoch_examples // config.train.batch_size, step > _EPOCH_SECONDS
-    steps = min(
-        real_steps,
-        _FIRST_STEPS if is_slow else max(_PAST_PREFETCHING, math.ceil(_EPOCH_SECONDS / step)),
-    )
-    draws = min(config.evaluate.num_samples, max(2, workers, config.swag.chains))
+    """Size the rehearsal by the seconds of a step."""
+    real = data.config
+    real_steps = Schedule.of(real, data.epoch_examples).epoch_steps
+    wanted = max(_PAST_PREFETCHING, math.ceil(_EPOCH_SECONDS / step))
+    steps = min(real_steps, _FIRST_STEPS if step > _EPOCH_SECONDS else wanted)
     epochs = 8 if steps * step < 2 * _EPOCH_SECONDS else 4
-    data.config = change(
-        shortened(config, epochs, steps, real_steps), {"evaluate.num_samples": draws}
-    )
-    examples = max(_LEAST_EXAMPLES, 3 * config.train.batch_size * _SPLIT_SECONDS / step / workers)
-    # Folds and trees know their examples by position.
+    draws = min(real.evaluate.num_samples, max(2, workers, real.swag.chains))
+    config = change(shortened(real, epochs, steps, real_steps), {"evaluate.num_samples": draws})
+    if real.folds or real.baselines.boosting:  # these know their examples by position
+        return SampledData(data, config, steps)
+    predicted_per_second = (
+        3 * real.train.batch_size / workers / step
+    )  # a third of a step is its forward pass
     return SampledData(
-        data, steps, math.inf if config.folds or config.baselines.boosting else examples
+        data, config, steps, max(_LEAST_EXAMPLES, _SPLIT_SECONDS * predicted_per_second)
     )
 
 
 def _training_seconds(
-    config: Config, data: DataModule, paces: tuple[Pace, Pace], costs: Costs, workers: int
+    data: DataModule, burn_in: Pace, collecting: Pace, costs: Costs, workers: int
 ) -> tuple[float, float]:
-    """Scale the paces of the burn-in and of collecting up to the job's own training, and to its baselines'."""
-    steps, epochs, chains = (
-        data.epoch_examples // config.train.batch_size,
-        config.train.epochs,
-        config.swag.chains,
-    )
-    sharing = 1 if config.scaling.sharding == "fsdp" else workers
-    examples = data.sizes.get("validation", 0) * (1 if config.folds else chains) / sharing
+    """Scale the two paces up to the job's own training, and to that of its baselines."""
+    config, epochs = data.config, data.config.train.epochs
+    steps = Schedule.of(config, data.epoch_examples).epoch_steps
+    validated = data.sizes.get("validation", 0) * (1 if config.folds else config.swag.chains)
+    validated *= 1 + config.swag.validate_mean
+    sharing = (
+        1 if config.scaling.sharding == "fsdp" else workers
+    )  # its passes were timed on all ranks together
     validations = epochs // config.train.validate_every if config.train.validate_every else 0
-    validating = (
-        validations * examples * (costs.read + costs.forward) * (1 + config.swag.validate_mean)
-    )
-    burn_in, collecting = (pace.epoch(steps) for pace in paces)
-    own = config.start_epoch * burn_in + (epochs - config.start_epoch) * collecting + validating
+    seconds = validations * validated / sharing * (costs.read + costs.forward)
+    seconds += config.start_epoch * burn_in.epoch(steps) + (
+        epochs - config.start_epoch
+    ) * collecting.epoch(steps)
     baseline_epochs = sum(
         training.config(config).train.epochs - branch_epoch(config, steps, training)
         for training in trainings_for(config)
     )
-    return own, baseline_epochs * own / (epochs if config.folds else config.epochs_in_all)
+    return seconds, baseline_epochs * seconds / (epochs if config.folds else config.epochs_in_all)
+
+
+def _peaks(clock: StepClock | None, cuda: bool) -> tuple[float, int, int]:
+    """This rank's share of waiting for data, and its most memory on the host and on its GPU."""
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    gpu = torch.cuda.max_memory_reserved() if cuda else 0
+    if clock is None:
+        return 0.0, host, gpu
+    pace = clock.pace(range(len(clock.marks) // 2))
+    return pace.waiting / pace.step, host, max(gpu, clock.gpu_bytes)
 
 
 def rehearse(data: DataModule, run: RunFolder, cuda: bool) -> None:
@@ -133,110 +140,14 @@ def rehearse(data: DataModule, run: RunFolder, cuda: bool) -> None:
     context = TrainedJob(sampled, task, run, world).context(Reporter())
     evaluation, costs = evaluation_seconds(context, sampled, real.evaluate.num_samples)
 
-    host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
+    peaks = zip(*world.all_gather_object(_peaks(clock, cuda)), strict=True)
+    if world.rank or clock is None:
+        return
+    collecting = clock.pace(range(config.start_epoch, config.train.epochs))
+    burn_in = clock.pace(range(config.start_epoch)) if config.start_epoch else collecting
+    training, baselines = _training_seconds(data, burn_in, collecting, costs, world.size)
+    times = loading, training, baselines, evaluation, time.perf_counter() - started
+    write_json(
+        run.root / MEASURED, dataclasses.asdict(Measured(*times, collecting.step, *map(max, peaks)))
     )
-    gpu_bytes = max(
-        clock.gpu_bytes if clock else 0, torch.cuda.max_memory_reserved() if cuda else 0
-    )
-    collecting = (
-        clock.pace(range(config.start_epoch, config.train.epochs)) if clock else Pace(1, 0, 0)
-    )
-    peaks = zip(
-        *world.all_gather_object(
-            (collecting.waiting / (collecting.step or 1), host_bytes, gpu_bytes)
-        ),
-        strict=True,
-    )
-    if world.rank == 0 and clock:
-        burn_in = clock.pace(range(config.start_epoch)) if config.start_epoch else collecting
-        if (
-            real.epochs_in_all == real.swag.chains * real.train.epochs
-        ):  # its steps are then like the later ones
-            burn_in = collecting = clock.pace(range(config.train.epochs))
-        training, baselines = _training_seconds(
-            real, data, (burn_in, collecting), costs, world.size
-        )
-        times = loading, training, baselines, evaluation, time.perf_counter() - started
-        write_json(
-            run.root / _MEASURED,
-            dataclasses.asdict(Measured(*times, collecting.step, *map(max, peaks))),
-        )
-        run.config.write_bytes(config_text(config).encode())
-
-
-def time_in_words(seconds: float) -> str:
-    """Write a duration with the digits that an estimate deserves."""
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return (
-        f"{seconds / 60:.{int(seconds < 600)}f} min"
-        if seconds < 6000
-        else f"{seconds / 3600:,.1f} h"
-    )
-
-
-def _time(config: Config, measured: Measured, around: float) -> Finding:
-    parts = {
-        "to train": measured.training,
-        "for the baselines": measured.baselines,
-        "to evaluate": measured.evaluation,
-        "to start and to report": around + measured.loading,
-    }
-    details = ", ".join(
-        f"{time_in_words(seconds)} {name}" for name, seconds in parts.items() if seconds
-    )
-    about = (
-        f"if it doesn't stop before epoch {config.train.epochs}, about"
-        if config.train.stop_early
-        else "about"
-    )
-    return Finding("time", f"{about} {time_in_words(sum(parts.values()))}: {details}")
-
-
-def _memory(measured: Measured, run: RunFolder) -> Finding:
-    gpu = f"{size_in_words(measured.gpu_bytes)} on its GPU and " if measured.gpu_bytes else ""
-    text = f"a worker's peak is {gpu}{size_in_words(measured.host_bytes)} on its host"
-    if split := read_if_present(run.accumulation):
-        text += f", with passes of up to {split['examples']} examples"
-    return Finding("memory", text)
-
-
-def _steps(measured: Measured) -> Finding:
-    text = f"a step takes {1000 * measured.step:,.1f} ms, of which {measured.waiting_share:.0%} is waiting for data"
-    if measured.waiting_share < 0.5:
-        return Finding("steps", text)
-    return Finding(
-        "steps",
-        text,
-        "warning",
-        "Raise scaling.cpus_per_worker and data.loader_threads, or data.memory_mb.",
-    )
-
-
-def _storage(config: Config, run: RunFolder) -> Finding:
-    """The miniature's files are as large as the job's, since it has filled its columns."""
-
-    def size(folder: Location) -> int:
-        return sum((folder / name).size() or 0 for name in folder.files())
-
-    needed = size(run.root) - size(run.root / "first")
-    text = f"the run will take about {size_in_words(needed)}"
-    if config.tracking.enabled and config.tracking.log_model:
-        text += f", and its model in MLflow {size_in_words(size(run.posterior) + size(run.predictor))} more"
-    return Finding("space", text)
-
-
-def estimate_job(plan: Plan, run: RunFolder, cuda: bool, starting: float) -> list[Finding]:
-    """Rehearse the job in the folder `run`. `starting` is how many seconds its driver takes to get ready."""
-    started, config = time.perf_counter(), plan.config
-    run_scratch_job(plan.data, run, cuda, partial(rehearse, plan.data, run))
-    measured = Measured(**read_json(run.root / _MEASURED))
-    publish_evaluation(run, run, read_config(run.config))
-    around = starting + time.perf_counter() - started - measured.rehearsing
-    return [
-        _steps(measured),
-        _memory(measured, run),
-        _time(config, measured, around),
-        _storage(config, run),
-    ]
+    run.config.write_bytes(config_text(config).encode())

@@ -1,5 +1,6 @@
 """`SampledData`: a job's data with short epochs and short splits, on which to rehearse it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -43,8 +44,10 @@ class SampledData(DataModule):
     Its `sizes` are still the whole data's.
     """
 
-    def __init__(self, whole: DataModule, steps: int, most: float) -> None:
-        super().__init__(whole.config, whole.spec, whole.device)
+    def __init__(
+        self, whole: DataModule, config: Config, steps: int, most: float = math.inf
+    ) -> None:
+        super().__init__(config, whole.spec, whole.device)
         self._whole, self._steps, self._most = whole, steps, most
         self.shards, self.folds = whole.shards, whole.folds
 
@@ -80,12 +83,12 @@ class SampledData(DataModule):
         self._whole.refresh_batchnorm(model, forward)
 
     def with_config(self, config: Config) -> Self:
-        return type(self)(self._whole.with_config(config), self._steps, self._most)
+        return type(self)(self._whole.with_config(config), config, self._steps, self._most)
 
     def on(self, device: torch.device) -> Self:
-        return type(self)(self._whole.on(device), self._steps, self._most)
+        return type(self)(self._whole.on(device), self.config, self._steps, self._most)
 
     def of_chain(self, chain: int) -> DataModule:
-        return (
-            type(self)(self._whole.of_chain(chain), self._steps, self._most) if self.folds else self
-        )
+        if not self.folds:
+            return self
+        return type(self)(self._whole.of_chain(chain), self.config, self._steps, self._most)

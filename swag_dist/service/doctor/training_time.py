@@ -65,12 +65,16 @@ class StepClock(Hook):
     def pace(self, epochs: Sequence[int]) -> Pace:
         """Return the typical pace of these epochs, counted from 0. There must be two."""
         spans = [self.marks[2 * epoch : 2 * epoch + 2] for epoch in epochs]
-        steps = max(1, self.epoch_steps - 1) * len(spans)
-        step, waiting = (
-            sum(last[kind] - first[kind] for first, last in spans) / steps for kind in (0, 1)
+        pause = statistics.median_low(
+            after[0][0] - before[1][0] for before, after in pairwise(spans)
         )
-        pauses = [after[0][0] - before[1][0] for before, after in pairwise(spans)]
-        return Pace(step, waiting, max(0, statistics.median_low(pauses) - step))
+        if self.epoch_steps == 1:  # a step can't be told from a checkpoint
+            return Pace(pause, 0, 0)
+        seconds, waited = (
+            sum(last[kind] - first[kind] for first, last in spans) for kind in (0, 1)
+        )
+        steps = (self.epoch_steps - 1) * len(spans)
+        return Pace(seconds / steps, waited / steps, max(0, pause - seconds / steps))
 
 
 def shortened(config: Config, epochs: int, epoch_steps: int, real_steps: int) -> Config:
@@ -79,9 +83,14 @@ def shortened(config: Config, epochs: int, epoch_steps: int, real_steps: int) ->
     An epoch has the collections of a real one, unless these are counted in steps. Validation is timed apart.
     """
     interval = config.swag.every * (1 if config.swag.unit == "step" else real_steps)
+    # The learning rate must rise no faster than in the job, or the rehearsal alone could diverge.
+    train = config.train
+    warmup = config.start_epoch if train.has_own_schedule else train.warmup_epochs
     return change(
         config,
         {
+            "train.schedule": "constant" if train.has_own_schedule else train.schedule,
+            "train.warmup_epochs": warmup * real_steps / epoch_steps,
             "train.epochs": epochs,
             "train.stop_early": False,
             "train.validate_every": 0,
