@@ -44,15 +44,19 @@ def describe(error: BaseException) -> str:
 
 
 @contextmanager
-def wrap_user_errors(what: str) -> Iterator[None]:
-    """Turn an error in the user's code into a message that says where it was raised."""
+def wrap_user_errors(what: str, to_save_memory: str = "") -> Iterator[None]:
+    """Turn an error in the user's code into a message that says where it was raised.
+
+    `to_save_memory` is added if it has run out of that.
+    """
     try:
         yield
     except SwagError:
         raise
     except Exception as error:
+        advice = f"\n{to_save_memory}" if to_save_memory and is_out_of_memory(error) else ""
         raise hardware_fault(error) or UsageError(
-            f"{what} failed with {describe(error)}"
+            f"{what} failed with {describe(error)}{advice}"
         ) from error
 
 

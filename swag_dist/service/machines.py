@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -20,6 +21,12 @@ _LEAST_LOCKED_BYTES = 1e9  # Linux gives 8 MB or less
 _CAP_IPC_LOCK = 1 << 14
 
 
+class Reach(Enum):
+    """Among which workers a job uses NCCL."""
+
+    NONE, ONE_NODE, SEVERAL_NODES = range(3)
+
+
 @dataclass(frozen=True)
 class Machine:
     """What a node has.
@@ -30,6 +37,7 @@ class Machine:
         shared_bytes: the size of /dev/shm, where there is one.
         locked_bytes: how much memory a process may lock, or None for any amount.
         rdma: its InfiniBand, RoCE and EFA cards whose link is up.
+        may_use_rdma: whether it has their device files too, which a container must be given.
     """
 
     versions: Mapping[str, str]
@@ -37,6 +45,7 @@ class Machine:
     shared_bytes: int | None = None
     locked_bytes: int | None = None
     rdma: tuple[str, ...] = ()
+    may_use_rdma: bool = False
 
 
 def _text_of(file: Path) -> str:
@@ -71,7 +80,12 @@ def this_machine() -> Machine:
     cards = {port.parents[2].name for port in ports if "ACTIVE" in _text_of(port)}
     shared = shutil.disk_usage("/dev/shm").total if Path("/dev/shm").is_dir() else None
     return Machine(
-        versions, driver[1] if driver else None, shared, _locked_bytes(), tuple(sorted(cards))
+        versions,
+        driver[1] if driver else None,
+        shared,
+        _locked_bytes(),
+        tuple(sorted(cards)),
+        bool(cards) and Path("/dev/infiniband").is_dir(),
     )
 
 
@@ -97,8 +111,8 @@ def check_versions(head: Machine, nodes: Mapping[str, Machine]) -> Iterator[Find
         yield Finding("versions", f"{packages}; {driver}")
 
 
-def check_shared_memory(nodes: Mapping[str, Machine], cuda: bool) -> Finding:
-    """NCCL and a GPU's loader processes can't do without it. On CPUs only the loaders of a user's Datasets use it."""
+def check_shared_memory(nodes: Mapping[str, Machine], reach: Reach) -> Finding:
+    """NCCL can't do without it. Loader processes need it only for some data, so otherwise too little is a warning."""
     sizes = {
         name: node.shared_bytes for name, node in nodes.items() if node.shared_bytes is not None
     }
@@ -109,13 +123,13 @@ def check_shared_memory(nodes: Mapping[str, Machine], cuda: bool) -> Finding:
         return Finding(
             "shared memory",
             f"/dev/shm has only {least} on {listing(small)}. Loader processes and NCCL pass their data through it.",
-            "FAILED" if cuda else "warning",
+            "warning" if reach is Reach.NONE else "FAILED",
             "Start Docker with --shm-size=8g, or on Kubernetes mount an emptyDir with `medium: Memory` there.",
         )
     return Finding("shared memory", f"{least} or more in /dev/shm")
 
 
-def check_locked_memory(nodes: Mapping[str, Machine], cuda: bool) -> Finding:
+def check_locked_memory(nodes: Mapping[str, Machine], reach: Reach) -> Finding:
     """The limit matters only to RDMA, which NCCL uses between nodes."""
     limits = {
         name: node.locked_bytes for name, node in nodes.items() if node.locked_bytes is not None
@@ -124,9 +138,11 @@ def check_locked_memory(nodes: Mapping[str, Machine], cuda: bool) -> Finding:
         return Finding("locked memory", "unlimited")
     least = size_in_words(min(limits.values()))
     low = [
-        name for name, limit in limits.items() if limit < _LEAST_LOCKED_BYTES and nodes[name].rdma
+        name
+        for name, limit in limits.items()
+        if limit < _LEAST_LOCKED_BYTES and nodes[name].may_use_rdma
     ]
-    if cuda and len(nodes) > 1 and low:
+    if reach is Reach.SEVERAL_NODES and low:
         return Finding(
             "locked memory",
             f"A process may lock only {least} on {listing(low)}, which is too little for RDMA.",
@@ -137,9 +153,9 @@ def check_locked_memory(nodes: Mapping[str, Machine], cuda: bool) -> Finding:
     return Finding("locked memory", f"{least} or more, which is enough for this job's network")
 
 
-def check_machines(nodes: Mapping[str, Machine], cuda: bool) -> list[Finding]:
+def check_machines(nodes: Mapping[str, Machine], reach: Reach) -> list[Finding]:
     """Check the nodes of a job that this process leads."""
     if not nodes:
         return []
-    memory = check_shared_memory(nodes, cuda), check_locked_memory(nodes, cuda)
+    memory = check_shared_memory(nodes, reach), check_locked_memory(nodes, reach)
     return [*check_versions(this_machine(), nodes), *memory]

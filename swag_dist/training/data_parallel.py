@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
 from swag_dist.core.distributed.mesh import Axis, Mesh
@@ -22,11 +23,26 @@ from swag_dist.training.data.batch import Batch, batch_length, copy_batch, selec
 # Runs the model, and returns the batch's mean loss, or its terms by name.
 Loss = Callable[[nn.Module, Batch], Tensor | Mapping[str, Tensor]]
 _BATCHNORM = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_SWAPPED_BYTES = (
+    8 << 20
+)  # larger gradients are bound by the bandwidth, and gain from overlapping the backward pass
 
 
 def channels_last(tensor: Tensor) -> Tensor:
     """A batch of images or a convolution's weight in that memory format. Others are left alone."""
     return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def _swap_gradients(pair: Axis, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+    """Average a bucket over two replicas in one exchange, to the same bits as DDP does.
+
+    gloo's ring waits for several messages in turn, which is half of a small network's step.
+    """
+    half, sizes = bucket.buffer().div_(2), [len(bucket.buffer())] * 2
+    sizes[pair.rank] = 0
+    averaged = torch.futures.Future[Tensor]()
+    averaged.set_result(half.add_(pair.all_to_all(half, sizes, sizes)))
+    return averaged
 
 
 class DataParallel:
@@ -78,6 +94,9 @@ class DataParallel:
             find_unused_parameters=has_unused or self._settings.find_unused_parameters,
             gradient_as_bucket_view=True,
         )
+        trained = sum(p.nbytes for p in self._model.parameters() if p.requires_grad)
+        if self._device.type == "cpu" and self.replicas.size == 2 and trained < _SWAPPED_BYTES:
+            parallel.register_comm_hook(self.replicas, _swap_gradients)
         self._use(parallel)
         # DDP regroups its buckets after its first step, which changes the order of the sums. A
         # resumed run would otherwise round differently from an unbroken one.

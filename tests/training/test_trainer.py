@@ -270,3 +270,20 @@ def test_early_stopping_trains_on_while_the_held_out_loss_falls_fast(images, tmp
         (training := trainer(small(images, tmp_path / name, changes))).run()
         steps[name] = training.step
     assert steps["level"] < steps["falling"] <= 4 * steps["level"]
+
+
+def trained_with_and_without_our_shortcuts(images, storage):
+    ours = trainer(small(images, storage / "ours", CNN))
+    ours.run()
+    with (
+        mock.patch("swag_dist.training.data_parallel._SWAPPED_BYTES", 0),
+        mock.patch("swag_dist.training.data_parallel._BATCHNORM", ()),
+    ):
+        plain = trainer(small(images, storage / "plain", CNN))
+        plain.run()
+    return [(training.model.state_dict(), training.history) for training in (ours, plain)]
+
+
+def test_two_replicas_end_on_the_bits_of_plain_ddp(images, tmp_path):
+    for ours, plain in on_ranks(2, trained_with_and_without_our_shortcuts, images, tmp_path):
+        torch.testing.assert_close(ours, plain, rtol=0, atol=0)

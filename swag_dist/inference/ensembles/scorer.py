@@ -28,6 +28,8 @@ from swag_dist.training.data.batch import (
 from swag_dist.training.tasks.base import Task
 from swag_dist.user_code import wrap_user_errors
 
+_SMALLER_BATCHES = "Lower evaluate.batch_size."
+
 
 class Block:
     """Some examples that every member passes over.
@@ -216,7 +218,10 @@ class Scorer:
         if member is None:
             return []
         for index, block in enumerate(blocks):
-            with wrap_user_errors("The model"), ensemble.predicting(member, block.key):
+            with (
+                wrap_user_errors("The model", _SMALLER_BATCHES),
+                ensemble.predicting(member, block.key),
+            ):
                 parts = (self.predict(ensemble.model, batch) for batch in block)
                 if index == len(sums):
                     sums.append(torch.cat(list(parts)))
@@ -253,7 +258,10 @@ def average_wide(
         if not (is_loaded and ensemble.size <= world.size):
             ensemble.load(members, scorer.refresh)
         if (member := ensemble.local_member(members)) is not None:
-            with wrap_user_errors("The model"), ensemble.predicting(member, block.key):
+            with (
+                wrap_user_errors("The model", _SMALLER_BATCHES),
+                ensemble.predicting(member, block.key),
+            ):
                 for index, batch in enumerate(batches):
                     if index == len(sums):
                         sums.append(scorer.statistics(model, batch))

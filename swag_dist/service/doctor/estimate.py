@@ -11,6 +11,7 @@ from swag_dist.service.doctor.scratch_job import run_scratch_job
 from swag_dist.service.findings import Finding, size_in_words
 from swag_dist.service.jobs.plan import Plan
 from swag_dist.service.jobs.stored_run import publish_evaluation
+from swag_dist.service.ray.capacity import Needs
 from swag_dist.training.config.schema import Config
 from swag_dist.training.config.stored import read_config
 
@@ -77,10 +78,10 @@ def _storage(config: Config, run: RunFolder) -> Finding:
     return Finding("space", text)
 
 
-def estimate_job(plan: Plan, run: RunFolder, cuda: bool, starting: float) -> list[Finding]:
+def estimate_job(plan: Plan, run: RunFolder, needs: Needs, starting: float) -> list[Finding]:
     """Rehearse the job in the folder `run`. `starting` is how many seconds its driver takes to get ready."""
     started, config = time.perf_counter(), plan.config
-    run_scratch_job(plan.data, run, cuda, partial(rehearse, plan.data, run))
+    run_scratch_job(plan.data, run, needs, partial(rehearse, plan.data, run))
     measured = Measured(**read_json(run.root / MEASURED))
     publish_evaluation(run, run, read_config(run.config))
     around = starting + time.perf_counter() - started - measured.rehearsing

@@ -93,8 +93,8 @@ class Examination:
 
     def _nodes(self) -> Iterator[Finding]:
         from swag_dist.service.doctor.storage import check_storage
-        from swag_dist.service.ray.capacity import gpu_count
-        from swag_dist.service.ray.nodes import on_each_node
+        from swag_dist.service.ray.capacity import Needs, gpu_count
+        from swag_dist.service.ray.nodes import nccl_reach, on_each_node
 
         self._launcher.terminal.progress("checking the nodes", is_minor=True)
         cuda = self._cuda or (self._config.scaling.device != "cpu" and gpu_count() > 0)
@@ -102,8 +102,8 @@ class Examination:
         for node, error in errors.items():
             remedy = "Give it the same packages as the other nodes, swag-dist's among them."
             yield Finding("versions", f"swag-dist can't run on {node}: {error}", "FAILED", remedy)
-        yield from check_machines(self._machines, cuda)
-        yield from check_storage(self.scratch, cuda, timed=not self._scope.is_quick)
+        yield from check_machines(self._machines, nccl_reach(Needs.of(self._config, cuda)))
+        yield from check_storage(self.scratch, cuda, errors, timed=not self._scope.is_quick)
         tracking = check_tracking(self._config, len(self._machines))
         if tracking.has_failed and self._scope.is_quick:
             remedy = f"{tracking.remedy} A job trains without it, and catches up."
@@ -140,7 +140,7 @@ class Examination:
         from swag_dist.service.doctor.tiny_job import check_tiny_job
 
         self._launcher.terminal.progress("running a tiny job", is_minor=True)
-        yield check_tiny_job(self.scratch, self._on_these_workers().scaling, self._cuda)
+        yield check_tiny_job(self.scratch, self._on_these_workers().scaling, self._needs)
 
     def _rehearsal(self) -> Iterator[Finding]:
         if reason := self._lacks("workers", "storage", "collectives"):
@@ -157,11 +157,13 @@ class Examination:
             if failures := check_data(plan.needed_files(), self._cuda):
                 yield from failures
                 return
-            with self._launcher.room() as (cuda, room):
-                self._launcher.check_memory(plan, cuda, room)
+            if self._launcher.check(plan) is None:  # on a cluster
+                with self._launcher.room() as (cuda, room):
+                    self._launcher.check_memory(plan, cuda, room)
+            self._launcher.check_callbacks()
             self._launcher.terminal.progress("rehearsing your job", is_minor=True)
             yield from estimate_job(
-                plan, RunFolder(self.scratch / "rehearsal"), self._cuda, self._starting
+                plan, RunFolder(self.scratch / "rehearsal"), self._needs, self._starting
             )
         except SwagError as error:
             yield Finding("your job", str(error), "FAILED")

@@ -4,7 +4,7 @@ import os
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -54,8 +54,13 @@ def _failures(check: str, problems: Mapping[str, str], is_local: bool) -> Iterat
         yield Finding(check, f"On {listing(names)}: {problem}.", "FAILED", remedy)
 
 
-def check_storage(scratch: Location, cuda: bool, *, timed: bool) -> list[Finding]:
-    """Have all nodes at once copy a file in `scratch`, which is a new folder in the job's storage."""
+def check_storage(
+    scratch: Location, cuda: bool, broken: Collection[str], *, timed: bool
+) -> list[Finding]:
+    """Have all nodes at once copy a file in `scratch`, which is a new folder in the job's storage.
+
+    The `broken` nodes can't run this package at all, which has been said already.
+    """
     content, original = os.urandom(_TIMED_BYTES if timed else _QUICK_BYTES), scratch / "original"
     try:
         original.write_bytes(content)
@@ -65,9 +70,9 @@ def check_storage(scratch: Location, cuda: bool, *, timed: bool) -> list[Finding
             "Set run.storage to a place that exists, and that the nodes have the right to write."
         )
         return [Finding("storage", f"On the node that leads the job: {text}.", "FAILED", remedy)]
-    # A node that can't run this package at all is named by the check of the versions.
-    outcomes, _ = on_each_node(partial(_copy, original), cuda)
+    outcomes, errors = on_each_node(partial(_copy, original), cuda)
     problems = {node: outcome for node, outcome in outcomes.items() if isinstance(outcome, str)}
+    problems |= {node: error for node, error in errors.items() if node not in broken}
     copies = {node: outcome for node, outcome in outcomes.items() if isinstance(outcome, _Copy)}
     for node, copy in copies.items():
         if not copy.file.exists() or copy.file.read_bytes() != content:
@@ -85,6 +90,6 @@ def check_storage(scratch: Location, cuda: bool, *, timed: bool) -> list[Finding
 
 def check_data(files: Sequence[Location], cuda: bool) -> list[Finding]:
     """Check that every node sees the job's data and starting weights. Return only failures."""
-    problems, _ = on_each_node(partial(unreachable, files), cuda)
-    unseen = {node: problem for node, problem in problems.items() if problem}
+    problems, errors = on_each_node(partial(unreachable, files), cuda)
+    unseen = {node: problem for node, problem in problems.items() if problem} | errors
     return list(_failures("data", unseen, any(file.is_local for file in files)))

@@ -19,6 +19,7 @@ from swag_dist.core.store.snapshot import Snapshot
 from swag_dist.errors import LostWorkerError, SwagError
 from swag_dist.service.doctor.scratch_job import run_scratch_job
 from swag_dist.service.findings import Finding
+from swag_dist.service.ray.capacity import Needs
 from swag_dist.service.workers.job import own_device
 from swag_dist.service.workers.trainings import train_chains
 from swag_dist.training.config.load import change, validate
@@ -128,13 +129,13 @@ def posterior_error(run: RunFolder) -> float:
     return float(torch.stack(errors).max())
 
 
-def check_tiny_job(scratch: Location, scaling: ScalingConfig, cuda: bool) -> Finding:
+def check_tiny_job(scratch: Location, scaling: ScalingConfig, needs: Needs) -> Finding:
     """Run the tiny job in the folder `scratch`."""
     remedy = "Run `make test-gpu` on one of the nodes, to see which part fails there."
     try:
         data = open_data(tiny_config(scratch, scaling))
         run = folder_of(data.config)
-        run_scratch_job(data, run, cuda, partial(train_tiny_chains, data), restarts=1)
+        run_scratch_job(data, run, needs, partial(train_tiny_chains, data), restarts=1)
         error = posterior_error(run)
     except SwagError as failure:
         return Finding("tiny job", str(failure), "FAILED", remedy)

@@ -80,7 +80,8 @@ class StepClock(Hook):
 def shortened(config: Config, epochs: int, epoch_steps: int, real_steps: int) -> Config:
     """Return the config for so few epochs, of which half are the burn-in if it has one.
 
-    An epoch has the collections of a real one, unless these are counted in steps. Validation is timed apart.
+    An epoch has the collections of a real one, unless these are counted in steps. Validation is timed apart, so
+    it comes only at the end, for its memory.
     """
     interval = config.swag.every * (1 if config.swag.unit == "step" else real_steps)
     # The learning rate must rise no faster than in the job, or the rehearsal alone could diverge.
@@ -93,7 +94,7 @@ def shortened(config: Config, epochs: int, epoch_steps: int, real_steps: int) ->
             "train.warmup_epochs": warmup * real_steps / epoch_steps,
             "train.epochs": epochs,
             "train.stop_early": False,
-            "train.validate_every": 0,
+            "train.validate_every": epochs if train.validate_every else 0,
             "swag.start_epoch": epochs // 2 if config.start_epoch else 0,
             "swag.unit": "step",
             "swag.every": max(1, min(epoch_steps, math.floor(interval))),

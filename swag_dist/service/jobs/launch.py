@@ -75,7 +75,7 @@ class Launcher:
         with connected(self.address, cpu_count(), self.verbose):
             if cuda is None:
                 cuda = self._check_cluster(plan, shared)
-            self._check_callbacks()
+            self.check_callbacks()
             yield cuda
 
     def spread(self, function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
@@ -142,7 +142,8 @@ class Launcher:
         else:
             plan.check_memory(workers, memory, "on its node")
 
-    def _check_callbacks(self) -> None:
+    def check_callbacks(self) -> None:
+        """Raise unless the user's Ray Train callbacks can be made."""
         from swag_dist.service.ray.reporting import make_callback
 
         for name in self.config.tracking.callbacks:
@@ -152,6 +153,7 @@ class Launcher:
         from swag_dist.service.machines import check_machines, this_machine
         from swag_dist.service.mlflow.settings import tracking_uri
         from swag_dist.service.ray import nodes
+        from swag_dist.service.ray.capacity import Needs
 
         config = self.config
         with self.room() as (cuda, room):
@@ -167,7 +169,7 @@ class Launcher:
         machines, _ = nodes.on_each_node(
             this_machine, cuda
         )  # `submit` didn't see those that have started since
-        for finding in check_machines(machines, cuda):
+        for finding in check_machines(machines, nodes.nccl_reach(Needs.of(config, cuda))):
             if finding.has_failed:
                 self.terminal.warn(f"{finding.text} {finding.remedy}")
         if (

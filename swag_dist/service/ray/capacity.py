@@ -87,7 +87,7 @@ class Request:
     """Placement groups for some workers. They hold their room until the context ends."""
 
     def __init__(self, needs: Needs) -> None:
-        self._needs = needs
+        self._needs, self.bundle = needs, needs.bundle
         self.groups: list[Any] = []
 
     def __enter__(self) -> "Request":

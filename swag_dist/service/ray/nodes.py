@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import (
 from swag_dist.core.store.location import Location
 from swag_dist.errors import SwagError, UsageError
 from swag_dist.redaction import redact
+from swag_dist.service.machines import Reach
 from swag_dist.service.ray.capacity import Needs, Request, alive_nodes
 from swag_dist.service.ray.cluster import restore_home
 
@@ -44,6 +45,14 @@ def memory_per_worker(needs: Needs) -> float:
     return float(min(shares, default=float("inf")))
 
 
+def nccl_reach(needs: Needs) -> Reach:
+    """Say how far NCCL must reach for these workers, if they take as few nodes as they can."""
+    if needs.bundle.get("GPU") != 1 or needs.most == 1:
+        return Reach.NONE
+    fits_one = any(needs.places_on(node) >= needs.most for node in alive_nodes())
+    return Reach.ONE_NODE if fits_one else Reach.SEVERAL_NODES
+
+
 def _gpu_memory() -> int | str:
     import torch
 
@@ -56,7 +65,9 @@ def _gpu_memory() -> int | str:
 def gpu_memory(room: Request) -> float:
     """Return the memory of one of the GPUs that the request holds. Raises if torch can't use it."""
     inside = PlacementGroupSchedulingStrategy(room.groups[0], 0)
-    task = ray.remote(num_cpus=0, num_gpus=1, scheduling_strategy=inside)(_gpu_memory)
+    task = ray.remote(num_cpus=0, num_gpus=room.bundle["GPU"], scheduling_strategy=inside)(
+        _gpu_memory
+    )
     try:
         answer = ray.get(task.remote())
     except ray.exceptions.RayError as error:
@@ -119,6 +130,8 @@ def on_each_node(
     for node, answer in _ask_nodes(function, "GPU" if cuda else "CPU"):
         try:
             results[node_name(node)] = ray.get(answer, timeout=max(1, deadline - time.monotonic()))
+        except ray.exceptions.GetTimeoutError:
+            errors[node_name(node)] = f"No answer came within {_ANSWER_SECONDS} s"
         except ray.exceptions.RayError as error:
             errors[node_name(node)] = redact(str(error).strip().splitlines()[-1])
     return results, errors

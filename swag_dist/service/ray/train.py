@@ -174,14 +174,20 @@ class Attempt:
 
 
 def run_on_ray(
-    job: Job, warn: Callable[[str], None], say: Callable[[str], None], *, queues: bool = False
+    job: Job,
+    warn: Callable[[str], None],
+    say: Callable[[str], None],
+    *,
+    queues: bool = False,
+    needs: Needs | None = None,
 ) -> None:
     """Run a job's workers on Ray Train, and start them again after a transient fault.
 
-    Each start resumes from the last checkpoint. `queues` waits for other jobs without a limit.
+    Each start resumes from the last checkpoint. `queues` waits for other jobs without a limit. `needs` are the
+    workers, by default those of the job's config.
     """
     run, scaling = job.run, job.config.scaling
-    needs = Needs.of(job.config, job.cuda, job.trains)
+    needs = needs or Needs.of(job.config, job.cuda, job.trains)
     failures, saved = 0, _saved_work(run)
     while True:
         with room_for(needs, scaling.wait_seconds, say, queues=queues) as room:

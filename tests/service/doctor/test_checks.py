@@ -16,11 +16,13 @@ from swag_dist.core.store.documents import read_json, write_json
 from swag_dist.core.store.location import Location
 from swag_dist.core.store.run import RunFolder
 from swag_dist.errors import LostWorkerError
+from swag_dist.service.doctor import storage
 from swag_dist.service.doctor.collectives import check_speeds, check_transport, suspects
 from swag_dist.service.doctor.rehearsal import rehearse
 from swag_dist.service.doctor.tiny_job import posterior_error, tiny_config, train_tiny_chains
 from swag_dist.service.machines import (
     Machine,
+    Reach,
     check_locked_memory,
     check_shared_memory,
     check_versions,
@@ -33,7 +35,7 @@ from swag_dist.training.sources import open_data
 from tests.support.ranks import on_ranks
 from tests.support.runs import CNN, cli, on_datasets, small
 
-SOUND = Machine({"torch": "2.13.0"}, "580.65", 8 << 30, None, ("mlx5_0",))
+SOUND = Machine({"torch": "2.13.0"}, "580.65", 8 << 30, None, ("mlx5_0",), True)
 
 
 def test_this_machine_has_the_versions_that_it_runs():
@@ -50,21 +52,35 @@ def test_the_version_that_few_nodes_have_is_the_wrong_one_even_on_the_head():
     assert not finding.has_failed and "580.65, 590.1" in finding.text
 
 
-def test_docker_s_shared_memory_fails_only_with_gpus():
+def test_docker_s_shared_memory_fails_only_with_nccl():
     nodes = {"a": SOUND, "b": replace(SOUND, shared_bytes=64 << 20)}
-    assert [check_shared_memory(nodes, cuda).status for cuda in (True, False)] == [
-        "FAILED",
+    assert [check_shared_memory(nodes, reach).status for reach in Reach] == [
         "warning",
+        "FAILED",
+        "FAILED",
     ]
-    assert "67 MB on b." in check_shared_memory(nodes, True).text
+    assert "67 MB on b." in check_shared_memory(nodes, Reach.ONE_NODE).text
 
 
 def test_little_locked_memory_fails_only_where_nccl_would_use_rdma():
-    limited = replace(SOUND, locked_bytes=8 << 20)
-    assert "on b," in check_locked_memory({"a": SOUND, "b": limited}, cuda=True).text
-    assert check_locked_memory({"a": SOUND, "b": limited}, cuda=True).has_failed
-    for nodes in ({"b": limited}, {"a": SOUND, "b": replace(limited, rdma=())}):
-        assert not check_locked_memory(nodes, cuda=True).has_failed
+    nodes = {"a": SOUND, "b": replace(SOUND, locked_bytes=8 << 20)}
+    assert [check_locked_memory(nodes, reach).has_failed for reach in Reach] == [False, False, True]
+    assert "on b," in check_locked_memory(nodes, Reach.SEVERAL_NODES).text
+    assert not check_locked_memory(
+        {"b": replace(nodes["b"], may_use_rdma=False)}, Reach.SEVERAL_NODES
+    ).has_failed
+
+
+def test_a_node_that_hangs_on_the_storage_is_named(tmp_path, monkeypatch):
+    def on_each_node(function, cuda):
+        return {"a": function()}, {
+            "b": "No answer came within 180 s",
+            "c": "No module named 'pyarrow'",
+        }
+
+    monkeypatch.setattr(storage, "on_each_node", on_each_node)
+    (finding,) = storage.check_storage(Location.of(tmp_path / "scratch"), False, ["c"], timed=False)
+    assert finding.has_failed and finding.text == "On b: No answer came within 180 s."
 
 
 @pytest.mark.parametrize(
@@ -93,9 +109,9 @@ def test_a_wrong_sum_is_traced_to_the_fewest_ranks_that_explain_it(groups, named
     assert suspects(groups) == named
 
 
-def interrupted_and_resumed(storage):
+def interrupted_and_resumed(folder):
     world = Mesh.create().world
-    config = tiny_config(Location.of(storage), ScalingConfig(workers=world.size))
+    config = tiny_config(Location.of(folder), ScalingConfig(workers=world.size))
     world.first(lambda: open_data(config) and None)
     with pytest.raises(LostWorkerError):
         train_tiny_chains(open_data(config), cuda=False)
