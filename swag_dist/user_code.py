@@ -16,7 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from swag_dist.core.store.location import Location
-from swag_dist.errors import SwagError, UsageError, hardware_fault, listing, suggest
+from swag_dist.errors import (
+    SwagError,
+    UsageError,
+    hardware_fault,
+    is_out_of_memory,
+    listing,
+    suggest,
+)
 from swag_dist.gc_pause import gc_paused
 from swag_dist.redaction import HIDDEN, redact, watch_for
 
