@@ -4,11 +4,17 @@ In each step torch sorts the parameters and checks their state again. That is a 
 a GPU would wait for it. The arithmetic and the state are torch's own.
 """
 
+import inspect
+
 import torch
 
 
 class FusedSGD(torch.optim.SGD):
     """`torch.optim.SGD(fused=True)` for parameters of one device and dtype, whose momentum buffers exist."""
+
+    # torch hides these from its compiler, which it imports for that. The import takes seconds.
+    add_param_group = inspect.unwrap(torch.optim.SGD.add_param_group)
+    state_dict = inspect.unwrap(torch.optim.SGD.state_dict)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
