@@ -45,8 +45,10 @@ test-engine: .venv/installed
 test-extras: .venv-extras/installed
 	$(EXTRAS)/pytest -m extras tests/extras tests/cluster/test_own_training.py
 
+# The doctor's tests run alone, as it would rightly name a worker that another test slows down.
 test-cluster: .venv/installed
-	$(BIN)/pytest -m '$(CLUSTER)' -n 2 --dist loadgroup
+	$(BIN)/pytest -m '$(CLUSTER)' -n 2 --dist loadgroup --ignore tests/cluster/test_doctor.py
+	$(BIN)/pytest -m '$(CLUSTER)' tests/cluster/test_doctor.py
 
 # Each dependency at the lowest version that pyproject.toml allows.
 test-lowest:

@@ -70,7 +70,6 @@ def pytest_collection_modifyitems(items):
     """Two halves run side by side. Clusters that take Ray's default ports are all in one."""
     default_ports = {
         "test_submit.py",
-        "test_doctor.py",
         "test_service.py",
         "test_sweeps.py",
         "test_autoscaling.py",

@@ -91,11 +91,8 @@ def test_a_sound_cluster_passes_and_a_job_is_estimated_and_nothing_is_left(with_
     assert not [name for name in Location.of(s3("doctor")).files() if not name.startswith("_data")]
 
 
-@pytest.mark.parametrize(
-    "faults",
-    [FAULTS, *(pytest.param([fault], marks=pytest.mark.slow) for fault in FAULTS)],
-    ids="+".join,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("faults", [FAULTS, *([fault] for fault in FAULTS)], ids="+".join)
 def test_each_planted_fault_is_named_with_its_node_and_nothing_else_is(with_faults, faults):
     _, lines = with_faults(faults, "doctor", fails=True)
     failed = lines["FAILED"]

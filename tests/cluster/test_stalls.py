@@ -81,6 +81,19 @@ def test_an_error_on_one_rank_ends_the_job_with_that_error(job, tmp_path, on_ray
     assert re.search("(?s)my note.*Traceback", (tmp_path / "job/logs/rank-1.log").read_text())
 
 
+@pytest.mark.slow
+def test_one_rank_that_runs_out_of_memory_restarts_all_with_smaller_passes(job, tmp_path):
+    more = ["train.accumulate=auto", "scaling.max_failures=0"]
+    with started(
+        ["swag-dist", "train", *settings(job, tmp_path), *more], log := tmp_path / "log"
+    ) as driver:
+        reach(tmp_path, 5)
+        order(tmp_path, "1-train", "raise torch.OutOfMemoryError('CUDA out of memory.')")
+        assert driver.wait(300) == 0, log.read_text()
+    assert "Each worker now makes 2 passes of up to 8 examples" in log.read_text()
+    assert_each_collection_counted_once(tmp_path / "job")
+
+
 def test_under_torchrun_a_hung_step_is_named_and_slow_work_is_not(job, tmp_path):
     command = ["train", "--no-ray", *settings(job, tmp_path), "scaling.stall_seconds=6"]
     with started([*torchrun(), *command], log := tmp_path / "log") as driver:

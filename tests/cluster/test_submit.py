@@ -87,6 +87,20 @@ def test_a_path_that_only_the_driver_sees_is_explained(cluster, job, tmp_path):
     assert "A path on one node's own disk" in cli("train", job, *settings, cwd=tmp_path, fails=True)
 
 
+def test_shards_are_mapped_in_order_by_processes_that_stay(cluster):
+    script = f"""
+import os
+from swag_dist.service.ray.cluster import connected
+with connected("{cluster["ray_address"]}", 1, False):
+    from swag_dist.service.ray.mapping import on_ray
+    calls = []
+    found = list(on_ray(lambda item: (item, os.getpid(), len(calls.append(0) or calls)), range(9), 2))
+print([item for item, _, _ in found], len({{pid for _, pid, _ in found}}), max(count for _, _, count in found) > 4)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert output.splitlines()[-1] == f"{list(range(9))} 2 True"
+
+
 def test_losing_a_node_finishes_on_the_other_with_each_collection_counted_once(
     cluster, job, tmp_path
 ):

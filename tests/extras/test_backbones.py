@@ -1,5 +1,7 @@
 """`fit` on photos and texts. The backbones are tiny and random, except where one comes from the hub."""
 
+import os
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -12,7 +14,14 @@ from PIL import Image
 
 from swag_dist import Posterior, Predictor, SwagError
 from swag_dist.automl.backbones.embedding import Embedder
+from swag_dist.core.store.location import Location
+from swag_dist.training.config.load import validate
 from swag_dist.training.config.stored import open_run
+from swag_dist.training.data.kinds.images.kind import Images
+from swag_dist.training.data.options import SourceOptions
+from swag_dist.training.data.packing import pack
+from swag_dist.training.data.shards import read_whole
+from swag_dist.training.sources import open_data
 from tests.extras.test_encoders import BERT, packed
 from tests.support.runs import command, results_of
 
@@ -222,3 +231,26 @@ def test_a_missing_extra_is_named_and_training_from_scratch_needs_none(monkeypat
         command("fit", "photos")
     command("fit", "photos", "model.backbone=null", *QUICK)
     assert accuracy("runs/photos") > 0.9
+
+
+def test_a_cluster_s_workers_give_each_of_many_small_shards_its_own_features(monkeypatch):
+    monkeypatch.setattr("swag_dist.automl.backbones.embedding._GROUP_EXAMPLES", 50)
+    path = Path("photos")
+    pack(
+        Images.source(path, SourceOptions(), lambda *_: None),
+        Location.of("packed"),
+        shard_bytes=120_000,
+    )
+    config = validate({"data": {"source": "packed"}, "model": {"backbone": os.path.abspath("vit")}})
+
+    def spread(function, items):
+        return map(pickle.loads(pickle.dumps(function)), items)
+
+    data = open_data(config, embedding=(spread, lambda *_: None)).shards
+    embedder = Embedder(data.raw.spec, data.backbone_folder, torch.device("cpu"))
+    photos, features = data.raw.splits["train"], data.splits["train"]
+    assert len(photos.records) > 3
+    for photo_shard, feature_shard in zip(photos.records, features.records, strict=True):
+        examples, found = read_whole(photos, photo_shard), read_whole(features, feature_shard)
+        np.testing.assert_allclose(found["x"], embedder(examples), atol=1e-5)
+        assert found["y"].tolist() == examples["y"].tolist()

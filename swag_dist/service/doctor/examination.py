@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -21,6 +22,9 @@ from swag_dist.terminal import Terminal
 from swag_dist.training.config.load import change
 from swag_dist.training.config.machine import cpu_count
 from swag_dist.training.config.schema import Config
+
+if TYPE_CHECKING:  # Ray reads its settings on import, so that waits until `connected` has made them
+    from swag_dist.service.ray.capacity import Needs
 
 _COLLECTIVE_SECONDS = 120
 
@@ -46,25 +50,22 @@ class Examination:
     def __init__(self, launcher: Launcher, scope: Scope) -> None:
         self._launcher, self._config, self._scope = launcher, launcher.config, scope
         self.scratch = Location.of(self._config.run.storage) / f".doctor-{uuid.uuid4().hex[:8]}"
-        self._starting = (
-            time.time() - psutil.Process().create_time()
-        )  # a job's driver takes as long to get here
+        # A job's driver takes as long to get this far.
+        self._starting = time.time() - psutil.Process().create_time()
         self._machines: Mapping[str, Machine] = {}
         self._failed: set[str] = set()
         self._cuda = False
+        self._needs: Needs  # the workers that there is room for
 
     def findings(self) -> Iterator[Finding]:
         """Yield each finding as soon as it is known."""
-        stages = (
-            [self._nodes]
-            if self._scope.is_quick
-            else [self._room, self._collectives, self._tiny_job]
-        )
-        if self._scope.has_job and not self._scope.is_quick:
+        stages = [self._room, self._collectives, self._tiny_job]
+        if self._scope.has_job:
             stages.append(self._rehearsal)
-        for stage in stages:
+        for stage in [self._nodes] if self._scope.is_quick else stages:
             for finding in stage():
-                self._failed |= {finding.check} if finding.has_failed else set()
+                if finding.has_failed:
+                    self._failed.add(finding.check)
                 yield finding
 
     def _lacks(self, *checks: str) -> str | None:
