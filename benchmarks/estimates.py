@@ -35,6 +35,7 @@ def main() -> None:
             seconds, _ = timed(folder, "train", config)
             files = Path(folder, "runs", Path(config).stem).rglob("*")
             size = sum(file.stat().st_size for file in files if file.is_file())
+        print(*output.splitlines()[-5:], sep="\n", file=sys.stderr)
         detail = f"{expected('time', output):.0f} s against {seconds:.0f} s; the doctor took {examining:.0f} s"
         report(
             f"{config}: expected time over the true one",

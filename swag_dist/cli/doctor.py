@@ -39,9 +39,8 @@ def doctor(
         config = complete_config({"data": {"source": "digits"}}, settings, "doctor", Path())
         no_job, all_workers = True, "scaling.workers" not in settings
     check_workers(config, config.scaling.workers)
-    is_submitted = (
-        STOP_WAIT in os.environ
-    )  # the cluster's own environment may name its dashboard too
+    # A submitted doctor mustn't submit again, though its cluster's environment may name the dashboard.
+    is_submitted = STOP_WAIT in os.environ
     if not is_submitted and (address or (dashboard_address(None) and not config.scaling.address)):
         flags = {
             "--quick": quick,

@@ -23,9 +23,8 @@ from swag_dist.training.data.batch import Batch, batch_length, copy_batch, selec
 # Runs the model, and returns the batch's mean loss, or its terms by name.
 Loss = Callable[[nn.Module, Batch], Tensor | Mapping[str, Tensor]]
 _BATCHNORM = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_SWAPPED_BYTES = (
-    8 << 20
-)  # larger gradients are bound by the bandwidth, and gain from overlapping the backward pass
+# Larger gradients are bound by the bandwidth, and gain from overlapping the backward pass.
+_SWAPPED_BYTES = 8 << 20
 
 
 def channels_last(tensor: Tensor) -> Tensor:

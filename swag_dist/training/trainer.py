@@ -176,7 +176,9 @@ class Trainer:
         norm = self._clipped_norm
         if norm is None:
             gradients = [p.grad for p in self._parameters() if p.grad is not None]
-            norm = nn.utils.get_total_norm(gradients)
+            norm = nn.utils.get_total_norm(
+                [g.coalesce().values() if g.is_sparse else g for g in gradients]
+            )
         return cast(Any, norm).full_tensor() if is_sharded(norm) else norm
 
     def _parameters(self) -> list[Tensor]:

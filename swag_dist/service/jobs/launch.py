@@ -166,9 +166,8 @@ class Launcher:
                 "deletes. Name s3:// or an absolute path on a filesystem that all nodes mount."
             )
         nodes.check_reach([*shared, *plan.needed_files()])
-        machines, _ = nodes.on_each_node(
-            this_machine, cuda
-        )  # `submit` didn't see those that have started since
+        # `submit` didn't see the nodes that have started since.
+        machines, _ = nodes.on_each_node(this_machine, cuda)
         for finding in check_machines(machines, nodes.nccl_reach(Needs.of(config, cuda))):
             if finding.has_failed:
                 self.terminal.warn(f"{finding.text} {finding.remedy}")

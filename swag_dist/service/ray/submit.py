@@ -34,9 +34,8 @@ _SILENCE_LIMIT_SECONDS = 120  # for a head that stops answering
 _ADDRESS_VARIABLES = ("RAY_API_SERVER_ADDRESS", "RAY_ADDRESS")
 _RUN, _EPOCHS = "swag_dist.run", "swag_dist.epochs"  # in a job's metadata
 _CONFIG = "job.yaml"
-_RAY_LINE = re.compile(
-    r"\S+ \S+\s+INFO \w+\.py:|Running entrypoint for job"
-)  # at the top of a job's log
+# Ray puts such lines at the top of a job's log.
+_RAY_LINE = re.compile(r"\S+ \S+\s+INFO \w+\.py:|Running entrypoint for job")
 
 
 class JobFailedError(SwagError):
@@ -101,12 +100,8 @@ class JobsClient:
 
     def check_version(self) -> None:
         """Raise unless the cluster has this machine's release of Ray, as the uploaded package needs that."""
-        theirs, ours = (
-            self._ask(lambda: self._client._do_request("GET", "/api/version").json())[
-                "ray_version"
-            ],
-            version("ray"),
-        )
+        answer = self._ask(lambda: self._client._do_request("GET", "/api/version").json())
+        theirs, ours = answer["ray_version"], version("ray")
         release = ours.split(".")[:2]
         if theirs.split(".")[:2] != release:
             raise UsageError(

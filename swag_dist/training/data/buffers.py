@@ -8,6 +8,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -24,7 +25,9 @@ class BufferPool:
     def empty(self, shape: Sequence[int]) -> Tensor:
         """Return an uninitialised, contiguous tensor."""
         size = math.prod(shape)
-        buffer = self._spare.pop() if self._spare else None
+        buffer = None
+        with suppress(IndexError):  # not a test first, as several threads may predict
+            buffer = self._spare.pop()
         # A small batch that is kept mustn't hold on to a large buffer.
         if buffer is None or not size <= len(buffer) <= 2 * size:
             buffer = torch.empty(size, dtype=torch.float32)

@@ -171,9 +171,8 @@ class Loader:
             for shard, first in enumerate(self._starts[:-1])
             if first < stop and start < self._starts[shard + 1]
         )
-        if (
-            self.streams or not self._holds_decoded
-        ):  # a few large batches would leave the processes idle
+        # Files are decoded in small blocks, as a few large batches would leave the processes idle.
+        if self.streams or not self._holds_decoded:
             pieces = self._decoded(pieces)
         blocks = ((block, None) for block in rebatch(pieces, batch_size))
         return starmap(self.preprocess.on_device, self.preprocess.on_host(blocks))

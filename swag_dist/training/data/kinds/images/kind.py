@@ -142,9 +142,8 @@ class ImageArrays(Arrays):
         standardised = standardiser(self.mean, self.std, device, len(size))
         black = standardised(torch.zeros(channels, *[1] * len(size), device=device))
 
-        resamples = (
-            augmentation.resized_crop and not self.encoded
-        )  # a file's crop is cut as it is decoded
+        # A file's crop is cut as it is decoded.
+        resamples = augmentation.resized_crop and not self.encoded
         only_flips = self.encoded and not augmentation.crop
 
         def transform(batch: "Batch", uniforms: NDArray[Any] | None) -> "Batch":
