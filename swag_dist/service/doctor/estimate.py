@@ -35,7 +35,7 @@ def _time(config: Config, measured: Measured, around: float) -> Finding:
         "to start and to report": around + measured.loading,
     }
     details = ", ".join(
-        f"{time_in_words(seconds)} {name}" for name, seconds in parts.items() if seconds
+        f"{time_in_words(seconds)} {name}" for name, seconds in parts.items() if round(seconds)
     )
     about = (
         f"if it doesn't stop before epoch {config.train.epochs}, about"
