@@ -121,9 +121,7 @@ class Examination:
         from swag_dist.service.ray.ranks import on_ranks
 
         self._starting += time.perf_counter() - started
-        run = partial(
-            on_ranks, needs=self._needs, workers=self._needs.most, timeout=_COLLECTIVE_SECONDS
-        )
+        run = partial(on_ranks, needs=self._needs, timeout=_COLLECTIVE_SECONDS)
         try:
             yield from check_collectives(run, self._cuda, self._machines)
         except SwagError as error:

@@ -1,4 +1,4 @@
-"""Times a few short epochs of a job's own training, and scales them up to its whole length."""
+"""Times a few short epochs of a job's own training, for the pace of its steps and checkpoints."""
 
 import math
 import statistics

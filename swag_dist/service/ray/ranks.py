@@ -36,9 +36,7 @@ def _rank(arguments: dict[str, Any]) -> None:
     ray.get(arguments["mailbox"].put.remote(rank, ray.get_runtime_context().get_node_id(), result))
 
 
-def on_ranks(
-    function: Callable[[], T], needs: Needs, workers: int, timeout: float
-) -> list[tuple[str, T]]:
+def on_ranks(function: Callable[[], T], needs: Needs, timeout: float) -> list[tuple[str, T]]:
     """Return each rank's node and result. `timeout` is in seconds, for a collective."""
     mailbox = ray.remote(num_cpus=0)(_Mailbox).remote()
     with (
@@ -48,7 +46,7 @@ def on_ranks(
             _rank,
             train_loop_config={"function": function, "mailbox": mailbox},
             run_config=ray.train.RunConfig(storage_path=folder),
-            **placement(needs, workers, timeout),
+            **placement(needs, needs.most, timeout),
         )
         try:
             trainer.fit()
